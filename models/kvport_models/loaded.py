@@ -1,0 +1,36 @@
+"""What loading gives."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+
+@dataclass
+class Vocabulary:
+    """A tokenizer in the form that an exported file stores, with the text conventions that came with it."""
+
+    spec: dict[str, Any]
+    size: int | None
+    """How many ids the tokenizer has; None when ids go in and out as they are."""
+    origin: str
+    start_ids: list[int] = field(default_factory=list)
+    eos_ids: list[int] = field(default_factory=list)
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class LoadedModel:
+    """A model ready to export."""
+
+    module: nn.Module
+    """In eval mode, float32, on the CPU. Takes ids [batch, length]; gives logits [batch, length or 1, width]."""
+    family: str
+    source: str
+    context_length: int
+    vocabulary: Vocabulary
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Sampling settings, `overflow` among them."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know: keys let through, bugs reproduced, guesses made."""
