@@ -66,6 +66,14 @@ class Parity(Record):
     verified_length: int
 
 
+class ExternalData(Record):
+    """The file beside the model that holds its weights, when they pass protobuf's 2 GB."""
+
+    name: str = Field(pattern=r"^[^/\\:\x00]+_data$")
+    size: int
+    sha256: str
+
+
 class Manifest(Record):
     """Everything that the runtime needs beside the graph. This is `model.info`."""
 
@@ -98,6 +106,8 @@ class Manifest(Record):
 
     fused: dict[str, int] = {}
     operators: list[str] = []
+    activations: Literal["float32", "float16"] = "float32"
+    external_data: ExternalData | None = None
     notes: list[str] = []
     parity: Parity | None = None
     quality: Quality | None = None

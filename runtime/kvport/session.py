@@ -1,0 +1,90 @@
+"""An exported file, loaded into ONNX Runtime."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from kvport.errors import KvportError, ModelFileError
+from kvport.model_file import open_model_file
+from kvport.providers import CPU, Placement, placements
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
+
+import onnxruntime as ort
+
+MAX_THREADS = 1024
+_FATAL_ONLY = 4  # Errors reach the caller as exceptions, and need no log line as well.
+
+
+class Session:
+    """Holds no state of any sequence, so threads may share it."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        device: str = "auto",
+        threads: int | None = None,
+        provider: str | None = None,
+        provider_options: Mapping[str, str] | None = None,
+    ) -> None:
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+            raise KvportError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
+        self.file = open_model_file(path)
+        self.manifest = self.file.manifest
+        self.notices: list[str] = []
+        choices = placements(device, provider, provider_options or {}, ort.get_available_providers())
+        self.placement, self.graph = self._load_first(choices, threads)
+        self.device = self.placement.label
+        self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
+
+    def _load_first(self, choices: list[Placement], threads: int | None) -> tuple[Placement, ort.InferenceSession]:
+        *preferred, last = choices
+        for placement in preferred:
+            try:
+                return placement, self._load(placement, threads)
+            except KvportError as error:
+                self.notices.append(f"Running on {last.label}. {error}")
+        return last, self._load(last, threads)
+
+    def _load(self, placement: Placement, threads: int | None) -> ort.InferenceSession:
+        name = placement.provider.name
+        if placement.provider.memory == "cuda":
+            ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
+        try:
+            graph = ort.InferenceSession(
+                self.file.path, _options(threads), [(name, dict(placement.options))], enable_fallback=False
+            )
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            if placement == CPU:
+                raise ModelFileError(f"ONNX Runtime cannot load {self.file.path}: {error}") from error
+            raise placement.unusable(str(error).strip().rstrip(".")) from error
+        if name not in graph.get_providers():
+            raise placement.unusable("its libraries did not load")
+        if not placement.keeps_attention(self.manifest):
+            self.notices.append(
+                f"This file's attention has no {placement.label} kernel and runs on the CPU. To mend that: "
+                f"kvport export {self.manifest.source} {self.file.path.name} {placement.provider.mend}"
+            )
+        return graph
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Turn a kernel's failure into one of our errors."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("bad_alloc", "to allocate")):
+                raise OutOfMemoryError(f"Out of memory on {self.device}. Use fewer or shorter sequences.") from error
+            raise ModelFileError(f"ONNX Runtime failed on {self.file.path}: {error}") from error
+
+
+class OutOfMemoryError(KvportError, MemoryError):
+    """A pass needs more memory than there is."""
+
+
+def _options(threads: int | None) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads or 0
+    options.enable_mem_pattern = False  # Plans are kept per input shape, and ours changes at every step.
+    return options
