@@ -1,0 +1,6 @@
+"""Tokenizers of every origin, put into the form that an exported file stores (docs/tokenizers.md)."""
+
+from kvport_models.tokenizers.characters import code_points
+from kvport_models.tokenizers.lookup import find, resolve
+
+__all__ = ["code_points", "find", "resolve"]

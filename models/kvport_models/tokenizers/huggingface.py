@@ -1,0 +1,106 @@
+"""Hugging Face tokenizers: a bare tokenizer.json, or transformers' with its template and special tokens."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, processors
+
+from kvport_models.errors import LoadError
+from kvport_models.loaded import Vocabulary
+from kvport_models.tokenizers import sentence_pieces
+
+# A bare tokenizer.json does not say which of its special tokens start and end a text.
+START_NAMES = ("<s>", "[BOS]", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
+END_NAMES = ("</s>", "[EOS]", "<eos>", "<|end_of_text|>", "<|endoftext|>")
+
+PROBES = ("", "Hello, world!", " two  spaces\n\tand 12345 more.\n", "Ünïcode: naïve café, 你好 🙂")
+
+
+def from_json(text: str, origin: str) -> Vocabulary:
+    tokenizer = _parse(text, origin)
+    special = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    vocabulary = _stored(tokenizer, origin)
+    vocabulary.start_ids = [special[name] for name in START_NAMES if name in special][:1]
+    vocabulary.eos_ids = [special[name] for name in END_NAMES if name in special]
+    return vocabulary
+
+
+def from_pretrained(name: str) -> Vocabulary:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # transformers lets through whatever its file parsers and the network raise.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise LoadError(f"No tokenizer could be loaded from {name}: {cause} Name another with --tokenizer.") from error
+    return from_transformers(tokenizer, name)
+
+
+def from_transformers(original: Any, origin: str) -> Vocabulary:
+    tokenizer = _backend(original, origin)
+    _check_same_ids(tokenizer, original, origin)
+    vocabulary = _stored(tokenizer, origin)
+    vocabulary.start_ids = [] if original.bos_token_id is None else [original.bos_token_id]
+    vocabulary.eos_ids = [] if original.eos_token_id is None else [original.eos_token_id]
+    template = original.chat_template
+    vocabulary.chat_template = template.get("default") if isinstance(template, dict) else template
+    named = original.special_tokens_map
+    vocabulary.special_tokens = {name: text for name, text in named.items() if isinstance(text, str)}
+    return vocabulary
+
+
+def _parse(text: str, origin: str) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # The tokenizers library raises the base class.
+        raise LoadError(f"{origin} is not a valid tokenizer.json ({error}). Name another with --tokenizer.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
+    if tokenizer.decoder is None:
+        _add_decoder(tokenizer)
+    return tokenizer
+
+
+def _add_decoder(tokenizer: Tokenizer) -> None:
+    """People who train a tokenizer often set no decoder, and would read Ġ or ▁ for every space."""
+    steps = json.dumps(json.loads(tokenizer.to_str())["pre_tokenizer"])
+    if '"ByteLevel"' in steps:
+        tokenizer.decoder = decoders.ByteLevel()
+    elif '"Metaspace"' in steps:
+        tokenizer.decoder = decoders.Metaspace()
+
+
+def _stored(tokenizer: Tokenizer, origin: str) -> Vocabulary:
+    ids = tokenizer.get_vocab().values()
+    if not ids:
+        raise LoadError(f"The tokenizer from {origin} has no tokens. Name another with --tokenizer.")
+    return Vocabulary({"kind": "tokenizers", "json": tokenizer.to_str()}, max(ids) + 1, origin)
+
+
+def _backend(original: Any, origin: str) -> Tokenizer:
+    """A copy of the tokenizer in the `tokenizers` library, which is what the runtime has."""
+    if hasattr(original, "backend_tokenizer"):
+        return _parse(original.backend_tokenizer.to_str(), origin)
+    if not hasattr(original, "sp_model"):
+        raise _written_in_python(origin)
+    tokenizer = sentence_pieces.convert(sentence_pieces.parse(Path(original.vocab_file).read_bytes(), origin), origin)
+    tokenizer.add_tokens([token for _, token in sorted(original.added_tokens_decoder.items())])
+    if original.encode("") == [original.bos_token_id]:
+        start = (original.bos_token, original.bos_token_id)
+        tokenizer.post_processor = processors.TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
+    return tokenizer
+
+
+def _check_same_ids(tokenizer: Tokenizer, original: Any, origin: str) -> None:
+    if any(tokenizer.encode(text).ids != original.encode(text) for text in PROBES):
+        raise _written_in_python(origin)
+
+
+def _written_in_python(origin: str) -> LoadError:
+    return LoadError(
+        f"The tokenizer from {origin} does part of its work in Python code, which a model file cannot hold. "
+        "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids."
+    )

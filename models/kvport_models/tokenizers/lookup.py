@@ -1,0 +1,138 @@
+"""Which reader a name, a path or an object goes to."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tiktoken
+import tokenizers
+
+from kvport_models.errors import LoadError
+from kvport_models.loaded import Vocabulary
+from kvport_models.tokenizers import characters, encodings, huggingface, meta, sentence_pieces
+
+MAX_FILE_BYTES = 128 << 20
+
+FILE_PATTERNS = (
+    "meta.pkl",
+    "bpe_tokenizer_32000.json",
+    "tokenizer_v3.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "*.model",
+)
+CHOICES = (
+    "Give --tokenizer a tokenizer.json, a meta.pkl, a SentencePiece .model, a folder that holds one, "
+    "a hub name, a tiktoken encoding, 'bytes' or 'none'."
+)
+
+
+def resolve(source: object) -> Vocabulary:
+    """Read whatever --tokenizer takes, or a transformers, tokenizers or tiktoken object."""
+    if isinstance(source, Vocabulary):
+        return source
+    if isinstance(source, str):
+        return _from_name(source)
+    if isinstance(source, os.PathLike):
+        return _from_path(Path(source))
+    if isinstance(source, tiktoken.Encoding):
+        return encodings.from_encoding(source)
+    if isinstance(source, tokenizers.Tokenizer):
+        return huggingface.from_json(source.to_str(), "a tokenizers object")
+    if hasattr(source, "special_tokens_map"):
+        return huggingface.from_transformers(source, f"a {type(source).__name__}")
+    raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}")
+
+
+def find(folders: Sequence[Path]) -> Vocabulary | None:
+    """The tokenizer of the first folder that has one."""
+    for folder in folders:
+        if _is_transformers_folder(folder):
+            return huggingface.from_pretrained(str(folder))
+        for pattern in FILE_PATTERNS:
+            paths = sorted(path for path in folder.glob(pattern) if path.is_file())
+            if len(paths) > 1:
+                names = ", ".join(path.name for path in paths)
+                raise LoadError(f"{folder} holds several tokenizers ({names}). Choose one with --tokenizer.")
+            if paths:
+                return _from_file(paths[0])
+    return None
+
+
+def _is_transformers_folder(folder: Path) -> bool:
+    def has(*names: str) -> bool:
+        return any((folder / name).is_file() for name in names)
+
+    return has("tokenizer_config.json") or (has("config.json") and has("vocab.json") and has("merges.txt"))
+
+
+def _from_name(name: str) -> Vocabulary:
+    if name == "none":
+        return Vocabulary({"kind": "none"}, None, "none (token ids in and out)")
+    if name == "bytes":
+        return Vocabulary({"kind": "bytes"}, 256, "bytes (UTF-8)")
+    if name in tiktoken.list_encoding_names():
+        return encodings.from_name(name)
+    if not os.path.exists(name) and _looks_like_hub_name(name):
+        return huggingface.from_pretrained(name)
+    return _from_path(Path(name))
+
+
+def _looks_like_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not name.endswith((".json", ".pkl", ".model"))
+
+
+def _from_path(path: Path) -> Vocabulary:
+    if os.path.isfile(path):
+        return _from_file(path)
+    if not os.path.isdir(path):
+        raise LoadError(f"There is no tokenizer at {path}. {CHOICES}")
+    if found := find([path]):
+        return found
+    raise LoadError(f"The folder {path} holds no tokenizer file. {CHOICES}")
+
+
+def _from_file(path: Path) -> Vocabulary:
+    data = _read(path)
+    if path.suffix == ".json":
+        return _from_json(data, path)
+    if path.suffix in (".pkl", ".pickle"):
+        return meta.from_pickle(data, str(path))
+    if path.suffix == ".model":
+        return sentence_pieces.from_model(data, str(path))
+    raise LoadError(f"{path} is not named like a tokenizer file. {CHOICES}")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise LoadError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, the limit for a tokenizer. Is it another file?")
+        data = path.read_bytes()
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
+    if not data:
+        raise LoadError(f"{path} is empty. Copy or download it again.")
+    if data.startswith(b"version https://git-lfs"):
+        raise LoadError(f"{path} is a Git LFS pointer, not the tokenizer itself. Run `git lfs pull`.")
+    return data
+
+
+def _from_json(data: bytes, path: Path) -> Vocabulary:
+    try:
+        text = data.decode("utf-8-sig")
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path} is not valid UTF-8 JSON ({error}). Copy or download it again.") from error
+    keys = content if isinstance(content, dict) else {}
+    if "char_to_id" in keys:
+        return characters.from_code_point_table(content["char_to_id"], str(path))
+    if "chars" in keys:
+        return characters.from_list(content["chars"], str(path))
+    if "model" not in keys:
+        raise LoadError(f"{path} is JSON, but no tokenizer: it has no 'model', 'char_to_id' or 'chars'. {CHOICES}")
+    if path.name == "tokenizer.json" and _is_transformers_folder(path.parent):
+        return huggingface.from_pretrained(str(path.parent))
+    return huggingface.from_json(text, str(path))

@@ -1,0 +1,85 @@
+"""What all tokenizers share: decoding, which goes through bytes because a character may span several tokens."""
+
+import codecs
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from kvport.errors import KvportError
+
+LONGEST_CHARACTER = 4  # In UTF-8 bytes, and so in tokens.
+
+
+class Tokenizer(ABC):
+    """Text to ids and back. It never changes once built, so threads may share it."""
+
+    size: int | None
+    """How many ids it has; None when ids go in and out as they are."""
+    special_ids: frozenset[int] = frozenset()
+    """Ids that mark something, such as the end of a text, and are not text themselves."""
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` adds what the original tokenizer adds to every text, such as a start token."""
+        if not isinstance(text, str):
+            raise KvportError(f"Only text can be encoded, and this is a {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise KvportError(f"The text is not valid Unicode at character {error.start + 1}. Use UTF-8.") from error
+        return self._encode(text, add_special_tokens)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        decoder = self.stream()
+        return "".join(map(decoder.push, ids)) + decoder.flush()
+
+    def stream(self, prompt_ids: Sequence[int] = ()) -> "StreamDecoder":
+        """A decoder whose pieces join to the text that new ids add after the prompt."""
+        decoder = StreamDecoder(self)
+        with_text = (token for token in reversed(prompt_ids) if self.token_bytes(int(token)))
+        for token in reversed(list(islice(with_text, LONGEST_CHARACTER))):
+            decoder.push(token)
+        return decoder
+
+    def label(self, token: int) -> str:
+        """One token's own text. A part of a character shows as \\xNN, and an id with no text as <id>."""
+        return self.token_bytes(int(token)).decode(errors="backslashreplace") or self._name(int(token)) or f"<{token}>"
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text: nothing if it is silent, or past the tokenizer's end."""
+
+    @abstractmethod
+    def tokenizer_json(self) -> str:
+        """An equivalent tokenizer.json, for other runtimes."""
+
+    @abstractmethod
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def bytes_after(self, previous: int | None, token: int) -> bytes:
+        """What the token adds after another, or at the start of a text, where some kinds drop a space."""
+        return self.token_bytes(token)
+
+    def _name(self, token: int) -> str | None:
+        """What a token that has no text is called."""
+        return None
+
+
+class StreamDecoder:
+    """One sequence's text, token by token. It holds back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._previous: int | None = None
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        token = int(token)
+        if not self._tokenizer.token_bytes(token):
+            return ""
+        data = self._tokenizer.bytes_after(self._previous, token)
+        self._previous = token
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """The end of the text: U+FFFD if it stops inside a character, and otherwise nothing."""
+        return self._utf8.decode(b"", final=True)
