@@ -1,0 +1,24 @@
+"""Run a language model that `kvport export` wrote, without PyTorch."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kvport.errors import DeviceError, KvportError, ModelFileError
+
+if TYPE_CHECKING:
+    from kvport.generation import Event, Result
+    from kvport.model import Model, load
+    from kvport.settings import Settings
+
+__all__ = ["DeviceError", "Event", "KvportError", "Model", "ModelFileError", "Result", "Settings", "load"]
+
+# Imported on first use, so that `kvport --help` does not wait for ONNX Runtime.
+_HOMES = {"Event": "generation", "Result": "generation", "Model": "model", "load": "model", "Settings": "settings"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kvport' has no attribute {name!r}")
+    return getattr(import_module(f"kvport.{_HOMES[name]}"), name)

@@ -1,0 +1,125 @@
+"""A loaded model: the Python interface."""
+
+import os
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+
+from kvport.cache import open_cache
+from kvport.engine import Engine
+from kvport.errors import KvportError
+from kvport.generation import Event, Generation, Result
+from kvport.manifest import Manifest
+from kvport.prompts import Prompt, checked_ids, prepare, prompt_ids
+from kvport.sampling import LogitsError
+from kvport.scheduler import Scheduler
+from kvport.seeds import fresh_seed, nth_seed
+from kvport.sequence import check_fit
+from kvport.session import Session
+from kvport.settings import Settings
+from kvport.tokenizers import Tokenizer, load_tokenizer
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    provider: str | None = None,
+    provider_options: dict[str, str] | None = None,
+) -> "Model":
+    """Open a file that `kvport export` wrote."""
+    return Model(Session(path, device=device, threads=threads, provider=provider, provider_options=provider_options))
+
+
+class Model:
+    """Generates text. Safe to share between threads: each call has a cache of its own while it runs.
+
+    `**settings` are the fields of `Settings`. One left out, or None, takes the file's default.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._idle: list[Scheduler] = []
+        self.info: Manifest = session.manifest
+        self.device: str = session.device
+        self.notices: list[str] = list(session.notices)
+        self.tokenizer: Tokenizer = load_tokenizer(self.info.tokenizer)
+
+    def generate(self, prompt: Prompt, **settings: Any) -> Result:
+        """Continue `prompt`, which is text or token ids."""
+        return self.generate_batch([prompt], **settings)[0]
+
+    def generate_batch(self, prompts: Iterable[Prompt], **settings: Any) -> list[Result]:
+        """Continue the prompts together. Each result is what its prompt gives alone; a repeat is a new sample."""
+        results = {event.prompt_index: event.result for event in self.events(prompts, **settings) if event.result}
+        return [results[index] for index in range(len(results))]
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Iterator[str]:
+        """The text of `generate`, in pieces as they come."""
+        return _texts(self.events([prompt], **settings))
+
+    def events(
+        self, prompts: Iterable[Prompt], *, top: int | None = None, reuse: bool = False, **settings: Any
+    ) -> Generator[Event, None, None]:
+        """Every new token of every prompt as it comes, and after each prompt's last token its result.
+
+        With `top`, events carry the token's log-probability and that many best candidates. With `reuse`, a prompt that
+        starts like the text of an earlier such call is read only from where they differ. Closing the iterator stops.
+        """
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise KvportError("Give a list of prompts here, or use generate for a single one.")
+        if top is not None and (not isinstance(top, int) or top < 0):
+            raise KvportError(f"top cannot be {top!r}: it should be a number of candidates, from 0.")
+        resolved = Settings.resolve(self.info.defaults, **settings)
+        encoded = [prompt_ids(prompt, self.tokenizer, self.info) for prompt in prompts]
+        for ids in encoded:
+            check_fit(ids, resolved, self.info)
+        return self._run(
+            prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=reuse)
+            for index, (ids, own) in enumerate(_seeded(encoded, resolved))
+        )
+
+    def logits(self, ids: Iterable[int]) -> np.ndarray:
+        """What the original's forward pass gives for `ids`: float32, [len(ids), vocabulary]."""
+        checked = checked_ids(ids, self.info.vocab_size)
+        if not 0 < len(checked) <= self.info.context_length:
+            raise KvportError(
+                f"This model takes 1 to {self.info.context_length:,} token ids at once, and got {len(checked):,}."
+            )
+        cache = open_cache(self._session)
+        logits = np.asarray(cache.extend([cache.add()], [checked], 0)[0], np.float32)
+        if not np.isfinite(logits.max(axis=-1)).all():
+            raise LogitsError
+        return logits
+
+    def _run(self, generations: Iterator[Generation]) -> Generator[Event, None, None]:
+        try:
+            scheduler = self._idle.pop()
+        except IndexError:
+            scheduler = Scheduler(Engine(open_cache(self._session), self.info))
+        # After any other exception, such as Ctrl-C in the middle of a step, the cache is not trusted again.
+        with suppress(GeneratorExit):
+            for _, outcome in scheduler.run(generations):
+                if isinstance(outcome, Exception):
+                    raise outcome
+                yield from outcome
+        scheduler.clear()
+        self._idle[:] = [scheduler]
+
+
+def _seeded(prompts: list[list[int]], settings: Settings) -> Iterator[tuple[list[int], Settings]]:
+    """Each prompt with its own seed, which depends only on how often the same prompt came before."""
+    seed = fresh_seed() if settings.seed is None else settings.seed
+    repeats: Counter[tuple[int, ...]] = Counter()
+    for ids in prompts:
+        key = tuple(ids)
+        yield ids, settings.model_copy(update={"seed": nth_seed(seed, repeats[key])})
+        repeats[key] += 1
+
+
+def _texts(events: Generator[Event, None, None]) -> Iterator[str]:
+    with closing(events):
+        yield from (event.text for event in events if event.text)

@@ -1,0 +1,164 @@
+"""From one position's logits to one token."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from kvport.errors import KvportError
+from kvport.settings import Settings
+
+_GREEDY_BELOW = 1e-6  # A lower temperature would overflow float32.
+_BLOCK = 256
+
+
+class LogitsError(KvportError):
+    """The model's output is not usable as scores."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's logits are NaN or infinite. If the file is fp16 or quantized, export it again with "
+            "--precision fp32; `kvport check MODEL` tells whether the file is damaged."
+        )
+
+
+class Processor(Protocol):
+    """Changes logits according to the tokens so far."""
+
+    def mask(self, logits: np.ndarray) -> np.ndarray | None:
+        """May write to `logits`."""
+
+    def accept(self, token: int, /) -> None: ...
+
+
+class Candidate(NamedTuple):
+    token_id: int
+    logprob: float
+
+
+class Scores(NamedTuple):
+    """The model's own log-probabilities at one position, before temperature, penalties and filters."""
+
+    chosen: float
+    top: tuple[Candidate, ...]
+
+
+class Penalties:
+    """Repetition counts the prompt too, as in transformers. Presence and frequency count output only, as at OpenAI."""
+
+    def __init__(self, settings: Settings, prompt: list[int]) -> None:
+        self._settings = settings
+        self._slots = {token: slot for slot, token in enumerate(dict.fromkeys(prompt))}
+        self._ids = np.array(list(self._slots), np.intp)
+        self._offsets = np.zeros(len(self._ids), np.float32)
+        self._generated: set[int] = set()
+
+    def mask(self, logits: np.ndarray) -> None:
+        seen, penalty = logits[self._ids], self._settings.repetition_penalty
+        logits[self._ids] = np.where(seen > 0, seen / penalty, seen * penalty) - self._offsets
+
+    def accept(self, token: int) -> None:
+        slot = self._slots.setdefault(token, len(self._slots))
+        if slot == len(self._ids):
+            self._ids = np.append(self._ids, token)
+            self._offsets = np.append(self._offsets, np.float32(0))
+        if token not in self._generated:
+            self._generated.add(token)
+            self._offsets[slot] += self._settings.presence_penalty
+        self._offsets[slot] += self._settings.frequency_penalty
+
+
+class Sampler:
+    """Chooses one sequence's tokens, with its own random generator."""
+
+    def __init__(
+        self, settings: Settings, prompt: list[int], generator: np.random.Generator, constraint: Processor | None = None
+    ) -> None:
+        self._settings = settings
+        self._generator = generator
+        self._processors: list[Processor] = []
+        if settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
+            self._processors.append(Penalties(settings, prompt))
+        if constraint is not None:
+            self._processors.append(constraint)
+
+    def choose(self, logits: np.ndarray) -> int:
+        token = _best(logits)
+        if self._processors:
+            logits = logits.copy()
+            for processor in self._processors:
+                processor.mask(logits)
+            token = _best(logits)
+        if self._settings.temperature >= _GREEDY_BELOW:
+            token = draw(weigh(logits, float(logits[token]), self._settings), self._generator)
+        for processor in self._processors:
+            processor.accept(token)
+        return token
+
+
+def _best(logits: np.ndarray) -> int:
+    token = int(logits.argmax())  # The first NaN, if there is one.
+    if not math.isfinite(logits[token]):
+        raise LogitsError
+    return token
+
+
+def weigh(logits: np.ndarray, peak: float, settings: Settings) -> np.ndarray:
+    """Each token's probability over the best one's, after temperature, top-k, top-p and min-p, in that order."""
+    if not 0 < settings.top_k < len(logits):
+        return _weigh_candidates(logits, peak, settings)
+    ids = top_ids(logits, settings.top_k)
+    weights = np.zeros(len(logits), np.float32)
+    weights[ids] = _weigh_candidates(logits[ids], peak, settings)
+    return weights
+
+
+def _weigh_candidates(logits: np.ndarray, peak: float, settings: Settings) -> np.ndarray:
+    weights = logits - peak
+    with np.errstate(over="ignore"):  # A banned token's logit may be the lowest float.
+        weights *= 1 / settings.temperature
+    np.exp(weights, out=weights)
+    floor = max(settings.min_p, _nucleus_floor(weights, settings.top_p) if settings.top_p < 1 else 0)
+    if floor:
+        weights *= weights >= floor
+    return weights
+
+
+def top_ids(logits: np.ndarray, k: int) -> np.ndarray:
+    """The ids of the `k` largest logits and of any that tie with the last, in order of id."""
+    # The k-th largest of a subset is a floor, which leaves few values to partition.
+    subset = logits[:: max(1, math.isqrt(len(logits) // k))]
+    ids = np.flatnonzero(logits >= np.partition(subset, -k)[-k])
+    values = logits[ids]
+    return ids[values >= np.partition(values, -k)[-k]]
+
+
+def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
+    """The smallest weight among the fewest tokens that hold `top_p` of the total."""
+    total = float(weights.sum())
+    # Tokens lighter than this cannot hold the remaining share even together, so they need no sorting.
+    negligible = min(1.0, (1 - top_p) * total / len(weights))
+    heavy = np.sort(weights.compress(weights >= negligible))[::-1]
+    needed = int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total))
+    return float(heavy[min(needed, len(heavy) - 1)])
+
+
+def draw(weights: np.ndarray, generator: np.random.Generator) -> int:
+    """Draw an index in proportion to its weight: first a block of ids, then an id within it.
+
+    Each is a race of exponential clocks. Unlike a search in cumulative sums, a race rarely gets another winner when
+    the weights move by rounding, as they do between a pass over one token and a pass over several.
+    """
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    clocks = generator.standard_exponential(len(blocks) + _BLOCK)
+    start = int((blocks / clocks[_BLOCK:]).argmax()) * _BLOCK
+    block = weights[start : start + _BLOCK]
+    return start + int((block / clocks[: len(block)]).argmax())
+
+
+def score(logits: np.ndarray, token: int, top: int) -> Scores:
+    peak = float(logits.max())
+    norm = peak + math.log(np.exp(logits - peak).sum())
+    ids = top_ids(logits, min(top, len(logits))) if top else np.empty(0, np.intp)
+    best = ids[np.argsort(-logits[ids], kind="stable")[:top]]
+    return Scores(float(logits[token]) - norm, tuple(Candidate(int(i), float(logits[i]) - norm) for i in best))

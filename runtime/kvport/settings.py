@@ -1,0 +1,77 @@
+"""The settings of one generation, shared by the library, the commands and the server."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
+
+from kvport.errors import KvportError
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+Overflow = Literal["slide", "shift", "stop"]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+class Settings(BaseModel):
+    """How to generate. The values here apply when neither the caller nor the model's file gives one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: int = Field(default=256, ge=0)
+    temperature: float = Field(default=1.0, ge=0, le=1e6)
+    """0 is greedy."""
+    top_k: int = Field(default=0, ge=0)
+    """0 is no limit."""
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    seed: int | None = Field(default=None, ge=0, lt=1 << 64)
+    stop: tuple[StopString, ...] = Field(default=(), max_length=MAX_STOP_STRINGS)
+    ignore_eos: bool = False
+    overflow: Overflow = "slide"
+    speculate: bool = True
+    json_schema: dict[str, Any] | None = None
+
+    @classmethod
+    def resolve(cls, defaults: Mapping[str, Any], /, **given: Any) -> Self:
+        """Take `given`, and `defaults` for what it leaves out or sets to None."""
+        for name in given:
+            if name not in cls.model_fields:
+                raise KvportError(_describe_unknown(name))
+        # A newer exporter may have stored a default that this version has no use for.
+        known = {name: value for name, value in defaults.items() if name in cls.model_fields}
+        values = {name: value for source in (known, given) for name, value in source.items() if value is not None}
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise KvportError(_describe_invalid(error.errors()[0])) from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _allow_one_string(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
+            raise ValueError("it is not a switch")
+        return value
+
+
+def _describe_unknown(name: str) -> str:
+    near = difflib.get_close_matches(name, Settings.model_fields, n=1)
+    hint = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(Settings.model_fields)}."
+    return f"There is no setting {reprlib.repr(name)}. {hint}"
+
+
+def _describe_invalid(error: ErrorDetails) -> str:
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{error['loc'][0]} cannot be {reprlib.repr(error['input'])}: {reason[0].lower()}{reason[1:]}."
