@@ -36,10 +36,10 @@ class StoredBytes(Record):
 class StoredCharacters(Record):
     kind: Literal["characters"]
     pieces: list[str] = Field(min_length=1, max_length=MAX_PIECES)
-    aliases: dict[str, TokenId] = {}
+    aliases: dict[str, TokenId] = Field(default_factory=dict)
     unknown_id: TokenId | None = None
-    prefix_ids: list[TokenId] = []
-    silent_ids: list[TokenId] = []
+    prefix_ids: list[TokenId] = Field(default_factory=list)
+    silent_ids: list[TokenId] = Field(default_factory=list)
     space_marker: str | None = Field(default=None, min_length=1)
 
     def build(self) -> Tokenizer:
@@ -51,7 +51,7 @@ class StoredCharacters(Record):
 class StoredHuggingFace(Record):
     kind: Literal["tokenizers"]
     text: str = Field(alias="json", max_length=MAX_CHARACTERS)
-    silent_ids: list[TokenId] = []
+    silent_ids: list[TokenId] = Field(default_factory=list)
 
     def build(self) -> Tokenizer:
         return HuggingFaceTokenizer(self.text, self.silent_ids)
@@ -61,7 +61,7 @@ class StoredRanks(Record):
     kind: Literal["tiktoken"]
     pattern: str = Field(max_length=1 << 16)
     tokens: str = Field(max_length=MAX_CHARACTERS)
-    special_tokens: dict[str, TokenId] = {}
+    special_tokens: dict[str, TokenId] = Field(default_factory=dict)
 
     def build(self) -> Tokenizer:
         return RankTokenizer(self.pattern, self.tokens, self.special_tokens)
