@@ -99,7 +99,7 @@ class _Meters(NodeTransformer):
         return node
 
 
-def _filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -121,7 +121,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         _work.set(_Work())  # Filters on constants run while it compiles.
         return self.from_string(_Meters().visit(self.parse(source)).set_environment(self))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
         _check_call(getattr(function, "__name__", ""), [getattr(function, "__self__", None), *args, *own])
         return _charged(super().call(context, function, *args, **kwargs))

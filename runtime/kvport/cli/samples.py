@@ -1,0 +1,80 @@
+"""The samples of one `kvport run`, as text and as a record."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvport.generation import Event, Result
+    from kvport.tokenizers import Tokenizer
+
+SEPARATOR = "-" * 15 + "\n"
+
+
+@dataclass
+class Sample:
+    prompt: str
+    prompt_ids: list[int]
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def result(self) -> Result | None:
+        return self.events[-1].result if self.events else None
+
+    def record(self) -> dict[str, Any]:
+        result = self.result
+        assert result is not None
+        count = len(result.token_ids)
+        return {
+            "prompt": self.prompt,
+            "completion": result.text,
+            "token_ids": result.token_ids,
+            "finish_reason": result.finish_reason,
+            "seed": result.seed,
+            "prompt_tokens": result.prompt_tokens,
+            "completion_tokens": count,
+            "seconds": result.seconds,
+            "tokens_per_second": count / result.seconds if count else 0.0,
+        }
+
+
+class Transcript:
+    """The samples' text in order, although they grow side by side: the first unfinished one shows as it grows."""
+
+    def __init__(self, samples: list[Sample], tokenizer: Tokenizer, *, echo: bool, boundary: str) -> None:
+        self._samples, self._tokenizer, self._echo, self._boundary = samples, tokenizer, echo, boundary
+        self._current = self._events_shown = 0
+        self._begun = False
+        self._parts: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._parts)
+
+    def advance(self) -> str:
+        """The text that the events since the last call add."""
+        start = len(self._parts)
+        while self._current < len(self._samples) and (sample := self._samples[self._current]).events:
+            if not self._events_shown:
+                self._open(sample)
+            self._add([event.text for event in sample.events[self._events_shown :]])
+            self._events_shown = len(sample.events)
+            if sample.result is None:
+                break
+            self._parts.append("\n")
+            self._current, self._events_shown, self._begun = self._current + 1, 0, False
+        return "".join(self._parts[start:])
+
+    def _open(self, sample: Sample) -> None:
+        if self._current:
+            self._parts.append(SEPARATOR)
+        if self._echo and sample.prompt:
+            self._add(
+                list(map(self._tokenizer.stream().push, sample.prompt_ids)) if self._boundary else [sample.prompt]
+            )
+
+    def _add(self, pieces: list[str]) -> None:
+        for piece in filter(None, pieces):
+            self._parts.append(self._boundary + piece if self._begun else piece)
+            self._begun = True
