@@ -84,7 +84,7 @@ class SchemaProcessor:
         if self._matcher.is_accepting():
             allowed[self._closing_ids] = True
         if not allowed.any():
-            if self._matcher.stop_reason() == "NoExtensionBias" or not self._matcher.is_error():
+            if not self._matcher.is_error() or self._matcher.get_error().startswith("NoExtension"):
                 raise KvportError("This model's vocabulary lacks a character that the JSON schema needs. Simplify it.")
             raise self._failure("The JSON schema cannot be followed")
         logits[~allowed] = -np.inf
