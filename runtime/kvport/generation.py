@@ -62,12 +62,17 @@ class Generation:
         self._pieces: list[str] = []
         self._notices: tuple[str, ...] = ()
 
+    @property
+    def token_count(self) -> int:
+        """How many tokens have become events."""
+        return len(self._pieces)
+
     def drain(self) -> list[Event]:
         """The events since the last call. Raises what the sequence failed with."""
         sequence, events = self.sequence, []
         if sequence.error is not None:
             raise sequence.error
-        for token in sequence.tokens[sequence.prompt_length + len(self._pieces) :]:
+        for token in sequence.tokens[sequence.prompt_length + self.token_count :]:
             events.append(self._token_event(token))
             if self._stops.stopped:
                 sequence.finish_reason = "stop"
@@ -78,7 +83,7 @@ class Generation:
 
     def _token_event(self, token: int) -> Event:
         scores = self.sequence.scores
-        logprob, top = scores[len(self._pieces)] if scores else (None, ())
+        logprob, top = scores[self.token_count] if scores else (None, ())
         text = self._stops.push(self._decoder.push(token))
         self._pieces.append(text)
         notice = None
@@ -92,7 +97,7 @@ class Generation:
         text = self._stops.push(self._decoder.flush()) + self._stops.flush()
         result = Result(
             text="".join(self._pieces) + text,
-            token_ids=sequence.tokens[sequence.prompt_length :][: len(self._pieces)],
+            token_ids=sequence.tokens[sequence.prompt_length :][: self.token_count],
             finish_reason="stop" if self._stops.stopped else reason,
             seed=sequence.seed,
             prompt_tokens=sequence.prompt_length,

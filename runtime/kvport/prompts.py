@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import reprlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvport.errors import KvportError
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
 Prompt = str | Iterable[int]
 
 
+@dataclass(frozen=True)
+class Messages:
+    """A prompt that the model's chat template makes of messages."""
+
+    messages: list[dict[str, str]]
+
+
 def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     try:
         checked = [operator.index(token) for token in ids]
@@ -30,7 +38,11 @@ def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     return checked
 
 
-def prompt_ids(prompt: Prompt, tokenizer: Tokenizer, info: Manifest) -> list[int]:
+def prompt_ids(prompt: Prompt | Messages, tokenizer: Tokenizer, info: Manifest) -> list[int]:
+    if isinstance(prompt, Messages):
+        from kvport.chat_template import render_chat
+
+        prompt = tokenizer.encode(render_chat(info, prompt.messages), add_special_tokens=False)
     if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
         raise KvportError(f"A prompt is a str or a list of token ids, not {reprlib.repr(prompt)}.")
     ids = checked_ids(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, info.vocab_size)

@@ -1,0 +1,126 @@
+"""The same blocks, on Ray Data."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kvport.bulk.runner import Plan, Runner
+from kvport.bulk.source import Block
+from kvport.errors import KvportError
+
+LOCAL = "local"
+DEFAULT_THREADS = 4
+
+_MAX_TASKS = 4096  # Ray keeps a record of each. Past this many blocks, a task takes several.
+
+
+class Worker:
+    """A Ray actor. It loads the model once; Ray restarts it, and gives it its block again, if it dies."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._runner = Runner(plan)
+
+    def __call__(self, block: dict[str, Any]) -> dict[str, bytes]:
+        return {"records": b"".join(self._runner.run(Block(int(block["offset"]), int(block["line"]))))}
+
+
+def run_on_ray(plan: Plan, blocks: list[Block], address: str, workers: int | None) -> Iterator[bytes]:
+    """The blocks' output lines, in order."""
+    with ExitStack() as stack:
+        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
+        if address == LOCAL:
+            stack.enter_context(_kept_local())
+        import ray  # Reads the environment.
+
+        stack.callback(ray.shutdown)
+        try:
+            _connect(address, (workers or 1) * (plan.placement.get("threads") or 1))
+            for done in _dataset(plan, blocks, workers).iter_rows():
+                yield from done["records"].splitlines(keepends=True)
+        except (ray.exceptions.RayError, ConnectionError) as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise KvportError(f"Ray failed: {cause}\nOnce that is mended, --resume continues.") from error
+
+
+def _connect(address: str, cpus_needed: int) -> None:
+    import ray
+
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address == LOCAL:
+        options |= {"include_dashboard": False, "object_store_memory": 512 << 20}
+        if cpus_needed > 1:
+            options["num_cpus"] = max(cpus_needed, os.cpu_count() or 1)
+    try:
+        ray.init(address, **options)
+    except ValueError as error:
+        raise KvportError(f"Cannot use the Ray address {address}: {error}") from error
+
+
+def _dataset(plan: Plan, blocks: list[Block], workers: int | None) -> Any:
+    import ray.data
+
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    on_gpu = plan.placement.get("device", "").startswith("cuda")
+    workers, threads = _share_out(workers, plan.placement.get("threads"), on_gpu)
+    items = [block._asdict() for block in blocks]
+    return ray.data.from_items(items, override_num_blocks=min(len(items), _MAX_TASKS)).map(
+        Worker,
+        fn_constructor_args=[replace(plan, placement=plan.placement | {"threads": threads})],
+        compute=ray.data.ActorPoolStrategy(size=min(workers, len(blocks))),
+        num_cpus=threads,
+        num_gpus=int(on_gpu),
+    )
+
+
+def _share_out(workers: int | None, threads: int | None, on_gpu: bool) -> tuple[int, int]:
+    """How many workers, with how many threads each. Asking for more than there is would wait for ever."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+    def room(threads: int) -> int:
+        fits = [(int(node.get("CPU", 0)) // threads, int(node.get("GPU", 0))) for node in nodes]
+        return sum(min(by_cpu, by_gpu) if on_gpu else by_cpu for by_cpu, by_gpu in fits)
+
+    for each in [threads] if threads else range(DEFAULT_THREADS, 0, -1):
+        if room(each) >= (workers or 1):
+            return workers or room(each), each
+    needs = f"{threads or 1} CPUs{' and a GPU' if on_gpu else ''}"
+    raise KvportError(f"The Ray cluster has room for {room(threads or 1)} workers of {needs} each. Ask for less.")
+
+
+@contextmanager
+def _kept_local() -> Iterator[None]:
+    """Make a cluster that Ray starts here listen on loopback, and ask nothing of the network.
+
+    Even with usage statistics off, Ray asks the clouds' metadata addresses where it is running, unless the home folder
+    has a cluster configuration. So it gets a home folder with an empty one.
+    """
+    with tempfile.TemporaryDirectory(prefix="kvport-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
+        moved = {"HOME": home, "USERPROFILE": home, "PYTHONUSERBASE": site.getuserbase()}
+        with _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", **moved):  # Despite its name, on every system.
+            yield
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,62 @@
+"""The output file. It only ever grows by whole lines in input order, so it is its own record of progress."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from kvport.bulk import records
+from kvport.bulk.source import MAX_LINE_BYTES, Row
+from kvport.errors import KvportError
+
+_MAX_RECORD_BYTES = 64 * MAX_LINE_BYTES
+
+
+class Output:
+    def __init__(self, path: Path, stream: BinaryIO) -> None:
+        self._path = path
+        self._stream = stream
+        self.rows = 0
+        self.failures = 0
+
+    def resume(self, rows: Iterator[Row]) -> None:
+        """Count the lines that are there, checking each against its row, and cut off one that is unfinished."""
+        self._stream.seek(0)
+        end = 0
+        while (record := self._stream.readline(_MAX_RECORD_BYTES)).endswith(b"\n"):
+            row = next(rows, None)
+            if row is None or not records.answers(record, row):
+                raise self._foreign()
+            self._count(record)
+            end += len(record)
+        if record and not (record.startswith((b"{", b"\0")) and next(rows, None)):  # A power cut can leave zeros.
+            raise self._foreign()
+        self._stream.truncate(end)
+        self._stream.seek(end)
+
+    def write(self, record: bytes) -> None:
+        self._stream.write(record)
+        self._stream.flush()
+        self._count(record)
+
+    def _count(self, record: bytes) -> None:
+        self.rows += 1
+        self.failures += records.is_failure(record)
+
+    def _foreign(self) -> KvportError:
+        return KvportError(
+            f"Cannot resume: line {self.rows + 1:,} of {self._path} does not belong to this input. "
+            "Give the same input as before, or another output file."
+        )
+
+
+@contextmanager
+def open_output(path: Path, *, keep: bool) -> Iterator[Output]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") if keep else path.open("wb") as stream:
+            yield Output(path, stream)
+    except OSError as error:
+        raise KvportError(
+            f"Cannot write {path}: {error.strerror or error}. Once that is mended, --resume continues."
+        ) from error

@@ -1,0 +1,80 @@
+"""The input file: rows, in blocks that any process can read by itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from pydantic_core import from_json
+
+from kvport.errors import KvportError
+
+BLOCK_ROWS = 64
+MAX_LINE_BYTES = 4 << 20
+
+_BOM = b"\xef\xbb\xbf"
+
+
+class Block(NamedTuple):
+    """Where `BLOCK_ROWS` rows begin."""
+
+    offset: int
+    line: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line that is not blank. With an `error`, it is not a JSON object."""
+
+    line: int
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+def survey(path: Path) -> tuple[list[Block], int]:
+    """The file's blocks, and how many rows it has."""
+    blocks, rows = [], 0
+    for rows, (start, _) in enumerate(_lines(path, Block(0, 1)), start=1):
+        if (rows - 1) % BLOCK_ROWS == 0:
+            blocks.append(start)
+    return blocks, rows
+
+
+def read_block(path: Path, block: Block) -> Iterator[Row]:
+    return (_parse(start.line, data) for start, data in islice(_lines(path, block), BLOCK_ROWS))
+
+
+def _lines(path: Path, start: Block) -> Iterator[tuple[Block, bytes]]:
+    offset, line = start
+    try:
+        with path.open("rb") as stream:  # Binary, so that an offset means the same in every process.
+            stream.seek(offset)
+            while data := stream.readline(MAX_LINE_BYTES + 1):
+                if len(data) > MAX_LINE_BYTES:
+                    _skip_rest(stream, data)
+                if len(data) > MAX_LINE_BYTES or data.removeprefix(_BOM).strip():
+                    yield Block(offset, line), data
+                offset, line = stream.tell(), line + 1
+    except OSError as error:
+        raise KvportError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _skip_rest(stream: BinaryIO, data: bytes) -> None:
+    while data and not data.endswith(b"\n"):
+        data = stream.readline(MAX_LINE_BYTES)
+
+
+def _parse(line: int, data: bytes) -> Row:
+    if len(data) > MAX_LINE_BYTES:
+        return Row(line, {}, f"The line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
+    try:
+        fields = from_json(data.decode("utf-8-sig").strip())
+    except UnicodeDecodeError:
+        return Row(line, {}, "The line is not UTF-8. Save the file as UTF-8.")
+    except ValueError as error:
+        reason = str(error).replace("line 1 ", "")
+        return Row(line, {}, f"The line is not JSON: {reason}. Write one JSON object a line, in UTF-8.")
+    if not isinstance(fields, dict):
+        return Row(line, {}, 'The line is not a JSON object. Write one such as {"prompt": "..."} on each line.')
+    return Row(line, fields)

@@ -1,0 +1,102 @@
+"""`kvport batch`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kvport.cli.extras import require
+from kvport.cli.options import model_options, sampling_options
+from kvport.cli.terminal import note
+from kvport.errors import KvportError
+
+if TYPE_CHECKING:
+    from kvport.bulk.output import Output
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("model", type=_PATH)
+@click.argument("source", metavar="IN.jsonl", type=_PATH)
+@click.argument("target", metavar="OUT.jsonl", type=_PATH)
+@click.option("--resume", is_flag=True, help="Continue after the lines that OUT.jsonl has.")
+@click.option("--overwrite", is_flag=True, help="Replace OUT.jsonl.")
+@click.option("--batch-size", type=click.IntRange(1, 64), default=16, show_default=True, help="Rows run together.")
+@click.option(
+    "--ray",
+    "address",
+    is_flag=False,
+    flag_value="local",
+    metavar="[ADDRESS]",
+    help="Run on Ray Data: on the cluster at ADDRESS, or on one started here.",
+)
+@click.option("--workers", type=click.IntRange(1, 4096), metavar="N", help="Ray workers.  [default: as many as fit]")
+@model_options
+@sampling_options
+def batch(
+    model: Path,
+    source: Path,
+    target: Path,
+    resume: bool,
+    overwrite: bool,
+    batch_size: int,
+    address: str | None,
+    workers: int | None,
+    placement: dict[str, Any],
+    settings: dict[str, Any],
+) -> None:
+    """Continue the prompt on each line of IN.jsonl, into OUT.jsonl.
+
+    A line is {"prompt": "...", ...}, and may hold settings of its own, such as "temperature". Its output line keeps its
+    fields, and adds `completion` and `finish_reason`, or `error` and `line`.
+    """
+    from kvport.bulk.job import Job
+    from kvport.bulk.output import open_output
+
+    if address is not None:
+        require("ray", "`--ray`")
+    elif workers is not None:
+        raise click.UsageError("--workers is for --ray.")
+    _check_paths(model, source, target, resume=resume, overwrite=overwrite)
+    job = Job(model, source, placement, settings, batch_size=batch_size, address=address, workers=workers)
+    for notice in job.notices:
+        note(notice)
+    with open_output(target, keep=resume) as output:
+        if resume:
+            output.resume(job.rows())
+        with closing(job.records(skip=output.rows)) as records:
+            _write(records, output, job.total)
+    failures = f"; {output.failures:,} of them hold an `error`" if output.failures else ""
+    note(f"{target} has {output.rows:,} lines{failures}.")
+
+
+def _check_paths(model: Path, source: Path, target: Path, *, resume: bool, overwrite: bool) -> None:
+    if resume and overwrite:
+        raise click.UsageError("Give --resume or --overwrite, not both.")
+    if not source.is_file():
+        raise KvportError(f"{source} is not a file. Give a JSONL file; a pipe will not do, as it is read twice.")
+    if not target.is_file():
+        return
+    if any(path.exists() and target.samefile(path) for path in (source, model)):
+        raise KvportError(f"{target} is one of the inputs. Give another output file.")
+    if target.stat().st_size and not (resume or overwrite):
+        raise KvportError(f"{target} exists. Add --resume to continue it, or --overwrite to replace it.")
+
+
+def _write(records: Iterator[bytes], output: "Output", total: int) -> None:
+    """Show a bar on a terminal, and in a log a line for every tenth of the rows."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as progress:
+        task = progress.add_task("Generating", total=total, completed=output.rows)
+        for record in records:
+            output.write(record)
+            progress.advance(task)
+            if not console.is_terminal and output.rows % max(total // 10, 10) == 0:
+                note(f"{output.rows:,}/{total:,}")

@@ -1,0 +1,48 @@
+"""The socket, and the life of the process that answers on it."""
+
+import ipaddress
+import os
+import signal
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from kvport.errors import KvportError
+from kvport.server.limits import SHUTDOWN_SECONDS
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0  # Failures to look a name up are negative.
+        reason = os.strerror(number) if number > 0 else "no such host"
+        raise KvportError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # A token should not wait for the next.
+    return listener
+
+
+def exposure_warning(address: str, api_key: str | None) -> str | None:
+    if api_key or ipaddress.ip_address(address).is_loopback:
+        return None
+    return f"Warning: anyone who can reach {address} can use this model. Set --api-key or KVPORT_API_KEY."
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def create_server(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+    )
+    return uvicorn.Server(config)
+
+
+def stop_on_signals(server: uvicorn.Server) -> None:
+    """Make SIGTERM and Ctrl-C a clean exit. Uvicorn raises the signal again once the last request is over."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -1,0 +1,40 @@
+"""What /metrics reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("kvport_requests", "Requests answered.", ["route", "status"], registry=registry)
+        self.prompt_tokens = Counter("kvport_prompt_tokens", "Tokens of the prompts read.", registry=registry)
+        self.reused_tokens = Counter("kvport_reused_tokens", "Prompt tokens found in a cache.", registry=registry)
+        self.generated_tokens = Counter("kvport_generated_tokens", "Tokens generated.", registry=registry)
+        self.running = Gauge("kvport_running_sequences", "Sequences in the batch.", registry=registry)
+        self.waiting = Gauge("kvport_waiting_sequences", "Sequences waiting for a place.", registry=registry)
+        self.first_token = Histogram(
+            "kvport_first_token_seconds",
+            "Time to the first token, queue included.",
+            registry=registry,
+            buckets=_SECONDS,
+        )
+
+
+class CountRequests:
+    """ASGI middleware. It labels by route and not by path, so that clients cannot add series."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._metrics.requests.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
+            await send(message)
+
+        await self._app(scope, receive, counting)

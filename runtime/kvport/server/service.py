@@ -1,0 +1,97 @@
+"""From a request's prompts and settings to a running job."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from itertools import product
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+
+from kvport.cache import Cache
+from kvport.engine import Engine
+from kvport.generation import Generation
+from kvport.manifest import Manifest
+from kvport.prompts import Messages, Prompt, prepare, prompt_ids
+from kvport.seeds import fresh_seed, nth_seed
+from kvport.server.errors import Refusal
+from kvport.server.limits import MAX_CHOICES, Limits
+from kvport.server.metrics import Metrics
+from kvport.server.worker import Job, Worker
+from kvport.settings import Settings
+from kvport.tokenizers import load_tokenizer
+
+
+class Service:
+    """One model, served. `defaults` are the operator's settings, which come before the file's."""
+
+    def __init__(
+        self, name: str, info: Manifest, new_cache: Callable[[], Cache], limits: Limits, defaults: Mapping[str, Any]
+    ) -> None:
+        self.name = name
+        self.info = info
+        self.limits = limits
+        self.tokenizer = load_tokenizer(info.tokenizer)
+        self.metrics = Metrics()
+        self.worker = Worker(
+            lambda: Engine(new_cache(), info, batch_size=limits.batch_size, prefix_bytes=limits.prefix_bytes),
+            limits,
+            self.metrics,
+        )
+        self._defaults = {"overflow": "stop"} | {name: value for name, value in defaults.items() if value is not None}
+        self._watchers: set[asyncio.Task[None]] = set()
+        self.settings({}, {})  # Refuse nonsense now, and not at every request.
+
+    def settings(self, given: Mapping[str, Any], route_defaults: Mapping[str, Any]) -> Settings:
+        limit = self.limits.max_tokens
+        if (given.get("max_new_tokens") or 0) > limit:
+            raise Refusal(400, f"max_tokens is above this server's limit of {limit:,}.", param="max_tokens")
+        settings = Settings.resolve({**self.info.defaults, **route_defaults, **self._defaults}, **given)
+        return settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, limit)})
+
+    async def start(
+        self,
+        request: Request,
+        prompts: list[Prompt | Messages],
+        settings: Settings,
+        *,
+        n: int = 1,
+        top: int | None = None,
+        streamed: bool = False,
+    ) -> Job:
+        """Queue `n` generations of each prompt. They end early if the client hangs up."""
+        if len(prompts) * n > MAX_CHOICES:
+            raise Refusal(400, f"A request may ask for {MAX_CHOICES} choices, counting every prompt.", param="n")
+        with self.worker.places(len(prompts) * n):
+            job = Job(await asyncio.to_thread(self._prepare, prompts, settings, n, top), streamed=streamed)
+            self.worker.submit(job)
+        watcher = asyncio.create_task(self._cancel_when_gone(request, job))
+        self._watchers.add(watcher)  # The loop holds tasks weakly.
+        watcher.add_done_callback(self._watchers.discard)
+        return job
+
+    async def _cancel_when_gone(self, request: Request, job: Job) -> None:
+        """An ASGI server reports a disconnect when the client leaves, and also once the response has been sent."""
+        try:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self.worker.cancel(job)
+            job.deliver(ClientDisconnect())
+
+    def _prepare(
+        self, prompts: list[Prompt | Messages], settings: Settings, n: int, top: int | None
+    ) -> list[Generation]:
+        seed = fresh_seed() if settings.seed is None else settings.seed
+        seeded = [settings.model_copy(update={"seed": nth_seed(seed, choice)}) for choice in range(n)]
+        encoded = [self._encode(prompt, settings) for prompt in prompts]
+        return [
+            prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=True)
+            for index, (ids, own) in enumerate(product(encoded, seeded))
+        ]
+
+    def _encode(self, prompt: Prompt | Messages, settings: Settings) -> list[int]:
+        ids = prompt_ids(prompt, self.tokenizer, self.info)
+        if len(ids) > self.info.context_length and settings.overflow == "stop":
+            message = f"The prompt has {len(ids):,} tokens and this model holds {self.info.context_length:,}."
+            raise Refusal(400, f"{message} Shorten it.", code="context_length_exceeded")
+        return ids
