@@ -1,0 +1,98 @@
+"""Headless Chromium, driven through chromedriver's WebDriver protocol."""
+
+import base64
+import re
+import shutil
+import subprocess
+import time
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+_ARGUMENTS = [
+    "--headless",
+    "--no-sandbox",
+    "--disable-gpu",
+    "--disable-dev-shm-usage",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # A page that needs the network fails.
+    "--window-size=900,700",
+]
+
+
+class Browser:
+    """One tab. Elements are named by CSS selector."""
+
+    def __init__(self, client, session):
+        self._client = client
+        self._session = session
+
+    def open(self, url):
+        self._call("url", url=url)
+
+    def evaluate(self, expression):
+        return self._call("execute/sync", script=f"return {expression}", args=[])
+
+    def wait_for(self, expression, seconds=60):
+        """The expression's value, once it is true."""
+        deadline = time.monotonic() + seconds
+        while not (value := self.evaluate(expression)):
+            assert time.monotonic() < deadline, f"Never true: {expression}\n{self.errors()}"
+            time.sleep(0.05)
+        return value
+
+    def text(self, selector):
+        return self.evaluate(f"document.querySelector({selector!r}).textContent")
+
+    def type(self, selector, text):
+        element = self._find(selector)
+        self._call(f"{element}/clear")
+        self._call(f"{element}/value", text=text)
+
+    def click(self, selector):
+        self._call(f"{self._find(selector)}/click")
+
+    def errors(self):
+        """The errors in the console since the last call."""
+        return [entry["message"] for entry in self._call("se/log", type="browser") if entry["level"] == "SEVERE"]
+
+    def screenshot(self, path):
+        path.write_bytes(base64.b64decode(_value(self._client.get(f"{self._session}/screenshot"))))
+
+    def _find(self, selector):
+        (element,) = self._call("element", using="css selector", value=selector).values()
+        return f"element/{element}"
+
+    def _call(self, command, **arguments):
+        return _value(self._client.post(f"{self._session}/{command}", json=arguments))
+
+
+def _value(response):
+    assert response.is_success, response.text
+    return response.json()["value"]
+
+
+@contextmanager
+def open_browser():
+    """Skips the test where Chromium is not installed."""
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = {"goog:chromeOptions": {"binary": chromium, "args": _ARGUMENTS}}
+    with subprocess.Popen([driver, "--port=0"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            port = next(
+                found[1] for line in process.stdout if (found := re.search(r"successfully on port (\d+)", line))
+            )
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
+                started = _value(client.post("/session", json={"capabilities": {"alwaysMatch": options}}))
+                session = f"/session/{started['sessionId']}"
+                try:
+                    yield Browser(client, session)
+                finally:
+                    client.delete(session)
+        finally:
+            process.terminate()

@@ -1,0 +1,93 @@
+"""A language model that is a Python function, behind the real cache interface, and the plain loop that judges it."""
+
+import zlib
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
+from kvport.cache import Cache, Snapshot
+from kvport.manifest import Findings, Manifest
+
+VOCABULARY = 256
+BYTES_PER_TOKEN = 100
+
+
+def chaotic(tokens):
+    """Logits that any change to any token changes, and that favour letters."""
+    logits = np.random.default_rng(zlib.crc32(bytes(tokens))).standard_normal(VOCABULARY).astype(np.float32) * 2
+    logits[ord("a") : ord("z") + 1] += 12
+    return logits
+
+
+def copying(strength):
+    """A chaotic model that also favours what followed the last earlier occurrence of its last two tokens."""
+
+    def scorer(tokens):
+        logits = chaotic(tokens)
+        earlier = bytes(tokens).rfind(bytes(tokens[-2:]), 0, len(tokens) - 1)
+        if earlier >= 0:
+            logits[tokens[earlier + 2]] += strength
+        return logits
+
+    return scorer
+
+
+def reciting(text):
+    """A model that writes `text` after a prompt of one token, and then zeros."""
+    data = text.encode()
+
+    def scorer(tokens):
+        logits = np.zeros(VOCABULARY, np.float32)
+        logits[data[len(tokens) - 1] if len(tokens) <= len(data) else 0] = 100
+        return logits
+
+    return scorer
+
+
+def plain_greedy(scorer, prompt, count, context=10**9):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(scorer(tokens[-context:]).argmax()))
+    return tokens[len(prompt) :]
+
+
+def toy_session(scorer=chaotic, **facts):
+    """Stands in for a `Session`. `passes` gets the new tokens per row of every call of every cache on it."""
+    standard = {
+        "source": "toy",
+        "family": "toy",
+        "parameters": 0,
+        "context_length": 2048,
+        "vocab_size": VOCABULARY,
+        "cache": "kv",
+        "findings": Findings(causal=True, length_independent=True, row_independent=True),
+        "tokenizer": {"kind": "bytes"},
+    }
+    manifest = Manifest(**standard | facts)
+    return SimpleNamespace(manifest=manifest, device="cpu", notices=[], running=nullcontext, scorer=scorer, passes=[])
+
+
+class ToyCache(Cache):
+    def __init__(self, session):
+        super().__init__(session)
+        self.rows = set()
+
+    def add(self):
+        self.rows.add(row := super().add())
+        return row
+
+    def remove(self, row):
+        self.rows.remove(row)
+
+    def save(self, row):
+        return Snapshot(list(row.tokens), [np.zeros(len(row.tokens) * (BYTES_PER_TOKEN - 8), np.uint8)])
+
+    def _extend(self, rows, tokens, keep):
+        self.session.passes.append([len(new) for new in tokens])
+        logits = []
+        for row, new in zip(rows, tokens, strict=True):
+            row.tokens.extend(new)
+            ends = range(len(row.tokens) - (keep or len(new)) + 1, len(row.tokens) + 1)
+            logits.append(np.stack([self.session.scorer(row.tokens[:end]) for end in ends]))
+        return logits
