@@ -1,0 +1,50 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import kvport
+import kvport.model
+from kvport.cli import main
+from toy import ToyCache, chaotic, toy_session
+
+
+class Commands:
+    """Runs `kvport` in this process."""
+
+    def result(self, *arguments, stdin=""):
+        return CliRunner().invoke(main, [str(argument) for argument in arguments], stdin, catch_exceptions=False)
+
+    def text(self, *arguments, stdin=""):
+        result = self.result(*arguments, stdin=stdin)
+        assert result.exit_code == 0, result.stderr
+        return result.stdout
+
+    def record(self, *arguments, stdin=""):
+        return json.loads(self.text(*arguments, "--json", stdin=stdin))
+
+    def error(self, *arguments, stdin=""):
+        result = self.result(*arguments, stdin=stdin)
+        assert result.exit_code in (1, 2)
+        return result.stderr
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Commands()
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    """Makes a model of a scoring function over bytes, which commands then load whatever the path."""
+
+    def make(scorer=chaotic, **facts):
+        session = toy_session(scorer, **facts)
+        model = kvport.model.Model(session)
+        model.passes = session.passes
+        monkeypatch.setattr(kvport.model, "open_cache", ToyCache)
+        monkeypatch.setattr(kvport.model, "load", lambda path, **placement: model)
+        return model
+
+    return make
