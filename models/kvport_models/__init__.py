@@ -1,0 +1,19 @@
+"""Turns files into a `torch.nn.Module`, its settings and its tokenizer."""
+
+from kvport_models.dump import quantization_data, write_dump
+from kvport_models.errors import LoadError
+from kvport_models.inspection import describe
+from kvport_models.loaded import LoadedModel, Vocabulary
+from kvport_models.loading import load
+from kvport_models.options import LoadOptions
+
+__all__ = [
+    "LoadError",
+    "LoadOptions",
+    "LoadedModel",
+    "Vocabulary",
+    "describe",
+    "load",
+    "quantization_data",
+    "write_dump",
+]

@@ -1,5 +1,32 @@
 """The error that loading raises."""
 
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
 
 class LoadError(Exception):
     """A source cannot be loaded. The message names the cause and the way out."""
+
+
+@contextmanager
+def explained(what: str, way_out: str = "") -> Iterator[None]:
+    """Report any failure of code that is not ours (a parser, a library, a user's model) as a LoadError."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {str(error).strip()[:500]}".rstrip(": .")
+        raise LoadError(f"{what} ({cause}). {way_out}".strip()) from error
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A remark that offers the known names closest to `name`, or nothing."""
+    matches = difflib.get_close_matches(name[:200], list(known), n=2)
+    return f" (nearest: {', '.join(matches)})" if matches else ""
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, and a count of the others."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

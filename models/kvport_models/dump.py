@@ -1,0 +1,51 @@
+"""Dumps of a checkpoint's quantized weights, scales and zero points."""
+
+import pickle
+import tempfile
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from kvport_models.discovery import open_source
+from kvport_models.errors import LoadError, explained
+from kvport_models.families import family_of
+from kvport_models.options import LoadOptions
+
+_WRITERS: dict[str, Callable[[Any, Path], object]] = {
+    ".pkl": lambda arrays, path: path.write_bytes(pickle.dumps(arrays)),
+    ".npz": lambda arrays, path: np.savez(path, **arrays),
+    ".safetensors": safetensors.numpy.save_file,
+}
+
+
+def quantization_data(source: str | Path, options: LoadOptions | None = None) -> OrderedDict[str, np.ndarray]:
+    """The quantized tensors that a checkpoint stores, in its own order."""
+    options = options or LoadOptions()
+    checkpoint = open_source(source)
+    family = family_of(checkpoint, options)
+    options.require_only(family.options, f"a {family.name} checkpoint")
+    tensors = family.quantized(checkpoint, options)
+    if not tensors:
+        raise LoadError(f"{source} holds no quantized weights or activations, so there is nothing to dump.")
+    # NumPy has no bfloat16.
+    return OrderedDict((k, (v.float() if v.dtype == torch.bfloat16 else v).numpy().copy()) for k, v in tensors.items())
+
+
+def write_dump(arrays: Mapping[str, np.ndarray], out: str | Path) -> Path:
+    """Write `arrays` whole or not at all, in the format that the suffix names. With no suffix, that is .pkl."""
+    out = Path(out) if Path(out).suffix else Path(f"{out}.pkl")
+    if out.suffix.lower() not in _WRITERS:
+        raise LoadError(f"{out} names no format for a dump. End the name with one of {', '.join(_WRITERS)}.")
+    ordered = OrderedDict((name, np.asarray(array, order="C")) for name, array in arrays.items())
+    with explained(f"{out} cannot be written", "Check the folder and its free space."):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".kvport-", dir=out.parent) as folder:
+            partial = Path(folder, "dump" + out.suffix.lower())
+            _WRITERS[partial.suffix](ordered, partial)
+            partial.replace(out)
+    return out

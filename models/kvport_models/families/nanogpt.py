@@ -1,0 +1,178 @@
+"""karpathy/nanoGPT."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from kvport_models import tokenizers
+from kvport_models.checkpoint import Checkpoint
+from kvport_models.families.layers import join_heads, split_heads
+from kvport_models.family import Built, Family
+from kvport_models.loaded import Vocabulary
+from kvport_models.options import LoadOptions
+from kvport_models.settings import Layers, Settings, Size, parse, require, stored_settings
+from kvport_models.strict import assemble
+from kvport_models.vocabulary import newline_ids
+
+_GPT2_SIZES = (50257, 50304)
+
+
+class Config(Settings):
+    n_layer: Layers
+    n_head: Size
+    n_embd: Size
+    block_size: Size
+    vocab_size: Size
+    bias: bool
+    dropout: float = 0.0
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.heads = config.n_head
+        self.c_attn = nn.Linear(config.n_embd, 3 * config.n_embd, bias=config.bias)
+        self.c_proj = nn.Linear(config.n_embd, config.n_embd, bias=config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (split_heads(part, self.heads) for part in self.c_attn(x).chunk(3, dim=-1))
+        return self.c_proj(join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=True)))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
+        self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.c_proj(F.gelu(self.c_fc(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.ln_1 = nn.LayerNorm(config.n_embd, bias=config.bias)
+        self.attn = Attention(config)
+        self.ln_2 = nn.LayerNorm(config.n_embd, bias=config.bias)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.ln_1(x))
+        return x + self.mlp(self.ln_2(x))
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: Config, positions: int) -> None:
+        super().__init__()
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)
+        self.wpe = nn.Embedding(positions, config.n_embd)
+        self.h = nn.Sequential(*(Block(config) for _ in range(config.n_layer)))
+        self.ln_f = nn.LayerNorm(config.n_embd, bias=config.bias)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.ln_f(self.h(self.wte(ids) + self.wpe(torch.arange(ids.shape[1]))))
+
+
+class GPT(nn.Module):
+    """The head over a `transformer`, under the names that nanoGPT and its forks use."""
+
+    def __init__(self, transformer: nn.Module, width: int, vocab_size: int) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.lm_head = nn.Linear(width, vocab_size, bias=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.lm_head(self.transformer(ids))
+
+
+def tied_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The weights, with the tied table under both its names: a safetensors file keeps only one."""
+    names = ("transformer.wte.weight", "lm_head.weight")
+    table = next((checkpoint.weights[name] for name in names if name in checkpoint.weights), None)
+    return checkpoint.weights if table is None else {**dict.fromkeys(names, table), **checkpoint.weights}
+
+
+def stored_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The settings that the tensors show."""
+    table = "lm_head.weight" if "lm_head.weight" in checkpoint.weights else "transformer.wte.weight"
+    vocab_size, width = checkpoint.shape(table)
+    return {"vocab_size": vocab_size, "n_embd": width, "n_layer": checkpoint.count("transformer.h.")}
+
+
+def learned_positions(checkpoint: Checkpoint, block_size: int) -> int:
+    """The rows of the position table, which must cover `block_size`."""
+    rows = checkpoint.shape("transformer.wpe.weight")[0]
+    require(block_size <= rows, f"block_size is {block_size}, but the model has learned only {rows} positions")
+    return rows
+
+
+def with_conventions(module: GPT, checkpoint: Checkpoint, block_size: int, notes: list[str]) -> Built:
+    """What the sampling script does: start from a line break, and never stop."""
+    vocab_size = module.lm_head.out_features
+    folders = _tokenizer_folders(checkpoint)
+
+    def find_tokenizer() -> Vocabulary | None:
+        return tokenizers.find(folders) or (tokenizers.resolve("gpt2") if vocab_size in _GPT2_SIZES else None)
+
+    return Built(
+        module,
+        block_size,
+        find_tokenizer,
+        needs_tokenizer=True,
+        start_ids=lambda vocabulary: newline_ids(vocabulary) or vocabulary.start_ids or [0],
+        eos_ids=lambda vocabulary: [],
+        defaults={"temperature": 0.8, "top_k": 200},
+        notes=notes,
+    )
+
+
+def _tokenizer_folders(checkpoint: Checkpoint) -> list[Path]:
+    """The script reads data/DATASET from the repository's root: the current folder, or one above the checkpoint."""
+    training = checkpoint.contents.get("config")
+    dataset = training.get("dataset") if isinstance(training, dict) else None
+    if not isinstance(dataset, str) or "\0" in dataset or len(dataset.encode(errors="replace")) > 200:
+        return [checkpoint.folder]
+    roots = [Path(), *checkpoint.path.absolute().parents[:3]]
+    return [checkpoint.folder, *(root / "data" / dataset for root in roots)]
+
+
+def _recognises(checkpoint: Checkpoint) -> bool:
+    # transformers' GPT-2 has the same names, with transposed matrices.
+    weight = checkpoint.weights.get("transformer.h.0.attn.c_attn.weight")
+    if weight is None:
+        return "model_args" in checkpoint.contents and any(".attn.c_attn." in name for name in checkpoint.weights)
+    return weight.ndim == 2 and weight.shape[0] == 3 * weight.shape[1]
+
+
+def _config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
+    shown = {**stored_sizes(checkpoint), "bias": "transformer.ln_f.bias" in checkpoint.weights}
+    stored = {name: value for name, value in stored_settings(checkpoint, options).items() if value is not None}
+    if "block_size" not in stored:
+        shown["block_size"] = checkpoint.shape("transformer.wpe.weight")[0]
+    config = parse(Config, {**shown, **stored}, options.overrides)
+    require(config.n_embd % config.n_head == 0, f"n_head {config.n_head} does not divide n_embd {config.n_embd}")
+    return config
+
+
+def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
+    config = _config(checkpoint, options)
+    positions = learned_positions(checkpoint, config.block_size)
+    module, notes = assemble(
+        lambda: GPT(Transformer(config, positions), config.n_embd, config.vocab_size), tied_weights(checkpoint), options
+    )
+    model_args = checkpoint.contents.get("model_args")
+    if isinstance(model_args, dict) and (
+        unknown := [str(name) for name in model_args if name not in Config.model_fields]
+    ):
+        notes.append(
+            f"nanoGPT has no settings {', '.join(unknown)}, so they were not applied. "
+            "If they change the model, export with its own code (--model FILE.py:Name)."
+        )
+    return with_conventions(module, checkpoint, config.block_size, notes)
+
+
+FAMILY = Family("nanogpt", _recognises, lambda *given: _config(*given).model_dump(), _build)

@@ -1,0 +1,82 @@
+"""What a checkpoint holds, whether or not it can be exported."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvport_models.checkpoint import Checkpoint, identity
+from kvport_models.discovery import open_source
+from kvport_models.errors import LoadError
+from kvport_models.families import family_of
+from kvport_models.options import LoadOptions
+from kvport_models.settings import stored_settings
+from kvport_models.strict import is_mask
+
+_STEP_KEYS = ("iter_num", "step", "global_step", "iteration")
+_OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
+
+
+def describe(source: str | Path, options: LoadOptions | None = None) -> dict[str, Any]:
+    """A record of plain JSON values. No model is built, and `problem` says why the family or settings are unknown."""
+    options = options or LoadOptions()
+    checkpoint = open_source(source)
+    family, settings, problem = None, stored_settings(checkpoint, options), None
+    try:
+        found = family_of(checkpoint, options)
+        family = found.name
+        settings = found.settings(checkpoint, options)
+    except LoadError as error:
+        problem = str(error)
+    masks = [name for name, tensor in checkpoint.weights.items() if is_mask(name, tensor)]
+    groups = _groups({name: tensor for name, tensor in checkpoint.weights.items() if name not in masks})
+    return {
+        "path": str(checkpoint.path),
+        "keys": [str(key) for key in checkpoint.contents],
+        "family": family,
+        "problem": problem,
+        "settings": _plain(settings),
+        "step": _plain(next((checkpoint.contents[key] for key in _STEP_KEYS if key in checkpoint.contents), None)),
+        "parameters": sum(checkpoint.weights[names[0]].numel() for names in groups),
+        "tensors": [
+            {"name": name, "shape": list(tensor.shape), "dtype": _plain(tensor.dtype)}
+            for name, tensor in checkpoint.weights.items()
+        ],
+        "cleanup": _cleanup(checkpoint, masks, [names for names in groups if len(names) > 1]),
+    }
+
+
+def _groups(weights: dict[str, Tensor]) -> list[list[str]]:
+    """The names of each distinct tensor."""
+    groups: dict[Any, list[str]] = {}
+    for name, tensor in weights.items():
+        groups.setdefault(identity(tensor), []).append(name)
+    return list(groups.values())
+
+
+def _cleanup(checkpoint: Checkpoint, masks: list[str], tied: list[list[str]]) -> list[str]:
+    floats = {tensor.dtype for tensor in checkpoint.weights.values() if tensor.is_floating_point()}
+    return [
+        *([f"take the weights from the key {checkpoint.wrapper}"] if checkpoint.wrapper else []),
+        *(f"drop the prefix {prefix}" for prefix in checkpoint.prefixes),
+        *(f"ignore the causal mask {name}" for name in masks),
+        *(f"store once: {', '.join(names)}" for names in tied),
+        *sorted(f"convert {_plain(dtype)} to float32" for dtype in floats - {torch.float32}),
+        *(f"leave {key} unread" for key in _OPTIMIZER_KEYS if key in checkpoint.contents),
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Tensor):
+        return _plain(value.item()) if value.numel() == 1 else f"a tensor of shape {list(value.shape)}"
+    if isinstance(value, int) and value.bit_length() > 1024:
+        return f"an integer of {value.bit_length()} bits"
+    if isinstance(value, int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return value if type(value) is str else str(value).removeprefix("torch.")

@@ -1,0 +1,38 @@
+"""What a caller may say about a source."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from kvport_models.errors import LoadError
+
+_FLAGS = {"overrides": "--set", "defaults": "--default"}
+_FOR_EVERY_SOURCE = {"tokenizer", "context", "bos_token_id", "eos_token_id", "defaults"}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The loading flags of `kvport export`, under the same names. `overrides` is --set and `defaults` is --default."""
+
+    tokenizer: str | Path | object | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    model: str | None = None
+    model_config: str | None = None
+    config: str | Path | None = None
+    context: int | None = None
+    base_model: str | Path | None = None
+    qconfig: str | Path | None = None
+    allow_missing: tuple[str, ...] = ()
+    ignore_key: tuple[str, ...] = ()
+    bos_token_id: int | None = None
+    eos_token_id: tuple[int, ...] = ()
+    defaults: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+
+    def require_only(self, accepted: Collection[str], source: str) -> None:
+        """Refuse the options that would have no effect on `source`."""
+        for name in (f.name for f in fields(self)):
+            if getattr(self, name) and name not in accepted and name not in _FOR_EVERY_SOURCE:
+                flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+                raise LoadError(f"{flag} does not apply to {source}. Leave it out.")

@@ -1,0 +1,55 @@
+"""A checkpoint of the model that --model names."""
+
+import sys
+from contextlib import nullcontext, redirect_stdout
+from typing import Any
+
+from torch import nn
+
+from kvport_models import tokenizers
+from kvport_models.checkpoint import Checkpoint
+from kvport_models.errors import LoadError, explained
+from kvport_models.family import OWN_SETTINGS, Built, Family
+from kvport_models.limits import budget, check_claims
+from kvport_models.options import LoadOptions
+from kvport_models.own.calling import adapt, forward_parameters
+from kvport_models.own.constructing import Construction
+from kvport_models.own.importing import import_named
+from kvport_models.own.preparing import CONTEXT_NAMES, context_length, prepare
+from kvport_models.settings import check_names, stored_settings
+from kvport_models.strict import fill
+
+
+def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
+    return {**stored_settings(checkpoint, options), **options.overrides}
+
+
+def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any]]:
+    """The module, and the --set values that belong to its forward pass."""
+    make = import_named(options.model or "", "--model")
+    config = import_named(options.model_config, "--model-config") if options.model_config else None
+    construction = Construction(options.overrides)
+    with nullcontext() if options.allow_missing else budget(checkpoint.weights):
+        module = construction.model(make, config, stored_settings(checkpoint, options))
+    if not isinstance(module, nn.Module):
+        raise LoadError(f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.")
+    call = set(list(forward_parameters(module))[1:]) - construction.taken
+    check_names(options.overrides, {*construction.taken, *call, *CONTEXT_NAMES})
+    return module, {name: value for name, value in options.overrides.items() if name in call}
+
+
+def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
+    settings = _settings(checkpoint, options)
+    check_claims(settings)
+    # Constructors like to print, and standard output is kept for results.
+    with redirect_stdout(sys.stderr), explained(f"The weights cannot be loaded into {options.model}"):
+        module, keywords = _construct(checkpoint, options)
+        notes = fill(module.cpu().float(), checkpoint.weights, options)
+        adapter = adapt(prepare(module), keywords)
+    folder = checkpoint.folder
+    return Built(
+        adapter, options.context or context_length(module, settings), lambda: tokenizers.find([folder]), notes=notes
+    )
+
+
+FAMILY = Family("custom", lambda _: True, _settings, _build, OWN_SETTINGS | {"model", "model_config", "allow_missing"})
