@@ -73,6 +73,12 @@ def check_shapes(tensors: Iterable[tuple[str, Any, Any]]) -> None:
         raise LoadError(f"The checkpoint does not fit the settings: {listed(wrong, 3)}. Correct them with --set.")
 
 
+def tied(weights: dict[str, Tensor], *names: str) -> dict[str, Tensor]:
+    """The weights, with a tied tensor under each of its `names`: a safetensors file keeps only one."""
+    stored = next((weights[name] for name in names if name in weights), None)
+    return weights if stored is None else {**dict.fromkeys(names, stored), **weights}
+
+
 def is_mask(name: str, tensor: Tensor) -> bool:
     """Whether this is a causal mask, which some versions of a model store and others make as they go."""
     if name.endswith(".masked_bias"):

@@ -2,7 +2,7 @@
 
 from kvport_models.checkpoint import WRAPPERS, Checkpoint
 from kvport_models.errors import LoadError, listed
-from kvport_models.families import nanogpt, neural_compressor, pretrained
+from kvport_models.families import cognet, nanogpt, neural_compressor, openmythos, pretrained, reallm
 from kvport_models.family import Family
 from kvport_models.options import LoadOptions
 from kvport_models.own import code
@@ -11,6 +11,9 @@ FAMILIES = (
     neural_compressor.FAMILY,
     pretrained.FAMILY,
     nanogpt.FAMILY,
+    reallm.FAMILY,
+    cognet.FAMILY,
+    openmythos.FAMILY,
 )
 
 

@@ -14,9 +14,10 @@ from kvport_models.family import Built, Family
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
 from kvport_models.settings import Layers, Settings, Size, parse, require, stored_settings
-from kvport_models.strict import assemble
+from kvport_models.strict import assemble, tied
 from kvport_models.vocabulary import newline_ids
 
+TIED = ("transformer.wte.weight", "lm_head.weight")
 _GPT2_SIZES = (50257, 50304)
 
 
@@ -89,13 +90,6 @@ class GPT(nn.Module):
         return self.lm_head(self.transformer(ids))
 
 
-def tied_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The weights, with the tied table under both its names: a safetensors file keeps only one."""
-    names = ("transformer.wte.weight", "lm_head.weight")
-    table = next((checkpoint.weights[name] for name in names if name in checkpoint.weights), None)
-    return checkpoint.weights if table is None else {**dict.fromkeys(names, table), **checkpoint.weights}
-
-
 def stored_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
     """The settings that the tensors show."""
     table = "lm_head.weight" if "lm_head.weight" in checkpoint.weights else "transformer.wte.weight"
@@ -162,7 +156,9 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     config = _config(checkpoint, options)
     positions = learned_positions(checkpoint, config.block_size)
     module, notes = assemble(
-        lambda: GPT(Transformer(config, positions), config.n_embd, config.vocab_size), tied_weights(checkpoint), options
+        lambda: GPT(Transformer(config, positions), config.n_embd, config.vocab_size),
+        tied(checkpoint.weights, *TIED),
+        options,
     )
     model_args = checkpoint.contents.get("model_args")
     if isinstance(model_args, dict) and (

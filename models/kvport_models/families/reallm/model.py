@@ -1,0 +1,105 @@
+"""The blocks, and the transformer that they make."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from kvport_models.families.reallm.activations import ACTIVATIONS
+from kvport_models.families.reallm.attention import Attention
+from kvport_models.families.reallm.config import Config, Rounding
+from kvport_models.families.reallm.linears import make_linear
+from kvport_models.families.reallm.norms import make_norm
+from kvport_models.families.reallm.quantization import Settling, round_activation, round_table
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        width, inner = config.n_embd, 4 * config.n_embd
+        self.activation_variant = ACTIVATIONS[config.activation_variant]()
+        if config.mlp_variant == "swiglu":
+            self.c_fc_in1 = make_linear("mlp_up", width, inner, config)
+            self.c_fc_in2 = make_linear("mlp_up", width, inner, config)
+            self.c_fc_out = make_linear("mlp_down", inner, width, config)
+        else:
+            self.c_fc = make_linear("mlp_up", width, inner, config)
+            self.c_proj = make_linear("mlp_down", inner, width, config)
+
+    def forward(self, x: Tensor, routed: Tensor | None = None) -> Tensor:
+        def rounded(value: Tensor, point: str) -> Tensor:
+            return round_activation(value, self.config.activation_rounding(f"mlp_act_{point}"), routed)
+
+        def activated(value: Tensor) -> Tensor:
+            return rounded(self.activation_variant(rounded(value, "activation_input")), "activation_output")
+
+        x = rounded(x, "input")
+        if self.config.mlp_variant == "swiglu":
+            y = self.c_fc_out(activated(self.c_fc_in1(x, routed)) * self.c_fc_in2(x, routed), routed)
+        else:
+            y = self.c_proj(activated(self.c_fc(x, routed)), routed)
+        return rounded(y, "output")
+
+
+class Experts(nn.Module):
+    """Every expert runs on every token, and what it gives for a token that did not choose it is dropped."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.top_k = config.moe_top_k
+        self.router = nn.ModuleDict({"route_linear": nn.Linear(config.n_embd, config.n_experts)})
+        self.experts = nn.ModuleList(MLP(config) for _ in range(config.n_experts))
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = self.router["route_linear"](x)
+        best, chosen = scores.topk(self.top_k, dim=-1)
+        kept = torch.full_like(scores, -math.inf).scatter(-1, chosen, best)
+        routes = zip(self.experts, (kept > -math.inf).split(1, -1), kept.softmax(-1).split(1, -1), strict=True)
+        first, *others = [torch.where(routed, weight * expert(x, routed), 0.0) for expert, routed, weight in routes]
+        return sum(others, first)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, has_experts: bool) -> None:
+        super().__init__()
+        self.post_norm = config.use_post_ln
+        self.ln_1 = make_norm(config.norm_variant_attn, config)
+        self.ln_2 = None if config.use_parallel_mlp else make_norm(config.norm_variant_attn, config)
+        self.attn = Attention(config)
+        self.mlp = Experts(config) if has_experts else MLP(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.ln_2 is None:
+            inner = x if self.post_norm else self.ln_1(x)
+            x = x + self.attn(inner) + self.mlp(inner)
+            return self.ln_1(x) if self.post_norm else x
+        if self.post_norm:
+            x = self.ln_1(x + self.attn(x))
+            return self.ln_2(x + self.mlp(x))
+        x = x + self.attn(self.ln_1(x))
+        return x + self.mlp(self.ln_2(x))
+
+
+class Table(nn.Embedding):
+    """Only the lookup is quantized: the head keeps the float table."""
+
+    def __init__(self, rows: int, width: int, rounding: Rounding | None) -> None:
+        super().__init__(rows, width)
+        self.settling = None if rounding is None else Settling(round_table, rounding)
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: Config, positions: int, expert_layers: Collection[int]) -> None:
+        super().__init__()
+        self.wte = Table(config.vocab_size, config.n_embd, config.table_rounding("wte"))
+        self.wpe = Table(positions, config.n_embd, config.table_rounding("wpe")) if positions else None
+        self.h = nn.Sequential(*(Block(config, layer in expert_layers) for layer in range(config.n_layer)))
+        self.ln_f = make_norm(config.norm_variant_output, config)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.wte(ids)
+        if self.wpe is not None:
+            x = x + self.wpe(torch.arange(ids.shape[1]))
+        return self.ln_f(self.h(x))
