@@ -7,9 +7,8 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from kvport.chat_template import render_chat
 from kvport.errors import KvportError
-from kvport.prompts import prompt_ids
+from kvport.prompts import Messages, prompt_ids
 from kvport.settings import Settings
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def converse(model: Model, system: str | None = None, **settings: Any) -> Conver
 def chat_ids(model: Model, messages: list[Message], system: str | None = None) -> list[int]:
     """The prompt that asks for the assistant's next message."""
     opening = [] if system is None else [{"role": "system", "content": system}]
-    return model.tokenizer.encode(render_chat(model.info, opening + messages), add_special_tokens=False)
+    return prompt_ids(Messages(opening + messages), model.tokenizer, model.info)
 
 
 class Conversation(ABC):

@@ -1,15 +1,16 @@
 """The meta.pkl that nanoGPT's and ReaLLMASIC's data preparation writes."""
 
+import io
 from typing import Any
 
 from kvport_models.errors import LoadError
 from kvport_models.loaded import Vocabulary
+from kvport_models.reading.unpickler import Pickled, Unpickler
 from kvport_models.tokenizers import characters, encodings
-from kvport_models.tokenizers.plain_pickle import load_plain
 
 
 def from_pickle(data: bytes, origin: str) -> Vocabulary:
-    meta = load_plain(data, origin)
+    meta = _plain(_unpickle(data, origin))
     if not isinstance(meta, dict):
         raise LoadError(f"{origin} holds no dict, so it is not a meta.pkl. Choose another file with --tokenizer.")
     if meta.get("tokenizer") == "tiktoken":
@@ -22,6 +23,20 @@ def from_pickle(data: bytes, origin: str) -> Vocabulary:
     return characters.from_tables(ids, pieces, origin, space_marker="▁")
 
 
+def _unpickle(data: bytes, origin: str) -> object:
+    try:
+        return Unpickler(io.BytesIO(data)).load()
+    except LoadError as error:
+        raise LoadError(f"{origin} is nested past the limit for a pickle, as no meta.pkl is.") from error
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise LoadError(f"{origin} is damaged or not a pickle. Copy or prepare it again.") from error
+
+
+def _plain(value: object) -> object:
+    """An OrderedDict or a defaultdict comes as the record of a call, with its entries."""
+    return value.entries if isinstance(value, Pickled) and value.entries else value
+
+
 def _tiktoken(name: object, origin: str) -> Vocabulary:
     if not isinstance(name, str):
         raise LoadError(f"{origin} says tiktoken but names no encoding. Name one with --tokenizer, such as gpt2.")
@@ -31,7 +46,7 @@ def _tiktoken(name: object, origin: str) -> Vocabulary:
 
 
 def _tables(meta: dict[Any, Any], origin: str) -> tuple[dict[str, int], dict[int, str]]:
-    stoi, itos = meta.get("stoi"), meta.get("itos")
+    stoi, itos = _plain(meta.get("stoi")), _plain(meta.get("itos"))
     if isinstance(itos, list):
         itos = dict(enumerate(itos))
     if not isinstance(stoi, dict) or not isinstance(itos, dict):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, explained
 from kvport_models.loaded import Vocabulary
 
 # The enumerations of sentencepiece_model.proto.
@@ -31,25 +31,27 @@ def from_model(data: bytes, origin: str) -> Vocabulary:
 
 
 def parse(data: bytes, origin: str) -> Any:
-    from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
+    from sentencepiece import SentencePieceProcessor
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     try:
         SentencePieceProcessor(model_proto=data)
-        return sentencepiece_model_pb2.ModelProto.FromString(data)
+        return ModelProto.FromString(data)
     except Exception as error:  # Its C++ status codes become several classes, and protobuf has its own.
         raise LoadError(f"{origin} is not a SentencePiece model. Name the tokenizer with --tokenizer.") from error
 
 
 def convert(model: Any, origin: str) -> Tokenizer:
-    if model.trainer_spec.treat_whitespace_as_suffix:
+    if model.trainer_spec.treat_whitespace_as_suffix or model.trainer_spec.model_type == WORD:
         raise LoadError(
-            f"{origin} was trained with treat_whitespace_as_suffix, which kvport cannot store. "
+            f"{origin} was trained with model_type=word or treat_whitespace_as_suffix, which kvport cannot reproduce. "
             "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids."
         )
-    tokenizer = Tokenizer(_segmenter(model))
-    tokenizer.normalizer = _normalizer(model)
-    tokenizer.pre_tokenizer = _pre_tokenizer(model)
-    tokenizer.decoder = _decoder(model)
+    with explained(f"{origin} is damaged", "Copy or download it again."):
+        tokenizer = Tokenizer(_segmenter(model))
+        tokenizer.normalizer = _normalizer(model)
+        tokenizer.pre_tokenizer = _pre_tokenizer(model)
+        tokenizer.decoder = _decoder(model)
     return tokenizer
 
 
@@ -63,8 +65,6 @@ def _segmenter(model: Any) -> models.Model:
     if kind == UNIGRAM:
         scores = [(piece.piece, piece.score) for piece in model.pieces]
         return models.Unigram(scores, ids[unknown], model.trainer_spec.byte_fallback)
-    if kind == WORD:
-        return models.WordLevel(ids, unknown)
     return models.BPE(
         ids,
         _merges(model) if kind == BPE else [],
@@ -109,14 +109,14 @@ def _character_map(model: Any) -> list[normalizers.Normalizer]:
 
 def _pre_tokenizer(model: Any) -> pre_tokenizers.PreTokenizer:
     steps = []
-    if model.trainer_spec.model_type == WORD:
-        steps.append(pre_tokenizers.Split(SPACE, "merged_with_next"))
-    elif symbols := sorted(_pieces(model, USER_DEFINED), key=len, reverse=True):
+    if symbols := sorted(_pieces(model, USER_DEFINED), key=len, reverse=True):
         steps.append(pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
     # Text that spells <s> or <0x0A> is only text. A cut before its last character keeps it from matching that piece.
     reserved = [piece for piece in _pieces(model, CONTROL, UNKNOWN, BYTE) if len(piece) > 1]
-    if reserved and model.trainer_spec.model_type == UNIGRAM:
-        pattern = "|".join(f"{re.escape(piece[:-1])}(?={re.escape(piece[-1])})" for piece in reserved)
+    unigram = model.trainer_spec.model_type == UNIGRAM
+    if reserved and (unigram or symbols):
+        start, end = ("", "") if unigram else (r"\A", r"\z")  # BPE can match one only as a whole stretch of text.
+        pattern = "|".join(f"{start}{re.escape(piece[:-1])}(?={re.escape(piece[-1])}{end})" for piece in reserved)
         steps.append(pre_tokenizers.Split(Regex(pattern), "merged_with_previous"))
     return pre_tokenizers.Sequence(steps)
 

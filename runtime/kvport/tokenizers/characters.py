@@ -62,6 +62,8 @@ class CharacterTokenizer(Tokenizer):
         if renamed := {alias: names[token] for alias, token in self._aliases.items() if len(names[token]) == 1}:
             tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(*pair) for pair in renamed.items()])
         tokenizer.decoder = self._decoder(names)
+        # onnxruntime-genai respells text as bytes before it looks in the vocabulary, but not for added tokens.
+        tokenizer.add_tokens([name for name in names if len(name) == 1])
         tokenizer.add_special_tokens([names[token] for token in sorted(self.special_ids)])
         if prefix := [(names[token], token) for token in self._prefix_ids]:
             template = [*(name for name, _ in prefix), "$A"]
