@@ -1,0 +1,19 @@
+"""Turn a PyTorch language model into one verified ONNX file."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvport_exporter.api import export
+    from kvport_exporter.report import Report
+
+__all__ = ["Report", "export"]
+
+# Imported on first use, so that `kvport export --help` does not wait for torch.
+_HOMES = {"export": "api", "Report": "report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kvport_exporter' has no attribute {name!r}")
+    return getattr(import_module(f"kvport_exporter.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The exporter's graph: a few primitives on symbolic sizes, any part of which torch can evaluate."""

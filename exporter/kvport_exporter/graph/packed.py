@@ -1,0 +1,83 @@
+"""A matrix of low-bit codes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+BLOCKS = (256, 128, 64, 32, 16)
+"""The block sizes that ONNX Runtime's MatMulNBits takes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """W[o, k] = (codes[o, k] − zeros[o, k // block]) · scales[o, k // block]."""
+
+    codes: Tensor
+    """uint8 [out, blocks × block], one code a byte. Columns past `width` are padding."""
+    scales: Tensor
+    zeros: Tensor | None
+    """None means the middle code."""
+    bits: int
+    width: int
+    exact_activations: bool = False
+    """Forbids the faster kernel, which rounds activations to 8 bits."""
+
+    @property
+    def block(self) -> int:
+        return self.codes.shape[1] // self.scales.shape[1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.width
+
+    @property
+    def zero_points(self) -> Tensor:
+        middle = 1 << (self.bits - 1)
+        return torch.full(self.scales.shape, middle, dtype=torch.uint8) if self.zeros is None else self.zeros
+
+    def dequantize(self) -> Tensor:
+        blocks = self.codes.unflatten(1, (-1, self.block)).float()
+        return blocks.sub_(self.zero_points[..., None]).mul_(self.scales[..., None]).flatten(1)[:, : self.width]
+
+
+Matrix = Tensor | Packed
+
+
+def select_rows(matrices: list[Matrix], rows: Tensor) -> Matrix | None:
+    """Rows of the stacked matrices, where −1 is a row of zeros. None if they are not packed alike."""
+
+    def pick(parts: list[Tensor]) -> Tensor:
+        return torch.cat([*parts, torch.zeros_like(parts[0][:1])])[rows]
+
+    packed = [matrix for matrix in matrices if isinstance(matrix, Packed)]
+    if not packed:
+        return pick([matrix for matrix in matrices if isinstance(matrix, Tensor)])
+    if len(packed) < len(matrices) or len({(matrix.bits, matrix.block) for matrix in packed}) > 1:
+        return None
+    zeros = None if all(matrix.zeros is None for matrix in packed) else pick([m.zero_points for m in packed])
+    return replace(
+        packed[0], codes=pick([m.codes for m in packed]), scales=pick([m.scales for m in packed]), zeros=zeros
+    )
+
+
+def from_groups(
+    codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int
+) -> tuple[Packed, Tensor | None]:
+    """Lay out columns of any grouping in legal blocks. Also gives the input column that each one reads, if they moved.
+
+    A group that is not a whole number of blocks is padded with its zero point.
+    """
+    sizes = torch.bincount(groups, minlength=scales.shape[1])
+    whole = sizes[:-1] if len(sizes) > 1 else sizes
+    block = next((block for block in BLOCKS if not (whole % block).any()), BLOCKS[-1])
+    members = groups.argsort(stable=True).split(sizes.tolist())
+    columns = torch.cat([functional.pad(group, (0, -len(group) % block), value=-1) for group in members])
+    block_groups = groups[columns[::block]]
+    block_zeros = zeros[:, block_groups]
+    laid_out = torch.where(columns < 0, block_zeros.repeat_interleave(block, 1), codes[:, columns])
+    unmoved = torch.equal(columns[: len(groups)], torch.arange(len(groups)))
+    width = len(groups) if unmoved else len(columns)
+    packed = Packed(laid_out, scales[:, block_groups].float(), block_zeros, 4 if bits <= 4 else 8, width, True)
+    return packed, None if unmoved else columns.clamp(min=0)

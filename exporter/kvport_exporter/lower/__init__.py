@@ -1,0 +1,1 @@
+"""From the exporter's graph to an ONNX file."""
