@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,25 @@ class Worker:
     """A Ray actor. It loads the model once; Ray restarts it, and gives it its block again, if it dies."""
 
     def __init__(self, plan: Plan) -> None:
-        self._runner = Runner(plan)
+        self._plan = plan
 
-    def __call__(self, block: dict[str, Any]) -> dict[str, bytes]:
-        return {"records": b"".join(self._runner.run(Block(int(block["offset"]), int(block["line"]))))}
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self._plan)
+
+    def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
+        block = Block(*(int(item[name]) for name in Block._fields))
+        try:
+            return {"records": b"".join(self._runner.run(block)), "error": ""}
+        except KvportError as error:  # Raised, it would reach the user inside Ray's tracebacks.
+            return {"records": b"", "error": str(error)}
 
 
 def run_on_ray(plan: Plan, blocks: list[Block], address: str, workers: int | None) -> Iterator[bytes]:
     """The blocks' output lines, in order."""
     with ExitStack() as stack:
-        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
+        log_level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")  # Failures reach us as exceptions.
+        stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0", RAY_BACKEND_LOG_LEVEL=log_level))
         if address == LOCAL:
             stack.enter_context(_kept_local())
         import ray  # Reads the environment.
@@ -42,6 +52,8 @@ def run_on_ray(plan: Plan, blocks: list[Block], address: str, workers: int | Non
         try:
             _connect(address, (workers or 1) * (plan.placement.get("threads") or 1))
             for done in _dataset(plan, blocks, workers).iter_rows():
+                if done["error"]:
+                    raise KvportError(f"On a Ray worker: {done['error']}")
                 yield from done["records"].splitlines(keepends=True)
         except (ray.exceptions.RayError, ConnectionError) as error:
             cause = str(error).strip().splitlines()[-1]
@@ -65,7 +77,7 @@ def _connect(address: str, cpus_needed: int) -> None:
 def _dataset(plan: Plan, blocks: list[Block], workers: int | None) -> Any:
     import ray.data
 
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -94,8 +106,10 @@ def _share_out(workers: int | None, threads: int | None, on_gpu: bool) -> tuple[
     for each in [threads] if threads else range(DEFAULT_THREADS, 0, -1):
         if room(each) >= (workers or 1):
             return workers or room(each), each
-    needs = f"{threads or 1} CPUs{' and a GPU' if on_gpu else ''}"
-    raise KvportError(f"The Ray cluster has room for {room(threads or 1)} workers of {needs} each. Ask for less.")
+    raise KvportError(
+        f"The Ray cluster has room for {room(threads or 1)} workers. Each takes a CPU for each thread, and a GPU with "
+        "--device cuda. Change --workers, --threads or --device."
+    )
 
 
 @contextmanager

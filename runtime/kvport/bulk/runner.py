@@ -47,7 +47,7 @@ class Runner:
         done: dict[int, bytes] = {}
         running: dict[Generation, int] = {}
         scheduler = Scheduler(Engine(open_cache(self.session), self._info, batch_size=self._plan.batch_size))
-        outcomes = scheduler.run(self._generations(rows, running, done))
+        outcomes = scheduler.run(self._generations(rows, block.row, running, done))
         for index in range(len(rows)):
             while index not in done and (moved := next(outcomes, None)):
                 generation, outcome = moved
@@ -59,23 +59,23 @@ class Runner:
             yield done.pop(index)
 
     def _generations(
-        self, rows: list[Row], running: dict[Generation, int], done: dict[int, bytes]
+        self, rows: list[Row], first: int, running: dict[Generation, int], done: dict[int, bytes]
     ) -> Iterator[Generation]:
         for index, row in enumerate(rows):
             try:
-                generation = self._prepare(row)
+                generation = self._prepare(row, nth_seed(self._plan.seed, first + index))
             except KvportError as error:
                 done[index] = records.failed(row, str(error))
             else:
                 running[generation] = index
                 yield generation
 
-    def _prepare(self, row: Row) -> Generation:
+    def _prepare(self, row: Row, seed: int) -> Generation:
         ids = prompt_ids(_prompt(row), self._tokenizer, self._info)
         own = {name: value for name, value in row.fields.items() if name in Settings.model_fields}
         if own.get("max_new_tokens") is None:
             own["max_new_tokens"] = row.fields.get("max_tokens")
-        defaults = dict(self._plan.settings) | {"seed": nth_seed(self._plan.seed, row.line - 1)}
+        defaults = dict(self._plan.settings) | {"seed": seed}
         return prepare(ids, Settings.resolve(defaults, **own), self._tokenizer, self._info, reuse=True)
 
 

@@ -17,10 +17,11 @@ _BOM = b"\xef\xbb\xbf"
 
 
 class Block(NamedTuple):
-    """Where `BLOCK_ROWS` rows begin."""
+    """Where `BLOCK_ROWS` rows begin: in bytes, in lines from 1, and in rows from 0."""
 
     offset: int
     line: int
+    row: int
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ class Row:
 def survey(path: Path) -> tuple[list[Block], int]:
     """The file's blocks, and how many rows it has."""
     blocks, rows = [], 0
-    for rows, (start, _) in enumerate(_lines(path, Block(0, 1)), start=1):
-        if (rows - 1) % BLOCK_ROWS == 0:
+    for start, _ in _lines(path, Block(0, 1, 0)):
+        if start.row % BLOCK_ROWS == 0:
             blocks.append(start)
+        rows += 1
     return blocks, rows
 
 
@@ -46,7 +48,7 @@ def read_block(path: Path, block: Block) -> Iterator[Row]:
 
 
 def _lines(path: Path, start: Block) -> Iterator[tuple[Block, bytes]]:
-    offset, line = start
+    offset, line, row = start
     try:
         with path.open("rb") as stream:  # Binary, so that an offset means the same in every process.
             stream.seek(offset)
@@ -54,7 +56,8 @@ def _lines(path: Path, start: Block) -> Iterator[tuple[Block, bytes]]:
                 if len(data) > MAX_LINE_BYTES:
                     _skip_rest(stream, data)
                 if len(data) > MAX_LINE_BYTES or data.removeprefix(_BOM).strip():
-                    yield Block(offset, line), data
+                    yield Block(offset, line, row), data
+                    row += 1
                 offset, line = stream.tell(), line + 1
     except OSError as error:
         raise KvportError(f"Cannot read {path}: {error.strerror or error}.") from error

@@ -69,6 +69,8 @@ def batch(
             output.resume(job.rows())
         with closing(job.records(skip=output.rows)) as records:
             _write(records, output, job.total)
+    if output.failures == output.rows > 0:
+        raise KvportError(f"Every line of {source} failed. The `error` fields in {target} say why.")
     failures = f"; {output.failures:,} of them hold an `error`" if output.failures else ""
     note(f"{target} has {output.rows:,} lines{failures}.")
 

@@ -49,6 +49,7 @@ class Job:
             if isinstance(item, Exception):
                 raise item
             yield item
+            await asyncio.sleep(0)  # With a backlog nothing else waits, and a hang-up would go unnoticed.
 
 
 class Worker:

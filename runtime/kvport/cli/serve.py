@@ -1,0 +1,69 @@
+"""`kvport serve`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvport.cli.options import model_options, sampling_options
+from kvport.cli.terminal import note
+from kvport.errors import KvportError
+from kvport.server.limits import Limits
+
+_number = partial(click.option, metavar="N", show_default=True)
+
+
+@click.command()
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@_number("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free port.")
+@click.option("--api-key", envvar="KVPORT_API_KEY", show_envvar=True, help="Generate only for clients that send it.")
+@click.option("--name", help="The model's name in answers.  [default: the file's name]")
+@_number("--batch-size", type=click.IntRange(1), default=Limits.batch_size, help="Sequences that run together.")
+@_number("--max-queue", type=click.IntRange(0), default=Limits.queue, help="Sequences that may wait; more get 503.")
+@_number("--max-tokens-limit", type=click.IntRange(1), default=Limits.max_tokens, help="The most a request may ask.")
+@_number("--prefix-cache-mib", type=click.IntRange(0), default=Limits.prefix_bytes >> 20, help="For earlier prompts.")
+@model_options
+@sampling_options
+def serve(
+    model: Path,
+    host: str,
+    port: int,
+    api_key: str | None,
+    name: str | None,
+    batch_size: int,
+    max_queue: int,
+    max_tokens_limit: int,
+    prefix_cache_mib: int,
+    placement: dict[str, Any],
+    settings: dict[str, Any],
+) -> None:
+    """Serve MODEL over HTTP: OpenAI's routes under /v1, POST /, and a page at /ui.
+
+    The sampling flags are defaults for what a request leaves out.
+    """
+    from kvport.cache import open_cache
+    from kvport.self_test import require_self_test
+    from kvport.server import listener
+    from kvport.server.app import create_app
+    from kvport.server.service import Service
+    from kvport.session import Session
+
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise KvportError("The API key travels in a header, so it must be ASCII, with no spaces, and not empty.")
+    session = Session(model, **placement)
+    for notice in session.notices:
+        note(notice)
+    require_self_test(session)
+    limits = Limits(max_tokens_limit, batch_size, max_queue, prefix_cache_mib << 20)
+    name = (name or model.absolute().name.removesuffix(".onnx")).encode(errors="replace").decode()
+    service = Service(name, session.manifest, partial(open_cache, session), limits, settings)
+    server = listener.create_server(create_app(service, api_key))
+    listener.stop_on_signals(server)
+    with listener.listen(host, port) as socket:
+        if warning := listener.exposure_warning(socket.getsockname()[0], api_key):
+            note(warning)
+        url = listener.url_of(socket)
+        note(f"Serving {name} on {url} ({session.device}). Try it at {url}/ui")
+        server.run([socket])
