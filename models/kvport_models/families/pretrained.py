@@ -84,7 +84,7 @@ def filled(empty: Any, weights: dict[str, Tensor], options: LoadOptions) -> tupl
         model, report = type(empty).from_pretrained(
             None,
             config=empty.config,
-            state_dict=dict(weights),
+            state_dict={name: _aligned(tensor) for name, tensor in weights.items()},
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
@@ -141,6 +141,11 @@ def _check_config(base: Base, options: LoadOptions) -> None:
         raise LoadError(f"{base.name} has a quantization_config, which is not supported. Export its float original.")
     if stated.get("auto_map") and not options.trust_remote_code and str(stated.get("model_type")) not in CONFIG_MAPPING:
         raise LoadError(f"{base.name} comes with its own Python code. If you trust it, pass --trust-remote-code.")
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A float32 weight is used where it lies in the mapped file, unless an old format put it at an odd address."""
+    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
 
 
 def _is_stored_mask(name: str, weights: dict[str, Tensor], prefix: str) -> bool:

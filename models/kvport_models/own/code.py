@@ -21,21 +21,30 @@ from kvport_models.strict import fill
 
 
 def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
-    return {**stored_settings(checkpoint, options), **options.overrides}
+    return {**_stored(checkpoint, options), **options.overrides}
 
 
-def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any]]:
-    """The module, and the --set values that belong to its forward pass."""
+def _stored(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
+    """Trainers often keep a number such as `vocab_size` beside the config, not in it."""
+    beside = {name: value for name, value in checkpoint.contents.items() if isinstance(value, int | float)}
+    return {**{str(name): value for name, value in beside.items()}, **stored_settings(checkpoint, options)}
+
+
+def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], list[str]]:
+    """The module, the --set values that belong to its forward pass, and the notes for the user."""
     make = import_named(options.model or "", "--model")
     config = import_named(options.model_config, "--model-config") if options.model_config else None
     construction = Construction(options.overrides)
     with nullcontext() if options.allow_missing else budget(checkpoint.weights):
-        module = construction.model(make, config, stored_settings(checkpoint, options))
+        module = construction.model(make, config, _stored(checkpoint, options))
     if not isinstance(module, nn.Module):
         raise LoadError(f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.")
     call = set(list(forward_parameters(module))[1:]) - construction.taken
     check_names(options.overrides, {*construction.taken, *call, *CONTEXT_NAMES})
-    return module, {name: value for name, value in options.overrides.items() if name in call}
+    stored, notes = stored_settings(checkpoint, options), []
+    if stored and construction.taken.isdisjoint(stored):
+        notes.append(f"{options.model} takes none of the stored settings, so its defaults hold. See --model-config.")
+    return module, {name: value for name, value in options.overrides.items() if name in call}, notes
 
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
@@ -43,8 +52,8 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     check_claims(settings)
     # Constructors like to print, and standard output is kept for results.
     with redirect_stdout(sys.stderr), explained(f"The weights cannot be loaded into {options.model}"):
-        module, keywords = _construct(checkpoint, options)
-        notes = fill(module.cpu().float(), checkpoint.weights, options)
+        module, keywords, notes = _construct(checkpoint, options)
+        notes += fill(module.cpu().float(), checkpoint.weights, options)
         adapter = adapt(prepare(module), keywords)
     folder = checkpoint.folder
     return Built(

@@ -34,11 +34,21 @@ class Construction:
             return self._call(make, {**settings, **self.overrides})
         # Lightning stores a constructor's arguments, so the config is one of them.
         inner = {**(settings[holder] if isinstance(settings.get(holder), dict) else settings), **self.overrides}
-        kind = config or _config_class(parameters[holder].annotation)
-        if kind is None:
-            self.taken.update(inner)
-        value = Record(inner, device="cpu") if kind is None else self._call(kind, inner)
+        value = self._config(config or _config_class(parameters[holder].annotation), inner)
         return self._call(make, {**settings, **self.overrides}, {holder: value})
+
+    def _config(self, kind: Callable[..., Any] | None, settings: dict[str, Any]) -> Any:
+        if kind is None:
+            self.taken.update(settings)
+            return Record(settings, device="cpu")
+        config = self._call(kind, settings)
+        if not _parameters(kind) and not _takes_any_keyword(kind):  # A plain class, whose settings are attributes.
+            given = {**settings, "device": "cpu"}
+            for name in given.keys() & {*vars(type(config)), *getattr(config, "__dict__", ())}:
+                if not isinstance(getattr(type(config), name, None), property):
+                    setattr(config, name, self._converted(name, given[name], None))
+                    self.taken.add(name)
+        return config
 
     def _call(self, make: Callable[..., Any], settings: dict[str, Any], fixed: dict[str, Any] | None = None) -> Any:
         parameters = _parameters(make)
@@ -67,6 +77,8 @@ class Construction:
                 f"The setting {name} is a pickled {value}, and a checkpoint's code is never run. "
                 "Replace it with --set, or let --model name a function that supplies it."
             )
+        if name.endswith("dtype") and str(value).removeprefix("torch.") in ("float16", "bfloat16"):
+            return torch.float32 if isinstance(value, torch.dtype) else "float32"
         kind = _config_class(annotation)
         if kind and issubclass(kind, enum.Enum):
             return next((member for member in kind if value in (member.name, member.value)), value)

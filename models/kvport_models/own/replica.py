@@ -61,10 +61,10 @@ class _Copier:
 
     def _module(self, module: nn.Module) -> nn.Module:
         twin = self.memo[id(module)] = object.__new__(type(module))
-        state = vars(module) if is_parametrized(module) else module.__getstate__()
-        # Submodules first: other attributes may refer to them from inside objects that deepcopy handles.
-        for name in sorted(state, key=lambda name: name not in ("_parameters", "_buffers", "_modules")):
-            vars(twin)[name] = None if name == "_compiled_call_impl" else self.copy(state[name])
+        # These come first: other attributes may refer to them from inside objects that deepcopy handles.
+        self.copy((module._parameters, module._buffers, module._modules))
+        state = nn.Module.__getstate__(module) if is_parametrized(module) else module.__getstate__()
+        twin.__setstate__(self.copy(state))
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""A state-space model behind TaoTrain's calling contract."""
