@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -169,7 +170,7 @@ def _generate(
         for event in events:
             samples[event.prompt_index].events.append(event)
             if event.notice and not told:
-                note(event.notice)
+                note(f"\n{event.notice}" if sys.stdout.isatty() else event.notice)  # Not on the text's own line.
                 told = True
             if (text := new_text()) and not request.json:
                 write(text)
