@@ -32,8 +32,9 @@ def quantization_data(source: str | Path, options: LoadOptions | None = None) ->
     tensors = family.quantized(checkpoint, options)
     if not tensors:
         raise LoadError(f"{source} holds no quantized weights or activations, so there is nothing to dump.")
-    # NumPy has no bfloat16.
-    return OrderedDict((k, (v.float() if v.dtype == torch.bfloat16 else v).numpy().copy()) for k, v in tensors.items())
+    widened = {name: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for name, tensor in tensors.items()}
+    with explained(f"{source} holds a tensor that NumPy has no type for"):
+        return OrderedDict((name, tensor.numpy().copy()) for name, tensor in widened.items())
 
 
 def write_dump(arrays: Mapping[str, np.ndarray], out: str | Path) -> Path:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 _HALF = (torch.float16, torch.bfloat16)
 _SEQUENCES = (list, tuple, set)
@@ -63,8 +62,10 @@ class _Copier:
         twin = self.memo[id(module)] = object.__new__(type(module))
         # These come first: other attributes may refer to them from inside objects that deepcopy handles.
         self.copy((module._parameters, module._buffers, module._modules))
-        state = nn.Module.__getstate__(module) if is_parametrized(module) else module.__getstate__()
-        twin.__setstate__(self.copy(state))
+        if hasattr(module, "__deepcopy__"):  # Its pickling methods are not meant for copies, and may refuse.
+            vars(twin).update(self.copy(nn.Module.__getstate__(module)))
+        else:
+            twin.__setstate__(self.copy(module.__getstate__()))
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:

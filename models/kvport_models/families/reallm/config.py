@@ -10,7 +10,7 @@ from kvport_models.families import nanogpt
 from kvport_models.options import LoadOptions
 from kvport_models.settings import Layers, Settings, Size, parse, stored_settings
 
-Switch = Annotated[bool, BeforeValidator(lambda value: value or False)]
+Switch = Annotated[bool, BeforeValidator(lambda value: False if value is None else value)]
 """The trainer stores None for some flags that were not given."""
 Bits = Annotated[int, Field(ge=1, le=32)]
 Method = Literal["symmetric_quant", "affine_quant", "stochastic_quant"]
@@ -211,6 +211,10 @@ POINTS = [name.removeprefix("quantize_") for name in Config.model_fields if "_ac
 """Where activations can be quantized."""
 
 
+def _is_on(value: object) -> bool:
+    return not isinstance(value, int | float | str | list | None) or bool(value)
+
+
 def read_config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
     stored = stored_settings(checkpoint, options)
     if not stored and not options.overrides:
@@ -218,7 +222,9 @@ def read_config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
             f"{checkpoint.path} has no model_args, and the tensors do not show them. Give --config FILE.json."
         )
     cleared = {name for name, value in options.overrides.items() if name in stored and not value}
-    unknown = [name for name in stored if name not in Config.model_fields and stored[name] and name not in cleared]
+    unknown = [
+        name for name in stored if name not in Config.model_fields and _is_on(stored[name]) and name not in cleared
+    ]
     if unknown and not options.config:
         raise LoadError(
             f"The options {listed(unknown)} come from another version of ReaLLMASIC's nanoGPT. Export with that "
