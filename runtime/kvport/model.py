@@ -17,7 +17,6 @@ from kvport.prompts import Prompt, checked_ids, prepare, prompt_ids
 from kvport.sampling import LogitsError
 from kvport.scheduler import Scheduler
 from kvport.seeds import fresh_seed, nth_seed
-from kvport.sequence import check_fit
 from kvport.session import Session
 from kvport.settings import Settings
 from kvport.tokenizers import Tokenizer, load_tokenizer
@@ -74,9 +73,7 @@ class Model:
         if top is not None and (not isinstance(top, int) or top < 0):
             raise KvportError(f"top cannot be {top!r}: it should be a number of candidates, from 0.")
         resolved = Settings.resolve(self.info.defaults, **settings)
-        encoded = [prompt_ids(prompt, self.tokenizer, self.info) for prompt in prompts]
-        for ids in encoded:
-            check_fit(ids, resolved, self.info)
+        encoded = [prompt_ids(prompt, self.tokenizer, self.info, resolved.overflow) for prompt in prompts]
         return self._run(
             prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=reuse)
             for index, (ids, own) in enumerate(_seeded(encoded, resolved))

@@ -15,8 +15,8 @@ _BLOCK = 256
 class LogitsError(KvportError):
     """The model's output is not usable as scores."""
 
-    def __init__(self) -> None:
-        super().__init__(
+    def __str__(self) -> str:
+        return (
             "The model's logits are NaN or infinite. If the file is fp16 or quantized, export it again with "
             "--precision fp32; `kvport check MODEL` tells whether the file is damaged."
         )

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from kvport.errors import KvportError
 from kvport.manifest import Manifest
 from kvport.sampling import Sampler, Scores, score
 from kvport.seeds import fresh_seed, generator_for
@@ -18,14 +17,6 @@ if TYPE_CHECKING:
     from kvport.schema import SchemaProcessor
 
 FinishReason = Literal["length", "stop"]
-
-
-def check_fit(prompt: list[int], settings: Settings, info: Manifest) -> None:
-    if len(prompt) > info.context_length and settings.overflow == "stop":
-        raise KvportError(
-            f"The prompt has {len(prompt):,} tokens and this model holds {info.context_length:,}. "
-            "Shorten it, or set overflow to slide or shift to use only its end."
-        )
 
 
 class Sequence:
@@ -41,7 +32,6 @@ class Sequence:
         top: int | None = None,
         reuse: bool = False,
     ) -> None:
-        check_fit(prompt, settings, info)
         self.settings = settings
         self.seed = fresh_seed() if settings.seed is None else settings.seed
         self.reuse = reuse

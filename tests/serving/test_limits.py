@@ -34,6 +34,7 @@ def server():
         ({"prompt": [999]}, "out of range"),
         ({"prompt": ""}, "empty"),
         ({"prompt": "a" * 101}, "101 tokens"),
+        ({"prompt": "a" * 900_000}, "more than"),
         ({"prompt": ["a"] * 9, "n": 2}, "16 choices"),
         ({"max_tokens": 51}, "limit of 50"),
         ({"max_tokens": -1}, "max_tokens"),
@@ -109,6 +110,7 @@ def test_a_default_above_the_token_limit_is_lowered(server):
     assert len(server.http.post("/", json={"prompt": "a", "temperature": 0}).json()["output"]) == 51
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Said of /v1/completions.
 def test_a_failing_request_is_reported_and_harms_no_other(server):
     def ask(prompt):
         return server.http.post("/", json={"prompt": prompt, "temperature": 0})

@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 
+from kvport.model_file import open_model_file
 from servers import served, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Said of /v1/completions.
@@ -213,3 +214,13 @@ def test_it_does_not_start_on_a_mistake(server, chat_model, flags, message):
     command = [sys.executable, "-m", "kvport", "serve", chat_model, "--port", port, *flags]
     failure = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (failure.returncode, message in failure.stderr, "Traceback" in failure.stderr) == (1, True, False)
+
+
+def test_it_does_not_listen_when_the_self_test_fails(chat_model, tmp_path):
+    data = bytearray(chat_model.read_bytes())
+    start = open_model_file(chat_model).graph_end
+    data[start + 1000 : start + 50_000] = bytes(49_000)
+    (tmp_path / "damaged.onnx").write_bytes(data)
+    command = [sys.executable, "-m", "kvport", "serve", tmp_path / "damaged.onnx", "--port", "0"]
+    failure = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (failure.returncode, "self-test" in failure.stderr) == (1, True), failure.stderr

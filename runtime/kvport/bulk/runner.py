@@ -71,12 +71,13 @@ class Runner:
                 yield generation
 
     def _prepare(self, row: Row, seed: int) -> Generation:
-        ids = prompt_ids(_prompt(row), self._tokenizer, self._info)
+        prompt = _prompt(row)
         own = {name: value for name, value in row.fields.items() if name in Settings.model_fields}
         if own.get("max_new_tokens") is None:
             own["max_new_tokens"] = row.fields.get("max_tokens")
-        defaults = dict(self._plan.settings) | {"seed": seed}
-        return prepare(ids, Settings.resolve(defaults, **own), self._tokenizer, self._info, reuse=True)
+        settings = Settings.resolve(dict(self._plan.settings) | {"seed": seed}, **own)
+        ids = prompt_ids(prompt, self._tokenizer, self._info, settings.overflow)
+        return prepare(ids, settings, self._tokenizer, self._info, reuse=True)
 
 
 def _prompt(row: Row) -> Any:

@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from kvport.errors import KvportError, ModelFileError
+from kvport.prompts import PromptTooLongError
 from kvport.sampling import LogitsError
 
 CLIENT_GONE = 499  # Nobody receives it; it keeps hang-ups apart in the metrics.
@@ -37,6 +38,8 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(CLIENT_GONE, "The client hung up.")
         case MemoryError():
             return Refusal(503, "The server is out of memory. Try again, or with a shorter prompt.")
+        case PromptTooLongError():
+            return Refusal(400, f"{error.fact} Shorten it.", code="context_length_exceeded")
         case LogitsError():
             return Refusal(500, str(error))
         case KvportError() if not isinstance(error, ModelFileError):

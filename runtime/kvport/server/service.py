@@ -83,15 +83,8 @@ class Service:
     ) -> list[Generation]:
         seed = fresh_seed() if settings.seed is None else settings.seed
         seeded = [settings.model_copy(update={"seed": nth_seed(seed, choice)}) for choice in range(n)]
-        encoded = [self._encode(prompt, settings) for prompt in prompts]
+        encoded = [prompt_ids(prompt, self.tokenizer, self.info, settings.overflow) for prompt in prompts]
         return [
             prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=True)
             for index, (ids, own) in enumerate(product(encoded, seeded))
         ]
-
-    def _encode(self, prompt: Prompt | Messages, settings: Settings) -> list[int]:
-        ids = prompt_ids(prompt, self.tokenizer, self.info)
-        if len(ids) > self.info.context_length and settings.overflow == "stop":
-            message = f"The prompt has {len(ids):,} tokens and this model holds {self.info.context_length:,}."
-            raise Refusal(400, f"{message} Shorten it.", code="context_length_exceeded")
-        return ids
