@@ -1,6 +1,7 @@
 """--model: how the user's constructor and forward pass are called."""
 
 import argparse
+import copy
 import importlib
 import json
 import runpy
@@ -67,7 +68,8 @@ CONSTRUCTORS = {
     "keywords": "Model = Core",
     "annotated": "class Model(Core):\n def __init__(self, c: Config): super().__init__(c.width, c.gain)",
     "optional": "def Model(config: typing.Optional[Config] = None): return Core(config.width, config.gain)",
-    "attributes": "def Model(config): return Core(config.width, config.gain)",
+    "attributes": "def Model(config): m = Core(config.width, config.gain); m.config = config; return m",
+    "vars": "def Model(args): return Core(vars(args)['width'], args.gain)",
     "dict": "def Model(cfg: dict): return Core(cfg['width'], cfg['gain'])",
     "device": "def Model(width, /, gain, device): return Core(width, gain).to(device)",
     "any keyword": "def Model(**given): return Core(given['width'], given['gain']).to(given['device'])",
@@ -83,7 +85,7 @@ def test_constructors(style, own, capsys):
     loader, expected = own(CONSTRUCTORS[style])
     capsys.readouterr()
     model = loader()
-    torch.testing.assert_close(model.module(IDS), expected)
+    torch.testing.assert_close(copy.deepcopy(model.module)(IDS), expected)
     assert (model.family, model.context_length, capsys.readouterr().out) == ("custom", 8, "")
 
 

@@ -40,7 +40,9 @@ class Construction:
     def _config(self, kind: Callable[..., Any] | None, settings: dict[str, Any]) -> Any:
         if kind is None:
             self.taken.update(settings)
-            return Record(settings, device="cpu")
+            record = Record(settings, device="cpu")
+            object.__setattr__(record, "__dict__", record)  # For code that reads vars(config).
+            return record
         config = self._call(kind, settings)
         if not _parameters(kind) and not _takes_any_keyword(kind):  # A plain class, whose settings are attributes.
             given = {**settings, "device": "cpu"}
