@@ -2,21 +2,17 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from kvport.files import written_whole
-from kvport_exporter.errors import ExportError
-from kvport_exporter.options import ExportOptions
+from kvport_exporter.errors import as_export_errors
+from kvport_exporter.options import split_options
 from kvport_exporter.pipeline import Export, Progress
 from kvport_exporter.report import Report
-from kvport_models import LoadError, LoadOptions, load
+from kvport_models import describe, load
 
 
 def export(
@@ -43,25 +39,6 @@ def export(
     return Report(**{**dict(manifest), **facts}, seconds=time.perf_counter() - started)
 
 
-def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:
-    loading = {field.name for field in fields(LoadOptions)}
-    given = {name: value for name, value in options.items() if value is not None}
-    for name in ("allow_missing", "ignore_key", "eos_token_id"):
-        if isinstance(given.get(name), str | int):
-            given[name] = (given[name],)
-    try:
-        wanted = ExportOptions(**{name: value for name, value in given.items() if name not in loading})
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = "There is no such option" if first["type"] == "extra_forbidden" else first["msg"]
-        raise ExportError(f"{first['loc'][0]}={first['input']!r}: {problem}.") from None
-    return LoadOptions(**{name: value for name, value in given.items() if name in loading}), wanted
-
-
-@contextmanager
-def as_export_errors() -> Iterator[None]:
-    """Loading knows nothing of the runtime, and so nothing of KvportError."""
-    try:
-        yield
-    except LoadError as error:
-        raise ExportError(str(error)) from error
+def describe_source(source: str, loading: dict[str, Any]) -> dict[str, Any]:
+    with as_export_errors():
+        return describe(source, split_options(loading)[0])

@@ -1,6 +1,10 @@
 """Why an export stops, or steps down."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from kvport.errors import KvportError
+from kvport_models import LoadError
 
 
 class ExportError(KvportError):
@@ -13,3 +17,12 @@ class ParityError(ExportError):
 
 class Unsupported(ExportError):
     """This way of exporting cannot express the model. A slower way may."""
+
+
+@contextmanager
+def as_export_errors() -> Iterator[None]:
+    """Loading knows nothing of the runtime, and so nothing of KvportError."""
+    try:
+        yield
+    except LoadError as error:
+        raise ExportError(str(error)) from error

@@ -1,11 +1,14 @@
 """What a caller may say about the file to be made."""
 
+from dataclasses import fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvport.manifest import Precision
+from kvport_exporter.errors import ExportError
+from kvport_models import LoadOptions
 
 MAX_KL: dict[Precision, float] = {"fp32": 0.01, "fp16": 0.01, "int8": 0.05, "int4": 0.5}
 
@@ -22,6 +25,7 @@ class ExportOptions(BaseModel):
     layout: Literal["file", "folder"] = "file"
     calibration: Literal["auto", "none"] = "auto"
     calibration_text: Path | None = None
+    quantization_data_file: Path | None = None
     max_kl: float | None = Field(default=None, ge=0)
 
     @property
@@ -35,3 +39,18 @@ class ExportOptions(BaseModel):
     @property
     def kl_limit(self) -> float:
         return MAX_KL[self.chosen_precision] if self.max_kl is None else self.max_kl
+
+
+def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:
+    loading = {field.name for field in fields(LoadOptions)}
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in ("allow_missing", "ignore_key", "eos_token_id"):
+        if isinstance(given.get(name), str | int):
+            given[name] = (given[name],)
+    try:
+        wanted = ExportOptions(**{name: value for name, value in given.items() if name not in loading})
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = "There is no such option" if first["type"] == "extra_forbidden" else first["msg"]
+        raise ExportError(f"{first['loc'][0]}={first['input']!r}: {problem}.") from None
+    return LoadOptions(**{name: value for name, value in given.items() if name in loading}), wanted

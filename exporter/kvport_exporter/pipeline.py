@@ -1,13 +1,10 @@
 """An export from start to end: probe, build, verify, quantize, measure, seal."""
 
-import json
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvport.errors import ModelFileError
-from kvport.files import written_whole
 from kvport.manifest import Manifest
 from kvport.self_test import record_self_test
 from kvport.session import Session
@@ -22,7 +19,6 @@ from kvport_exporter.original import Original
 from kvport_exporter.plans import Candidate, Planner
 from kvport_exporter.probe import probe
 from kvport_exporter.quality import measure_quality
-from kvport_exporter.report import Report
 from kvport_exporter.samples import own_text
 from kvport_exporter.verify import Verifier
 from kvport_models import LoadedModel
@@ -97,7 +93,7 @@ class Export:
         notes = [*loaded.notes, *candidate.notes]
         reasons = list(failures)
         if candidate.cached and not candidate.batched and reasons:
-            notes.append(f"Rows run one at a time, as in a batch {reasons[0]}.")
+            notes.append(f"Rows run one at a time. With several, {reasons[0]}.")
         return Manifest(
             source=loaded.source,
             family=loaded.family,

@@ -1,28 +1,11 @@
 """What an export found and made."""
 
-from typing import Literal
-
-from kvport.manifest import Findings, Parity, Precision, Quality, Record
+from kvport.manifest import Facts
 
 
-class Report(Record):
+class Report(Facts):
     path: str
-    source: str
-    family: str
     tokenizer: str
-    parameters: int
-    precision: Precision
-    context_length: int
-    vocab_size: int
-    cache: Literal["kv", "none"]
-    cache_reason: str | None
-    fixed_window: bool
-    batched: bool
-    findings: Findings
-    fused: dict[str, int]
-    parity: Parity
-    """Of the float32 graph, before any quantization."""
-    quality: Quality
-    notes: list[str]
+    """Where it came from."""
     size_bytes: int
     seconds: float

@@ -74,8 +74,15 @@ class ExternalData(Record):
     sha256: str
 
 
-class Manifest(Record):
-    """Everything that the runtime needs beside the graph. This is `model.info`."""
+class PackedMatrix(Record):
+    bits: int
+    block: int
+    rows: int
+    columns: int
+
+
+class Facts(Record):
+    """What the file and the report of its export both say."""
 
     source: str
     family: str
@@ -84,16 +91,25 @@ class Manifest(Record):
     context_length: int = Field(gt=0, le=MAX_CONTEXT)
     vocab_size: int = Field(gt=0, le=MAX_VOCABULARY)
     """The ids that may be fed or sampled. The graph's logits may be wider."""
-
     cache: Literal["kv", "none"]
     cache_reason: str | None = None
-    states: list[State] = []
     fixed_window: bool = False
     """The graph takes exactly `context_length` ids, padded on the right."""
     batched: bool = True
     """Several rows may share a pass."""
     findings: Findings
+    fused: dict[str, int] = {}
+    parity: Parity | None = None
+    """Of the float32 graph, before any quantization."""
+    quality: Quality | None = None
+    max_kl: float = 0.01
+    notes: list[str] = []
 
+
+class Manifest(Facts):
+    """Everything that the runtime needs beside the graph. This is `model.info`."""
+
+    states: list[State] = []
     tokenizer: dict[str, Any] = Field(repr=False)
     chat_template: str | None = Field(default=None, repr=False)
     special_tokens: dict[str, str] = {}
@@ -104,11 +120,8 @@ class Manifest(Record):
     defaults: dict[str, Any] = {}
     """Values for the sampling settings that a caller leaves out."""
 
-    fused: dict[str, int] = {}
     operators: list[str] = []
     activations: Literal["float32", "float16"] = "float32"
+    packed: dict[str, PackedMatrix] = Field(default={}, repr=False)
     external_data: ExternalData | None = None
-    notes: list[str] = []
-    parity: Parity | None = None
-    quality: Quality | None = None
     self_test: SelfTest | None = None

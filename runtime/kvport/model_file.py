@@ -64,6 +64,18 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return given / FOLDER_MODEL if (given / FOLDER_MODEL).is_file() else given
 
 
+def is_exported(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is meant as an exported model, sound or not, and not as a checkpoint."""
+    file = locate(path)
+    if file.suffix.lower() == ".onnx":
+        return True
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        return bool(_VERSION.search(_span(stream, max(size - TRAILER_BYTES, 0), size)))
+
+
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
     file = locate(path)
     if file.is_dir():

@@ -2,14 +2,13 @@
 
 import torch
 
+from kvport_exporter.cache.roles import Roles, find_roles
+from kvport_exporter.cache.tables import Tables, with_key_axis
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.graph import build, ops
 from kvport_exporter.graph.node import Node, leaves, map_leaves, walk
 from kvport_exporter.graph.simplify import simplify
 from kvport_exporter.graph.sizes import BATCH, LENGTH, TOTAL, axes_with, has, resolve
-
-from kvport_exporter.cache.roles import Roles, find_roles
-from kvport_exporter.cache.tables import Tables, with_key_axis
 
 
 def add_cache(logits: Node, context: int) -> tuple[Node, Node]:

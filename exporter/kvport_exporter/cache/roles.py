@@ -1,5 +1,6 @@
 """Finding where positions meet: which length axes count keys, and which tensors need their past."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvport_exporter.errors import Unsupported
@@ -11,10 +12,6 @@ from kvport_exporter.graph.sizes import BATCH, LENGTH, axes_with, has, quotient
 class Mixing(Unsupported):
     def __init__(self, node: Node) -> None:
         super().__init__(f"{node.origin or node.op.__name__} mixes positions in a way that is not attention")
-
-
-class _KeysFirst(Exception):
-    """The scores are laid out keys by queries."""
 
 
 @dataclass
@@ -29,8 +26,10 @@ class Roles:
 def find_roles(logits: Node) -> Roles:
     try:
         return _assign(logits, Roles(keys_last=True))
-    except _KeysFirst:
-        return _assign(logits, Roles(keys_last=False))
+    except Mixing:
+        with suppress(Mixing):  # Scores may be laid out keys by queries.
+            return _assign(logits, Roles(keys_last=False))
+        raise
 
 
 def _assign(logits: Node, roles: Roles) -> Roles:
@@ -79,7 +78,7 @@ def _product(node: Node, roles: Roles) -> None:
     if _is_pair(a) == _is_pair(b):
         raise Mixing(node)
     if any(roles.key_axis.get(x, contracted[place]) != contracted[place] for place, x in enumerate((a, b))):
-        raise _KeysFirst if roles.keys_last else Mixing(node)
+        raise Mixing(node)
     roles.key_inputs[node] = contracted
 
 

@@ -82,6 +82,8 @@ class Tables:
 
     def _through_operator(self, node: Node, key: int) -> Node | None:
         """Cut the operands and not the result, so that no step builds a length × length tensor."""
+        if node.op is ops.opaque:
+            return None
         x = node.inputs[0]
         if node.op in ops.ELEMENTWISE or node.op is ops.expand:
             cuts = {source: self._operand(source, node, key) for source in node.inputs}

@@ -49,9 +49,9 @@ def narrow(x: Node, axis: int, start: Size, stop: Size) -> Node:
     return Node(ops.narrow, (x, axis, start, stop, 1), resized(x.shape, axis, stop - start), x.dtype, x.origin)
 
 
-def concat(parts: Sequence[Node], axis: int) -> Node:
+def concat(parts: Sequence[Node], axis: int, origin: str = "") -> Node:
     shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    return parts[0] if len(parts) == 1 else Node(ops.concat, (tuple(parts), axis), shape, parts[0].dtype)
+    return parts[0] if len(parts) == 1 else Node(ops.concat, (tuple(parts), axis), shape, parts[0].dtype, origin)
 
 
 def take(x: Node, axis: int, index: Node) -> Node:

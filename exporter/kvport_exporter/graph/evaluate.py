@@ -11,7 +11,7 @@ from torch import Tensor
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.graph import ops
 from kvport_exporter.graph.node import Node, map_leaves, walk
-from kvport_exporter.graph.sizes import Size, resolve, resolve_shape
+from kvport_exporter.graph.sizes import BATCH, KEPT, LENGTH, TOTAL, Size, resolve, resolve_shape
 
 MAX_ELEMENTS = 1 << 29
 """The largest tensor that is computed on the way to a table."""
@@ -27,32 +27,51 @@ def in_float64(node: Node, args: tuple) -> Tensor:
     """A step that keeps float32 rounding out of a measurement."""
     if node.op is ops.cast and node.dtype == torch.float32:
         return args[0].double()
+    if node.op in (ops.linear, ops.matmul, ops.norm):
+        args = map_leaves(args, lambda leaf: leaf.double() if isinstance(leaf, Tensor) else leaf)
     result = node.op(*args)
     return result.double() if result.dtype == torch.float32 and node.inputs else result
+
+
+class Evaluation:
+    """Node by node. Each value is dropped after its last use. `given` stands in for those nodes and all before them."""
+
+    def __init__(self, output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor]) -> None:
+        self.values = dict(given)
+        self.order = [
+            node for node in walk(output, lambda node: () if node in given else node.inputs) if node not in given
+        ]
+        self._sizes = dict(sizes)
+        self._uses = Counter(source for node in self.order for source in node.inputs)
+
+    def compute(self, node: Node, step: Step = apply) -> None:
+        _check_size(node, self._sizes)
+        self.values[node] = step(node, map_leaves(node.args, self._argument))
+        if node.op is ops.nonzero and not isinstance(node.shape[0], int):
+            self._sizes[node.shape[0]] = len(self.values[node])
+        for source in node.inputs:
+            self._uses[source] -= 1
+            if not self._uses[source]:
+                del self.values[source]
+
+    def _argument(self, leaf: Any) -> Any:
+        return self.values[leaf] if isinstance(leaf, Node) else resolve(leaf, self._sizes)
 
 
 def evaluate(
     output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor] | None = None, step: Step = apply
 ) -> Tensor:
-    """Each value is dropped after its last use. `given` stands in for those nodes and all before them."""
-    values = dict(given or {})
-    sizes = dict(sizes)
-    order = [node for node in walk(output, lambda node: () if node in values else node.inputs) if node not in values]
-    uses = Counter(source for node in order for source in node.inputs)
+    evaluation = Evaluation(output, sizes, given or {})
+    for node in evaluation.order:
+        evaluation.compute(node, step)
+    return evaluation.values[output]
 
-    def argument(leaf: Any) -> Any:
-        return values[leaf] if isinstance(leaf, Node) else resolve(leaf, sizes)
 
-    for node in order:
-        _check_size(node, sizes)
-        values[node] = step(node, map_leaves(node.args, argument))
-        if node.op is ops.nonzero and not isinstance(node.shape[0], int):
-            sizes[node.shape[0]] = len(values[node])
-        for source in node.inputs:
-            uses[source] -= 1
-            if not uses[source]:
-                del values[source]
-    return values[output]
+def on_tokens(logits: Node, ids: Tensor) -> Evaluation:
+    """A whole model's pass over ids [rows, length], with no past."""
+    inputs = {ops.ids: ids, ops.positions: torch.arange(ids.shape[1]).expand_as(ids)}
+    sizes = {BATCH: len(ids), **dict.fromkeys((LENGTH, TOTAL, KEPT), ids.shape[1])}
+    return Evaluation(logits, sizes, {node: inputs[node.op] for node in walk(logits) if node.op in inputs})
 
 
 def _check_size(node: Node, sizes: Mapping[Size, int]) -> None:

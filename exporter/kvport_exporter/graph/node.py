@@ -59,9 +59,9 @@ class Node:
         return Node(self.op, args, shape, dtype or self.dtype, self.origin)
 
 
-def leaves(args: tuple) -> Iterator[Any]:
+def leaves(args: Iterable[Any]) -> Iterator[Any]:
     for arg in args:
-        if isinstance(arg, tuple):
+        if isinstance(arg, tuple | list):
             yield from leaves(arg)
         else:
             yield arg

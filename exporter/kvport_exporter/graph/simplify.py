@@ -66,7 +66,7 @@ def _drop_idle(node: Node) -> Node | None:
         return x if (x.shape, x.dtype) == (node.shape, node.dtype) else None
     if node.op is ops.concat:
         parts = [part for part in node.args[0] if part.shape[node.args[1]] != 0] or node.args[0][:1]
-        return build.concat(parts, node.args[1]) if len(parts) < max(len(node.args[0]), 2) else None
+        return build.concat(parts, node.args[1], node.origin) if len(parts) < max(len(node.args[0]), 2) else None
     if node.op in (torch.mul, torch.div, torch.add, torch.sub):
         x, other = node.args
         neutral = 1 if node.op in (torch.mul, torch.div) else 0

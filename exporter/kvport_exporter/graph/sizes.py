@@ -28,7 +28,7 @@ def is_symbolic(size: Any) -> bool:
 
 
 def has(size: Size, part: Size) -> bool:
-    return is_symbolic(size) and part in _symbols(size)
+    return is_symbolic(size) and part in symbols(size)
 
 
 def axes_with(shape: Shape, part: Size) -> list[int]:
@@ -37,7 +37,7 @@ def axes_with(shape: Shape, part: Size) -> list[int]:
 
 def plain(size: Size) -> Size:
     """A Python number where no symbol is left."""
-    if not is_symbolic(size) or _symbols(size):
+    if not is_symbolic(size) or symbols(size):
         return size
     return int(size) if size.is_Integer else float(size)
 
@@ -45,7 +45,7 @@ def plain(size: Size) -> Size:
 def resolve(size: Size, values: Mapping[Size, Size]) -> Size:
     if not is_symbolic(size):
         return size
-    return _substitute(size, tuple((part, values[part]) for part in _symbols(size) if part in values))
+    return _substitute(size, tuple((part, values[part]) for part in symbols(size) if part in values))
 
 
 def resolve_shape(shape: Shape, values: Mapping[Size, Size]) -> Shape:
@@ -64,8 +64,8 @@ def quotient(size: Size, part: Size) -> Size:
 
 
 @lru_cache(maxsize=4096)
-def _symbols(size: Size) -> frozenset[Size]:
-    return frozenset(size.free_symbols)
+def symbols(size: Size) -> frozenset[Size]:
+    return frozenset(size.free_symbols if is_symbolic(size) else ())
 
 
 @lru_cache(maxsize=4096)

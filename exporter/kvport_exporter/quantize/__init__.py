@@ -1,0 +1,1 @@
+"""Smaller weights. docs/quantization.md explains the method."""

@@ -88,8 +88,9 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
     axes, front = list(chosen), list(range(len(chosen)))
     target, address = x.movedim(axes, front), _address(chosen)
     source, destination = _placement(chosen, address.ndim - 1)
-    shape = _index(x, indices).shape
-    values = values.expand(shape).movedim(destination, source)
+    values = values.expand(record(ops.lookup, target, address).movedim(source, destination).shape).movedim(
+        destination, source
+    )
     if not accumulate:
         return record(ops.put, target, address, values).movedim(front, axes)
     # ONNX Runtime's ScatterND shares out repeated indices among threads, and its ScatterElements does not.

@@ -12,7 +12,7 @@ from kvport_exporter.graph import build, ops
 from kvport_exporter.graph.node import Node
 from kvport_exporter.graph.packed import from_groups
 from kvport_exporter.trace.rules import rule
-from kvport_exporter.trace.tensor import Traced, record
+from kvport_exporter.trace.tensor import TRACED_LENGTH, Traced, record
 from kvport_models.packed import packed_linear
 
 
@@ -94,14 +94,18 @@ def _contract(a: Tensor, left: str, b: Tensor, right: str, later: str) -> tuple[
         return _arranged(a, left, [[one] for one in outer]) * _arranged(b, right, [[one] for one in outer]), "".join(
             outer
         )
-    rows = [label for label in outer if label not in right][-1:]
+    rows = _positions_last([label for label in outer if label not in right], a, left)[-1:]
     columns = [label for label in outer if label not in left]
     is_weight = isinstance(b, Traced) and b.node.is_constant
-    columns = columns if is_weight else columns[-1:]
+    columns = columns if is_weight else _positions_last(columns, b, right)[-1:]
     batch = [[label] for label in outer if label not in rows + columns]
     product = matmul(_arranged(a, left, [*batch, rows, inner]), _arranged(b, right, [*batch, inner, columns]))
     sizes = [a.shape[left.index(label)] for label in rows] + [b.shape[right.index(label)] for label in columns]
     return product.reshape(*product.shape[:-2], *sizes), "".join([label for (label,) in batch] + rows + columns)
+
+
+def _positions_last(chosen: list[str], x: Tensor, labels: str) -> list[str]:
+    return sorted(chosen, key=lambda label: x.shape[labels.index(label)] == TRACED_LENGTH.get())
 
 
 def _arranged(x: Tensor, labels: str, groups: list[list[str]]) -> Tensor:

@@ -188,3 +188,8 @@ def _above_diagonal(x: Tensor) -> Tensor:
 
 rule("tril")(lambda x, diagonal=0: torch.where(_above_diagonal(x) <= diagonal, x, as_type(0, x.dtype)))
 rule("triu")(lambda x, diagonal=0: torch.where(_above_diagonal(x) >= diagonal, x, as_type(0, x.dtype)))
+
+
+@rule("eye")
+def _eye(rows: int, columns: int | None = None, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return as_type(torch.arange(rows)[:, None] == torch.arange(columns or rows), dtype or torch.float32)

@@ -13,7 +13,7 @@ from torch import Tensor
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.graph import build, ops
 from kvport_exporter.graph.node import Node
-from kvport_exporter.graph.sizes import BATCH, LENGTH, Size, has, is_symbolic, plain, resolve, symbol
+from kvport_exporter.graph.sizes import BATCH, LENGTH, Size, has, is_symbolic, plain, resolve, symbol, symbols
 from kvport_exporter.trace.recorder import Point
 
 _ROUTED = symbol("routed")
@@ -88,8 +88,8 @@ class _Merger:
         if not has(formula, _ROUTED):
             return formula
         # Every count is the same in a run, so it is told from the others by where it came from.
-        sizes = [size for source in node.inputs if source in self.merged for size in self.merged[source].shape]
-        inherited = [count for size in sizes if is_symbolic(size) for count in self._counts if has(size, count)]
+        sizes = [size for source in node.inputs for size in self.merged[source].shape]
+        inherited = [part for size in sizes for part in symbols(size) if part.name.startswith("routed")]
         counts = self._counts if node.op is ops.nonzero else inherited or self._counts
         return resolve(formula, {_ROUTED: counts[-1]}) if counts else None
 

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._decomp import core_aten_decompositions
+from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.graph import build, ops
-from kvport_exporter.graph.node import Node, map_leaves, walk
+from kvport_exporter.graph.node import Node, leaves, map_leaves, walk
 from kvport_exporter.trace import complex_rules, index_rules, layer_rules, layout_rules, math_rules  # noqa: F401
-from kvport_exporter.trace.rules import RULES, as_type
-from kvport_exporter.trace.tensor import ORIGIN, Traced, blank, on_meta
+from kvport_exporter.trace.rules import RULES, as_type, is_dependent
+from kvport_exporter.trace.tensor import ORIGIN, TRACED_LENGTH, Traced, blank, on_meta
 
 MAX_OPERATIONS = 1_000_000
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
@@ -52,6 +52,7 @@ class Decisions:
 def run(module: nn.Module, point: Point, decisions: Decisions) -> list[Node]:
     """The nodes that the logits need, in order."""
     recorder = _Recorder(point, decisions)
+    TRACED_LENGTH.set(point.length)
     with torch.inference_mode(), preserved(module), _eager():
         ids = Traced(Node(ops.ids, (), (point.rows, point.length), torch.int64))
         with _Adoption(recorder), recorder:
@@ -139,7 +140,9 @@ class _Recorder(TorchDispatchMode):
             return None
         if func._schema.is_mutable and (written := self._write(name, args, kwargs)) is not None:
             return written
-        for attempt in (RULES.get(name), func.decompose, _decompositions().get(func)):
+        # A table can be made by any operator, so it is not worth the risk of torch's deeper decompositions.
+        deeper = decomposition_table.get(func) if any(map(is_dependent, leaves(args))) else None
+        for attempt in (RULES.get(name), func.decompose, deeper):
             if attempt and (result := attempt(*args, **kwargs)) is not NotImplemented:
                 return result
         return _opaque(func, args, kwargs)
@@ -180,12 +183,6 @@ class _Recorder(TorchDispatchMode):
 
 def _found(mask: Traced, count: int) -> Traced:
     return Traced(Node(ops.nonzero, (mask.node,), (count, mask.ndim), torch.int64, ORIGIN.get()))
-
-
-@cache
-def _decompositions() -> dict[Any, Any]:
-    """Torch's decompositions into other aten operators. The rest of its table ends in a private operator set."""
-    return dict(core_aten_decompositions())
 
 
 def _opaque(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -18,6 +18,7 @@ from kvport_exporter.graph.node import Node, Op, map_leaves
 
 ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 """The operator and source line being recorded."""
+TRACED_LENGTH: ContextVar[int] = ContextVar("traced_length")
 
 
 class Traced(Tensor):

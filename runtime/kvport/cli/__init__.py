@@ -30,7 +30,7 @@ COMMANDS = {
     "bench": Entry("kvport.cli.bench:bench", "Measure a model's speed and memory."),
     "check": Entry("kvport.cli.check:check", "Check a file by itself, or against its source."),
     "inspect": Entry("kvport.cli.inspect:inspect", "Describe a checkpoint or an exported file."),
-    "dump": Entry("kvport_exporter.commands:dump", "Write out a checkpoint's tensors.", "export"),
+    "dump": Entry("kvport_exporter.commands:dump", "Write out quantized weights, scales and zero points.", "export"),
 }
 
 

@@ -49,7 +49,7 @@ def _read_schema(ctx: click.Context, parameter: click.Parameter, path: Path | No
     return schema
 
 
-def _read_pairs(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+def read_pairs(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     for pair in pairs:
         if "=" not in pair:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
@@ -89,7 +89,7 @@ _MODEL: dict[str, dict[str, Any]] = {
         "flag": "--provider-option",
         "multiple": True,
         "metavar": "KEY=VALUE",
-        "callback": _read_pairs,
+        "callback": read_pairs,
         "help": "An option of the provider. Repeatable.",
     },
 }
@@ -97,15 +97,15 @@ _MODEL: dict[str, dict[str, Any]] = {
 
 def sampling_options(command: Command) -> Command:
     """Add a flag for each setting. The command gets those that were given as one dict, `settings`."""
-    return _gathered(command, "settings", _SAMPLING)
+    return gathered(command, "settings", _SAMPLING)
 
 
 def model_options(command: Command) -> Command:
     """Add the flags that say where to run. The command gets `placement`, a dict of `kvport.load`'s arguments."""
-    return _gathered(command, "placement", _MODEL)
+    return gathered(command, "placement", _MODEL)
 
 
-def _gathered(command: Command, parameter: str, table: Mapping[str, dict[str, Any]]) -> Command:
+def gathered(command: Command, parameter: str, table: Mapping[str, dict[str, Any]]) -> Command:
     @functools.wraps(command)
     def gathering(*args: Any, **values: Any) -> Any:
         given = {name: value for name in table if (value := values.pop(name)) not in (None, (), {})}

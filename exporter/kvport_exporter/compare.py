@@ -1,0 +1,60 @@
+"""An existing file against its source."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvport.manifest import Quality
+from kvport.session import Session
+from kvport_exporter.errors import ExportError, as_export_errors
+from kvport_exporter.options import split_options
+from kvport_exporter.original import Original
+from kvport_exporter.quality import greedy_agreement, measure_quality
+from kvport_exporter.samples import own_text, text_windows
+from kvport_exporter.verify import TOLERANCE, Verifier, errors_by_position
+from kvport_models import load
+
+TEXT_TOKENS, TEXT_WINDOW = 2048, 512
+_GREEDY_STEPS = 64
+
+
+@dataclass(frozen=True)
+class Comparison:
+    logit_error: float
+    tolerance: float | None
+    """None for a quantized file, which is judged by KL alone."""
+    quality: Quality
+    max_kl: float
+    greedy_agreed: int
+    greedy_steps: int
+
+    @property
+    def failures(self) -> list[str]:
+        logits_differ = self.tolerance is not None and self.logit_error > self.tolerance
+        return [
+            *([f"the logit error of {self.logit_error:.1e} is past {self.tolerance:.0e}"] if logits_differ else []),
+            *([f"the KL of {self.quality.kl:.3g} is past {self.max_kl:g}"] if self.quality.kl > self.max_kl else []),
+        ]
+
+
+def compare(
+    session: Session, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
+) -> Comparison:
+    manifest = session.manifest
+    samples = text_windows(session, text, TEXT_TOKENS, TEXT_WINDOW) if text else own_text(session, 4, 128, seed=2)
+    with as_export_errors():  # The file has its tokenizer, so the source need not have one.
+        loaded = load(source, split_options({**loading, "tokenizer": "none"})[0])
+    original = Original(loaded.module, manifest.context_length, manifest.vocab_size)
+    if original.vocab_size != manifest.vocab_size:
+        raise ExportError(
+            f"{source} scores {original.vocab_size:,} tokens, and the file {manifest.vocab_size:,}. They are different models."
+        )
+    error = max(
+        float(errors_by_position(case.found, case.expected).max()) for case in Verifier(original).comparisons(session)
+    )
+    tolerance = (manifest.parity.tolerance if manifest.parity else TOLERANCE) if manifest.precision == "fp32" else None
+    agreed, steps = greedy_agreement(session, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
+    quality = measure_quality(session, original, samples)
+    return Comparison(
+        min(error, 99.0), tolerance, quality, manifest.max_kl if max_kl is None else max_kl, agreed, steps
+    )

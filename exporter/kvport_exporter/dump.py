@@ -1,0 +1,53 @@
+"""The quantized tensors of a checkpoint or of an exported file."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from kvport.model_file import is_exported, open_model_file
+from kvport_exporter.errors import ExportError, as_export_errors
+from kvport_exporter.options import split_options
+from kvport_models import quantization_data, write_dump
+
+
+def dump_quantized(source: str, out: Path, loading: dict[str, Any]) -> tuple[Path, int]:
+    with as_export_errors():
+        arrays = (
+            packed_arrays(Path(source)) if is_exported(source) else quantization_data(source, split_options(loading)[0])
+        )
+        return write_dump(arrays, out), len(arrays)
+
+
+def packed_arrays(path: Path) -> dict[str, np.ndarray]:
+    """For each matrix, W[o, k] = (codes[o, k] − zero_points[o, k // block]) · scales[o, k // block]."""
+    file = open_model_file(path)
+    file.verify_checksum()
+    tensors = {tensor.name: tensor for tensor in onnx.load(file.path, load_external_data=False).graph.initializer}
+
+    def read(name: str) -> np.ndarray:
+        return numpy_helper.to_array(tensors[name], str(file.path.parent))
+
+    arrays = {}
+    for name, matrix in file.manifest.packed.items():
+        codes, scales = read(f"{name}.codes"), read(f"{name}.scales").astype(np.float32)
+        zeros = read(f"{name}.zeros") if f"{name}.zeros" in tensors else None
+        if codes.ndim == 2:  # Standard operators keep a byte for each code, transposed.
+            codes, scales, zeros = codes.T, scales.T, None if zeros is None else zeros.T
+        elif matrix.bits == 4:
+            codes, zeros = _unpacked(codes), None if zeros is None else _unpacked(zeros)[:, : scales.shape[1]]
+        arrays[f"{name}.codes"] = codes.reshape(len(codes), -1)[:, : matrix.columns]
+        arrays[f"{name}.scales"] = scales
+        arrays[f"{name}.zero_points"] = (
+            np.full(scales.shape, 1 << (matrix.bits - 1), np.uint8) if zeros is None else zeros
+        )
+        arrays[f"{name}.block"] = np.array(matrix.block)
+    if not arrays:
+        raise ExportError(f"{path} holds no quantized weights, so there is nothing to dump.")
+    return arrays
+
+
+def _unpacked(pairs: np.ndarray) -> np.ndarray:
+    return np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)

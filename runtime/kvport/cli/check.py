@@ -1,0 +1,68 @@
+"""`kvport check`."""
+
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvport.cli.describe import aligned, quality
+from kvport.cli.extras import require
+from kvport.cli.options import model_options
+from kvport.cli.source_options import source_options
+from kvport.cli.terminal import as_json, note, write
+from kvport.errors import KvportError
+
+
+@click.command()
+@click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+@click.argument("source", required=False)
+@click.option("--text", type=click.Path(path_type=Path), help="Measure on this text, and not on the model's own.")
+@click.option("--max-kl", type=click.FloatRange(0), help="Fail past this divergence.  [default: the export's limit]")
+@click.option("--json", "json_output", is_flag=True, help="Print a record.")
+@model_options
+@source_options
+def check(
+    path: Path,
+    source: str | None,
+    text: Path | None,
+    max_kl: float | None,
+    json_output: bool,
+    placement: dict[str, Any],
+    loading: dict[str, Any],
+) -> None:
+    """Check MODEL's checksum and self-test and, given SOURCE, its parity with the original.
+
+    The exit status is the verdict. SOURCE takes the loading flags of `export`.
+    """
+    from kvport.model_file import open_model_file
+    from kvport.self_test import require_self_test
+    from kvport.session import Session
+
+    if source is not None:
+        require("export", "Checking against a source")
+    elif text or loading or max_kl is not None:
+        raise click.UsageError("These flags compare MODEL with its source. Give SOURCE too.")
+    open_model_file(path).verify_checksum()
+    session = Session(path, **placement)
+    for notice in session.notices:
+        note(notice)
+    error = require_self_test(session)
+    record: dict[str, Any] = {"model": str(path), "device": session.device, "checksum": "ok", "self_test_error": error}
+    rows = [("Checksum", "ok"), ("Self-test", f"ok on {session.device} (logits off by {error:.1e})")]
+    failures: list[str] = []
+    if source is not None:
+        found = import_module("kvport_exporter.compare").compare(session, source, loading, text, max_kl)
+        failures = found.failures
+        record |= {**asdict(found), "quality": found.quality.model_dump()}
+        limit = "quantized, so judged by KL" if found.tolerance is None else f"limit {found.tolerance:.0e}"
+        rows += [
+            ("Parity", f"largest logit error {found.logit_error:.1e} ({limit})"),
+            ("Quality", quality(found.quality, found.max_kl)),
+            ("Greedy", f"the same for {found.greedy_agreed} of {found.greedy_steps} tokens"),
+        ]
+    verdict = "failed" if failures else "passed"
+    write(as_json({**record, "passed": not failures}) if json_output else f"{path} {verdict}\n{aligned(rows)}")
+    if failures:
+        raise KvportError(f"{path} does not match {source}: {', and '.join(failures)}.")

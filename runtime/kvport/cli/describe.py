@@ -1,0 +1,43 @@
+"""An exported model's facts, for people."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvport.manifest import Facts, Quality
+
+
+def aligned(rows: Iterable[tuple[str, str]]) -> str:
+    return "".join(f"  {label:<11} {text}\n" for label, text in rows)
+
+
+def summary(facts: "Facts") -> str:
+    size = f"{facts.parameters:,} parameters, context {facts.context_length:,}, vocabulary {facts.vocab_size:,}"
+    rows = [("Model", f"{facts.family}, {size}"), ("Precision", facts.precision), ("Cache", _cache(facts))]
+    rows.append(("Fused", _fused(facts.fused)))
+    if parity := facts.parity:
+        before = "" if facts.precision == "fp32" else ", before quantization"
+        error = f"largest logit error {parity.error:.1e} (limit {parity.tolerance:.0e})"
+        rows.append(("Parity", f"{error} up to {parity.verified_length:,} tokens{before}"))
+    if facts.quality:
+        rows.append(("Quality", quality(facts.quality, facts.max_kl)))
+    return aligned([*rows, *(("Note", note) for note in facts.notes)])
+
+
+def quality(measured: "Quality", max_kl: float) -> str:
+    return (
+        f"KL {measured.kl:.2g} (limit {max_kl:g}), top-1 agreement {measured.top1_agreement:.1%}, perplexity "
+        f"{measured.perplexity:.2f} against {measured.original_perplexity:.2f}, on {measured.tokens:,} tokens"
+    )
+
+
+def _cache(facts: "Facts") -> str:
+    window = ", and a fixed window" if facts.fixed_window else ""
+    return facts.cache if facts.cache_reason is None else f"{facts.cache}{window}: {facts.cache_reason}"
+
+
+def _fused(counts: dict[str, int]) -> str:
+    fused, every = counts.get("attention", 0), counts.get("attention", 0) + counts.get("attention_unfused", 0)
+    inside = f"{counts.get('packed_qkv', 0)} with packed QKV, {counts.get('rotary', 0)} with rotary"
+    attention = [f"{fused} of {every} attentions ({inside})"] if every else []
+    return ", ".join([*attention, f"{counts.get('norms', 0)} norms", f"{counts.get('activations', 0)} activations"])

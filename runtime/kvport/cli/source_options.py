@@ -1,0 +1,46 @@
+"""The flags that say how to load a checkpoint. Only commands with the `export` extra act on them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvport.cli.options import Command, gathered, read_pairs
+
+
+def _read_values(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    return {key: _value(text) for key, text in read_pairs(ctx, parameter, pairs).items()}
+
+
+def _value(text: str) -> Any:
+    """JSON, or Python's spelling of its three words, or else the text itself."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text
+
+
+_FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
+_PAIRS = {"multiple": True, "metavar": "KEY=VALUE", "callback": _read_values}
+_SOURCE: dict[str, dict[str, Any]] = {
+    "tokenizer": {"help": "A tokenizer file or folder, a hub name, a tiktoken encoding, bytes, or none."},
+    "overrides": {"flag": "--set", **_PAIRS, "help": "Override a setting of the model. Repeatable."},
+    "context": {"type": int, "help": "The context length, where no setting gives it, or to lower it."},
+    "model": {"metavar": "FILE.py:Name", "help": "Your model's class or function; also package.module:Name."},
+    "model_config": {"metavar": "FILE.py:Name", "help": "The config class that it takes."},
+    "config": {**_FILE, "help": "Its settings, as JSON."},
+    "allow_missing": {"multiple": True, "metavar": "GLOB", "help": "Tensors that the checkpoint may lack."},
+    "ignore_key": {"multiple": True, "metavar": "GLOB", "help": "Tensors of the checkpoint that may go unused."},
+    "base_model": {"metavar": "NAME_OR_FOLDER", "help": "The float model of a Neural Compressor checkpoint."},
+    "qconfig": {**_FILE, "help": "Its qconfig.json, if that is not beside it."},
+    "bos_token_id": {"type": int, "help": "The id that an empty prompt becomes."},
+    "eos_token_id": {"type": int, "multiple": True, "help": "An id that ends the text. Repeatable."},
+    "defaults": {"flag": "--default", **_PAIRS, "help": "A sampling default to store. Repeatable."},
+    "trust_remote_code": {"is_flag": True, "default": None, "help": "Run a hub model's own code."},
+}
+
+
+def source_options(command: Command) -> Command:
+    """The command gets those that were given as one dict, `loading`."""
+    return gathered(command, "loading", _SOURCE)
