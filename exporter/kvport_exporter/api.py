@@ -8,11 +8,15 @@ from typing import Any
 import torch
 
 from kvport.files import written_whole
-from kvport_exporter.errors import as_export_errors
+from kvport.model_file import FOLDER_MODEL
+from kvport_exporter.dump import packed_arrays
+from kvport_exporter.errors import ExportError, as_export_errors
+from kvport_exporter.float_file import Progress
+from kvport_exporter.folder import require_free, write_side_files
 from kvport_exporter.options import split_options
-from kvport_exporter.pipeline import Export, Progress
+from kvport_exporter.pipeline import export_loaded
 from kvport_exporter.report import Report
-from kvport_models import describe, load
+from kvport_models import describe, load, quantization_data, write_dump
 
 
 def export(
@@ -30,13 +34,32 @@ def export(
     report_stage = progress or (lambda _: None)
     loading, wanted = split_options(options)
     out = Path(path)
-    with written_whole(out) as draft, as_export_errors(), torch.random.fork_rng(devices=[]), torch.no_grad():
+    is_folder = wanted.layout == "folder"
+    if is_folder:
+        require_free(out)
+    elif isinstance(source, str | os.PathLike) and out.is_file() and os.path.exists(source) and out.samefile(source):
+        raise ExportError(f"{out} is the source itself. Give the ONNX file a name of its own.")
+    with (
+        as_export_errors(),
+        torch.random.fork_rng(devices=[]),
+        torch.no_grad(),
+        written_whole(out, folder=is_folder) as draft,
+    ):
         report_stage("Loading")
         loaded = load(source if isinstance(source, torch.nn.Module) else os.fspath(source), loading)
-        manifest = Export(loaded, wanted, report_stage).to_file(draft)
+        # A float export has nothing quantized but what its source had, so lacking that shows before the work.
+        from_source = wanted.quantization_data_file and wanted.chosen_precision in ("fp32", "fp16")
+        dump = quantization_data(loaded.source, loading) if from_source else None
+        file = draft / FOLDER_MODEL if is_folder else draft
+        file.parent.mkdir(parents=True, exist_ok=True)
+        written = export_loaded(loaded, file, wanted, report_stage)
+        if is_folder:
+            write_side_files(draft, written.manifest, written.logits.shape[-1])
+        if wanted.quantization_data_file:
+            write_dump(dump or packed_arrays(file), wanted.quantization_data_file)
         size = sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())
     facts = {"path": str(out), "tokenizer": loaded.vocabulary.origin, "size_bytes": size}
-    return Report(**{**dict(manifest), **facts}, seconds=time.perf_counter() - started)
+    return Report(**{**dict(written.manifest), **facts}, seconds=time.perf_counter() - started)
 
 
 def describe_source(source: str, loading: dict[str, Any]) -> dict[str, Any]:

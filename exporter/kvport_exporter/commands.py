@@ -19,10 +19,8 @@ _FILE = click.Path(path_type=Path)
 @click.argument("source")
 @click.argument("out", type=_FILE)
 @click.option("--precision", type=click.Choice(["fp32", "fp16", "int8", "int4"]), help="[default: fp32; fp16 for CUDA]")
-@click.option(
-    "--calibration", type=click.Choice(["auto", "none"]), help="none rounds int4 to nearest: quick, and worse."
-)
-@click.option("--calibration-text", type=_FILE, help="Calibrate int4 on this text, and not on the model's own.")
+@click.option("--calibration", type=click.Choice(["auto", "none"]), help="none rounds to nearest: quick, and worse.")
+@click.option("--calibration-text", type=_FILE, help="Calibrate on this text, and not on the model's own.")
 @click.option("--max-kl", type=float, help="Fail past this divergence.  [default: int4 0.5, int8 0.05, else 0.01]")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Choose operators and types for this device.")
 @click.option("--standard-ops", is_flag=True, help="Use only standard ONNX operators.")

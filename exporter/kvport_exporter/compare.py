@@ -41,7 +41,7 @@ def compare(
     session: Session, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
 ) -> Comparison:
     manifest = session.manifest
-    samples = text_windows(session, text, TEXT_TOKENS, TEXT_WINDOW) if text else own_text(session, 4, 128, seed=2)
+    samples = text_windows(manifest, text, TEXT_TOKENS, TEXT_WINDOW) if text else own_text(session, 4, 128, seed=2)
     with as_export_errors():  # The file has its tokenizer, so the source need not have one.
         loaded = load(source, split_options({**loading, "tokenizer": "none"})[0])
     original = Original(loaded.module, manifest.context_length, manifest.vocab_size)

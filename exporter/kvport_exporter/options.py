@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from kvport.cli.text_input import read_text
 from kvport.manifest import Precision
 from kvport_exporter.errors import ExportError
 from kvport_models import LoadOptions
@@ -37,6 +38,11 @@ class ExportOptions(BaseModel):
         return self.chosen_precision == "fp16" or (self.device == "cuda" and self.chosen_precision != "fp32")
 
     @property
+    def float_on_cuda(self) -> bool:
+        """CUDA has no float32 kernel for fused attention, and would hand it to the CPU."""
+        return self.device == "cuda" and self.chosen_precision == "fp32"
+
+    @property
     def kl_limit(self) -> float:
         return MAX_KL[self.chosen_precision] if self.max_kl is None else self.max_kl
 
@@ -53,4 +59,8 @@ def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:
         first = error.errors()[0]
         problem = "There is no such option" if first["type"] == "extra_forbidden" else first["msg"]
         raise ExportError(f"{first['loc'][0]}={first['input']!r}: {problem}.") from None
+    if wanted.calibration_text and (wanted.calibration == "none" or wanted.chosen_precision not in ("int8", "int4")):
+        raise ExportError("--calibration-text needs --precision int4 or int8, and does not go with --calibration none.")
+    if wanted.calibration_text:
+        read_text(wanted.calibration_text)  # A missing file should not take minutes to show.
     return LoadOptions(**{name: value for name, value in given.items() if name in loading}), wanted

@@ -1,124 +1,91 @@
-"""An export from start to end: probe, build, verify, quantize, measure, seal."""
+"""An export from a loaded model to a sealed file: verify in float32, quantize if asked, and measure."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-from kvport.errors import ModelFileError
-from kvport.manifest import Manifest
+from kvport.manifest import Manifest, Quality
 from kvport.self_test import record_self_test
 from kvport.session import Session
 from kvport.settings import Settings
-from kvport_exporter.errors import ExportError, ParityError, Unsupported
+from kvport_exporter.errors import ParityError
+from kvport_exporter.float_file import Progress, Written, write_verified
+from kvport_exporter.folder import require_plain_cache
 from kvport_exporter.graph.node import Node
 from kvport_exporter.lower.builder import Target
-from kvport_exporter.lower.model import lower
-from kvport_exporter.lower.writer import Draft, write
 from kvport_exporter.options import ExportOptions
 from kvport_exporter.original import Original
-from kvport_exporter.plans import Candidate, Planner
-from kvport_exporter.probe import probe
 from kvport_exporter.quality import measure_quality
-from kvport_exporter.samples import own_text
-from kvport_exporter.verify import Verifier
+from kvport_exporter.quantize.half import in_half, require_half_range
+from kvport_exporter.quantize.weights import quantize
+from kvport_exporter.samples import Samples, as_batches, own_text, text_windows
+from kvport_exporter.verify import TOLERANCE
 from kvport_models import LoadedModel
-from kvport_models.packed import PackedLinear
 
-Progress = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Written:
-    """A sealed file, and the graph that it holds."""
-
-    draft: Draft
-    manifest: Manifest
-    logits: Node
-
-    def open(self) -> Session:
-        return Session(self.draft.path, device="cpu")
-
-    def knowing(self, **facts: object) -> "Written":
-        return Written(self.draft, self.manifest.model_copy(update=facts), self.logits)
+# How many samples, and of what length.
+_HELD_OUT = {"fp32": (2, 48), "fp16": (4, 128), "int8": (8, 128), "int4": (8, 128)}
+_CALIBRATION = {"int8": (8, 128), "int4": (32, 256)}
+_WAYS_OUT = {"int4": "--precision int8", "int8": "--precision fp16 or fp32", "fp16": "--precision fp32"}
 
 
-class Export:
-    def __init__(self, loaded: LoadedModel, options: ExportOptions, progress: Progress) -> None:
-        self._loaded = loaded
-        self._options = options
-        self._progress = progress
-        self._target = Target(options.standard_ops, options.device == "cuda")
-        Settings.resolve({}, **loaded.defaults)
-        progress("Probing the model")
-        self._original = Original(loaded.module, loaded.context_length, loaded.vocabulary.size)
-
-    def to_file(self, path: Path) -> Manifest:
-        written, session = self._first_that_verifies(path)
-        self._progress("Measuring quality")
-        samples = own_text(session, 2, 48, seed=1)
-        quality = measure_quality(session, self._original, samples)
-        written = written.knowing(
-            quality=quality, self_test=record_self_test(session, samples[0], written.manifest.parity.tolerance > 1e-4)
-        )
+def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progress: Progress) -> Written:
+    Settings.resolve({}, **loaded.defaults)
+    precision, target = (
+        options.chosen_precision,
+        Target(options.standard_ops or options.float_on_cuda, options.device == "cuda"),
+    )
+    progress("Probing the model")
+    original = Original(loaded.module, loaded.context_length, loaded.vocabulary.size)
+    written, session = write_verified(loaded, original, path, target, progress)
+    if options.layout == "folder":
+        require_plain_cache(written.manifest)
+    calibration = _calibration(session, options, progress)
+    held_out = own_text(session, *_HELD_OUT[precision], seed=1, progress=progress)
+    if precision != "fp32":
         del session
-        written.draft.seal(written.manifest)
-        return written.manifest
+        logits = _smaller(written, options, calibration, held_out, progress)
+        progress("Writing the file")
+        facts = {"precision": precision, "activations": "float16" if options.half_activations else "float32"}
+        written = Written.write(logits, written.manifest.model_copy(update=facts), path, target)
+        session = written.open()
+    progress("Measuring quality")
+    quality = _acceptable(measure_quality(session, original, held_out), options)
+    self_test = record_self_test(session, held_out[0], _rounds(written.manifest))
+    del session
+    written.record(quality=quality, max_kl=options.kl_limit, self_test=self_test)
+    return written
 
-    def _first_that_verifies(self, path: Path) -> tuple[Written, Session]:
-        verifier = Verifier(self._original)
-        failures: dict[str, str] = {}
-        for plan in Planner(self._original, probe(self._original)).plans():
-            try:
-                self._progress(f"Building the graph {plan.name}")
-                candidate = plan.build()
-                written = self._write(candidate.logits, self._manifest(candidate, failures), path)
-                self._progress("Verifying against the original")
-                session = written.open()
-                return written.knowing(parity=verifier.verify(session, candidate.tolerance)), session
-            except (Unsupported, ParityError, ModelFileError) as error:
-                failures.setdefault(str(error).replace(str(path), "the graph"), plan.name)
-        reasons = "".join(f"\n  {name}: {reason}" for reason, name in failures.items())
-        raise ExportError(f"No way of exporting this model agrees with the original, so nothing was written.{reasons}")
 
-    def _write(self, logits: Node, manifest: Manifest, path: Path) -> Written:
-        self._progress("Writing the file")
-        lowered = lower(logits, manifest.cache == "kv", self._target)
-        manifest = manifest.model_copy(update={"states": lowered.states, "operators": lowered.operators})
-        draft = write(lowered, path, len(manifest.model_dump_json().encode()))
-        draft.seal(manifest)
-        return Written(draft, manifest, logits)
+def _calibration(session: Session, options: ExportOptions, progress: Progress) -> Samples:
+    if options.chosen_precision not in _CALIBRATION or options.calibration == "none":
+        return []
+    count, length = _CALIBRATION[options.chosen_precision]
+    if options.calibration_text:
+        return text_windows(session.manifest, options.calibration_text, count * length, length)
+    return own_text(session, count, length, seed=0, progress=progress)
 
-    def _manifest(self, candidate: Candidate, failures: dict[str, str]) -> Manifest:
-        loaded, vocabulary = self._loaded, self._loaded.vocabulary
-        notes = [*loaded.notes, *candidate.notes]
-        reasons = list(failures)
-        if candidate.cached and not candidate.batched and reasons:
-            notes.append(f"Rows run one at a time. With several, {reasons[0]}.")
-        return Manifest(
-            source=loaded.source,
-            family=loaded.family,
-            parameters=count_parameters(loaded),
-            context_length=candidate.context,
-            vocab_size=self._original.vocab_size,
-            cache="kv" if candidate.cached else "none",
-            cache_reason=None if candidate.cached else reasons[0],
-            fixed_window=candidate.fixed_window,
-            batched=candidate.batched,
-            findings=candidate.findings,
-            tokenizer=vocabulary.spec,
-            chat_template=vocabulary.chat_template,
-            special_tokens=vocabulary.special_tokens,
-            start_ids=vocabulary.start_ids,
-            eos_ids=vocabulary.eos_ids,
-            defaults=loaded.defaults,
-            fused=candidate.fused,
-            notes=notes,
+
+def _smaller(
+    written: Written, options: ExportOptions, calibration: Samples, held_out: Samples, progress: Progress
+) -> Node:
+    logits = written.logits
+    if bits := {"int8": 8, "int4": 4}.get(options.chosen_precision):
+        logits = quantize(logits, bits, as_batches(calibration, written.manifest) if calibration else [], progress)
+    if options.half_activations:
+        progress("Checking the range of activations")
+        require_half_range(logits, as_batches(held_out, written.manifest))
+        logits = in_half(logits)
+    return logits
+
+
+def _acceptable(quality: Quality, options: ExportOptions) -> Quality:
+    if quality.kl > options.kl_limit:
+        other = _WAYS_OUT.get(options.chosen_precision)
+        raise ParityError(
+            f"In {options.chosen_precision} the predictions lie too far from the original's: KL is {quality.kl:.3g} and "
+            f"the limit {options.kl_limit:g} (top-1 agreement {quality.top1_agreement:.0%}). Nothing was written. "
+            f"{f'Use {other}, or raise' if other else 'Raise'} --max-kl."
         )
+    return quality
 
 
-def count_parameters(loaded: LoadedModel) -> int:
-    tensors = [
-        *loaded.module.parameters(),
-        *(part.codes for part in loaded.module.modules() if isinstance(part, PackedLinear)),
-    ]
-    return sum({tensor.data_ptr(): tensor.numel() for tensor in tensors}.values())
+def _rounds(manifest: Manifest) -> bool:
+    return manifest.precision != "fp32" or (manifest.parity is not None and manifest.parity.tolerance > TOLERANCE)

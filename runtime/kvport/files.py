@@ -10,22 +10,26 @@ from kvport.errors import KvportError
 
 
 @contextmanager
-def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
+def written_whole(path: str | os.PathLike[str], *, folder: bool = False) -> Iterator[Path]:
     """Yield a temporary path with the same name. On success it, and all that was written beside it, moves into place.
 
     The named file moves last, so it never appears before a file that it refers to.
     """
-    target = Path(path)
-    if target.is_dir():
-        raise KvportError(f"Cannot write {target}: it is a folder. Give a file name.")
+    target = Path(os.path.abspath(path))
+    if target.exists() and target.is_dir() != folder:
+        raise KvportError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}. Give another name.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kvport-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
+        with tempfile.TemporaryDirectory(prefix=".kvport-", dir=target.parent) as staging:
+            draft = Path(staging, target.name)
             yield draft
-            for written in sorted(Path(folder).iterdir(), key=lambda file: file == draft):
-                with written.open("r+b") as stream:
+            files = sorted((file for file in Path(staging).rglob("*") if file.is_file()), key=draft.__eq__)
+            for file in files:
+                with file.open("r+b") as stream:
                     os.fsync(stream.fileno())
-                written.replace(target.with_name(written.name))
+            for file in files:
+                place = target.parent / file.relative_to(staging)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(place)
     except OSError as error:
-        raise KvportError(f"Cannot write {target}: {error.strerror or error}.") from error
+        raise KvportError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 
@@ -74,6 +74,16 @@ class ExternalData(Record):
     sha256: str
 
 
+class StoredTensor(Record):
+    """Where a weight's bytes lie in the file. `type` is ONNX's number for its element type."""
+
+    name: str
+    type: NonNegativeInt
+    shape: list[NonNegativeInt]
+    offset: NonNegativeInt
+    length: NonNegativeInt
+
+
 class PackedMatrix(Record):
     bits: int
     block: int
@@ -123,5 +133,6 @@ class Manifest(Facts):
     operators: list[str] = []
     activations: Literal["float32", "float16"] = "float32"
     packed: dict[str, PackedMatrix] = Field(default={}, repr=False)
+    weights: list[StoredTensor] = Field(default=[], repr=False)
     external_data: ExternalData | None = None
     self_test: SelfTest | None = None

@@ -1,11 +1,13 @@
 """An exported file, loaded into ONNX Runtime."""
 
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from kvport.errors import KvportError, ModelFileError
-from kvport.model_file import open_model_file
+from kvport.mapping import mapped_model
+from kvport.model_file import ModelFile, open_model_file
 from kvport.providers import CPU, Placement, placements
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
@@ -13,6 +15,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 import onnxruntime as ort
 
 MAX_THREADS = 1024
+_NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
+_ENVIRONMENT = threading.Lock()
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions, and need no log line as well.
 
 
@@ -51,9 +55,7 @@ class Session:
         if placement.provider.memory == "cuda":
             ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
         try:
-            graph = ort.InferenceSession(
-                self.file.path, _options(threads), [(name, dict(placement.options))], enable_fallback=False
-            )
+            graph = _create(self.file, threads, (name, dict(placement.options)))
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
             if placement == CPU:
                 raise ModelFileError(f"ONNX Runtime cannot load {self.file.path}: {error}") from error
@@ -82,9 +84,34 @@ class OutOfMemoryError(KvportError, MemoryError):
     """A pass needs more memory than there is."""
 
 
+def _create(file: ModelFile, threads: int | None, provider: tuple[str, dict[str, str]]) -> ort.InferenceSession:
+    options = _options(threads)
+    # ONNX Runtime reads weights from this folder alone. Data beside a model is beside its name, even if that is a link.
+    path = file.path.absolute() if file.manifest.external_data else file.path.resolve()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    with _untiled_attention():
+        return ort.InferenceSession(mapped_model(file, path.name), options, [provider], enable_fallback=False)
+
+
 def _options(threads: int | None) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
     options.enable_mem_pattern = False  # Plans are kept per input shape, and ours changes at every step.
     return options
+
+
+@contextmanager
+def _untiled_attention() -> Iterator[None]:
+    """Chunks already bound attention's memory, and the CPU's plain kernel is the faster one on them.
+
+    The only switch is this variable, which kernels read when they are made. Other sessions should not see it.
+    """
+    with _ENVIRONMENT:
+        ours = _NO_TILING not in os.environ
+        os.environ.setdefault(_NO_TILING, "1")
+        try:
+            yield
+        finally:
+            if ours:
+                del os.environ[_NO_TILING]

@@ -1,5 +1,6 @@
 """The buffers that hold keys and values between steps. Past and present are the same memory."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from kvport.session import Session, ort
 
 STEP = 256
 """Buffers grow by at least this many positions."""
+_CACHE_LINE = 64
 
 
 class StateBuffers:
@@ -38,7 +40,7 @@ class StateBuffers:
             capacity = min(-(-max(length, capacity * 5 // 4) // STEP) * STEP, self._session.manifest.context_length)
         self._bindings.clear()
         # All are allocated before any is replaced, so running out of memory loses nothing. Zeros cost none until used.
-        grown = [np.zeros((slots, state.heads, capacity, state.width), state.dtype) for state in self._states]
+        grown = [_aligned_zeros((slots, state.heads, capacity, state.width), state.dtype) for state in self._states]
         for index, array in enumerate(grown):
             if index < len(self._values):
                 array[: self._slots, :, : self._capacity] = self._values[index].numpy()
@@ -86,6 +88,13 @@ class StateBuffers:
                 binding.bind_output(state.output, *self._device, np.dtype(state.dtype).type, shape, address)
             self._bindings[first_slot, rows] = binding
         return self._bindings[first_slot, rows]
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Starting on a cache line. NumPy's own arrays do not, and attention's vector loads would all straddle two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def _bind(bind: Callable[..., None], name: str, array: np.ndarray) -> None:

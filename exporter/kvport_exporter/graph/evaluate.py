@@ -41,6 +41,7 @@ class Evaluation:
         self.order = [
             node for node in walk(output, lambda node: () if node in given else node.inputs) if node not in given
         ]
+        self._output = output
         self._sizes = dict(sizes)
         self._uses = Counter(source for node in self.order for source in node.inputs)
 
@@ -54,6 +55,11 @@ class Evaluation:
             if not self._uses[source]:
                 del self.values[source]
 
+    def finish(self, step: Step = apply) -> Tensor:
+        for node in self.order:
+            self.compute(node, step)
+        return self.values.pop(self._output)
+
     def _argument(self, leaf: Any) -> Any:
         return self.values[leaf] if isinstance(leaf, Node) else resolve(leaf, self._sizes)
 
@@ -61,10 +67,7 @@ class Evaluation:
 def evaluate(
     output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor] | None = None, step: Step = apply
 ) -> Tensor:
-    evaluation = Evaluation(output, sizes, given or {})
-    for node in evaluation.order:
-        evaluation.compute(node, step)
-    return evaluation.values[output]
+    return Evaluation(output, sizes, given or {}).finish(step)
 
 
 def on_tokens(logits: Node, ids: Tensor) -> Evaluation:

@@ -58,6 +58,7 @@ class Builder:
         self.names: dict[Node, str] = {}
         self.matrices: set[Node] = set()
         """The constants that linear layers multiply by."""
+        self.packed: dict[Node, str] = {}
         self.symbols: dict[Size, Callable[[], str]] = {}
         self._shared: dict[Hashable, Any] = {}
 
@@ -82,13 +83,16 @@ class Builder:
         self.nodes.append(helper.make_node(kind, given, names, name, domain=domain or None, **attributes))
         return names
 
-    def stored(self, key: Hashable, nbytes: int, make: Callable[[], Tensor], suffix: str = "") -> str:
-        def add() -> str:
-            name = f"w{len(self.initializers)}{suffix}"
-            self.initializers[name], self.sizes[name] = make, nbytes
-            return name
+    def stored(self, key: Hashable, nbytes: int, make: Callable[[], Tensor]) -> str:
+        return self.once(("stored", key), lambda: self._store(f"w{len(self.initializers)}", nbytes, make))
 
-        return self.once(("stored", key, suffix), add)
+    def part_of(self, packed: Node, part: str, nbytes: int, make: Callable[[], Tensor]) -> str:
+        """The codes, scales and zeros of one matrix share a name."""
+        return self._store(f"{self.packed.setdefault(packed, f'matrix{len(self.packed)}')}.{part}", nbytes, make)
+
+    def _store(self, name: str, nbytes: int, make: Callable[[], Tensor]) -> str:
+        self.initializers[name], self.sizes[name] = make, nbytes
+        return name
 
     def literal(self, value: Any, dtype: torch.dtype = torch.int64) -> str:
         tensor = torch.tensor(value, dtype=dtype)

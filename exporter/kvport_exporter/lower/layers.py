@@ -30,7 +30,7 @@ def _linear(b: Builder, node: Node, x: Node, weight: Node, bias: Node | None) ->
 def _take(b: Builder, node: Node, x: Node, axis: int, index: Node) -> str:
     if x.is_constant and isinstance(x.value, Packed) and not b.target.standard_ops:
         return _packed_rows(b, node, x, index)
-    if x not in b.matrices:
+    if x not in b.matrices and not (x.is_constant and isinstance(x.value, Packed)):
         return b.op("Gather", b.value(x, node.dtype), b.value(index), axis=axis)
     # A tied embedding reads the columns of the matrix that the head multiplies by.
     columns = b.op("Gather", _stored_transposed(b, x, node.dtype), b.value(index), axis=1 - axis)
@@ -42,30 +42,39 @@ def _take(b: Builder, node: Node, x: Node, axis: int, index: Node) -> str:
 def _packed_rows(b: Builder, node: Node, table: Node, index: Node) -> str:
     packed = table.value
     codes, scales, zeros = _stored_packed(b, table, node.dtype)
-    # The kernel takes the blocks as an axis of their own, so the head's tensors serve as they are.
-    per_block = [b.op("Unsqueeze", scales, b.size(2))]
-    if zeros:
-        per_block.append(b.stored(table, packed.scales.numel(), lambda: packed.zero_points[..., None], ".row_zeros"))
-    attributes = {"bits": packed.bits, "block_size": packed.block, "gather_axis": 0, "quantize_axis": 2}
-    blocks = b.op("GatherBlockQuantized", codes, b.value(index), *per_block, domain=MICROSOFT, **attributes)
-    rows = b.reshape(blocks, (*index.shape, packed.codes.shape[1]))
+    attributes = {"bits": packed.bits, "block_size": packed.block, "gather_axis": 0, "quantize_axis": 1}
+    inputs = b.reshape(codes, (len(packed.codes), -1)), b.value(index), scales, zeros
+    rows = b.op("GatherBlockQuantized", *inputs, domain=MICROSOFT, **attributes)
     return rows if packed.width == packed.codes.shape[1] else b.narrow(rows, index.rank, 0, packed.width)
 
 
 def _stored_transposed(b: Builder, weight: Node, dtype: torch.dtype) -> str:
     if isinstance(weight.value, Packed):
         return _dequantized(b, weight, dtype)
-    return b.stored(weight, weight.value.numel() * dtype.itemsize, lambda: converted(weight.value.T, dtype), ".matrix")
+    return b.stored(
+        (weight, dtype, "transposed"), weight.value.numel() * dtype.itemsize, lambda: converted(weight.value.T, dtype)
+    )
 
 
 def _stored_packed(b: Builder, weight: Node, dtype: torch.dtype) -> tuple[str, str, str]:
     packed: Packed = weight.value
-    size, blocks = packed.codes.numel() * packed.bits // 8, packed.scales.numel()
-    codes = b.stored(weight, size, lambda: _pack(packed.codes.unflatten(1, (-1, packed.block)), packed.bits), ".codes")
-    scales = b.stored(weight, blocks * dtype.itemsize, lambda: packed.scales.to(dtype), ".scales")
+    blocks = packed.codes.unflatten(1, (-1, packed.block))
+    codes = b.part_of(weight, "codes", blocks.numel() * packed.bits // 8, lambda: _pack(blocks, packed.bits))
+    scales = _stored_scales(b, weight, packed.scales, dtype)
     if packed.zeros is None:
         return codes, scales, ""
-    return codes, scales, b.stored(weight, blocks, lambda: _pack(packed.zero_points, packed.bits), ".zeros")
+    return (
+        codes,
+        scales,
+        b.part_of(weight, "zeros", packed.zeros.numel(), lambda: _pack(packed.zero_points, packed.bits)),
+    )
+
+
+def _stored_scales(b: Builder, weight: Node, scales: Tensor, dtype: torch.dtype) -> str:
+    """As float16 where that loses nothing. The cast is done once, when the file is loaded."""
+    stored = torch.float16 if torch.equal(scales.half().float(), scales) else dtype
+    name = b.part_of(weight, "scales", scales.numel() * stored.itemsize, lambda: scales.to(stored))
+    return name if stored == dtype else b.cast(name, dtype)
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
@@ -77,10 +86,16 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 def _dequantized(b: Builder, weight: Node, dtype: torch.dtype) -> str:
     """In standard operators, a byte for each code."""
     packed: Packed = weight.value
-    codes = b.stored(weight, packed.codes.numel(), lambda: packed.codes[:, : packed.width].T, ".codes")
-    scales = b.stored(weight, packed.scales.numel() * dtype.itemsize, lambda: packed.scales.T.to(dtype), ".scales")
-    zeros = b.stored(weight, packed.scales.numel(), lambda: packed.zero_points.T, ".zeros")
-    return b.op("DequantizeLinear", codes, scales, zeros, axis=0, block_size=packed.block)
+    codes = b.part_of(weight, "codes", packed.codes.numel(), lambda: packed.codes[:, : packed.width].T)
+    zeros = b.part_of(weight, "zeros", packed.scales.numel(), lambda: packed.zero_points.T)
+    return b.op(
+        "DequantizeLinear",
+        codes,
+        _stored_scales(b, weight, packed.scales.T, dtype),
+        zeros,
+        axis=0,
+        block_size=packed.block,
+    )
 
 
 @lowers(ops.norm)

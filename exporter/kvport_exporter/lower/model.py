@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
-from kvport.manifest import State
+from kvport.manifest import PackedMatrix, State
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.graph import ops
 from kvport_exporter.graph.node import Node, walk
@@ -29,6 +29,7 @@ class Lowered:
     initializers: dict[str, Callable[[], Tensor]]
     sizes: dict[str, int]
     states: list[State]
+    packed: dict[str, PackedMatrix]
 
     @property
     def operators(self) -> list[str]:
@@ -63,7 +64,11 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
             if is_symbolic(size) and size.is_Symbol:
                 b.symbols.setdefault(size, partial(b.dimension, b.names[node], axis))
     _name_output(b, b.value(logits, torch.float32))
-    return Lowered(_model(b, logits, cached), b.initializers, b.sizes, b.states)
+    packed = {
+        name: PackedMatrix(bits=node.value.bits, block=node.value.block, rows=node.shape[0], columns=node.shape[1])
+        for node, name in b.packed.items()
+    }
+    return Lowered(_model(b, logits, cached), b.initializers, b.sizes, b.states, packed)
 
 
 def _name_output(b: Builder, name: str) -> None:

@@ -16,9 +16,8 @@ _CHOICES = (ops.top_indices, ops.nonzero)
 @dataclass(frozen=True)
 class Selection:
     matrices: list[Node]
-    embeddings: list[Node]
-    """Those that are only looked up. A tied one is among the matrices."""
-    head: Node | None
+    vocabulary: list[Node]
+    """The head and the embeddings, which are among the matrices."""
 
 
 def select(logits: Node) -> Selection:
@@ -30,10 +29,9 @@ def select(logits: Node) -> Selection:
         for node in nodes
         if _is_large_matrix(node) and node not in routers and all(_reads_packed(user, node) for user in used_by[node])
     ]
-    matrices = [node for node in chosen if any(user.op is ops.linear for user in used_by[node])]
-    heads = [node.args[1] for node in nodes if node.op is ops.linear and node.args[0].op is ops.keep_last]
-    head = next((node for node in heads if node in matrices), None)
-    return Selection(matrices, [node for node in chosen if node not in matrices], head)
+    head = [node.args[1] for node in nodes if node.op is ops.linear][-1:]
+    looked_up = [node for node in chosen if any(user.op is ops.take for user in used_by[node])]
+    return Selection(chosen, [node for node in chosen if node in head + looked_up])
 
 
 def _is_large_matrix(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """How much an error in each layer's output moves the model's predictions."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,7 +22,7 @@ class Sensitivity:
     by_output: dict[Node, Tensor]
 
 
-def measure_sensitivity(logits: Node, batches: list[Tensor], progress) -> Sensitivity:
+def measure_sensitivity(logits: Node, batches: list[Tensor], progress: Callable[[str], None]) -> Sensitivity:
     """Gradients of the log-probability of tokens drawn from the model itself."""
     found = Sensitivity(defaultdict(list), {})
     generator = torch.Generator().manual_seed(0)
@@ -39,12 +40,9 @@ def measure_sensitivity(logits: Node, batches: list[Tensor], progress) -> Sensit
         return result
 
     for index, ids in enumerate(batches):
-        progress(index)
+        progress(f"Measuring sensitivity ({index + 1} of {len(batches)})")
         with torch.enable_grad():
-            evaluation = on_tokens(logits, ids)
-            for node in evaluation.order:
-                evaluation.compute(node, step)
-            scores = evaluation.values.pop(logits).flatten(0, 1)
+            scores = on_tokens(logits, ids).finish(step).flatten(0, 1)
             with torch.no_grad():
                 chances = scores.softmax(-1)
                 drawn = torch.searchsorted(chances.cumsum(-1), torch.rand(len(chances), 1, generator=generator))

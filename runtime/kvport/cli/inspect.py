@@ -14,7 +14,7 @@ from kvport.cli.terminal import as_json, write
 
 @click.command()
 @click.argument("path")
-@click.option("--json", "json_output", is_flag=True, help="Print a record, with nothing left out but the tokenizer.")
+@click.option("--json", "json_output", is_flag=True, help="Print a record.")
 @source_options
 def inspect(path: str, json_output: bool, loading: dict[str, Any]) -> None:
     """Describe PATH, an exported file or a checkpoint. A checkpoint need not be exportable."""
@@ -35,7 +35,12 @@ def _exported(path: str) -> tuple[dict[str, Any], str]:
         for side, listed in ports.items()
     }
     tokenizer = manifest.tokenizer.get("kind")
-    facts = {"path": path, "format_version": session.file.version, **manifest.model_dump(), "tokenizer": tokenizer}
+    facts = {
+        "path": path,
+        "format_version": session.file.version,
+        **manifest.model_dump(exclude={"weights"}),
+        "tokenizer": tokenizer,
+    }
     rows = [
         ("Source", manifest.source),
         ("Tokenizer", f"{tokenizer}, {'with a' if manifest.chat_template else 'no'} chat template"),

@@ -32,7 +32,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            # Only the batch call lets other threads run meanwhile.
+            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         except Exception as error:
             raise KvportError(f"The model's tokenizer cannot encode this text ({error}). Reword it.") from error
 
