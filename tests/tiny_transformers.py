@@ -9,13 +9,13 @@ _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     CONTEXT: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",
     64: "hidden_size n_embd d_model word_embed_proj_dim embedding_size attention_hidden_size",
-    40: "intermediate_size ffn_dim n_inner dff decoder_ffn_dim ffn_hidden_size intermediate_size_mlp moe_intermediate_size "
-    "shared_expert_intermediate_size shared_intermediate_size",
+    40: "intermediate_size ffn_dim n_inner dff decoder_ffn_dim ffn_hidden_size intermediate_size_mlp "
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size",
     16: "head_dim kv_channels qk_nope_head_dim v_head_dim q_lora_rank kv_lora_rank",
     8: "rotary_dim qk_rope_head_dim",
     7: "sliding_window window_size attention_chunk_size",
-    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads num_experts num_local_experts "
-    "n_routed_experts moe_num_experts",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads num_experts "
+    "num_local_experts n_routed_experts moe_num_experts",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_key_value_heads num_experts_per_tok moe_k",
     1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
 }

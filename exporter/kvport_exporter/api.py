@@ -54,7 +54,7 @@ def export(
         file.parent.mkdir(parents=True, exist_ok=True)
         written = export_loaded(loaded, file, wanted, report_stage)
         if is_folder:
-            write_side_files(draft, written.manifest, written.logits.shape[-1])
+            write_side_files(draft, written.manifest)
         if wanted.quantization_data_file:
             write_dump(dump or packed_arrays(file), wanted.quantization_data_file)
         size = sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())

@@ -47,7 +47,8 @@ def compare(
     original = Original(loaded.module, manifest.context_length, manifest.vocab_size)
     if original.vocab_size != manifest.vocab_size:
         raise ExportError(
-            f"{source} scores {original.vocab_size:,} tokens, and the file {manifest.vocab_size:,}. They are different models."
+            f"{source} scores {original.vocab_size:,} tokens, and the file {manifest.vocab_size:,}. "
+            "They are different models."
         )
     error = max(
         float(errors_by_position(case.found, case.expected).max()) for case in Verifier(original).comparisons(session)

@@ -34,9 +34,7 @@ def packed_arrays(path: Path) -> dict[str, np.ndarray]:
     for name, matrix in file.manifest.packed.items():
         codes, scales = read(f"{name}.codes"), read(f"{name}.scales").astype(np.float32)
         zeros = read(f"{name}.zeros") if f"{name}.zeros" in tensors else None
-        if codes.ndim == 2:  # Standard operators keep a byte for each code, transposed.
-            codes, scales, zeros = codes.T, scales.T, None if zeros is None else zeros.T
-        elif matrix.bits == 4:
+        if codes.shape[-1] < matrix.block:  # Two codes to a byte.
             codes, zeros = _unpacked(codes), None if zeros is None else _unpacked(zeros)[:, : scales.shape[1]]
         arrays[f"{name}.codes"] = codes.reshape(len(codes), -1)[:, : matrix.columns]
         arrays[f"{name}.scales"] = scales

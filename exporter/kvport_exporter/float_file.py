@@ -68,7 +68,7 @@ def write_verified(
             return written, session
         except (Unsupported, ParityError, ModelFileError) as error:
             failures.setdefault(str(error).replace(str(path), "the graph"), plan.name)
-            session = None  # type: ignore[assignment]
+            session = None  # It maps the file that the next plan writes again.
     reasons = "".join(f"\n  {name}: {reason}" for reason, name in failures.items())
     raise ExportError(f"No way of exporting this model agrees with the original, so nothing was written.{reasons}")
 

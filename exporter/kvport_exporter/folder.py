@@ -32,10 +32,10 @@ def require_plain_cache(manifest: Manifest) -> None:
         raise ExportError("The folder layout needs keys and values of one shape in every layer. Export a single file.")
 
 
-def write_side_files(folder: Path, manifest: Manifest, logits_width: int) -> None:
+def write_side_files(folder: Path, manifest: Manifest) -> None:
+    logits_width = manifest.vocab_size + 1  # The last id is never chosen.
     settings = Settings.resolve(manifest.defaults)
-    # genai insists on an end token. An id past the logits is never chosen.
-    ids = {"bos_token_id": next(iter(manifest.start_ids), 0), "eos_token_id": manifest.eos_ids or [logits_width]}
+    ids = {"bos_token_id": next(iter(manifest.start_ids), 0), "eos_token_id": manifest.eos_ids or [manifest.vocab_size]}
     sampling = {
         "do_sample": settings.temperature > 0,
         "temperature": settings.temperature or 1.0,

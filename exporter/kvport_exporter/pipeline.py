@@ -28,12 +28,12 @@ _WAYS_OUT = {"int4": "--precision int8", "int8": "--precision fp16 or fp32", "fp
 
 def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progress: Progress) -> Written:
     Settings.resolve({}, **loaded.defaults)
-    precision, target = (
-        options.chosen_precision,
-        Target(options.standard_ops or options.float_on_cuda, options.device == "cuda"),
-    )
+    precision = options.chosen_precision
     progress("Probing the model")
     original = Original(loaded.module, loaded.context_length, loaded.vocabulary.size)
+    # Other runtimes would sample a head's padding, and one of them needs an end token even where the model has none.
+    vocabulary = original.vocab_size if options.layout == "folder" else None
+    target = Target(options.standard_ops or options.float_on_cuda, options.device == "cuda", vocabulary)
     written, session = write_verified(loaded, original, path, target, progress)
     if options.layout == "folder":
         require_plain_cache(written.manifest)
@@ -80,8 +80,8 @@ def _acceptable(quality: Quality, options: ExportOptions) -> Quality:
     if quality.kl > options.kl_limit:
         other = _WAYS_OUT.get(options.chosen_precision)
         raise ParityError(
-            f"In {options.chosen_precision} the predictions lie too far from the original's: KL is {quality.kl:.3g} and "
-            f"the limit {options.kl_limit:g} (top-1 agreement {quality.top1_agreement:.0%}). Nothing was written. "
+            f"In {options.chosen_precision} the predictions lie too far from the original's: KL is {quality.kl:.3g} "
+            f"and the limit {options.kl_limit:g} (top-1 agreement {quality.top1_agreement:.0%}). Nothing was written. "
             f"{f'Use {other}, or raise' if other else 'Raise'} --max-kl."
         )
     return quality

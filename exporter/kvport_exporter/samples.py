@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +11,16 @@ from kvport.cli.text_input import read_text
 from kvport.manifest import Manifest
 from kvport.model import Model
 from kvport.session import Session
+from kvport.settings import Settings
 from kvport.tokenizers import load_tokenizer
 from kvport_exporter.errors import ExportError
 
 Samples = list[list[int]]
 
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-_NO_EXTRAS = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "stop": (), "ignore_eos": True, "speculate": False}
+# The model's own distribution, whatever the file's defaults are.
+_UNSHAPED: dict[str, Any] = Settings(ignore_eos=True, speculate=False).model_dump(exclude={"max_new_tokens", "seed"})
 _UNCACHED_LENGTH = 64  # Without a cache, writing takes time in the square of the length.
-_BATCH_TOKENS = 512
+_BATCH_TOKENS = 256
 _CHARACTERS_A_TOKEN = 64  # Far more than any tokenizer packs, so a huge file is not encoded whole.
 
 
@@ -29,7 +31,7 @@ def own_text(
     manifest = session.manifest
     length = min(length, manifest.context_length, length if manifest.cache == "kv" else _UNCACHED_LENGTH)
     samples = np.random.default_rng(seed).integers(manifest.vocab_size, size=(count, 1)).tolist()
-    events = Model(session).events(samples, max_new_tokens=length - 1, seed=seed, **_NEUTRAL, **_NO_EXTRAS)
+    events = Model(session).events(samples, max_new_tokens=length - 1, seed=seed, **_UNSHAPED)
     for written, event in enumerate(events):
         if event.result:
             samples[event.prompt_index] = samples[event.prompt_index] + event.result.token_ids

@@ -5,7 +5,7 @@ from kvport.manifest import Precision
 MAX_GUESSES = 24
 
 # What one more token adds to a pass, as a share of a pass over one. Measured on CPUs; only the trade-off rests on it.
-TOKEN_COST: dict[Precision, float] = {"fp32": 0.15, "fp16": 0.15, "int8": 0.22, "int4": 0.28}
+TOKEN_COST: dict[Precision, float] = {"fp32": 0.08, "fp16": 0.08, "int8": 0.17, "int4": 0.22}
 
 _KEY_LENGTHS = (6, 3, 2)
 _LONG_MATCH = 16

@@ -1,4 +1,4 @@
-"""Language models written in the many ways that people write them. Each takes `vocab_size`, `width` and `block_size`."""
+"""Language models in the many ways that people write them. Each takes `vocab_size`, `width` and `block_size`."""
 
 import math
 

@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.graph import ops
 from kvport_exporter.graph.node import Node, walk
-from kvport_exporter.graph.sizes import BATCH, LENGTH, axes_with, has, quotient
+from kvport_exporter.graph.sizes import BATCH, LENGTH, Size, axes_with, has
 
 
 class Mixing(Unsupported):
@@ -36,9 +37,7 @@ def _assign(logits: Node, roles: Roles) -> Roles:
     for node in walk(logits):
         if not node.dependent:
             continue
-        if len(axes_with(node.shape, LENGTH)) > 2 or any(
-            has(quotient(size, LENGTH), LENGTH) for size in node.shape if has(size, LENGTH)
-        ):
+        if len(axes_with(node.shape, LENGTH)) > 2 or any(map(_holds_pairs, node.shape)):
             raise Mixing(node)
         if node.op is ops.matmul:
             _product(node, roles)
@@ -54,6 +53,11 @@ def _assign(logits: Node, roles: Roles) -> Roles:
         elif node.op is ops.opaque or any(source in roles.key_axis for source in node.inputs):
             raise Mixing(node)
     return roles
+
+
+@lru_cache(maxsize=1024)
+def _holds_pairs(size: Size) -> bool:
+    return has(size, LENGTH) and has(size.diff(LENGTH), LENGTH)
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -21,7 +21,10 @@ _ELEMENTS = 1 << 21
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
-    """Channel j of head h at position t is gain · (cos[t, j] · x[columns[h, j]] + sin[t, j] · x[columns[h, partner[j]]])."""
+    """At position t, channel j of head h is gain · (cos[t, j] · x[j] + sin[t, j] · x[partner[j]]).
+
+    Here x[j] is column `columns[h, j]` of the sources.
+    """
 
     columns: Tensor
     gain: float
@@ -34,7 +37,7 @@ class Wiring:
 
 
 class Operand:
-    """A tensor [rows, heads, length, width], as a function of `sources`, whose channels side by side are the columns."""
+    """[rows, heads, length, width], as a function of `sources`, whose channels side by side are the columns."""
 
     def __init__(self, node: Node, positions: Node, follow: bool = True) -> None:
         self.node = node

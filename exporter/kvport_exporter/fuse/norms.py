@@ -45,7 +45,8 @@ def _possible_inputs(reduction: Node) -> list[Node]:
 
 
 def _furthest_norm(x: Node, used_by: dict[Node, list[Node]]) -> tuple[Node, Node] | None:
-    reached, summed = [x], set()
+    reached = [x]
+    summed: set[Node] = set()
     waiting: dict[Node, int] = defaultdict(int)
     for source in reached:  # Grows as it goes, in an order that puts inputs first.
         for node in used_by[source]:

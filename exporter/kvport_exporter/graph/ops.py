@@ -42,7 +42,7 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
-    return x.permute(order)
+    return x.permute(*order) if order else x
 
 
 def expand(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 
 from kvport_exporter.graph import build, ops
-from kvport_exporter.graph.node import Node, map_leaves, rewrite
+from kvport_exporter.graph.node import Node, rewrite
 
 Parts = tuple[Node, Node]
 
@@ -48,21 +48,16 @@ def _split(node: Node, parts: dict[Node, Parts]) -> Parts:
         return a, b
     summing = node.op is ops.reduce and node.args[2] in ("sum", "mean")
     if summing or node.op in _PARTWISE:
-        a, b = (
-            node.but(
-                args=map_leaves(
-                    node.args, lambda leaf, i=i: parts[leaf][i] if isinstance(leaf, Node) and leaf in parts else leaf
-                ),
-                dtype=real,
-            )
-            for i in (0, 1)
-        )
-        return a, b
+        return _on_part(node, parts, 0), _on_part(node, parts, 1)
     a, b = (Node(part, (node,), node.shape, real, node.origin) for part in (torch.real, torch.imag))
     return a, b
 
 
 _PARTWISE = ops.LAYOUT | {ops.narrow, ops.concat, ops.take, ops.cumsum, torch.add, torch.sub, torch.neg, torch.where}
+
+
+def _on_part(node: Node, parts: dict[Node, Parts], index: int) -> Node:
+    return node.with_inputs(lambda x: parts[x][index] if x in parts else x).but(dtype=node.dtype.to_real())
 
 
 def _product(node: Node, left: Parts, right: Parts) -> Parts:

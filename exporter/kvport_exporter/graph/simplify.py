@@ -124,7 +124,9 @@ def _around_linear(node: Node) -> Node | None:
         layer = y.args[0] if y.op is ops.reshape else y
         fits = bias.is_constant and y.shape == node.shape and bias.shape[-1:] == y.shape[-1:] == layer.shape[-1:]
         if fits and layer.op is ops.linear and layer.args[2] is None and bias.value.numel() == y.shape[-1]:
-            return build.reshape(build.linear(*layer.args[:2], build.constant(bias.value.flatten())), node.shape)
+            return build.reshape(
+                build.linear(layer.args[0], layer.args[1], build.constant(bias.value.flatten())), node.shape
+            )
     return None
 
 

@@ -22,11 +22,9 @@ def lowers(*primitives: Op) -> Callable[[Lowering], Lowering]:
     return register
 
 
-_DIRECT = {
-    **{
-        getattr(torch, name.lower()): name
-        for name in "Add Sub Mul Div Neg Abs Sign Exp Log Sqrt Reciprocal Sin Cos Tan Atan Tanh Sigmoid Erf Relu".split()
-    },
+_SAME_NAME = "Add Sub Mul Div Neg Abs Sign Exp Log Sqrt Reciprocal Sin Cos Tan Atan Tanh Sigmoid Erf Relu"
+_DIRECT: dict[Op, str] = {
+    **{getattr(torch, name.lower()): name for name in _SAME_NAME.split()},
     torch.maximum: "Max",
     torch.minimum: "Min",
     torch.logical_and: "And",
@@ -36,7 +34,7 @@ _DIRECT = {
     ops.matmul: "MatMul",
     ops.gelu: "Gelu",
 }
-_TESTS = {
+_TESTS: dict[Op, str] = {
     torch.eq: "Equal",
     torch.lt: "Less",
     torch.le: "LessOrEqual",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -43,6 +43,8 @@ class Target:
 
     standard_ops: bool = False
     cuda: bool = False
+    vocabulary: int | None = None
+    """If given, the logits are for these ids and one more that is ruled out, whatever the width of the head."""
 
 
 class Builder:
@@ -147,7 +149,7 @@ class Builder:
 
     def state(self, role: str, heads: int, width: int, dtype: torch.dtype) -> State:
         index = sum(state.input.endswith(role) for state in self.states)
-        kind = "float16" if dtype == torch.float16 else "float32"
+        kind: Literal["float16", "float32"] = "float16" if dtype == torch.float16 else "float32"
         self.states.append(
             State(
                 input=f"past_key_values.{index}.{role}",

@@ -60,7 +60,7 @@ def _stored_packed(b: Builder, weight: Node, dtype: torch.dtype) -> tuple[str, s
     packed: Packed = weight.value
     blocks = packed.codes.unflatten(1, (-1, packed.block))
     codes = b.part_of(weight, "codes", blocks.numel() * packed.bits // 8, lambda: _pack(blocks, packed.bits))
-    scales = _stored_scales(b, weight, packed.scales, dtype)
+    scales = _stored_scales(b, weight, dtype)
     if packed.zeros is None:
         return codes, scales, ""
     return (
@@ -70,8 +70,9 @@ def _stored_packed(b: Builder, weight: Node, dtype: torch.dtype) -> tuple[str, s
     )
 
 
-def _stored_scales(b: Builder, weight: Node, scales: Tensor, dtype: torch.dtype) -> str:
+def _stored_scales(b: Builder, weight: Node, dtype: torch.dtype) -> str:
     """As float16 where that loses nothing. The cast is done once, when the file is loaded."""
+    scales: Tensor = weight.value.scales
     stored = torch.float16 if torch.equal(scales.half().float(), scales) else dtype
     name = b.part_of(weight, "scales", scales.numel() * stored.itemsize, lambda: scales.to(stored))
     return name if stored == dtype else b.cast(name, dtype)
@@ -84,18 +85,18 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def _dequantized(b: Builder, weight: Node, dtype: torch.dtype) -> str:
-    """In standard operators, a byte for each code."""
+    """In standard operators, from a byte for each code. ONNX Runtime works this out once, when it loads the file.
+
+    It would turn DequantizeLinear into its own kernel, which rounds the activations unasked.
+    """
     packed: Packed = weight.value
-    codes = b.part_of(weight, "codes", packed.codes.numel(), lambda: packed.codes[:, : packed.width].T)
-    zeros = b.part_of(weight, "zeros", packed.scales.numel(), lambda: packed.zero_points.T)
-    return b.op(
-        "DequantizeLinear",
-        codes,
-        _stored_scales(b, weight, packed.scales.T, dtype),
-        zeros,
-        axis=0,
-        block_size=packed.block,
+    codes = b.part_of(weight, "codes", packed.codes.numel(), lambda: packed.codes.unflatten(1, (-1, packed.block)))
+    zeros = b.part_of(weight, "zeros", packed.scales.numel(), lambda: packed.zero_points)
+    zero, scale = (
+        b.op("Unsqueeze", name, b.size(2)) for name in (b.cast(zeros, dtype), _stored_scales(b, weight, dtype))
     )
+    rows = b.reshape(b.op("Mul", b.op("Sub", b.cast(codes, dtype), zero), scale), tuple(packed.codes.shape))
+    return b.op("Transpose", b.narrow(rows, 1, 0, packed.width), perm=[1, 0])
 
 
 @lowers(ops.norm)

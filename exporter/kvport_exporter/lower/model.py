@@ -63,7 +63,11 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
         for axis, size in enumerate(node.shape):
             if is_symbolic(size) and size.is_Symbol:
                 b.symbols.setdefault(size, partial(b.dimension, b.names[node], axis))
-    _name_output(b, b.value(logits, torch.float32))
+    scores = b.value(logits, torch.float32)
+    if target.vocabulary:
+        pads, floor = b.literal([0, 0, 0, 0, 0, 1]), b.literal(torch.finfo(torch.float32).min, torch.float32)
+        scores = b.op("Pad", b.narrow(scores, 2, 0, target.vocabulary), pads, floor)
+    _name_output(b, scores)
     packed = {
         name: PackedMatrix(bits=node.value.bits, block=node.value.block, rows=node.shape[0], columns=node.shape[1])
         for node, name in b.packed.items()
@@ -85,8 +89,9 @@ def _model(b: Builder, logits: Node, cached: bool) -> onnx.ModelProto:
             name, kind, [size if isinstance(size, int) else str(size) for size in shape]
         )
 
+    width = b.target.vocabulary + 1 if b.target.vocabulary else logits.shape[2]
     inputs = [declare("input_ids", TensorProto.INT64, BATCH, LENGTH)]
-    outputs = [declare("logits", TensorProto.FLOAT, BATCH, *logits.shape[1:])]
+    outputs = [declare("logits", TensorProto.FLOAT, BATCH, logits.shape[1], width)]
     if cached:
         inputs += [
             declare("attention_mask", TensorProto.INT64, BATCH, TOTAL),

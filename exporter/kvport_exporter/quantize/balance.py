@@ -22,7 +22,7 @@ def balance(logits: Node, batches: list[Tensor], matrices: list[Node]) -> Node:
     for x, level in loudness.items():
         layers, absorber = used_by[x], _absorber(x, used_by)
         if absorber and all(_owns_matrix(layer, matrices, used_by) for layer in layers):
-            weight_level = sum(layer.args[1].value.square().sum(0) for layer in layers).sqrt()
+            weight_level = torch.stack([layer.args[1].value.norm(dim=0) for layer in layers]).norm(dim=0)
             ratio = ((level + 1e-3 * level.mean()) / (weight_level + 1e-3 * weight_level.mean())).sqrt()
             outputs[absorber] = (ratio / ratio.median()).nan_to_num(1, 1).clamp(1 / _LIMIT, _LIMIT)
             columns.update(dict.fromkeys(layers, outputs[absorber]))

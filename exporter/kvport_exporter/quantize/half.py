@@ -20,7 +20,7 @@ def in_half(logits: Node) -> Node:
 
 
 def require_half_range(logits: Node, batches: list[Tensor]) -> None:
-    """Measured in torch, because ONNX Runtime computes much of a float16 graph in float32 on a CPU, and would hide it."""
+    """Measured in torch: on a CPU, ONNX Runtime computes much of a float16 graph in float32, and would hide it."""
 
     def step(node: Node, args: tuple) -> Tensor:
         result = node.op(*args)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvport_exporter.graph.packed import Packed
+from kvport_exporter.graph.packed import BLOCKS, Packed
 
 _ROWS_AT_ONCE = 2048
 _SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.79, 0.73)
@@ -14,6 +14,7 @@ _PANEL = 64
 
 def to_nearest(weight: Tensor, bits: int, block: int, importance: Tensor | None = None) -> Packed:
     """4-bit blocks get a zero point and a searched scale. At 8 bits neither is worth its cost."""
+    block = max(min(block, 1 << (weight.shape[1] - 1).bit_length()), BLOCKS[-1])  # A narrow matrix needs less padding.
     parts = [_grid(_blocks(rows, block), bits, importance) for rows in weight.split(_ROWS_AT_ONCE)]
     scales, zeros, codes = (torch.cat(column) for column in zip(*parts, strict=True))
     return Packed(codes.flatten(1), scales[..., 0], zeros[..., 0].byte() if bits == 4 else None, bits, weight.shape[1])
@@ -72,7 +73,7 @@ def with_compensation(weight: Tensor, moments: Tensor, block: int) -> Packed:
     for start in range(0, len(rest), _PANEL):
         stop = min(start + _PANEL, len(rest))
         for index in range(start, stop):
-            scale, zero = scales[columns[index] // block], zeros[columns[index] // block]
+            scale, zero = scales[columns[index] // grid.block], zeros[columns[index] // grid.block]
             # Finished rows of `rest` hold their errors.
             column = rest[index] - spread[start:index, index] @ rest[start:index]
             codes[columns[index]] = code = _codes(column, scale, zero, 15)

@@ -8,7 +8,7 @@ from kvport_exporter.graph import ops
 from kvport_exporter.graph.node import Node, region, users, walk
 from kvport_exporter.graph.packed import Packed
 
-MIN_SIDE = 32
+MIN_SIDE = 16
 """A narrower matrix saves next to nothing, and each of its outputs tends to matter a great deal."""
 _CHOICES = (ops.top_indices, ops.nonzero)
 

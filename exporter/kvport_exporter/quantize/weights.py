@@ -13,9 +13,9 @@ from kvport_exporter.quantize.calibrated import calibrate
 from kvport_exporter.quantize.rounding import to_nearest
 from kvport_exporter.quantize.selection import select
 
-BLOCK = 64
-"""Against blocks of 32, the kernels decode about 8% faster and read a prompt about 20% faster."""
-_BALANCING_BATCHES = 2
+BLOCK, WIDE_BLOCK = 64, 128
+"""Larger blocks are faster and round more coarsely. An int8 file can afford wide ones where they fit exactly."""
+_BALANCING_BATCHES = 4
 
 
 def quantize(logits: Node, bits: int, batches: list[torch.Tensor], progress: Callable[[str], None]) -> Node:
@@ -29,7 +29,8 @@ def quantize(logits: Node, bits: int, batches: list[torch.Tensor], progress: Cal
     packed = calibrate(logits, body, batches, BLOCK, progress) if batches and bits == 4 and body else {}
     for index, matrix in enumerate(rest := [one for one in (*body, *chosen.vocabulary) if one not in packed]):
         progress(f"Rounding weights ({index + 1} of {len(rest)})")
-        packed[matrix] = to_nearest(matrix.value, bits if matrix in body else 8, BLOCK)
+        block = WIDE_BLOCK if bits == 8 and matrix in body and not matrix.shape[1] % WIDE_BLOCK else BLOCK
+        packed[matrix] = to_nearest(matrix.value, bits if matrix in body else 8, block)
     for node in walk(logits):
         if node.is_constant and isinstance(node.value, Packed):  # It arrived packed, and may now take the fast kernel.
             packed[node] = replace(node.value, exact_activations=False)

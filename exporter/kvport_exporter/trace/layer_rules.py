@@ -134,9 +134,9 @@ def _attention(
         scores = torch.where(torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2])[:, None], scores, -math.inf)
     if mask is None:
         return matmul(scores.softmax(-1), value)
-    weights = (torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask).softmax(-1)
-    sees_any = (mask if mask.dtype == torch.bool else mask > -math.inf).any(-1, keepdim=True)
-    return matmul(torch.where(sees_any, weights, 0.0), value)  # Torch gives zeros for a row that sees nothing.
+    scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    sees_any = scores.amax(-1, keepdim=True) > -math.inf  # Torch gives zeros for a row that sees nothing.
+    return matmul(torch.where(sees_any, scores.softmax(-1), 0.0), value)
 
 
 def _normalize(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, epsilon: float, centred: bool) -> Tensor:

@@ -31,15 +31,15 @@ def elementwise(op: Op, *args: Any, **options: Any) -> Any:
     return record(op, *(as_type(arg, dtype) for arg in args))
 
 
-for _op in ops.FLOAT_MATH | ops.ARITHMETIC | ops.COMPARISONS | ops.LOGIC | {torch.complex, ops.silu}:
-    rule(_op.__name__)(partial(elementwise, _op))
+def _bitwise(op: Op, *args: Any) -> Any:
+    return elementwise(op, *args) if _common_type(args) == torch.bool else NotImplemented
 
+
+_PLAIN: list[Op] = [*ops.FLOAT_MATH, *ops.ARITHMETIC, *ops.COMPARISONS, *ops.LOGIC, torch.complex, ops.silu]
+for _op in _PLAIN:
+    rule(_op.__name__)(partial(elementwise, _op))
 for _name in ("and", "or", "xor", "not"):
-    rule(f"bitwise_{_name} __{_name}__")(
-        lambda *args, op=getattr(torch, f"logical_{_name}"): (
-            elementwise(op, *args) if _common_type(args) == torch.bool else NotImplemented
-        )
-    )
+    rule(f"bitwise_{_name} __{_name}__")(partial(_bitwise, getattr(torch, f"logical_{_name}")))
 
 rule("add")(lambda a, b, alpha=1: elementwise(torch.add, a, b if alpha == 1 else b * alpha))
 rule("sub")(lambda a, b, alpha=1: elementwise(torch.sub, a, b if alpha == 1 else b * alpha))
@@ -121,7 +121,7 @@ rule("min")(partial(_extreme, "min"))
 
 
 @rule("var")
-def _var(x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
+def _var(x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     count = math.prod(x.shape[axis] for axis in _axes(x, dim))

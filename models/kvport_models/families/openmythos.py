@@ -110,7 +110,7 @@ class FeedForward(nn.Module):
 
 
 class Experts(nn.Module):
-    """Every expert runs on every token; those that a token did not choose get the weight 0."""
+    """Each expert runs on the tokens that chose it."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -122,12 +122,15 @@ class Experts(nn.Module):
         self.shared_experts = nn.ModuleList(FeedForward(config.dim, shared) for _ in range(config.n_shared_experts))
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = self.router(x)
+        tokens = x.flatten(0, 1)
+        scores = self.router(tokens)
         chosen = (scores + self.router_bias).topk(self.top_k, dim=-1).indices
-        weights = torch.zeros_like(scores).scatter(-1, chosen, scores.gather(-1, chosen).softmax(dim=-1))
-        routed = zip(weights.split(1, dim=-1), self.routed_experts, strict=True)
-        first, *others = [weight * expert(x) for weight, expert in routed] + [each(x) for each in self.shared_experts]
-        return sum(others, first)
+        weights = scores.gather(-1, chosen).softmax(dim=-1)
+        total = sum((expert(tokens) for expert in self.shared_experts), torch.zeros_like(tokens))
+        for index, expert in enumerate(self.routed_experts):
+            token, rank = torch.where(chosen == index)
+            total = total.index_add(0, token, expert(tokens[token]) * weights[token, rank, None])
+        return total.view_as(x)
 
 
 class Layer(nn.Module):
