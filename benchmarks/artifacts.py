@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,6 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+
+_RESAVE = (
+    "import sys, transformers;"
+    "transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,13 @@ class Artifacts:
         made = json.loads(self._record(entry).read_text(encoding="utf-8"))
         return {"mib": sum(file.stat().st_size for file in files) / 2**20, **made}
 
+    def _resaved(self, model: str) -> Path:
+        """Without the mask buffers of old checkpoints, at which llama.cpp's converter stops."""
+        folder = self.work / f"{model.rpartition('/')[2]}-resaved"
+        shutil.copytree(self.source(model), folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+        _measured(["-c", _RESAVE, self.source(model), folder])
+        return folder
+
     def _record(self, entry: Entry) -> Path:
         return self.work / f"{entry.name}.made.json"
 
@@ -61,7 +74,14 @@ class Artifacts:
             return ["-m", "onnxruntime_genai.models.builder", *flags]
         if entry.precision == "F32":
             assert self._llama_cpp
-            return [self._llama_cpp / "convert_hf_to_gguf.py", source, "--outfile", path, "--outtype", "f32"]
+            return [
+                self._llama_cpp / "convert_hf_to_gguf.py",
+                self._resaved(entry.model),
+                "--outfile",
+                path,
+                "--outtype",
+                "f32",
+            ]
         whole = self.path(Entry(entry.model, entry.engine, "F32"))
         return [__file__, whole, path, entry.precision]
 

@@ -34,6 +34,7 @@ TABLE = {
     LARGER: {"kvport": OURS[1:], "genai": OURS[1:], "llama.cpp": GGUF[1:]},
 }
 PROMPT, STEPS, LONG_PROMPT, BATCH = 128, 64, 1024, 8
+OWN_ROUNDS = 5
 PARAGRAPH = (
     "The harbour at Kelmouth was built in stages over two centuries, and each stage can still be read in its walls."
     " The oldest part, a short quay of rough granite, sheltered the herring boats that gave the town its first "
@@ -86,7 +87,7 @@ def own_cases(entry: Entry, ids: list[int], seed: int) -> dict[str, tuple]:
     if (entry.model, entry.engine) != (SMALL, "kvport") or entry.precision == "int4":
         return {}
     if entry.precision == "fp32":
-        return {"long": ("speed", (ids * 8)[:LONG_PROMPT], STEPS)}
+        return {"short": ("speed", ids, STEPS), "long": ("speed", (ids * 8)[:LONG_PROMPT], STEPS)}
     greedy = {"temperature": 0, "max_new_tokens": STEPS, "ignore_eos": True, "speculate": False}
     editing = {"temperature": 0, "max_new_tokens": 140}
     sampling = {"temperature": 0.8, "top_k": 50, "max_new_tokens": 128, "ignore_eos": True, "seed": seed}
@@ -113,7 +114,7 @@ def measure(entries: list[Entry], artifacts: Artifacts, rounds: int, text: Path 
     paths = {entry: artifacts.path(entry) for entry in entries}
     for entry in entries:
         keep(entry, artifacts.cost(entry))
-    for start in range(3):
+    for start in range(2):
         for entry in entries:
             started = time.perf_counter()
             with Worker(entry, paths[entry]) as worker:
@@ -122,15 +123,17 @@ def measure(entries: list[Entry], artifacts: Artifacts, rounds: int, text: Path 
                     entry, {"first_token": time.perf_counter() - started} if start else {}
                 )  # The first reads the disk.
     with ExitStack() as stack:
-        workers = {}
-        for entry in entries:
-            workers[entry] = stack.enter_context(Worker(entry, paths[entry]))
-            workers[entry].ask("speed", ids, 4)
+        # The machine's speed drifts, so files of one precision take their turns side by side, in alternating order.
+        ordered = sorted(entries, key=lambda entry: (GGUF if entry.precision in GGUF else OURS).index(entry.precision))
+        workers = {entry: stack.enter_context(Worker(entry, paths[entry])) for entry in ordered}
         for index in range(rounds):
             print(f"{entries[0].model}: round {index + 1} of {rounds}", file=sys.stderr)
             keep(entries[0], {"bandwidth": bandwidth()})
+            for entry in ordered[:: -1 if index % 2 else 1]:
+                workers[entry].ask("speed", ids[:16] if index else ids, 2)  # Warms it up.
+                keep(entry, workers[entry].ask("speed", ids, STEPS // 8 if entry.engine == "torch uncached" else STEPS))
+        for index in range(min(rounds, OWN_ROUNDS)):
             for entry, worker in workers.items():
-                keep(entry, worker.ask("speed", ids, STEPS // 8 if entry.engine == "torch uncached" else STEPS))
                 for name, request in own_cases(entry, ids, index).items():
                     keep(entry, worker.ask(*request), f"{name} ")
         if text:

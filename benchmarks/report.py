@@ -11,7 +11,7 @@ Results = dict[str, dict[str, list[float]]]
 
 TWINS = {"fp32": "F32", "int8": "Q8_0", "int4": "Q4_K_M"}
 OWN_RATIOS = {
-    "Decode at 1,024 tokens of context, over 128 (fp32)": ("fp32", "long decode", "decode"),
+    "Decode at 1,024 tokens of context, over 128 (fp32)": ("fp32", "long decode", "short decode"),
     "Speculation, editing a paragraph (int8)": ("int8", "edit decode", "edit plain decode"),
     "Speculation, sampled free text (int8)": ("int8", "free decode", "free plain decode"),
     "Batch of 8, over one sequence (int8)": ("int8", "batch decode", "one decode"),
@@ -51,7 +51,6 @@ def _absolute(entries: list[Entry], results: Results) -> None:
     for entry in entries:
         found = results[entry.name]
         shown = {name: values for name, values in found.items() if entry.engine != "llama.cpp" or "make" not in name}
-        shown["peak_mib"] = found["peak_mib"][:1]  # Later rounds follow longer prompts and batches.
         cells = [format(abs(np.median(shown[key])), style) if key in shown else "" for key, style in columns.values()]
         rows.append([f"{entry.engine} {entry.precision}", spread(found["prompt"]), spread(found["decode"], 1), *cells])
     table(["", "Prompt tokens/s", "Decode tokens/s", *columns], rows)

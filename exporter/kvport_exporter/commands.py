@@ -1,6 +1,7 @@
 """The commands that need torch. They import it only once their arguments have been read."""
 
 import functools
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +38,7 @@ def export(source: str, out: Path, json_output: bool, loading: dict[str, Any], *
     """
     from kvport_exporter import api
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a killed export still removes its draft.
     with showing_progress() as progress:
         report = api.export(source, out, progress=progress, **loading, **options)
     if json_output:

@@ -41,7 +41,7 @@ def compare(
     session: Session, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
 ) -> Comparison:
     manifest = session.manifest
-    samples = text_windows(manifest, text, TEXT_TOKENS, TEXT_WINDOW) if text else own_text(session, 4, 128, seed=2)
+    samples = text_windows(manifest, text, TEXT_TOKENS, TEXT_WINDOW) if text else []
     with as_export_errors():  # The file has its tokenizer, so the source need not have one.
         loaded = load(source, split_options({**loading, "tokenizer": "none"})[0])
     original = Original(loaded.module, manifest.context_length, manifest.vocab_size)
@@ -50,6 +50,7 @@ def compare(
             f"{source} scores {original.vocab_size:,} tokens, and the file {manifest.vocab_size:,}. "
             "They are different models."
         )
+    samples = samples or own_text(session, original, 4, 128, seed=2)
     error = max(
         float(errors_by_position(case.found, case.expected).max()) for case in Verifier(original).comparisons(session)
     )

@@ -68,7 +68,10 @@ def write_verified(
             return written, session
         except (Unsupported, ParityError, ModelFileError) as error:
             failures.setdefault(str(error).replace(str(path), "the graph"), plan.name)
-            session = None  # It maps the file that the next plan writes again.
+        except (RuntimeError, LookupError, ValueError, TypeError) as error:
+            # A graph that one of our passes did not foresee. A slower plan has fewer of them.
+            failures.setdefault(f"a step of the exporter failed with {type(error).__name__}: {error}", plan.name)
+        session = None  # It maps the file that the next plan writes again.
     reasons = "".join(f"\n  {name}: {reason}" for reason, name in failures.items())
     raise ExportError(f"No way of exporting this model agrees with the original, so nothing was written.{reasons}")
 

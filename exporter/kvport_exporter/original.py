@@ -1,5 +1,6 @@
 """The untouched module, as the judge of everything else."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,31 @@ class Original:
     def __init__(self, module: nn.Module, context: int, vocabulary: int | None) -> None:
         self.module = module
         self.context = context
-        sample = torch.zeros((1, min(context, 5)), dtype=torch.int64)
+        sample = torch.arange(min(context, 5))[None] % 2
         logits = self._run(sample)
         if logits.shape[1] != sample.shape[1]:
             self._score_all_positions(sample, logits)
         self.vocab_size = min(vocabulary or logits.shape[2], logits.shape[2])
 
     def logits(self, ids: np.ndarray | list[list[int]]) -> np.ndarray:
-        return self._run(torch.tensor(np.asarray(ids)))[..., : self.vocab_size].numpy()
+        logits = self._run(torch.tensor(np.asarray(ids)))[..., : self.vocab_size]
+        if not logits.amax(-1).isfinite().all():
+            raise OriginalFails("The original model gives NaN or infinite logits: its weights or settings are broken.")
+        return logits.numpy()
 
     def random_ids(self, rows: int, length: int, seed: int = 0) -> np.ndarray:
-        return np.random.default_rng([seed, length]).integers(self.vocab_size, size=(rows, length))
+        generator = np.random.default_rng([seed, length])
+        ids = generator.integers(self.vocab_size, size=(rows, length))
+        ids[:, 0] = generator.choice(self._first_ids, rows)
+        return ids
+
+    @cached_property
+    def _first_ids(self) -> np.ndarray:
+        """A model that hides its padding token from attention gives NaN when a text starts with that token."""
+        every = np.arange(self.vocab_size)
+        usual = {*every[:4].tolist(), self.vocab_size - 1}
+        hidden = [one for one in usual if self._run(torch.full((1, min(self.context, 3)), one)).isnan().any()]
+        return np.setdiff1d(every, hidden) if len(hidden) < len(usual) else every
 
     def _run(self, ids: Tensor) -> Tensor:
         try:
@@ -38,10 +53,6 @@ class Original:
         except Exception as error:  # The model's own code may raise anything.
             size = f"{ids.shape[0]} × {ids.shape[1]} token ids"
             raise OriginalFails(f"The original model fails on {size}: {type(error).__name__}: {error}") from error
-        if not logits.amax(-1).isfinite().all():
-            raise OriginalFails(
-                "The original model gives NaN or infinite logits, so its weights or settings are broken."
-            )
         return logits
 
     def _score_all_positions(self, sample: Tensor, last: Tensor) -> None:

@@ -37,8 +37,8 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
     written, session = write_verified(loaded, original, path, target, progress)
     if options.layout == "folder":
         require_plain_cache(written.manifest)
-    calibration = _calibration(session, options, progress)
-    held_out = own_text(session, *_HELD_OUT[precision], seed=1, progress=progress)
+    calibration = _calibration(session, original, options, progress)
+    held_out = own_text(session, original, *_HELD_OUT[precision], seed=1, progress=progress)
     if precision != "fp32":
         del session
         logits = _smaller(written, options, calibration, held_out, progress)
@@ -54,13 +54,13 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
     return written
 
 
-def _calibration(session: Session, options: ExportOptions, progress: Progress) -> Samples:
+def _calibration(session: Session, original: Original, options: ExportOptions, progress: Progress) -> Samples:
     if options.chosen_precision not in _CALIBRATION or options.calibration == "none":
         return []
     count, length = _CALIBRATION[options.chosen_precision]
     if options.calibration_text:
         return text_windows(session.manifest, options.calibration_text, count * length, length)
-    return own_text(session, count, length, seed=0, progress=progress)
+    return own_text(session, original, count, length, seed=0, progress=progress)
 
 
 def _smaller(

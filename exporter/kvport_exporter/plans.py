@@ -17,6 +17,7 @@ from kvport_exporter.fuse.activations import KNOWN, fuse_activations
 from kvport_exporter.fuse.attention import fuse_attention
 from kvport_exporter.fuse.head import keep_last_positions
 from kvport_exporter.fuse.norms import fuse_norms
+from kvport_exporter.fuse.single_heads import join_single_heads
 from kvport_exporter.graph import ops
 from kvport_exporter.graph.node import Node, walk
 from kvport_exporter.graph.packed import Packed
@@ -106,7 +107,7 @@ class Planner:
         if cached:
             logits, positions = add_cache(logits, trace.context)
             logits, declined = fuse_attention(logits, positions, trace.context)
-            logits = as_states(logits, positions.shape[0])
+            logits = simplify(join_single_heads(as_states(logits, positions.shape[0])))
             notes += [f"Attention keeps standard operators, as {why}." for why in dict.fromkeys(declined)]
         else:
             logits = with_tables(logits, trace.context, can_lower)

@@ -14,6 +14,7 @@ from kvport.session import Session
 from kvport.settings import Settings
 from kvport.tokenizers import load_tokenizer
 from kvport_exporter.errors import ExportError
+from kvport_exporter.original import Original
 
 Samples = list[list[int]]
 
@@ -25,12 +26,17 @@ _CHARACTERS_A_TOKEN = 64  # Far more than any tokenizer packs, so a huge file is
 
 
 def own_text(
-    session: Session, count: int, length: int, seed: int, progress: Callable[[str], None] | None = None
+    session: Session,
+    original: Original,
+    count: int,
+    length: int,
+    seed: int,
+    progress: Callable[[str], None] | None = None,
 ) -> Samples:
     """Each sample starts from a random token, which spreads them over more subjects than a start token does."""
     manifest = session.manifest
     length = min(length, manifest.context_length, length if manifest.cache == "kv" else _UNCACHED_LENGTH)
-    samples = np.random.default_rng(seed).integers(manifest.vocab_size, size=(count, 1)).tolist()
+    samples = original.random_ids(count, 1, seed).tolist()
     events = Model(session).events(samples, max_new_tokens=length - 1, seed=seed, **_UNSHAPED)
     for written, event in enumerate(events):
         if event.result:

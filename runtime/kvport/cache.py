@@ -66,11 +66,12 @@ class Cache(ABC):
         for length, new in zip(before, tokens, strict=True):
             self._check(length, new)
         try:
-            with self.session.running():
-                logits = self._extend(rows, tokens, keep)
-        except BaseException:
+            logits = self._extend(rows, tokens, keep)
+        except BaseException as error:
             for row, length in zip(rows, before, strict=True):
                 self.rewind(row, length)
+            if isinstance(error, Exception):
+                raise self.session.explain(error) from error
             raise
         return [scores[:, : self.manifest.vocab_size] for scores in logits]
 
@@ -117,6 +118,8 @@ class KeyValueCache(Cache):
         super().restore(row, snapshot, length)
 
     def _extend(self, rows: Sequence[Row], tokens: Sequence[Sequence[int]], keep: int) -> list[np.ndarray]:
+        if len(rows) == 1 and len(tokens[0]) == 1:
+            return [self._pass(rows, tokens, 1)[0]]
         # Rows of several tokens go alone: padding them would cost more than sharing the weights saves.
         new = dict(zip(rows, tokens, strict=True))
         together = [row for row in rows if len(new[row]) == 1] if self.manifest.batched else []
@@ -138,9 +141,9 @@ class KeyValueCache(Cache):
                 kept.append(logits[0])
         return kept[0] if len(kept) == 1 else np.concatenate(kept)
 
-    def _pass(self, rows: list[Row], tokens: list[Sequence[int]], keep: int) -> np.ndarray:
+    def _pass(self, rows: Sequence[Row], tokens: Sequence[Sequence[int]], keep: int) -> np.ndarray:
         pasts = [len(row.tokens) for row in rows]
-        logits = self._buffers.run(self._slots[rows[0]], np.array(tokens, np.int64), pasts, keep)
+        logits = self._buffers.run(self._slots[rows[0]], tokens, pasts, keep)
         for row, new in zip(rows, tokens, strict=True):
             row.tokens.extend(new)
         return logits

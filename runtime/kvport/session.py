@@ -69,15 +69,11 @@ class Session:
             )
         return graph
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Turn a kernel's failure into one of our errors."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("bad_alloc", "to allocate")):
-                raise OutOfMemoryError(f"Out of memory on {self.device}. Use fewer or shorter sequences.") from error
-            raise ModelFileError(f"ONNX Runtime failed on {self.file.path}: {error}") from error
+    def explain(self, error: Exception) -> KvportError:
+        """A pass's failure, as one of our errors."""
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("bad_alloc", "to allocate")):
+            return OutOfMemoryError(f"Out of memory on {self.device}. Use fewer or shorter sequences.")
+        return ModelFileError(f"ONNX Runtime failed on {self.file.path}: {error}")
 
 
 class OutOfMemoryError(KvportError, MemoryError):

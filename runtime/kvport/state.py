@@ -1,7 +1,7 @@
 """The buffers that hold keys and values between steps. Past and present are the same memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class StateBuffers:
         self._states = session.manifest.states
         self._device = (session.placement.provider.memory, session.placement.device_id)
         self._bindings: dict[tuple[int, int], ort.IOBinding] = {}
+        self._inputs = _Inputs(1, 1)
         self._release()
 
     def trim(self) -> None:
@@ -57,23 +58,22 @@ class StateBuffers:
             if array.ctypes.data != value.data_ptr():
                 value.update_inplace(array)
 
-    def run(self, first_slot: int, ids: np.ndarray, pasts: list[int], keep: int) -> np.ndarray:
+    def run(self, first_slot: int, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> np.ndarray:
         """One pass over adjacent slots, which hold `pasts` positions each. Gives logits [rows, keep, width]."""
-        rows, length = ids.shape
+        rows, length = len(tokens), len(tokens[0])
         total = max(pasts) + length
         self.reserve(first_slot + rows, total)
-        starts = np.array(pasts, np.int64)[:, None]
-        inputs = {
-            "input_ids": ids,
-            "position_ids": starts + np.arange(length),
-            "attention_mask": (np.arange(total) < starts + length).astype(np.int64),
-            "logits_to_keep": np.array([keep], np.int64),
-        }
-        logits = np.empty((rows, keep, self._session.logits_width), np.float32)
+        inputs = self._inputs = self._inputs if self._inputs.shape == (rows, length) else _Inputs(rows, length)
         binding = self._binding(first_slot, rows)
-        for name, array in inputs.items():
-            _bind(binding.bind_input, name, array)
-        _bind(binding.bind_output, "logits", logits)
+        inputs.bind(binding, tokens, pasts, keep)
+        mask = np.empty((rows, total), np.int64)
+        mask.fill(1)
+        for row, past in enumerate(pasts):
+            if past + length < total:
+                mask[row, past + length :] = 0
+        binding.bind_cpu_input("attention_mask", mask)
+        logits = np.empty((rows, keep, self._session.logits_width), np.float32)
+        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
         self._session.graph.run_with_iobinding(binding)
         return logits
 
@@ -97,5 +97,18 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
-def _bind(bind: Callable[..., None], name: str, array: np.ndarray) -> None:
-    bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+class _Inputs:
+    """Filled in place from step to step. A pass leaves the processor's caches cold, so each call here costs."""
+
+    def __init__(self, rows: int, length: int) -> None:
+        self.shape = (rows, length)
+        self._ids, self._positions, self._keep = (np.zeros(shape, np.int64) for shape in (self.shape, self.shape, 1))
+        arrays = {"input_ids": self._ids, "position_ids": self._positions, "logits_to_keep": self._keep}
+        self._values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
+
+    def bind(self, binding: ort.IOBinding, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> None:
+        self._ids[:] = tokens
+        self._positions[:] = [list(range(past, past + self.shape[1])) for past in pasts]
+        self._keep[0] = keep
+        for name, value in self._values.items():  # Binding is what copies them to a GPU.
+            binding.bind_ortvalue_input(name, value)

@@ -30,8 +30,10 @@ FUSED = [
     "CappedWindowOddHeads",
     "WindowOnlyWhenLong",
     "MixtureOfExperts",
+    "ExpertsBySlices",
+    "ExpertsBySplit",
 ]
-UNFUSED = ["KeysFirst", "AlibiBaddbmm", "MasksPadding", "RelativeBias", "RunningMean"]
+UNFUSED = ["KeysFirst", "AlibiBaddbmm", "MasksPadding", "KeyPaddingMask", "RelativeBias", "RunningMean"]
 UNCACHED = {
     "Convolution": "pad at styles.py",
     "TokenShift": "pad at styles.py",
@@ -56,7 +58,7 @@ def test_attention_gets_a_cache(name, tmp_path):
     original, path, report = through_checkpoint(name, tmp_path)
     assert (report.cache, report.context_length) == ("kv", 40)
     assert report.batched == (name != "HeadsBeforeRows")
-    assert (report.fused["attention"] > 0, report.fused["attention_unfused"] > 0) == (name in FUSED, name in UNFUSED)
+    assert (report.fused["attention"], report.fused["attention_unfused"]) == ((2, 0) if name in FUSED else (0, 2))
     assert report.fused["rotary"] == (2 if name in ("ComplexRotary", "CappedWindowOddHeads") else 0)
     for sizes in ([40], [1], [3, 1, 8]):
         assert_close(in_pieces(path, IDS[0], sizes), logits_of(original, IDS)[0])

@@ -219,6 +219,20 @@ class MasksPadding(Stack):
         return F.scaled_dot_product_attention(q, k, v, self.visible).transpose(1, 2).flatten(2)
 
 
+class KeyPaddingMask(Stack):
+    """Gives NaN for a text that starts with its padding token."""
+
+    def mixer(self):
+        return nn.MultiheadAttention(self.width, 4, batch_first=True)
+
+    def hidden(self, ids):
+        self.padding = ids == 0
+        return super().hidden(ids)
+
+    def mix(self, layer, x):
+        return layer(x, x, x, attn_mask=future(x.shape[1]), key_padding_mask=self.padding)[0]
+
+
 class RelativeBias(Stack):
     learned_positions = False
 
@@ -249,8 +263,8 @@ class Experts(nn.Module):
             raise ValueError("NaN")
         weights, chosen = self.router(x).topk(2)
         weights, out = weights.softmax(-1), torch.zeros_like(x)
-        for index, expert in enumerate(self.experts):
-            mask = (chosen == index).any(-1)
+        for index in chosen.unique().tolist():
+            expert, mask = self.experts[index], (chosen == index).any(-1)
             if mask.sum() > 0:
                 out[mask] += expert(x[mask]) * weights[chosen == index].unsqueeze(-1)
         return out
@@ -259,6 +273,42 @@ class Experts(nn.Module):
 class MixtureOfExperts(Stack):
     def mlp(self):
         return Experts(self.width)
+
+
+class SortedExperts(nn.Module):
+    """Sorts the tokens by expert, and counts them in Python."""
+
+    def __init__(self, width, sliced):
+        super().__init__()
+        self.sliced = sliced
+        self.router = nn.Linear(width, 5)
+        self.experts = nn.ModuleList(nn.Linear(width, width) for _ in range(5))
+
+    def forward(self, x):
+        tokens = x.view(-1, x.shape[-1])
+        weights, chosen = (part.flatten() for part in self.router(tokens).softmax(-1).topk(2))
+        order, counts, out = chosen.argsort(), chosen.bincount(), torch.zeros_like(tokens)
+        if not self.sliced:
+            runs = tokens[order // 2].split(counts.tolist())
+            results = torch.cat([expert(run) for expert, run in zip(self.experts, runs, strict=False)])
+            return out.index_add(0, order // 2, results * weights[order, None]).view_as(x)
+        start = 0
+        for expert, end in zip(self.experts, counts.cpu().numpy().cumsum(), strict=False):
+            if end > start:
+                own = order[start:end]
+                out.index_add_(0, own // 2, expert(tokens[own // 2]) * weights[own, None])
+            start = end
+        return out.view_as(x)
+
+
+class ExpertsBySlices(Stack):
+    def mlp(self):
+        return SortedExperts(self.width, sliced=True)
+
+
+class ExpertsBySplit(Stack):
+    def mlp(self):
+        return SortedExperts(self.width, sliced=False)
 
 
 class LastPositionOnly(Stack):

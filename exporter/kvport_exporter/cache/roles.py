@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.graph import ops
@@ -45,12 +46,7 @@ def _assign(logits: Node, roles: Roles) -> Roles:
             _broadcast(node, roles)
         elif node.op in ops.LAYOUT or node.op in ops.ALONG_AXIS or node.op in (ops.linear, ops.norm):
             _carry(node, roles)
-        elif node.op in (ops.conv, ops.recurrent) and has(
-            node.inputs[0].shape[-1 if node.op is ops.conv else 0], LENGTH
-        ):
-            if not _is_pointwise(node):
-                raise Mixing(node)
-        elif node.op is ops.opaque or any(source in roles.key_axis for source in node.inputs):
+        elif _runs_along_positions(node) or any(source in roles.key_axis for source in node.inputs):
             raise Mixing(node)
     return roles
 
@@ -60,8 +56,10 @@ def _holds_pairs(size: Size) -> bool:
     return has(size, LENGTH) and has(size.diff(LENGTH), LENGTH)
 
 
-def _is_pointwise(node: Node) -> bool:
-    return node.op is ops.conv and node.args[1].shape[-1] == 1 and node.shape[-1] == node.args[0].shape[-1]
+def _runs_along_positions(node: Node) -> bool:
+    if node.op is ops.conv:
+        return bool(axes_with(node.args[0].shape[2:], LENGTH))
+    return node.op is ops.opaque or (node.op is ops.recurrent and has(node.args[0].shape[0], LENGTH))
 
 
 def _is_pair(node: Node) -> bool:
@@ -106,9 +104,8 @@ def _carry(node: Node, roles: Roles) -> None:
     x = next(source for source in node.inputs if source.dependent)
     key = roles.key_axis.get(x)
     along = node.args[1] if node.op in ops.ALONG_AXIS else -1 if node.op in (ops.linear, ops.norm) else None
-    if along is not None and has(node.inputs[0].shape[along], LENGTH) and not _may_work_along(node, along, key):
-        raise Mixing(node)
-    if node.op is ops.concat and has(node.shape[node.args[1]], LENGTH) and not _may_work_along(node, node.args[1], key):
+    lengthwise = along is not None and any(has(one.shape[along], LENGTH) for one in _worked_on(node))
+    if lengthwise and not _may_work_along(node, along, key):
         raise Mixing(node)
     if key is None:
         if _is_pair(node):
@@ -128,7 +125,11 @@ def _carry(node: Node, roles: Roles) -> None:
     }
 
 
-def _may_work_along(node: Node, axis: int, key: int | None) -> bool:
+def _worked_on(node: Node) -> tuple[Node, ...]:
+    return node.inputs if node.op is ops.concat else node.inputs[:1]
+
+
+def _may_work_along(node: Node, axis: Any, key: int | None) -> bool:
     if key is not None:
         return axis == key
     routes = node.op in (ops.take, ops.gather, ops.scatter) and node.args[2].dependent

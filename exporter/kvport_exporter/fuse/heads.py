@@ -144,9 +144,7 @@ def one_projection(choices: list[tuple[Operand, Tensor]]) -> Node | None:
     weight = select_rows([layer.args[1].value for layer in layers], rows)
     if weight is None:
         return None
-    biases = [torch.zeros(layer.shape[-1]) if layer.args[2] is None else layer.args[2].value for layer in layers]
-    bias = torch.cat([*biases, torch.zeros(1)])[rows]
-    return build.linear(layout.to_rows(x), build.constant(weight), build.constant(bias) if bias.any() else None)
+    return build.linear(layout.to_rows(x), build.constant(weight), build.stacked_bias(layers, rows))
 
 
 def select_columns(operand: Operand, columns: Tensor) -> Node:

@@ -81,6 +81,13 @@ def linear(x: Node, weight: Node, bias: Node | None) -> Node:
     return Node(ops.linear, (x, weight, bias), (*x.shape[:-1], weight.shape[0]), x.dtype, x.origin)
 
 
+def stacked_bias(layers: Sequence[Node], rows: torch.Tensor) -> Node | None:
+    """For those rows of the layers' stacked weights. Row −1 has none."""
+    biases = [torch.zeros(layer.shape[-1]) if layer.args[2] is None else layer.args[2].value for layer in layers]
+    bias = torch.cat([*biases, torch.zeros(1)])[rows]
+    return constant(bias) if bias.any() else None
+
+
 class TokenLayout:
     """Where a shape keeps its rows and positions. In an axis that they share, rows come first, then positions."""
 

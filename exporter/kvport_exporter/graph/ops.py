@@ -113,8 +113,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def conv(x: Tensor, weight: Tensor, stride: int, padding: int, dilation: int, groups: int) -> Tensor:
-    return functional.conv1d(x, weight, None, stride, padding, dilation, groups)
+def conv(x: Tensor, weight: Tensor, stride: tuple, padding: tuple, dilation: tuple, groups: int) -> Tensor:
+    return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
 
 
 def recurrent(x: Tensor, kind: str, weights: Sequence[Tensor], initial: Sequence[Tensor], output: int) -> Tensor:

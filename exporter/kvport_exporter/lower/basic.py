@@ -220,9 +220,11 @@ def _top_indices(b: Builder, node: Node, x: Node, axis: int, count: Any, largest
 
 
 @lowers(ops.conv)
-def _conv(b: Builder, node: Node, x: Node, weight: Node, stride: int, padding: int, dilation: int, groups: int) -> str:
+def _conv(
+    b: Builder, node: Node, x: Node, weight: Node, stride: tuple, padding: tuple, dilation: tuple, groups: int
+) -> str:
     inputs = b.value(x, node.dtype), b.value(weight, node.dtype)
-    return b.op("Conv", *inputs, strides=[stride], pads=[padding] * 2, dilations=[dilation], group=groups)
+    return b.op("Conv", *inputs, strides=stride, pads=padding * 2, dilations=dilation, group=groups)
 
 
 _RECURRENT: dict[str, tuple[str, list[int], dict[str, Any]]] = {  # With ONNX's order of torch's gates.

@@ -10,7 +10,7 @@ from kvport_exporter.graph import ops
 from kvport_exporter.graph.evaluate import Evaluation, on_tokens
 from kvport_exporter.graph.node import Node
 from kvport_exporter.graph.packed import Packed
-from kvport_exporter.quantize.rounding import to_nearest, with_compensation
+from kvport_exporter.quantize.rounding import block_for, to_nearest, with_compensation
 from kvport_exporter.quantize.sensitivity import Sensitivity, measure_sensitivity
 
 PROMOTED_SHARE = 0.1
@@ -18,7 +18,7 @@ PROMOTED_SHARE = 0.1
 
 
 def calibrate(
-    logits: Node, matrices: list[Node], batches: list[Tensor], block: int, progress: Callable[[str], None]
+    logits: Node, matrices: list[Node], batches: list[Tensor], progress: Callable[[str], None]
 ) -> dict[Node, Packed]:
     """All batches advance through the graph together, so only one layer's inputs are held at a time."""
     sensitivity = measure_sensitivity(logits, batches, progress)
@@ -37,13 +37,13 @@ def calibrate(
             remaining[matrix] -= 1
             if not remaining[matrix]:  # A looped block's matrix waits for its last use.
                 progress(f"Rounding weights ({len(packed) + 1} of {len(matrices)})")
-                packed[matrix], harm[matrix] = _round(matrix.value, moments.pop(matrix), outputs.pop(matrix), block)
+                packed[matrix], harm[matrix] = _round(matrix.value, moments.pop(matrix), outputs.pop(matrix))
                 rounded = packed[matrix].dequantize()  # Later layers see the inputs that they will really get.
                 for one in passes:
                     one.values[matrix] = rounded
         for one in passes:
             one.compute(node)
-    return packed | {matrix: to_nearest(matrix.value, 8, block) for matrix in _most_harmed(harm)}
+    return packed | {matrix: to_nearest(matrix.value, 8, packed[matrix].block) for matrix in _most_harmed(harm)}
 
 
 def _moments(layer: Node, passes: list[Evaluation], sensitivity: Sensitivity) -> Tensor:
@@ -57,9 +57,11 @@ def _moments(layer: Node, passes: list[Evaluation], sensitivity: Sensitivity) ->
     return total
 
 
-def _round(weight: Tensor, moments: Tensor, outputs: Tensor, block: int) -> tuple[Packed, float]:
+def _round(weight: Tensor, moments: Tensor, outputs: Tensor) -> tuple[Packed, float]:
     """Also gives the estimated rise in KL for each weight, up to a factor that all matrices share."""
-    packed = with_compensation(weight, moments / moments.diagonal().mean().clamp(min=1e-30), block)
+    packed = with_compensation(
+        weight, moments / moments.diagonal().mean().clamp(min=1e-30), block_for(weight.shape[1], 4)
+    )
     error = packed.dequantize() - weight
     return packed, float(((error @ moments) * error).sum(1) @ outputs / outputs.sum().clamp(min=1e-30)) / weight.numel()
 

@@ -6,10 +6,17 @@ from torch.nn import functional
 
 from kvport_exporter.graph.packed import BLOCKS, Packed
 
+BLOCK = 64
+_WIDE_BLOCKS = {4: (128,), 8: (256, 128)}
 _ROWS_AT_ONCE = 2048
 _SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.79, 0.73)
 _DAMPING = 0.01
 _PANEL = 64
+
+
+def block_for(width: int, bits: int) -> int:
+    """Wider blocks are faster and round more coarsely. They are used where they fit exactly."""
+    return next((block for block in _WIDE_BLOCKS[bits] if not width % block), BLOCK)
 
 
 def to_nearest(weight: Tensor, bits: int, block: int, importance: Tensor | None = None) -> Packed:

@@ -10,11 +10,9 @@ from kvport_exporter.graph.node import Node, substitute, walk
 from kvport_exporter.graph.packed import Packed
 from kvport_exporter.quantize.balance import balance
 from kvport_exporter.quantize.calibrated import calibrate
-from kvport_exporter.quantize.rounding import to_nearest
+from kvport_exporter.quantize.rounding import BLOCK, block_for, to_nearest
 from kvport_exporter.quantize.selection import select
 
-BLOCK, WIDE_BLOCK = 64, 128
-"""Larger blocks are faster and round more coarsely. An int8 file can afford wide ones where they fit exactly."""
 _BALANCING_BATCHES = 4
 
 
@@ -26,11 +24,12 @@ def quantize(logits: Node, bits: int, batches: list[torch.Tensor], progress: Cal
     chosen = select(logits)
     # Errors in the head and in embeddings reach the logits with nothing to average them out, so these keep 8 bits.
     body = [matrix for matrix in chosen.matrices if matrix not in chosen.vocabulary]
-    packed = calibrate(logits, body, batches, BLOCK, progress) if batches and bits == 4 and body else {}
+    packed = calibrate(logits, body, batches, progress) if batches and bits == 4 and body else {}
     for index, matrix in enumerate(rest := [one for one in (*body, *chosen.vocabulary) if one not in packed]):
         progress(f"Rounding weights ({index + 1} of {len(rest)})")
-        block = WIDE_BLOCK if bits == 8 and matrix in body and not matrix.shape[1] % WIDE_BLOCK else BLOCK
-        packed[matrix] = to_nearest(matrix.value, bits if matrix in body else 8, block)
+        own_bits = bits if matrix in body else 8
+        block = block_for(matrix.shape[1], bits) if matrix in body else BLOCK
+        packed[matrix] = to_nearest(matrix.value, own_bits, block)
     for node in walk(logits):
         if node.is_constant and isinstance(node.value, Packed):  # It arrived packed, and may now take the fast kernel.
             packed[node] = replace(node.value, exact_activations=False)

@@ -4,11 +4,12 @@ The runs cost no arithmetic, so one of them is at the full context, and no lengt
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import nn
 
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.graph.node import Node, rewrite
+from kvport_exporter.graph.node import Node, Op, rewrite
 from kvport_exporter.graph.real_parts import without_complex
 from kvport_exporter.graph.simplify import simplify
 from kvport_exporter.trace.layer_rules import unpack_call
@@ -34,13 +35,14 @@ class Tracer:
         self._rows = _ROWS if batched else (1,) * len(_ROWS)
         self._short = _SHORT if context > _SHORT[-1] else tuple(range(context - 3, context))
         self._decisions = Decisions()
+        self._forks: set[str] = set()
         self._trace: Trace | None = None
         self._runs: dict[Point, list[Node]] = {}
 
     @property
     def assumptions(self) -> list[str]:
         """The lines where the model's code asked for a value that depends on the ids."""
-        return sorted({*self._decisions.branches, *self._decisions.numbers})
+        return sorted(self._forks | self._decisions.numbers)
 
     @property
     def changes_path(self) -> bool:
@@ -103,22 +105,35 @@ class Tracer:
     def _settle_branches(self, point: Point) -> None:
         """Take the side of each branch on values that does more work: skipping it is what such branches are for."""
         branches, tried = self._decisions.branches, set()
-        best = self._work(point)
+        best = self._outcome(point)
         while line := next((line for line in reversed(branches) if line not in tried), None):
             tried.add(line)
             branches[line] = not branches[line]
-            if (work := self._work(point)) > best:
-                best = work
+            other = self._outcome(point)
+            if best.steps and other.steps and best.steps != other.steps:  # And so no mere check or warning.
+                self._forks.add(line)
+            if other.work > best.work:
+                best = other
             else:
                 branches[line] = not branches[line]
 
-    def _work(self, point: Point) -> tuple[int, int]:
-        """A run that ends counts above any that fails, and of those the one that came furthest."""
+    def _outcome(self, point: Point) -> "_Outcome":
         self._decisions.asked = 0
         try:
-            return 1, len(run(self._module, point, self._decisions))
+            nodes = run(self._module, point, self._decisions)
         except Exception:
-            return 0, self._decisions.asked
+            return _Outcome([], self._decisions.asked)
+        return _Outcome([(node.op, node.origin) for node in nodes], 0)
+
+
+class _Outcome(NamedTuple):
+    steps: list[tuple[Op, str]]
+    """None at all if the run failed."""
+    branches_before_failing: int
+
+    @property
+    def work(self) -> tuple[int, int]:
+        return len(self.steps), self.branches_before_failing
 
 
 def _finish(graph: Node) -> Node:

@@ -55,10 +55,27 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float 
 
 @rule("bincount")
 def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
-    if not minlength:
+    if not (minlength := minlength or _choices(x)):
         return NotImplemented
     amounts = torch.ones_like(x) if weights is None else weights
     return _scatter_add(amounts.new_zeros(minlength), 0, x, amounts)
+
+
+@rule("_unique2")
+def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    """The experts that any token chose: take them all."""
+    if return_inverse or return_counts or not (count := _choices(x)):
+        return NotImplemented
+    return torch.arange(count), x.new_zeros(0), x.new_zeros(0)
+
+
+def _choices(x: Any) -> int:
+    """How many things there were to choose from, if `x` holds the indices of the best."""
+    node = x.node
+    while node.op in ops.LAYOUT or node.op in (ops.cast, ops.narrow, ops.take, ops.gather):
+        node = node.args[0]
+    chooses = node.op is ops.top_indices or (node.op is ops.reduce and node.args[2].startswith("arg"))
+    return node.args[0].shape[node.args[1]] if chooses and node.dependent else 0
 
 
 @rule("one_hot")

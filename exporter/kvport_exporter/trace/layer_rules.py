@@ -190,10 +190,13 @@ def _convolution(
     groups: int,
     *__: Any,
 ) -> Any:
-    if transposed or x.ndim != 3:
+    if transposed:
         return NotImplemented
-    y = record(ops.conv, x, weight, stride[0], padding[0], dilation[0], groups)
-    return y if bias is None else y + bias[:, None]
+    if weight.shape[2:].numel() == groups == max(stride) == 1 and not any(padding):
+        return _linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+    each = [list(sizes) * ((x.ndim - 2) // len(sizes)) for sizes in (stride, padding, dilation)]
+    y = record(ops.conv, x, weight, *each, groups)
+    return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
 def _recurrent(

@@ -46,8 +46,9 @@ rule("sub")(lambda a, b, alpha=1: elementwise(torch.sub, a, b if alpha == 1 else
 rule("rsub")(lambda a, b, alpha=1: elementwise(torch.sub, b, a if alpha == 1 else a * alpha))
 rule("ne")(lambda a, b: ~elementwise(torch.eq, a, b))
 rule("rsqrt")(lambda x: x.sqrt().reciprocal())
-rule("log1p")(lambda x: (x + 1).log())
-rule("expm1")(lambda x: x.exp() - 1)
+# In float32, the 1 would swallow a small x.
+rule("log1p")(lambda x: (x.double() + 1).log().to(torch.result_type(x, 1.0)))
+rule("expm1")(lambda x: (x.double().exp() - 1).to(torch.result_type(x, 1.0)))
 rule("exp2")(lambda x: 2.0**x)
 rule("log2")(lambda x: x.log() / math.log(2))
 rule("log10")(lambda x: x.log() / math.log(10))

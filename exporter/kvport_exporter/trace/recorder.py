@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -22,6 +23,7 @@ from kvport_exporter.graph import build, ops
 from kvport_exporter.graph.node import Node, leaves, map_leaves, walk
 from kvport_exporter.trace import complex_rules, index_rules, layer_rules, layout_rules, math_rules  # noqa: F401
 from kvport_exporter.trace.rules import RULES, as_type, is_dependent
+from kvport_exporter.trace.segments import Segments
 from kvport_exporter.trace.tensor import ORIGIN, TRACED_LENGTH, Traced, blank, on_meta
 
 MAX_OPERATIONS = 1_000_000
@@ -63,7 +65,7 @@ def run(module: nn.Module, point: Point, decisions: Decisions) -> list[Node]:
 def preserved(module: nn.Module) -> Iterator[None]:
     """Put back whatever a forward pass stores on the module, so that every run starts alike."""
     saved = [(part.__dict__, dict(part.__dict__)) for part in module.modules()]
-    held = [(one, copy(one)) for state, _ in saved for one in state.values() if isinstance(one, dict | list)]
+    held = [(one, copy(one)) for state, _ in saved for one in state.values() if type(one) in (dict, OrderedDict, list)]
     try:
         yield
     finally:
@@ -102,6 +104,7 @@ class _Recorder(TorchDispatchMode):
         self.decisions = decisions
         self._adopted: dict[int, tuple[Tensor, Traced]] = {}
         self._operations = 0
+        self._segments: Segments | None = None
 
     def adopt(self, value: Any) -> Any:
         """Weights and other real tensors enter as constants. Writing to one changes only its stand-in."""
@@ -136,6 +139,8 @@ class _Recorder(TorchDispatchMode):
             return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
         if name == "nonzero":
             return self._nonzero(args[0])
+        if self._segments and (runs := self._segments.record(name, args, kwargs)) is not None:
+            return runs
         if name.startswith("_assert"):
             return None
         if func._schema.is_mutable and (written := self._write(name, args, kwargs)) is not None:
@@ -170,6 +175,9 @@ class _Recorder(TorchDispatchMode):
                 answer = self.decisions.branches.setdefault(line, x.node.origin.startswith("any "))
                 return convert(torch.full(x.shape, answer))
             self.decisions.numbers.add(line)
+            if x.ndim == 1 and not x.is_floating_point():
+                self._segments = Segments(x, self.point.routed, self.point.length)
+                return convert(self._segments.as_read())
             return convert(torch.full(x.shape, self.point.routed, dtype=x.dtype))
 
     def _nonzero(self, mask: Traced) -> Tensor:
