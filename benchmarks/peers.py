@@ -131,7 +131,7 @@ def measure(entries: list[Entry], artifacts: Artifacts, rounds: int, text: Path 
             keep(entries[0], {"bandwidth": bandwidth()})
             for entry in ordered[:: -1 if index % 2 else 1]:
                 workers[entry].ask("speed", ids[:16] if index else ids, 2)  # Warms it up.
-                keep(entry, workers[entry].ask("speed", ids, STEPS // 8 if entry.engine == "torch uncached" else STEPS))
+                keep(entry, workers[entry].ask("speed", ids, STEPS))
         for index in range(min(rounds, OWN_ROUNDS)):
             for entry, worker in workers.items():
                 for name, request in own_cases(entry, ids, index).items():

@@ -61,19 +61,20 @@ def write_verified(
                 candidate.logits, _manifest(loaded, original, candidate, list(failures)), path, target
             )
             progress("Verifying against the original")
-            session = written.open()
-            written.manifest = written.manifest.model_copy(
-                update={"parity": verifier.verify(session, candidate.tolerance)}
-            )
-            return written, session
+            return written, _verified(written, verifier, candidate.tolerance)
         except (Unsupported, ParityError, ModelFileError) as error:
             failures.setdefault(str(error).replace(str(path), "the graph"), plan.name)
         except (RuntimeError, LookupError, ValueError, TypeError) as error:
             # A graph that one of our passes did not foresee. A slower plan has fewer of them.
             failures.setdefault(f"a step of the exporter failed with {type(error).__name__}: {error}", plan.name)
-        session = None  # It maps the file that the next plan writes again.
     reasons = "".join(f"\n  {name}: {reason}" for reason, name in failures.items())
     raise ExportError(f"No way of exporting this model agrees with the original, so nothing was written.{reasons}")
+
+
+def _verified(written: Written, verifier: Verifier, tolerance: float) -> Session:
+    session = written.open()
+    written.manifest = written.manifest.model_copy(update={"parity": verifier.verify(session, tolerance)})
+    return session
 
 
 def _manifest(loaded: LoadedModel, original: Original, candidate: Candidate, reasons: list[str]) -> Manifest:

@@ -1,9 +1,10 @@
 """An exported file, loaded into ONNX Runtime."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from kvport.errors import KvportError, ModelFileError
 from kvport.mapping import mapped_model
@@ -53,7 +54,8 @@ class Session:
     def _load(self, placement: Placement, threads: int | None) -> ort.InferenceSession:
         name = placement.provider.name
         if placement.provider.memory == "cuda":
-            ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
+            with redirect_stdout(sys.stderr):  # It prints what it misses.
+                ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
         try:
             graph = _create(self.file, threads, (name, dict(placement.options)))
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base.

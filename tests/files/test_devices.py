@@ -1,11 +1,12 @@
 """Devices and providers. The tests that need a GPU skip without one."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 import kvport
 from kvport import session
@@ -17,6 +18,13 @@ from parity import assert_close
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 EXPECTED = np.load(Path(__file__).parents[1] / "data" / "checkpoints" / "nanogpt-char" / "expected.npz")
 HAS_CUDA_BUILD = CUDA in onnxruntime.get_available_providers()
+ATTENTION_TYPES = """
+import sys, onnxruntime
+onnxruntime.preload_dlls()
+for kernel in onnxruntime.capi._pybind_state.get_all_opkernel_def():
+    if (kernel.provider, kernel.op_name) == (sys.argv[1], "GroupQueryAttention"):
+        print(*kernel.type_constraints["T"])
+"""
 
 
 @pytest.fixture
@@ -83,12 +91,11 @@ def test_which_files_keep_attention_on_cuda(options, stays, exported):
 @pytest.mark.parametrize("name", ["cpu", "cuda"])
 def test_the_table_agrees_with_the_kernel_list(name):
     provider = PROVIDERS[name]
-    kernels = [kernel for kernel in get_all_opkernel_def() if kernel.provider == provider.name]
-    if not kernels:
-        pytest.skip(f"this ONNX Runtime has no {name} kernels")
-    types = {
-        kind for kernel in kernels if kernel.op_name == "GroupQueryAttention" for kind in kernel.type_constraints["T"]
-    }
+    # In a process of its own: the GPU build crashes on this question when CUDA's libraries are missing.
+    asked = subprocess.run([sys.executable, "-c", ATTENTION_TYPES, provider.name], capture_output=True, text=True)
+    types = asked.stdout.split()
+    if asked.returncode if HAS_CUDA_BUILD else name == "cuda":
+        pytest.skip("needs onnxruntime-gpu with CUDA's libraries")
     listed = {"float32": "tensor(float)", "float16": "tensor(float16)"}
     assert set(provider.attention_types) == {ours for ours, theirs in listed.items() if theirs in types}
 
