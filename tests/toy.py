@@ -65,7 +65,7 @@ def toy_session(scorer=chaotic, **facts):
         "tokenizer": {"kind": "bytes"},
     }
     manifest = Manifest(**standard | facts)
-    return SimpleNamespace(manifest=manifest, device="cpu", notices=[], running=nullcontext, scorer=scorer, passes=[])
+    return SimpleNamespace(manifest=manifest, device="cpu", notices=[], explain=nullcontext, scorer=scorer, passes=[])
 
 
 class ToyCache(Cache):

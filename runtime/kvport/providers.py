@@ -21,7 +21,8 @@ class Provider:
     """The export flags that keep attention on this provider."""
 
 
-# Attention types are from ONNX Runtime's kernel registry (`get_all_opkernel_def`), and its docs/OperatorKernels.md.
+# Attention types are from ONNX Runtime: the CPU's from its kernel registry, CUDA's from the kernels that are compiled
+# into onnxruntime-gpu 1.32, and DirectML's from its docs/OperatorKernels.md.
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", attention_types=("float32", "float16")),
     "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu[cuda,cudnn]", "cuda", ("float16",), "--device cuda"),

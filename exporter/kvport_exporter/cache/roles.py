@@ -77,7 +77,7 @@ def _product(node: Node, roles: Roles) -> None:
             roles.key_inputs[node] = {place: node.inputs[place].rank + axis}
         return
     contracted = {0: a.rank - 1, 1: b.rank - 2}
-    if _is_pair(a) == _is_pair(b):
+    if _is_pair(a) == _is_pair(b) or any(has(size, LENGTH) and size != LENGTH for size in node.shape):
         raise Mixing(node)
     if any(roles.key_axis.get(x, contracted[place]) != contracted[place] for place, x in enumerate((a, b))):
         raise Mixing(node)
