@@ -1,7 +1,6 @@
 """A language model that is a Python function, behind the real cache interface, and the plain loop that judges it."""
 
 import zlib
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,7 +64,9 @@ def toy_session(scorer=chaotic, **facts):
         "tokenizer": {"kind": "bytes"},
     }
     manifest = Manifest(**standard | facts)
-    return SimpleNamespace(manifest=manifest, device="cpu", notices=[], explain=nullcontext, scorer=scorer, passes=[])
+    return SimpleNamespace(
+        manifest=manifest, device="cpu", notices=[], explain=lambda error: error, scorer=scorer, passes=[]
+    )
 
 
 class ToyCache(Cache):
