@@ -13,6 +13,7 @@ from kvport.state import StateBuffers
 
 CHUNK = 256
 """The most tokens in one pass over a cache, which keeps a long prompt's memory linear in its length."""
+_PAIRS, _SMALLEST_CHUNK = 1 << 19, 64  # Attention holds a score for each new token and each key, so chunks shrink.
 
 
 @dataclass(eq=False)
@@ -133,8 +134,9 @@ class KeyValueCache(Cache):
         self._buffers.reserve(self._slots[row] + 1, len(row.tokens) + len(tokens))
         first_kept = max(len(tokens) - keep, 0) if keep else 0
         kept = []
-        for start in range(0, len(tokens), CHUNK):
-            chunk = tokens[start : start + CHUNK]
+        size = min(max(_PAIRS // (len(row.tokens) + len(tokens)), _SMALLEST_CHUNK), CHUNK)
+        for start in range(0, len(tokens), size):
+            chunk = tokens[start : start + size]
             wanted = start + len(chunk) - max(start, first_kept)
             logits = self._pass([row], [chunk], max(wanted, 1))
             if wanted > 0:

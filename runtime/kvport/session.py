@@ -73,7 +73,9 @@ class Session:
 
     def explain(self, error: Exception) -> KvportError:
         """A pass's failure, as one of our errors."""
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("bad_alloc", "to allocate")):
+        if isinstance(error, MemoryError) or any(
+            sign in str(error) for sign in ("bad_alloc", "to allocate", "allocate memory")
+        ):
             return OutOfMemoryError(f"Out of memory on {self.device}. Use fewer or shorter sequences.")
         return ModelFileError(f"ONNX Runtime failed on {self.file.path}: {error}")
 

@@ -1,6 +1,7 @@
 """The buffers that hold keys and values between steps. Past and present are the same memory."""
 
 import math
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,6 @@ from kvport.session import Session, ort
 
 STEP = 256
 """Buffers grow by at least this many positions."""
-_CACHE_LINE = 64
 
 
 class StateBuffers:
@@ -40,8 +40,8 @@ class StateBuffers:
         if length > self._capacity:
             capacity = min(-(-max(length, capacity * 5 // 4) // STEP) * STEP, self._session.manifest.context_length)
         self._bindings.clear()
-        # All are allocated before any is replaced, so running out of memory loses nothing. Zeros cost none until used.
-        grown = [_aligned_zeros((slots, state.heads, capacity, state.width), state.dtype) for state in self._states]
+        # All are allocated before any is replaced, so running out of memory loses nothing.
+        grown = [_fresh_zeros((slots, state.heads, capacity, state.width), state.dtype) for state in self._states]
         for index, array in enumerate(grown):
             if index < len(self._values):
                 array[: self._slots, :, : self._capacity] = self._values[index].numpy()
@@ -90,11 +90,10 @@ class StateBuffers:
         return self._bindings[first_slot, rows]
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Starting on a cache line. NumPy's own arrays do not, and attention's vector loads would all straddle two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+def _fresh_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Straight from the system: aligned for vector loads, free until written to, and given back when dropped."""
+    pages = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, dtype).reshape(shape)
 
 
 class _Inputs:

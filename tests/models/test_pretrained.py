@@ -40,7 +40,11 @@ def test_sharded_folder(kind, tmp_path):
     original.save_pretrained(tmp_path, max_shard_size="8KB")
     model = load(tmp_path)
     torch.testing.assert_close(model.module(IDS), original(IDS).logits)
-    assert (model.family, model.vocabulary.eos_ids, model.defaults) == ("transformers", [2], {"overflow": "stop"})
+    assert (model.family, model.vocabulary.eos_ids, model.defaults) == (
+        "transformers",
+        [2],
+        {"top_k": 50, "overflow": "stop"},
+    )
     assert model.context_length == getattr(original.config, "max_position_embeddings", 2048)
     assert len(list(model.module.parameters())) == len(list(original.parameters()))
 
@@ -127,7 +131,7 @@ def test_live_model_keeps_its_own_attention():
         original.training and (config._attn_implementation, config._experts_implementation, config.use_cache) == before
     )
     torch.testing.assert_close(model.module(IDS), original.eval()(IDS).logits)
-    assert (model.family, model.defaults) == ("transformers", {"overflow": "stop"})
+    assert (model.family, model.defaults) == ("transformers", {"top_k": 50, "overflow": "stop"})
 
 
 def test_neural_compressor_over_conv1d_layers(tmp_path, save):

@@ -22,6 +22,7 @@ from kvport_models.strict import check_shapes, is_mask, judge
 
 OPTIONS = frozenset({"overrides", "base_model", "allow_missing", "ignore_key", "trust_remote_code"})
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length", "max_target_positions")
+_LIBRARY_TOP_K = 50  # What transformers samples with where a generation config is silent.
 _UNSTATED_CONTEXT = 2048
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -110,7 +111,10 @@ def with_conventions(model: Any, generation: dict[str, Any], options: LoadOption
     context = next((length for length in lengths if isinstance(length, int) and length > 0), options.context)
     if context is None:
         notes = [*notes, f"The config states no context length, so it is {_UNSTATED_CONTEXT}. --context sets another."]
-    defaults = {name: generation[name] for name in _SAMPLING if generation.get(name)}
+    stated = {"top_k": _LIBRARY_TOP_K} | {
+        name: generation[name] for name in _SAMPLING if generation.get(name) is not None
+    }
+    defaults = {name: value for name, value in stated.items() if value}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
 
