@@ -90,7 +90,7 @@ def draw_chart(entries: list[Entry], results: Results, path: Path) -> None:
             points = [(max(results[entry.name]["kl"][0], 0), np.median(results[entry.name]["decode"])) for entry in own]
             if points:
                 axes.plot(*zip(*points, strict=True), "o-", color=colour, label=engine, linewidth=1)
-            offset = {"kvport": (-6, 7), "genai": (4, -12), "llama.cpp": (6, -12)}[engine]
+            offset = {"kvport": (-6, 7), "genai": (8, -5), "llama.cpp": (6, -12)}[engine]
             for entry, point in zip(own, points, strict=True):
                 if entry.precision not in ("fp32", "F32"):
                     axes.annotate(entry.precision, point, offset, textcoords="offset points", color=colour, size=9)
@@ -98,7 +98,7 @@ def draw_chart(entries: list[Entry], results: Results, path: Path) -> None:
         axes.set(
             title=model.rpartition("/")[2], xlabel="KL from the original (0 is float32)", ylabel="Decode, tokens/s"
         )
-        axes.set(xlim=(-2e-4, 1), ylim=(0, axes.get_ylim()[1] * 1.1))
+        axes.set(xlim=(-2e-4, 2.5), ylim=(0, axes.get_ylim()[1] * 1.1))
         axes.grid(alpha=0.25)
         axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)
