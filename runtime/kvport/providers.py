@@ -22,7 +22,7 @@ class Provider:
 
 
 # Attention types are from ONNX Runtime: the CPU's from its kernel registry, CUDA's from the kernels that are compiled
-# into onnxruntime-gpu 1.32, and DirectML's from its docs/OperatorKernels.md.
+# into onnxruntime-gpu 1.32. The other rows have not been checked.
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", attention_types=("float32", "float16")),
     "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu[cuda,cudnn]", "cuda", ("float16",), "--device cuda"),
