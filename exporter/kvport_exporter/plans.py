@@ -47,8 +47,9 @@ class Candidate:
 
     @property
     def fused(self) -> dict[str, int]:
-        counts = Counter(node.op for node in walk(self.logits))
-        attention = [node for node in walk(self.logits) if node.op is ops.attention]
+        nodes = walk(self.logits)
+        counts = Counter(node.op for node in nodes)
+        attention = [node for node in nodes if node.op is ops.attention]
         return {
             "attention": len(attention),
             "attention_unfused": self.unfused_attention,
@@ -91,9 +92,9 @@ class Planner:
         if not tracer.changes_path:
             return [tracer.any_length]
         # Either path may serve every length. The short one is trusted only as far as verification goes.
-        return [tracer.long_path] + [lambda: Trace(tracer.any_length().logits, self._context)] * (
-            self._context <= MAX_LENGTH
-        )
+        if self._context > MAX_LENGTH:
+            return [tracer.long_path]
+        return [tracer.long_path, lambda: Trace(tracer.any_length().logits, self._context)]
 
     def _candidate(self, traced: Callable[[], Trace], batched: bool, cached: bool, window: bool = False) -> Candidate:
         trace = traced()

@@ -70,7 +70,7 @@ class Tracer:
                 fails = length
             length = (holds + fails) // 2
         if holds == self._short[-1]:
-            graph = self._merge((*self._short, holds + 1))  # Raises, with the place.
+            self._merge((*self._short, holds + 1))  # Raises, with the place.
         return Trace(_finish(graph), holds)
 
     def long_path(self) -> Trace:
