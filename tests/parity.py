@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime
 import torch
 
-from kvport.cache import open_cache
-from kvport.session import Session
+from kvport.backend.session import Session
+from kvport.cache.slots import open_cache
 
 
 def assert_close(found, expected, tolerance=1e-4):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvport.cache import Cache, Snapshot
-from kvport.manifest import Findings, Manifest
+from kvport.cache.slots import Cache, Snapshot
+from kvport.format.manifest import Findings, Manifest
 
 VOCABULARY = 256
 BYTES_PER_TOKEN = 100

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from kvport.files import written_whole
-from kvport.model_file import FOLDER_MODEL
+from kvport.format.model_file import FOLDER_MODEL
 from kvport_exporter.dump import packed_arrays
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.float_file import Progress
-from kvport_exporter.folder import require_free, write_side_files
+from kvport_exporter.onnx.folder import require_free, write_side_files
 from kvport_exporter.options import split_options
 from kvport_exporter.pipeline import export_loaded
 from kvport_exporter.report import Report

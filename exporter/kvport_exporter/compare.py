@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvport.manifest import Quality
-from kvport.session import Session
+from kvport.backend.session import Session
+from kvport.format.manifest import Quality
+from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.options import split_options
-from kvport_exporter.original import Original
-from kvport_exporter.quality import greedy_agreement, measure_quality
-from kvport_exporter.samples import own_text, text_windows
-from kvport_exporter.verify import TOLERANCE, Verifier, errors_by_position
+from kvport_exporter.verify.parity import TOLERANCE, Verifier, errors_by_position
+from kvport_exporter.verify.quality import greedy_agreement, measure_quality
+from kvport_exporter.verify.samples import own_text, text_windows
 from kvport_models import load
 
 TEXT_TOKENS, TEXT_WINDOW = 2048, 512

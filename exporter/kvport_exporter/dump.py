@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kvport.model_file import is_exported, open_model_file
+from kvport.format.model_file import is_exported, open_model_file
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.options import split_options
 from kvport_models import quantization_data, write_dump

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvport.backend.session import Session
 from kvport.errors import ModelFileError
-from kvport.manifest import Manifest
-from kvport.session import Session
+from kvport.format.manifest import Manifest
+from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.probe import probe
 from kvport_exporter.errors import ExportError, ParityError, Unsupported
-from kvport_exporter.graph.node import Node
-from kvport_exporter.lower.builder import Target
-from kvport_exporter.lower.model import lower
-from kvport_exporter.lower.writer import Draft, write
-from kvport_exporter.original import Original
+from kvport_exporter.ir.node import Node
+from kvport_exporter.onnx.builder import Target
+from kvport_exporter.onnx.model import lower
+from kvport_exporter.onnx.writer import Draft, write
 from kvport_exporter.plans import Candidate, Planner
-from kvport_exporter.probe import probe
-from kvport_exporter.verify import Verifier
+from kvport_exporter.verify.parity import Verifier
 from kvport_models import LoadedModel
 from kvport_models.packed import PackedLinear
 

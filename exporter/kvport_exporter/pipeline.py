@@ -2,22 +2,22 @@
 
 from pathlib import Path
 
-from kvport.manifest import Manifest, Quality
-from kvport.self_test import record_self_test
-from kvport.session import Session
+from kvport.backend.session import Session
+from kvport.cache.self_test import record_self_test
+from kvport.format.manifest import Manifest, Quality
 from kvport.settings import Settings
+from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ParityError
 from kvport_exporter.float_file import Progress, Written, write_verified
-from kvport_exporter.folder import require_plain_cache
-from kvport_exporter.graph.node import Node
-from kvport_exporter.lower.builder import Target
+from kvport_exporter.ir.node import Node
+from kvport_exporter.onnx.builder import Target
+from kvport_exporter.onnx.folder import require_plain_cache
 from kvport_exporter.options import ExportOptions
-from kvport_exporter.original import Original
-from kvport_exporter.quality import measure_quality
-from kvport_exporter.quantize.half import in_half, require_half_range
-from kvport_exporter.quantize.weights import quantize
-from kvport_exporter.samples import Samples, as_batches, own_text, text_windows
-from kvport_exporter.verify import TOLERANCE
+from kvport_exporter.passes.quantize.half import in_half, require_half_range
+from kvport_exporter.passes.quantize.weights import quantize
+from kvport_exporter.verify.parity import TOLERANCE
+from kvport_exporter.verify.quality import measure_quality
+from kvport_exporter.verify.samples import Samples, as_batches, own_text, text_windows
 from kvport_models import LoadedModel
 
 # How many samples, and of what length.

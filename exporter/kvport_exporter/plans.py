@@ -7,26 +7,26 @@ from functools import partial
 
 import torch
 
-from kvport.manifest import Findings
-from kvport_exporter.cache.rewrite import add_cache
-from kvport_exporter.cache.roles import find_roles
-from kvport_exporter.cache.states import as_states
-from kvport_exporter.cache.uncached import with_tables
+from kvport.format.manifest import Findings
+from kvport_exporter.capture import Trace, Tracer
+from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.probe import Changes
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.fuse.activations import KNOWN, fuse_activations
-from kvport_exporter.fuse.attention import fuse_attention
-from kvport_exporter.fuse.head import keep_last_positions
-from kvport_exporter.fuse.norms import fuse_norms
-from kvport_exporter.fuse.single_heads import join_single_heads
-from kvport_exporter.graph import ops
-from kvport_exporter.graph.node import Node, walk
-from kvport_exporter.graph.packed import Packed
-from kvport_exporter.graph.simplify import simplify
-from kvport_exporter.lower.model import can_lower
-from kvport_exporter.original import Original
-from kvport_exporter.probe import Changes
-from kvport_exporter.trace import Trace, Tracer
-from kvport_exporter.verify import MAX_LENGTH, ROUNDED_TOLERANCE, TOLERANCE
+from kvport_exporter.ir import ops
+from kvport_exporter.ir.node import Node, walk
+from kvport_exporter.ir.packed import Packed
+from kvport_exporter.ir.simplify import simplify
+from kvport_exporter.onnx.model import can_lower
+from kvport_exporter.passes.cache.rewrite import add_cache
+from kvport_exporter.passes.cache.roles import find_roles
+from kvport_exporter.passes.cache.states import as_states
+from kvport_exporter.passes.cache.uncached import with_tables
+from kvport_exporter.passes.fuse.activations import KNOWN, fuse_activations
+from kvport_exporter.passes.fuse.attention import fuse_attention
+from kvport_exporter.passes.fuse.head import keep_last_positions
+from kvport_exporter.passes.fuse.norms import fuse_norms
+from kvport_exporter.passes.fuse.single_heads import join_single_heads
+from kvport_exporter.verify.parity import MAX_LENGTH, ROUNDED_TOLERANCE, TOLERANCE
 
 MAX_WINDOW = 4096
 

@@ -1,6 +1,6 @@
 """What an export found and made."""
 
-from kvport.manifest import Facts
+from kvport.format.manifest import Facts
 
 
 class Report(Facts):

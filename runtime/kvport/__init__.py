@@ -8,14 +8,20 @@ from typing import TYPE_CHECKING, Any
 from kvport.errors import DeviceError, KvportError, ModelFileError
 
 if TYPE_CHECKING:
-    from kvport.generation import Event, Result
     from kvport.model import Model, load
     from kvport.settings import Settings
+    from kvport.text.generation import Event, Result
 
 __all__ = ["DeviceError", "Event", "KvportError", "Model", "ModelFileError", "Result", "Settings", "load"]
 
 # Imported on first use, so that `kvport --help` does not wait for ONNX Runtime.
-_HOMES = {"Event": "generation", "Result": "generation", "Model": "model", "load": "model", "Settings": "settings"}
+_HOMES = {
+    "Event": "text.generation",
+    "Result": "text.generation",
+    "Model": "model",
+    "load": "model",
+    "Settings": "settings",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvport.decode.sampling import score
 from kvport.errors import KvportError
-from kvport.prompts import Prompt, prompt_ids
-from kvport.sampling import score
+from kvport.text.prompts import Prompt, prompt_ids
 
 if TYPE_CHECKING:
     from kvport.model import Model

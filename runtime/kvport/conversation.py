@@ -8,12 +8,12 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from kvport.errors import KvportError
-from kvport.prompts import Messages, prompt_ids
 from kvport.settings import Settings
+from kvport.text.prompts import Messages, prompt_ids
 
 if TYPE_CHECKING:
-    from kvport.generation import Event
     from kvport.model import Model
+    from kvport.text.generation import Event
 
 Message = dict[str, str]
 

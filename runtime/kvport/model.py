@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from kvport.cache import open_cache
-from kvport.engine import Engine
+from kvport.backend.session import Session
+from kvport.cache.slots import open_cache
+from kvport.decode.engine import Engine
+from kvport.decode.sampling import LogitsError
+from kvport.decode.seeds import fresh_seed, nth_seed
 from kvport.errors import KvportError
-from kvport.generation import Event, Generation, Result
-from kvport.manifest import Manifest
-from kvport.prompts import Prompt, checked_ids, prepare, prompt_ids
-from kvport.sampling import LogitsError
-from kvport.scheduler import Scheduler
-from kvport.seeds import fresh_seed, nth_seed
-from kvport.session import Session
+from kvport.format.manifest import Manifest
 from kvport.settings import Settings
-from kvport.tokenizers import Tokenizer, load_tokenizer
+from kvport.text.generation import Event, Generation, Result
+from kvport.text.prompts import Prompt, checked_ids, prepare, prompt_ids
+from kvport.text.scheduler import Scheduler
+from kvport.text.tokenizers import Tokenizer, load_tokenizer
 
 
 def load(

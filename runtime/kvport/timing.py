@@ -14,8 +14,8 @@ import psutil
 from kvport.errors import KvportError
 
 if TYPE_CHECKING:
-    from kvport.generation import Result
     from kvport.model import Model
+    from kvport.text.generation import Result
 
 LENGTHS = (128, 256, 512, 1024, 2048)
 DECODE_STEPS = 32

@@ -9,8 +9,8 @@ from typing import Any
 from kvport.bulk.cluster import run_on_ray
 from kvport.bulk.runner import Plan, Runner
 from kvport.bulk.source import BLOCK_ROWS, Block, Row, read_block, survey
-from kvport.model_file import open_model_file
-from kvport.seeds import fresh_seed
+from kvport.decode.seeds import fresh_seed
+from kvport.format.model_file import open_model_file
 from kvport.settings import Settings
 
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvport.backend.session import Session
 from kvport.bulk import records
 from kvport.bulk.source import Block, Row, read_block
-from kvport.cache import open_cache
-from kvport.engine import Engine
+from kvport.cache.slots import open_cache
+from kvport.decode.engine import Engine
+from kvport.decode.seeds import nth_seed
 from kvport.errors import KvportError
-from kvport.generation import Generation
-from kvport.prompts import Messages, prepare, prompt_ids
-from kvport.scheduler import Scheduler
-from kvport.seeds import nth_seed
-from kvport.session import Session
 from kvport.settings import Settings
-from kvport.tokenizers import load_tokenizer
+from kvport.text.generation import Generation
+from kvport.text.prompts import Messages, prepare, prompt_ids
+from kvport.text.scheduler import Scheduler
+from kvport.text.tokenizers import load_tokenizer
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 COMMANDS = {
-    "export": Entry("kvport_exporter.commands:export", "Turn a checkpoint into one verified ONNX file.", "export"),
+    "export": Entry("kvport_exporter.cli.commands:export", "Turn a checkpoint into one verified ONNX file.", "export"),
     "run": Entry("kvport.cli.run:run", "Continue a prompt."),
     "chat": Entry("kvport.cli.chat:chat", "Talk with a model, turn by turn."),
     "batch": Entry("kvport.cli.batch:batch", "Continue every prompt in a file."),
@@ -30,7 +30,9 @@ COMMANDS = {
     "bench": Entry("kvport.cli.bench:bench", "Measure a model's speed and memory."),
     "check": Entry("kvport.cli.check:check", "Check a file by itself, or against its source."),
     "inspect": Entry("kvport.cli.inspect:inspect", "Describe a checkpoint or an exported file."),
-    "dump": Entry("kvport_exporter.commands:dump", "Write out quantized weights, scales and zero points.", "export"),
+    "dump": Entry(
+        "kvport_exporter.cli.commands:dump", "Write out quantized weights, scales and zero points.", "export"
+    ),
 }
 
 

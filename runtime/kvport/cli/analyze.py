@@ -15,11 +15,11 @@ from kvport.cli.loading import load_model
 from kvport.cli.options import model_options, option
 from kvport.cli.prompts import at_most_one, or_piped, prompt_options
 from kvport.cli.terminal import as_json, console, harmless, note, write
-from kvport.labels import visible
+from kvport.text.labels import visible
 
 if TYPE_CHECKING:
     from kvport.analysis import Analysis, Prediction, ScoredToken
-    from kvport.tokenizers import Tokenizer
+    from kvport.text.tokenizers import Tokenizer
 
 SURPRISE_BOUNDS = (1, 3, 6)  # In nats, between the colours.
 SURPRISE_STYLES = ("black on #b7e4c7", "black on #fff3b0", "black on #ffc078", "black on #ff8787")

@@ -36,9 +36,9 @@ def check(
 
     The exit status is the verdict. SOURCE takes the loading flags of `export`.
     """
-    from kvport.model_file import open_model_file
-    from kvport.self_test import require_self_test
-    from kvport.session import Session
+    from kvport.backend.session import Session
+    from kvport.cache.self_test import require_self_test
+    from kvport.format.model_file import open_model_file
 
     if source is not None:
         require("export", "Checking against a source")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvport.manifest import Facts, Quality
+    from kvport.format.manifest import Facts, Quality
 
 
 def aligned(rows: Iterable[tuple[str, str]]) -> str:

@@ -18,14 +18,14 @@ from kvport.cli.terminal import as_json, write
 @source_options
 def inspect(path: str, json_output: bool, loading: dict[str, Any]) -> None:
     """Describe PATH, an exported file or a checkpoint. A checkpoint need not be exportable."""
-    from kvport.model_file import is_exported
+    from kvport.format.model_file import is_exported
 
     record, text = _exported(path) if is_exported(path) else _checkpoint(path, loading)
     write(as_json(record) if json_output else text)
 
 
 def _exported(path: str) -> tuple[dict[str, Any], str]:
-    from kvport.session import Session
+    from kvport.backend.session import Session
 
     session = Session(path, device="cpu")
     manifest, graph = session.manifest, session.graph

@@ -130,7 +130,7 @@ def _check(request: Request, settings: dict[str, Any], interactive: bool) -> Non
 
 
 def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any], request: Request) -> None:
-    from kvport.seeds import fresh_seed
+    from kvport.decode.seeds import fresh_seed
     from kvport.settings import Settings
 
     settings = Settings.resolve({"seed": fresh_seed(), **model.info.defaults}, **given)
@@ -153,7 +153,7 @@ def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any],
 
 
 def _encode(model: Model, prompt: str, request: Request) -> list[int]:
-    from kvport.prompts import prompt_ids
+    from kvport.text.prompts import prompt_ids
 
     if not request.chat:
         return prompt_ids(prompt, model.tokenizer, model.info)

@@ -12,7 +12,7 @@ from kvport.files import written_whole
 
 if TYPE_CHECKING:
     from kvport.cli.samples import Sample
-    from kvport.tokenizers import Tokenizer
+    from kvport.text.tokenizers import Tokenizer
 
 
 def write_text(path: Path, text: str) -> None:
@@ -42,7 +42,7 @@ def _made(folder: Path) -> bool:
 
 
 def write_charts(kind: str, samples: list[Sample], tokenizer: Tokenizer, last_k_tokens: int, folder: Path) -> None:
-    from kvport.charts import save_charts, steps_of
+    from kvport.cli.charts import save_charts, steps_of
 
     for number, sample in enumerate(samples, 1):
         steps = steps_of(tokenizer, sample.prompt_ids, sample.events, last_k_tokens)

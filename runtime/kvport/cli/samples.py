@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvport.generation import Event, Result
-    from kvport.tokenizers import Tokenizer
+    from kvport.text.generation import Event, Result
+    from kvport.text.tokenizers import Tokenizer
 
 SEPARATOR = "-" * 15 + "\n"
 

@@ -43,12 +43,12 @@ def serve(
 
     The sampling flags are defaults for what a request leaves out.
     """
-    from kvport.cache import open_cache
-    from kvport.self_test import require_self_test
+    from kvport.backend.session import Session
+    from kvport.cache.self_test import require_self_test
+    from kvport.cache.slots import open_cache
     from kvport.server import listener
     from kvport.server.app import create_app
     from kvport.server.service import Service
-    from kvport.session import Session
 
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise KvportError("The API key travels in a header, so it must be ASCII, with no spaces, and not empty.")

@@ -13,12 +13,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 
 from kvport.errors import KvportError
-from kvport.prompts import Messages
 from kvport.server.bodies import ChatBody, CompletionBody, OpenAIBody, SimpleBody, read_body
 from kvport.server.errors import Refusal, answer_error
 from kvport.server.metrics import CountRequests
 from kvport.server.replies import ChatReply, CompletionReply, Reply
 from kvport.server.service import Service
+from kvport.text.prompts import Messages
 
 _USAGE = (
     'POST / with {"prompt": "...", "max_tokens": 256, "temperature": 0.7}. '

@@ -7,9 +7,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
+from kvport.decode.sampling import LogitsError
 from kvport.errors import KvportError, ModelFileError
-from kvport.prompts import PromptTooLongError
-from kvport.sampling import LogitsError
+from kvport.text.prompts import PromptTooLongError
 
 CLIENT_GONE = 499  # Nobody receives it; it keeps hang-ups apart in the metrics.
 

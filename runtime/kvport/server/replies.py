@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar
 
-from kvport.generation import Event, Result
 from kvport.server.errors import as_refusal
 from kvport.server.service import Service
 from kvport.server.worker import Job
+from kvport.text.generation import Event, Result
 
 Json = dict[str, Any]
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from kvport.cache import Cache
-from kvport.engine import Engine
-from kvport.generation import Generation
-from kvport.manifest import Manifest
-from kvport.prompts import Messages, Prompt, prepare, prompt_ids
-from kvport.seeds import fresh_seed, nth_seed
+from kvport.cache.slots import Cache
+from kvport.decode.engine import Engine
+from kvport.decode.seeds import fresh_seed, nth_seed
+from kvport.format.manifest import Manifest
 from kvport.server.errors import Refusal
 from kvport.server.limits import MAX_CHOICES, Limits
 from kvport.server.metrics import Metrics
 from kvport.server.worker import Job, Worker
 from kvport.settings import Settings
-from kvport.tokenizers import load_tokenizer
+from kvport.text.generation import Generation
+from kvport.text.prompts import Messages, Prompt, prepare, prompt_ids
+from kvport.text.tokenizers import load_tokenizer
 
 
 class Service:

@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
-from kvport.engine import Engine
-from kvport.generation import Event, Generation
-from kvport.scheduler import Outcome, Scheduler
+from kvport.decode.engine import Engine
 from kvport.server.errors import Refusal
 from kvport.server.limits import Limits
 from kvport.server.metrics import Metrics
+from kvport.text.generation import Event, Generation
+from kvport.text.scheduler import Outcome, Scheduler
 
 
 class Job:

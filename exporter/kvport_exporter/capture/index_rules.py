@@ -1,0 +1,136 @@
+"""Rules for operators that take their positions from a tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvport_exporter.capture.rules import as_type, axis_of, rule
+from kvport_exporter.capture.tensor import record
+from kvport_exporter.ir import ops
+
+Indices = Sequence[Tensor | None]
+
+
+@rule("embedding")
+def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    return record(ops.take, weight, 0, indices.long())
+
+
+@rule("index_select")
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return record(ops.take, x, axis_of(x, dim), index.long().reshape(-1))
+
+
+@rule("gather")
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return record(ops.gather, x, axis_of(x, dim), index.long())
+
+
+@rule("scatter")
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None) -> Any:
+    if reduce not in (None, "add"):
+        return NotImplemented
+    values = as_type(source, x.dtype)
+    values = values[tuple(slice(size) for size in index.shape)] if values.ndim else values.expand(index.shape)
+    return record(ops.scatter, x, axis_of(x, dim), index.long(), values, reduce == "add")
+
+
+@rule("scatter_add")
+def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _scatter(x, dim, index, source, "add")
+
+
+@rule("scatter_reduce")
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    return _scatter_add(x, dim, index, source) if reduce == "sum" and include_self else NotImplemented
+
+
+@rule("index_add")
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    spread = index.reshape([-1 if axis == axis_of(x, dim) else 1 for axis in range(x.ndim)]).expand(source.shape)
+    return _scatter_add(x, dim, spread, source * alpha)
+
+
+@rule("bincount")
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    if not (minlength := minlength or _choices(x)):
+        return NotImplemented
+    amounts = torch.ones_like(x) if weights is None else weights
+    return _scatter_add(amounts.new_zeros(minlength), 0, x, amounts)
+
+
+@rule("_unique2")
+def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    """The experts that any token chose: take them all."""
+    if return_inverse or return_counts or not (count := _choices(x)):
+        return NotImplemented
+    return torch.arange(count), x.new_zeros(0), x.new_zeros(0)
+
+
+def _choices(x: Any) -> int:
+    """How many things there were to choose from, if `x` holds the indices of the best."""
+    node = x.node
+    while node.op in ops.LAYOUT or node.op in (ops.cast, ops.narrow, ops.take, ops.gather):
+        node = node.args[0]
+    chooses = node.op is ops.top_indices or (node.op is ops.reduce and node.args[2].startswith("arg"))
+    return node.args[0].shape[node.args[1]] if chooses and node.dependent else 0
+
+
+@rule("one_hot")
+def _one_hot(x: Tensor, num_classes: int = -1) -> Any:
+    return (x[..., None] == torch.arange(num_classes)).long() if num_classes > 0 else NotImplemented
+
+
+@rule("index _unsafe_index")
+def _index(x: Tensor, indices: Indices) -> Tensor:
+    chosen = _by_axis(indices)
+    first = min(chosen)
+    if len(chosen) == 1:
+        return record(ops.take, x, first, chosen[first])
+    address = _address(chosen)
+    found = record(ops.lookup, x.movedim(list(chosen), list(range(len(chosen)))), address)
+    return found.movedim(*_placement(chosen, address.ndim - 1))
+
+
+@rule("index_put _index_put_impl")
+def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
+    values = as_type(values, x.dtype)
+    *skipped, mask = indices
+    if mask is not None and mask.dtype == torch.bool and all(one is None for one in skipped) and values.numel() == 1:
+        spread = mask.reshape(mask.shape + (1,) * (x.ndim - len(skipped) - mask.ndim))
+        return torch.where(spread, x + values.reshape(()) if accumulate else values.reshape(()), x)
+    chosen = _by_axis(indices)
+    axes, front = list(chosen), list(range(len(chosen)))
+    target, address = x.movedim(axes, front), _address(chosen)
+    source, destination = _placement(chosen, address.ndim - 1)
+    values = values.expand(record(ops.lookup, target, address).movedim(source, destination).shape).movedim(
+        destination, source
+    )
+    if not accumulate:
+        return record(ops.put, target, address, values).movedim(front, axes)
+    # ONNX Runtime's ScatterND shares out repeated indices among threads, and its ScatterElements does not.
+    flat = sum(address[..., axis] % target.shape[axis] * target.shape[axis + 1 : len(axes)].numel() for axis in front)
+    rows = target.flatten(0, len(axes) - 1)
+    added = _index_add(rows, 0, flat.reshape(-1), values.reshape(-1, *rows.shape[1:]))  # type: ignore[union-attr]
+    return added.reshape(target.shape).movedim(front, axes)
+
+
+def _by_axis(indices: Indices) -> dict[int, Tensor]:
+    """Integer indices for each indexed axis. A mask counts for as many axes as it has."""
+    columns: list[Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        columns.extend(index.nonzero().unbind(1) if index is not None and is_mask else [index])
+    return {axis: index.long() for axis, index in enumerate(columns) if index is not None}
+
+
+def _address(chosen: dict[int, Tensor]) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*chosen.values()), -1)
+
+
+def _placement(chosen: dict[int, Tensor], rank: int) -> tuple[list[int], list[int]]:
+    """The index's axes stand where the indexed ones stood if those were adjacent, and otherwise first."""
+    first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    return list(range(rank)), list(range(first, first + rank))

@@ -1,0 +1,97 @@
+"""Attention and its state. Position p of a row is always kept in slot p, so past and present can be one buffer."""
+
+import torch
+
+from kvport_exporter.ir import ops
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL
+from kvport_exporter.onnx.basic import lowers
+from kvport_exporter.onnx.builder import MICROSOFT, Builder
+
+
+@lowers(ops.attention)
+def _attention(
+    b: Builder, node: Node, operands: tuple[Node, ...], form: ops.Attention, rotary: tuple[Node, ...]
+) -> str:
+    names = [b.value(operand, node.dtype) for operand in operands]
+    tables = [b.value(table, node.dtype) for table in rotary]
+    if b.target.standard_ops:
+        return _in_standard_operators(b, node, names, form, rotary)
+    key, value = (b.state(role, form.kv_heads, form.width, node.dtype) for role in ("key", "value"))
+    lengths = b.op("ReduceSum", "attention_mask", b.size(1), keepdims=0)
+    last, total = (b.cast(name, torch.int32) for name in (b.op("Sub", lengths, b.literal(1)), b.scalar(TOTAL)))
+    inputs = [*(*names, "", "")[:3], key.input, value.input, last, total, *tables]
+    return b.several(
+        "GroupQueryAttention",
+        inputs,
+        [None, key.output, value.output],
+        MICROSOFT,
+        num_heads=form.heads,
+        kv_num_heads=form.kv_heads,
+        scale=form.scale,
+        softcap=form.softcap,
+        local_window_size=form.window,
+        do_rotary=int(bool(rotary)),
+    )[0]
+
+
+def _in_standard_operators(
+    b: Builder, node: Node, names: list[str], form: ops.Attention, rotary: tuple[Node, ...]
+) -> str:
+    groups, each, width, dtype = form.kv_heads, form.heads // form.kv_heads, form.width, node.dtype
+    if len(names) == 1:
+        sizes = b.literal([form.heads * width, groups * width, groups * width])
+        names = b.several("Split", [names[0], sizes], [None] * 3, axis=2)
+    q, k, v = (
+        b.op("Transpose", b.reshape(name, (BATCH, LENGTH, heads, width)), perm=[0, 2, 1, 3])
+        for name, heads in zip(names, (form.heads, groups, groups), strict=True)
+    )
+    if rotary:
+        q, k = (_rotated(b, x, width, rotary, dtype) for x in (q, k))
+    k, v = (
+        b.op("Unsqueeze", _with_past(b, x, role, groups, width, dtype), b.size(2))
+        for x, role in ((k, "key"), (v, "value"))
+    )
+    q = b.op(
+        "Mul", b.reshape(q, (BATCH, groups, each, LENGTH, width)), b.literal(form.scale / (form.softcap or 1), dtype)
+    )
+    scores = b.op("MatMul", q, b.op("Transpose", k, perm=[0, 1, 2, 4, 3]))
+    if form.softcap:
+        scores = b.op("Mul", b.op("Tanh", scores), b.literal(form.softcap, dtype))
+    weights = b.op("Softmax", b.op("Where", _visible(b, form.window), scores, b.literal(-torch.inf, dtype)), axis=-1)
+    return b.reshape(b.op("Transpose", b.op("MatMul", weights, v), perm=[0, 3, 1, 2, 4]), node.shape)
+
+
+def _rotated(b: Builder, x: str, width: int, rotary: tuple[Node, ...], dtype: torch.dtype) -> str:
+    half = rotary[0].shape[1]
+    cos, sin = (b.op("Unsqueeze", b.op("Gather", b.value(table, dtype), "position_ids"), b.size(1)) for table in rotary)
+    first, second = b.narrow(x, 3, 0, half), b.narrow(x, 3, half, 2 * half)
+    parts = [
+        b.op("Sub", b.op("Mul", first, cos), b.op("Mul", second, sin)),
+        b.op("Add", b.op("Mul", first, sin), b.op("Mul", second, cos)),
+    ]
+    return b.op("Concat", *parts, *([b.narrow(x, 3, 2 * half, width)] if 2 * half < width else []), axis=3)
+
+
+def _visible(b: Builder, window: int | None) -> str:
+    keys = b.op("Range", b.literal(0), b.scalar(TOTAL), b.literal(1))
+    distance = b.op("Sub", b.reshape("position_ids", (BATCH, 1, 1, LENGTH, 1)), keys)
+    earlier = b.op("GreaterOrEqual", distance, b.literal(0))
+    return earlier if window is None else b.op("And", earlier, b.op("Less", distance, b.literal(window)))
+
+
+@lowers(ops.remember)
+def _remember(b: Builder, node: Node, x: Node, axis: int, role: str) -> str:
+    """`as_states` has laid it out as [rows, heads, length, width]."""
+    return _with_past(b, b.value(x, node.dtype), role, x.shape[1], x.shape[3], node.dtype)
+
+
+def _with_past(b: Builder, new: str, role: str, heads: int, width: int, dtype: torch.dtype) -> str:
+    state = b.state(role, heads, width, dtype)
+    missing = b.op("Max", b.op("Sub", b.size(TOTAL), b.dimension(state.input, 2)), b.size(0))
+    room = b.op("Pad", state.input, b.op("Concat", b.literal([0] * 6), missing, b.size(0), axis=0))
+    slots = b.op("Expand", b.reshape("position_ids", (BATCH, 1, LENGTH, 1)), b.shape((BATCH, heads, LENGTH, width)))
+    b.several("ScatterElements", [room, slots, new], [state.output], axis=2)
+    # A shorter row's unused slots may hold anything, and a weight of zero does not cancel a NaN.
+    used = b.reshape(b.cast("attention_mask", torch.bool), (BATCH, 1, TOTAL, 1))
+    return b.op("Where", used, b.narrow(state.output, 2, 0, TOTAL), b.literal(0.0, dtype))

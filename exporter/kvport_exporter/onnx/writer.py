@@ -1,0 +1,123 @@
+"""Writing the layout that `kvport.model_file` reads, one tensor at a time."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from kvport.backend.mapping import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, field_header
+from kvport.format.manifest import ExternalData, Manifest, StoredTensor
+from kvport.format.model_file import (
+    FORMAT_VERSION,
+    MANIFEST_KEY,
+    MAX_MANIFEST_BYTES,
+    TRAILER,
+    TRAILER_KEY,
+    UNHASHED_BYTES,
+    digest,
+)
+from kvport_exporter.errors import ExportError
+from kvport_exporter.onnx.model import Lowered
+
+PROTOBUF_LIMIT = (1 << 31) - 1
+_SMALL = 1024  # Tensors up to this many bytes, shapes and axes among them, stay with the graph and under its checksum.
+_CACHE_LINE = 64
+_OVERHEAD, _SPARE = 512, 1 << 16  # For each tensor's header and its entries in the manifest, and for later findings.
+_PAGE = 1 << 16  # External tensors start where every system can map them.
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A file with its graph and weights. The manifest can be written again as more becomes known."""
+
+    path: Path
+    graph: bytes
+    weights_end: int
+    weights: list[StoredTensor]
+    external_data: ExternalData | None
+
+    def seal(self, manifest: Manifest) -> None:
+        text = manifest.model_copy(
+            update={"weights": self.weights, "external_data": self.external_data}
+        ).model_dump_json()
+        entry, encoded = _metadata(MANIFEST_KEY, text), text.encode()
+        if len(encoded) > MAX_MANIFEST_BYTES:
+            raise ExportError(f"The manifest, with its tokenizer, is past the limit of {MAX_MANIFEST_BYTES >> 20} MiB.")
+        end = self.weights_end + len(entry)
+        structure = hashlib.sha256(self.graph + encoded).hexdigest()
+        fields = {"graph_end": len(self.graph), "manifest_start": end - len(encoded), "manifest_end": end}
+        trailer = TRAILER.format(**fields, structure=structure, whole="0" * 64, version=FORMAT_VERSION)
+        with self.path.open("r+b") as stream:
+            stream.truncate(self.weights_end)
+            stream.seek(0, os.SEEK_END)
+            stream.write(entry + _metadata(TRAILER_KEY, trailer))
+            stream.flush()
+            hashed = stream.seek(-UNHASHED_BYTES, os.SEEK_END)
+            stream.write(digest(self.path, hashed).encode())
+
+
+def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
+    model = onnx.ModelProto()
+    model.CopyFrom(lowered.model)
+    large = [name for name, size in lowered.sizes.items() if size > _SMALL]
+    model.graph.initializer.extend(
+        numpy_helper.from_array(_array(lowered, name), name) for name in lowered.sizes if lowered.sizes[name] <= _SMALL
+    )
+    beside, external = path.with_name(f"{path.name}_data"), None
+    for stale in (path, beside):
+        stale.unlink(missing_ok=True)
+    if (
+        model.ByteSize() + sum(lowered.sizes[name] + _OVERHEAD for name in large) + manifest_bytes + _SPARE
+        > PROTOBUF_LIMIT
+    ):
+        external = _write_beside(lowered, large, beside, model)
+    graph = model.SerializeToString()
+    with path.open("wb") as stream:
+        stream.write(graph)
+        weights = [] if external else [_append(stream, name, _array(lowered, name)) for name in large]
+        return Draft(path, graph, stream.tell(), weights, external)
+
+
+def _array(lowered: Lowered, name: str) -> np.ndarray:
+    return lowered.initializers[name]().contiguous().numpy()
+
+
+def _append(stream: BinaryIO, name: str, array: np.ndarray) -> StoredTensor:
+    """As one more initializer of the graph, whose doc string is the padding that aligns its data."""
+    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    for padding in count():
+        tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind, doc_string=" " * padding)
+        header = tensor.SerializeToString() + field_header(TENSOR_RAW_DATA, array.nbytes)
+        for enclosing in (GRAPH_INITIALIZER, MODEL_GRAPH):
+            header = field_header(enclosing, len(header) + array.nbytes) + header
+        if not (offset := stream.tell() + len(header)) % _CACHE_LINE:
+            break
+    stream.write(header)
+    stream.write(array.data)
+    return StoredTensor(name=name, type=kind, shape=list(array.shape), offset=offset, length=array.nbytes)
+
+
+def _write_beside(lowered: Lowered, names: list[str], path: Path, model: onnx.ModelProto) -> ExternalData:
+    with path.open("wb") as stream:
+        for name in names:
+            array = _array(lowered, name)
+            offset = stream.seek(-stream.tell() % _PAGE, os.SEEK_CUR)
+            stream.write(array.data)
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor = model.graph.initializer.add(
+                name=name, dims=array.shape, data_type=kind, data_location=onnx.TensorProto.EXTERNAL
+            )
+            for key, value in {"location": path.name, "offset": offset, "length": array.nbytes}.items():
+                tensor.external_data.add(key=key, value=str(value))
+        size = stream.tell()
+    return ExternalData(name=path.name, size=size, sha256=digest(path, size))
+
+
+def _metadata(key: str, value: str) -> bytes:
+    return onnx.ModelProto(metadata_props=[onnx.StringStringEntryProto(key=key, value=value)]).SerializeToString()

@@ -1,0 +1,109 @@
+"""Layer norms and RMS norms, with whatever scale and shift follow them."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from kvport_exporter.ir import build, ops
+from kvport_exporter.ir.node import Node, region, substitute, users, walk
+from kvport_exporter.ir.sizes import is_symbolic, resolve_shape
+from kvport_exporter.passes.fuse.measure import agree, measure, noise
+
+_NO_EPSILON = 1e-30  # Stands in for none. It changes no float32 result but that of an all-zero row.
+
+
+def fuse_norms(logits: Node) -> Node:
+    used_by = users(logits)
+    found: dict[Node, Node] = {}
+    seen: set[Node] = set()
+    for node in walk(logits):
+        if node in seen or not (node.dependent and _sums_channels(node)):
+            continue
+        for x in _possible_inputs(node):
+            if norm := _furthest_norm(x, used_by):
+                end, found[end] = norm[0], norm[1]
+                seen.update(region(end, lambda inner, x=x: inner is not x)[0])  # type: ignore[misc]
+                break
+    return substitute(logits, found)
+
+
+def _sums_channels(node: Node) -> bool:
+    if node.op is not ops.reduce or node.args[2] not in ("sum", "mean") or node.dtype != torch.float32:
+        return False
+    x = node.args[0]
+    return node.args[1] == x.rank - 1 and not is_symbolic(x.shape[-1])
+
+
+def _possible_inputs(reduction: Node) -> list[Node]:
+    """What is summed, and the tensors of which that is an elementwise function."""
+    chain = [reduction.args[0]]
+    while chain[-1].op in ops.ELEMENTWISE and len(sources := {x for x in chain[-1].inputs if not x.is_constant}) == 1:
+        chain.append(sources.pop())
+    return [x for x in chain[:3] if x.shape == chain[0].shape and x.dtype == torch.float32]
+
+
+def _furthest_norm(x: Node, used_by: dict[Node, list[Node]]) -> tuple[Node, Node] | None:
+    reached = [x]
+    summed: set[Node] = set()
+    waiting: dict[Node, int] = defaultdict(int)
+    for source in reached:  # Grows as it goes, in an order that puts inputs first.
+        for node in used_by[source]:
+            waiting[node] += 1
+            if waiting[node] == len({one for one in node.inputs if not _is_per_channel(one)}) and _stays_in_row(
+                node, x
+            ):
+                reached.append(node)
+                if node.op is ops.reduce or summed.intersection(node.inputs):
+                    summed.add(node)
+    ends = [node for node in reversed(reached) if node in summed and node.shape == x.shape and node.dtype == x.dtype]
+    return next(((end, norm) for end in ends if (norm := _recognise(end, x))), None)
+
+
+def _is_per_channel(node: Node) -> bool:
+    return node.is_constant and all(size == 1 for size in node.shape[:-1])
+
+
+def _stays_in_row(node: Node, x: Node) -> bool:
+    if node.op is ops.reshape:
+        return node.shape in (x.shape[:-1], (*x.shape[:-1], 1)) and x.shape[-1] != 1
+    return node.op in ops.ELEMENTWISE or _sums_channels(node) or (node.op is ops.expand and node.shape == x.shape)
+
+
+def _recognise(end: Node, x: Node) -> Node | None:
+    sizes = {part: 2 for size in x.shape if is_symbolic(size) for part in size.free_symbols}
+    shape = resolve_shape(x.shape, sizes)
+    rows, width = math.prod(shape[:-1]), shape[-1]
+    count = rows * math.ceil(12 / rows)
+    # Faint rows show the epsilon and where it is added; rows off centre show whether the mean is removed.
+    inputs = (noise(count, width) + noise(count, 1)) * torch.logspace(-4, 1, count, dtype=torch.float64)[:, None]
+    outputs = torch.cat(
+        [measure(end, sizes, {x: part.reshape(shape)}).reshape(rows, width) for part in inputs.split(rows)]
+    )
+    small = [
+        float(one.value)
+        for one in region(end, lambda node: node is not x)[0]
+        if one.is_constant and one.value.numel() == 1
+    ]
+    epsilons = [value / share for value in small if 0 < value < 0.1 for share in (1, width)]
+    for centred in (False, True):
+        for epsilon in [*epsilons, _NO_EPSILON]:
+            if affine := _fit(ops.norm(inputs, torch.ones(width).double(), None, epsilon, centred), outputs):
+                return _norm(x, *affine, epsilon, centred)
+    return None
+
+
+def _fit(normal: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Each channel's scale and shift, by least squares, if they explain the outputs."""
+    spread = normal - normal.mean(0)
+    weight = (spread * outputs).sum(0) / spread.square().sum(0)
+    bias = (outputs - normal * weight).mean(0)
+    return (weight, bias) if agree(normal * weight + bias, outputs) else None
+
+
+def _norm(x: Node, weight: Tensor, bias: Tensor, epsilon: float, centred: bool) -> Node:
+    shift = None if bias.abs().max() < 1e-9 else build.constant(bias.float())
+    args = (x, build.constant(weight.float()), shift if centred else None, epsilon, centred)
+    norm = Node(ops.norm, args, x.shape, x.dtype, x.origin)
+    return norm if centred or shift is None else build.elementwise(torch.add, norm, shift)

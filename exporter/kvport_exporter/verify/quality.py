@@ -1,0 +1,68 @@
+"""How far a file's predictions lie from the original's, on text."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from kvport.backend.session import Session
+from kvport.cache.slots import open_cache
+from kvport.format.manifest import Quality
+from kvport_exporter.capture.original import Original
+
+_STEPS = 4  # Each sample ends token by token, as one row takes other kernels than many.
+
+
+def measure_quality(session: Session, original: Original, samples: list[list[int]]) -> Quality:
+    """KL is the mean over positions of the divergence of the file's next-token distribution from the original's."""
+    kl, agreed, surprise, original_surprise = [], [], [], []
+    for ids in samples:
+        expected = torch.from_numpy(original.logits([ids])[0])
+        for start, logits in _file_logits(session, ids):
+            wanted, found = (
+                expected[start : start + len(logits)].log_softmax(-1),
+                torch.from_numpy(logits).log_softmax(-1),
+            )
+            kl.append(torch.where(wanted > -torch.inf, wanted.exp() * (wanted - found), 0).sum(-1))
+            agreed.append(wanted.argmax(-1) == found.argmax(-1))
+            following = torch.tensor(ids[start + 1 : start + 1 + len(logits)], dtype=torch.int64)[:, None]
+            surprise.append(-found[: len(following)].gather(1, following))
+            original_surprise.append(-wanted[: len(following)].gather(1, following))
+
+    def mean(parts: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(parts).double().mean().nan_to_num(_WORST, _WORST).clamp(0, _WORST)
+
+    return Quality(
+        kl=float(mean(kl)),
+        top1_agreement=float(mean(agreed)),
+        perplexity=float(mean(surprise).exp()),
+        original_perplexity=float(mean(original_surprise).exp()),
+        tokens=sum(map(len, samples)),
+    )
+
+
+_WORST = 99.0  # Stands for NaN and infinity, which JSON cannot hold.
+
+
+def _file_logits(session: Session, ids: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+    sequences = open_cache(session)
+    row = sequences.add()
+    stepped = max(len(ids) - _STEPS, 1)
+    cuts = [*range(0, stepped, 128), *range(stepped, len(ids))] if session.manifest.cache == "kv" else [0]
+    for start, stop in pairwise([*cuts, len(ids)]):
+        yield start, sequences.extend([row], [ids[start:stop]], 0)[0]
+
+
+def greedy_agreement(session: Session, original: Original, prompt: list[int], steps: int) -> tuple[int, int]:
+    """For how many tokens the file's greedy text is the original's, and out of how many."""
+    steps = min(steps, session.manifest.context_length - len(prompt))
+    sequences = open_cache(session)
+    row, ids = sequences.add(), list(prompt)
+    for _ in range(steps):
+        ids.append(int(sequences.extend([row], [ids[len(row.tokens) :]])[0][-1].argmax()))
+    if session.manifest.findings.incremental:
+        wanted = original.logits([ids])[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+    else:
+        wanted = [int(original.logits([ids[:end]])[0, -1].argmax()) for end in range(len(prompt), len(ids))]
+    return next((step for step in range(steps) if wanted[step] != ids[len(prompt) + step]), steps), steps

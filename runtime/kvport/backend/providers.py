@@ -1,0 +1,95 @@
+"""What differs between ONNX Runtime's execution providers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kvport.errors import DeviceError
+from kvport.format.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    package: str
+    """The PyPI distribution that brings it. They all install as `onnxruntime`, so only one can be present."""
+    memory: str = "cpu"
+    """Where the cache is kept between steps."""
+    attention_types: tuple[str, ...] = ()
+    """The activation types for which it has a GroupQueryAttention kernel."""
+    mend: str = "--standard-ops"
+    """The export flags that keep attention on this provider."""
+
+
+# Attention types are from ONNX Runtime: the CPU's from its kernel registry, CUDA's from the kernels that are compiled
+# into onnxruntime-gpu 1.32. The other rows have not been checked.
+PROVIDERS = {
+    "cpu": Provider("CPUExecutionProvider", "onnxruntime", attention_types=("float32", "float16")),
+    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu[cuda,cudnn]", "cuda", ("float16",), "--device cuda"),
+    "directml": Provider("DmlExecutionProvider", "onnxruntime-directml", attention_types=("float32", "float16")),
+    "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino"),
+    "coreml": Provider("CoreMLExecutionProvider", "onnxruntime"),
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A provider with its options."""
+
+    label: str
+    provider: Provider
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def device_id(self) -> int:
+        return int(self.options.get("device_id", 0)) if self.provider.memory != "cpu" else 0
+
+    def unusable(self, why: str) -> DeviceError:
+        return DeviceError(
+            f"{self.label} cannot be used: {why}. It needs its hardware and driver, and "
+            f'`pip uninstall -y onnxruntime && pip install "{self.provider.package}"`. Or run with --device cpu.'
+        )
+
+    def keeps_attention(self, manifest: Manifest) -> bool:
+        fused = "GroupQueryAttention" in manifest.operators
+        return not fused or manifest.activations in self.provider.attention_types
+
+
+CPU = Placement("cpu", PROVIDERS["cpu"])
+
+
+def placements(
+    device: str, provider: str | None, options: Mapping[str, str], installed: Sequence[str]
+) -> list[Placement]:
+    """Where to try to run, best first. There is more than one only for `auto`."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(device)):
+        raise DeviceError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
+    if provider is not None and device != "auto":
+        raise DeviceError("Give a device or a provider, not both.")
+    if provider is None and device == "auto":
+        if options:
+            raise DeviceError("Provider options need a provider or a device.")
+        return [Placement("cuda:0", PROVIDERS["cuda"]), CPU] if PROVIDERS["cuda"].name in installed else [CPU]
+    chosen = _named(provider, options, installed) if provider is not None else _device(device, options)
+    if chosen.provider.name not in installed:
+        raise chosen.unusable(f"this ONNX Runtime has no {chosen.provider.name}")
+    return [chosen]
+
+
+def _device(device: str, options: Mapping[str, str]) -> Placement:
+    kind, _, index = device.partition(":")
+    if kind == "cpu":
+        return Placement("cpu", PROVIDERS["cpu"], options)
+    return Placement(f"cuda:{int(index or 0)}", PROVIDERS["cuda"], {**options, "device_id": index or "0"})
+
+
+def _named(name: str, options: Mapping[str, str], installed: Sequence[str]) -> Placement:
+    known = {_short(full): Provider(full, "onnxruntime") for full in installed}
+    known |= {_short(provider.name): provider for provider in PROVIDERS.values()} | PROVIDERS
+    if _short(name) not in known:
+        raise DeviceError(f"Unknown provider {name!r}. Installed: {', '.join(installed)}.")
+    return Placement(_short(name), known[_short(name)], options)
+
+
+def _short(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")

@@ -1,0 +1,1 @@
+"""The state that sequences carry from pass to pass."""

@@ -1,0 +1,84 @@
+"""Cache rows that begin with what earlier sequences already computed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from kvport.cache.slots import Cache, Row, Snapshot
+
+Holder = TypeVar("Holder", "Row", "Snapshot")
+
+PREFIX_BYTES = 256 << 20
+MAX_SNAPSHOTS = 64
+WORTH_COPYING = 16  # Tokens. Fewer are quicker to compute again.
+
+
+class Prefixes:
+    """Hands out rows, and keeps those handed back as snapshots, dropping the least recently used past `budget` bytes.
+
+    The last row to come back stays in the cache as it is, so the turns of one conversation copy nothing.
+    """
+
+    def __init__(self, cache: Cache, budget: int) -> None:
+        self._cache = cache
+        self._budget = budget
+        self._snapshots: list[Snapshot] = []
+        self._parked: Row | None = None
+
+    def open(self, tokens: list[int], running: Iterable[Row], *, reuse: bool) -> Row:
+        """A row that holds as much of `tokens` as a running row knows or, with `reuse`, a finished one."""
+        donor, from_donor = _longest(running, tokens)
+        snapshot, from_snapshot = _longest(self._snapshots if reuse else (), tokens)
+        if self._parked is not None:
+            parked, self._parked = self._parked, None
+            shared = common_length(parked.tokens, tokens) if reuse else 0
+            if len(parked.tokens) - shared >= WORTH_COPYING:
+                self._keep(parked)
+            if shared > 0 and shared >= max(from_donor, from_snapshot):
+                self._cache.rewind(parked, shared)
+                return parked
+            self._cache.remove(parked)
+        row = self._cache.add()
+        if snapshot is not None and from_snapshot >= from_donor:
+            self._cache.restore(row, snapshot, from_snapshot)
+            self._snapshots.sort(key=lambda kept: kept is snapshot)
+        elif donor is not None:
+            self._cache.restore(row, self._cache.save(donor), from_donor)
+        return row
+
+    def close(self, row: Row, *, last: bool) -> None:
+        """Take back a row whose contents may serve again. `last` says that no other is running."""
+        if last:
+            self._parked = row
+            return
+        if len(row.tokens) >= WORTH_COPYING:
+            self._keep(row)
+        self._cache.remove(row)
+
+    def _keep(self, row: Row) -> None:
+        if not self._budget:
+            return
+        snapshot = self._cache.save(row)
+        if snapshot.nbytes > self._budget:
+            return
+        kept = [old for old in self._snapshots if common_length(old.tokens, row.tokens) < len(old.tokens)]
+        self._snapshots = [*kept, snapshot][-MAX_SNAPSHOTS:]
+        while sum(old.nbytes for old in self._snapshots) > self._budget:
+            del self._snapshots[0]
+
+
+def common_length(first: Iterable[int], second: Iterable[int]) -> int:
+    length = 0
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        length += 1
+    return length
+
+
+def _longest(holders: Iterable[Holder], tokens: list[int]) -> tuple[Holder | None, int]:
+    """The holder that shares the longest start with `tokens`, if that is worth copying, and how long it is."""
+    lengths = ((holder, common_length(holder.tokens, tokens)) for holder in holders)
+    return max((pair for pair in lengths if pair[1] >= WORTH_COPYING), key=lambda pair: pair[1], default=(None, 0))

@@ -1,0 +1,1 @@
+"""The decode loop: token ids in, token ids out."""

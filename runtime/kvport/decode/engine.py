@@ -1,0 +1,166 @@
+"""The decode loop: token ids in, token ids out, for any number of sequences that come and go."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kvport.cache.prefixes import PREFIX_BYTES, Prefixes
+from kvport.decode.sequence import Sequence
+from kvport.format.manifest import Manifest
+
+if TYPE_CHECKING:
+    from kvport.cache.slots import Cache, Row
+
+BATCH_SIZE = 16
+PROMPT_CHUNK = 512
+SHARED_PROMPT_CHUNK = 128  # While others wait for their next token.
+
+
+class Engine:
+    """Runs up to `batch_size` sequences together, and queues the rest. For one thread at a time."""
+
+    def __init__(
+        self, cache: Cache, info: Manifest, *, batch_size: int = BATCH_SIZE, prefix_bytes: int = PREFIX_BYTES
+    ) -> None:
+        self.batch_size = batch_size
+        self._cache = cache
+        self._cached = info.cache == "kv" and info.findings.incremental
+        self._prefixes = Prefixes(cache, prefix_bytes)
+        self._waiting: deque[Sequence] = deque()
+        self._rows: dict[Sequence, Row] = {}
+        self._decoding: list[Sequence] = []
+        # The value of `_tokens_read` at which each prompt would be read if it were alone. The earliest goes first, so
+        # a short prompt overtakes a long one, and a long one is not overtaken for ever.
+        self._reading: dict[Sequence, int] = {}
+        self._tokens_read = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting) + self.running
+
+    @property
+    def running(self) -> int:
+        return len(self._reading) + len(self._decoding)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Free the sequence's place, if it has one."""
+        if sequence in self._reading:
+            del self._reading[sequence]
+        elif sequence in self._decoding:
+            self._decoding.remove(sequence)
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)
+        if (row := self._rows.pop(sequence, None)) is None:
+            return
+        if self._cached and sequence.reuse and sequence.error is None:
+            self._prefixes.close(row, last=not self._rows)
+        else:
+            self._cache.remove(row)
+
+    def step(self) -> list[Sequence]:
+        """Give each decoding sequence a token or more, then read a chunk of prompt. Returns the sequences that moved.
+
+        One that finished or failed has left. A failure is in its `error`, and is not raised.
+        """
+        moved = self._decode() if self._decoding else []
+        self._retire(moved)
+        if self._waiting or self._reading:
+            self._admit()
+            moved += self._read_prompts()
+        return moved
+
+    def _retire(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.done:
+                self.remove(sequence)
+
+    def _admit(self) -> None:
+        while self._waiting and self.running < self.batch_size:
+            sequence = self._waiting.popleft()
+            sequence.started = time.perf_counter()
+            self._reading[sequence] = self._tokens_read + len(sequence.tokens) - sequence.window_start
+
+    def _read_prompts(self) -> list[Sequence]:
+        budget = SHARED_PROMPT_CHUNK if self._decoding else PROMPT_CHUNK
+        moved = []
+        for sequence in sorted(self._reading, key=self._reading.__getitem__):
+            try:
+                count = 0 if sequence.done else self._read(sequence, budget)
+            except Exception as error:
+                sequence.error, count = error, 0
+            self._tokens_read += count
+            if sequence.done or len(sequence.tokens) > sequence.prompt_length:
+                del self._reading[sequence]
+                self._decoding.append(sequence)
+                moved.append(sequence)
+            if (budget := budget - count) <= 0:
+                break
+        self._retire(moved)
+        return moved
+
+    def _read(self, sequence: Sequence, budget: int) -> int:
+        """Feed up to `budget` tokens of the prompt, and choose a token if that was the last of it."""
+        if sequence not in self._rows:
+            self._open(sequence)
+        unread = self._unread(sequence)
+        if self._cached and len(unread) > budget:
+            self._cache.extend([self._rows[sequence]], [unread[:budget]], 1)
+            return budget
+        self._accept(sequence, self._cache.extend([self._rows[sequence]], [unread], 1)[0], [])
+        return len(unread)
+
+    def _open(self, sequence: Sequence) -> None:
+        if self._cached:
+            known = sequence.tokens[sequence.window_start : -1]  # The last token has to run, for its logits.
+            row = self._prefixes.open(known, self._rows.values(), reuse=sequence.reuse)
+        else:
+            row = self._cache.add()
+        self._rows[sequence] = row
+        sequence.reused = len(row.tokens)
+
+    def _unread(self, sequence: Sequence) -> list[int]:
+        return sequence.tokens[sequence.window_start + len(self._rows[sequence].tokens) :]
+
+    def _decode(self) -> list[Sequence]:
+        sequences = list(self._decoding)
+        # A pass over several tokens of one row is not shared, so guessing pays only for a sequence that is alone.
+        self._pass(sequences, sequences[0].guess() if len(sequences) == 1 else [])
+        return sequences
+
+    def _pass(self, sequences: list[Sequence], guesses: list[int]) -> None:
+        rows = [self._rows[sequence] for sequence in sequences]
+        tokens = [self._unread(sequence) + guesses for sequence in sequences]
+        try:
+            logits = self._cache.extend(rows, tokens, 1 + len(guesses))
+        except Exception as error:
+            if len(sequences) == 1:
+                sequences[0].error = error
+                return
+            for sequence in sequences:  # Find whose fault it was. A failed pass leaves the rows as they were.
+                self._pass([sequence], [])
+            return
+        for sequence, own in zip(sequences, logits, strict=True):
+            self._accept(sequence, own, guesses)
+
+    def _accept(self, sequence: Sequence, logits: np.ndarray, guesses: list[int]) -> None:
+        """Draw each position's token as usual, going on while it is the one guessed: guesses cannot change output."""
+        row, window_start = self._rows[sequence], sequence.window_start
+        right = 0
+        try:
+            token = sequence.advance(logits[0])
+            while right < len(guesses) and token == guesses[right] and not sequence.done:
+                right += 1
+                token = sequence.advance(logits[right])
+        except Exception as error:
+            sequence.error = error
+            return
+        if sequence.window_start != window_start:
+            self._cache.rewind(row, 0)
+        elif right < len(guesses):
+            self._cache.rewind(row, len(row.tokens) - len(guesses) + right)

@@ -1,0 +1,162 @@
+"""The layout of an exported file, readable without protobuf.
+
+Protobuf merges fields that are appended to a message, so the file is one valid ONNX model made of four runs:
+the graph, the weights, the manifest (a metadata entry) and a trailer (a last metadata entry of fixed size).
+"""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import ValidationError
+
+from kvport.errors import ModelFileError
+from kvport.format.manifest import Manifest
+
+FORMAT_VERSION = 1
+MANIFEST_KEY = "kvport.manifest"
+TRAILER_KEY = "kvport.trailer"
+FOLDER_MODEL = Path("onnx", "model.onnx")
+MAX_MANIFEST_BYTES = 256 << 20
+
+# The version comes last, so that every later format can keep it in the same place.
+TRAILER = "{graph_end:016x} {manifest_start:016x} {manifest_end:016x} {structure} {whole} kvport format {version:08d}"
+_FIELDS = re.compile(rb"([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{64}) ([0-9a-f]{64}) kvport format \d{8}")
+_VERSION = re.compile(rb" kvport format (\d{8})\Z")
+TRAILER_BYTES = 203
+UNHASHED_BYTES = 87  # From the hash of the whole file to the end.
+
+_FOREIGN = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model itself. Run `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Run `kvport export` on it first",
+    b"\x80": "a pickle, such as a PyTorch checkpoint. Run `kvport export` on it first",
+    b"GGUF": "a GGUF file, which kvport does not read",
+    b"<": "an HTML or XML page, perhaps a failed download",
+    b"\x08": "an ONNX file that is truncated, or that `kvport export` did not write. Copy or export it again",
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """An exported file whose graph and manifest are intact."""
+
+    path: Path
+    version: int
+    manifest: Manifest
+    graph_end: int
+    checksum: str
+
+    def verify_checksum(self) -> None:
+        """Read every byte of the weights, which opening the file does not."""
+        if digest(self.path, self.path.stat().st_size - UNHASHED_BYTES) != self.checksum:
+            raise _damaged(self.path, "its checksum does not match")
+        data = self.manifest.external_data
+        if data and digest(self.path.with_name(data.name), data.size) != data.sha256:
+            raise _damaged(self.path.with_name(data.name), "its checksum does not match")
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The ONNX file itself, given it or a folder that export wrote."""
+    given = Path(path)
+    return given / FOLDER_MODEL if (given / FOLDER_MODEL).is_file() else given
+
+
+def is_exported(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is meant as an exported model, sound or not, and not as a checkpoint."""
+    file = locate(path)
+    if file.suffix.lower() == ".onnx":
+        return True
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        return bool(_VERSION.search(_span(stream, max(size - TRAILER_BYTES, 0), size)))
+
+
+def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
+    file = locate(path)
+    if file.is_dir():
+        raise ModelFileError(f"{file} is a folder with no exported model. Run `kvport export` on it first.")
+    try:
+        with file.open("rb") as stream:
+            opened = _read(file, stream)
+    except OSError as error:
+        raise ModelFileError(f"Cannot read {file}: {error.strerror}.") from error
+    _check_external_data(opened)
+    return opened
+
+
+def digest(path: Path, size: int) -> str:
+    """SHA-256 of the first `size` bytes."""
+    state = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(min(size, 1 << 20)):
+            state.update(block)
+            size -= len(block)
+    return state.hexdigest()
+
+
+def _read(path: Path, stream: BinaryIO) -> ModelFile:
+    size = stream.seek(0, os.SEEK_END)
+    trailer = _span(stream, max(size - TRAILER_BYTES, 0), size)
+    marker = _VERSION.search(trailer)
+    if not marker:
+        raise ModelFileError(f"{path} is {_identify(_span(stream, 0, 64))}.")
+    version = int(marker[1])
+    if version > FORMAT_VERSION:
+        raise ModelFileError(
+            f"{path} has format version {version}, and this kvport reads up to {FORMAT_VERSION}. Upgrade kvport."
+        )
+    fields = _FIELDS.fullmatch(trailer)
+    if not fields or version < 1:
+        raise _damaged(path, "its trailer is unreadable")
+    graph_end, start, end = (int(field, 16) for field in fields.groups()[:3])
+    if not graph_end <= start <= end <= size:
+        raise _damaged(path, "bytes are missing")
+    if end - start > MAX_MANIFEST_BYTES:
+        raise ModelFileError(f"The manifest of {path} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB.")
+    text = _span(stream, start, end)
+    if hashlib.sha256(_span(stream, 0, graph_end) + text).hexdigest().encode() != fields[4]:
+        raise _damaged(path, "the checksum of its graph and manifest does not match")
+    return ModelFile(path, version, _parse(path, text), graph_end, fields[5].decode())
+
+
+def _span(stream: BinaryIO, start: int, end: int) -> bytes:
+    stream.seek(start)
+    return stream.read(end - start)
+
+
+def _parse(path: Path, text: bytes) -> Manifest:
+    try:
+        return Manifest.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "manifest"
+        raise ModelFileError(f"The manifest of {path} is not valid: {where}: {first['msg']}.") from error
+
+
+def _check_external_data(file: ModelFile) -> None:
+    data = file.manifest.external_data
+    if data is None:
+        return
+    beside = file.path.with_name(data.name)
+    if not beside.is_file():
+        raise ModelFileError(f"{file.path} keeps its weights in {data.name}, which is not beside it. Copy both files.")
+    if beside.stat().st_size != data.size:
+        raise _damaged(beside, f"it should hold {data.size:,} bytes")
+
+
+def _identify(start: bytes) -> str:
+    if not start:
+        return "empty"
+    if start[8:10] == b'{"':
+        return "a safetensors file. Run `kvport export` on it first"
+    known = (meaning for magic, meaning in _FOREIGN.items() if start.startswith(magic))
+    return next(known, "not an ONNX file. Give a file that `kvport export` wrote")
+
+
+def _damaged(path: Path, how: str) -> ModelFileError:
+    return ModelFileError(f"{path} is damaged: {how}. Copy or export it again.")

@@ -1,0 +1,6 @@
+"""Text to token ids and back, from the tokenizer that a model file stores (docs/tokenizers.md)."""
+
+from kvport.text.tokenizers.base import StreamDecoder, Tokenizer
+from kvport.text.tokenizers.stored import load_tokenizer
+
+__all__ = ["StreamDecoder", "Tokenizer", "load_tokenizer"]

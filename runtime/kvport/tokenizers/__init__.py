@@ -1,6 +1,0 @@
-"""Text to token ids and back, from the tokenizer that a model file stores (docs/tokenizers.md)."""
-
-from kvport.tokenizers.base import StreamDecoder, Tokenizer
-from kvport.tokenizers.stored import load_tokenizer
-
-__all__ = ["StreamDecoder", "Tokenizer", "load_tokenizer"]
