@@ -5,7 +5,7 @@ import onnxruntime
 import torch
 
 from kvport.backend.session import Session
-from kvport.cache.slots import open_cache
+from kvport.cache import open_cache
 
 
 def assert_close(found, expected, tolerance=1e-4):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvport.cache.slots import Cache, Snapshot
+from kvport.cache.base import Cache, Snapshot
 from kvport.format.manifest import Findings, Manifest
 
 VOCABULARY = 256

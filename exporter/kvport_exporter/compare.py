@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvport.backend.session import Session
 from kvport.format.manifest import Quality
+from kvport.harness import Harness
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.options import split_options
@@ -38,9 +38,9 @@ class Comparison:
 
 
 def compare(
-    session: Session, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
+    harness: Harness, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
 ) -> Comparison:
-    manifest = session.manifest
+    manifest = harness.manifest
     samples = text_windows(manifest, text, TEXT_TOKENS, TEXT_WINDOW) if text else []
     with as_export_errors():  # The file has its tokenizer, so the source need not have one.
         loaded = load(source, split_options({**loading, "tokenizer": "none"})[0])
@@ -50,13 +50,13 @@ def compare(
             f"{source} scores {original.vocab_size:,} tokens, and the file {manifest.vocab_size:,}. "
             "They are different models."
         )
-    samples = samples or own_text(session, original, 4, 128, seed=2)
+    samples = samples or own_text(harness, original, 4, 128, seed=2)
     error = max(
-        float(errors_by_position(case.found, case.expected).max()) for case in Verifier(original).comparisons(session)
+        float(errors_by_position(case.found, case.expected).max()) for case in Verifier(original).comparisons(harness)
     )
     tolerance = (manifest.parity.tolerance if manifest.parity else TOLERANCE) if manifest.precision == "fp32" else None
-    agreed, steps = greedy_agreement(session, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
-    quality = measure_quality(session, original, samples)
+    agreed, steps = greedy_agreement(harness, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
+    quality = measure_quality(harness, original, samples)
     return Comparison(
         min(error, 99.0), tolerance, quality, manifest.max_kl if max_kl is None else max_kl, agreed, steps
     )

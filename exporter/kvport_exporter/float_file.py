@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvport.backend.session import Session
 from kvport.errors import ModelFileError
 from kvport.format.manifest import Manifest
+from kvport.harness import Harness
 from kvport_exporter.capture.original import Original
 from kvport_exporter.capture.probe import probe
 from kvport_exporter.errors import ExportError, ParityError, Unsupported
@@ -32,7 +32,7 @@ class Written:
 
     @classmethod
     def write(cls, logits: Node, manifest: Manifest, path: Path, target: Target) -> "Written":
-        lowered = lower(logits, manifest.cache == "kv", target)
+        lowered = lower(logits, manifest.cached, target)
         facts = {"states": lowered.states, "operators": lowered.operators, "packed": lowered.packed}
         written = cls(logits, manifest, write(lowered, path, len(manifest.model_dump_json().encode())))
         written.record(**facts)
@@ -42,13 +42,13 @@ class Written:
         self.manifest = self.manifest.model_copy(update=facts)
         self.draft.seal(self.manifest)
 
-    def open(self) -> Session:
-        return Session(self.draft.path, device="cpu")
+    def open(self) -> Harness:
+        return Harness(self.draft.path, device="cpu")
 
 
 def write_verified(
     loaded: LoadedModel, original: Original, path: Path, target: Target, progress: Progress
-) -> tuple[Written, Session]:
+) -> tuple[Written, Harness]:
     verifier = Verifier(original)
     failures: dict[str, str] = {}
     changes = probe(original)
@@ -71,10 +71,10 @@ def write_verified(
     raise ExportError(f"No way of exporting this model agrees with the original, so nothing was written.{reasons}")
 
 
-def _verified(written: Written, verifier: Verifier, tolerance: float) -> Session:
-    session = written.open()
-    written.manifest = written.manifest.model_copy(update={"parity": verifier.verify(session, tolerance)})
-    return session
+def _verified(written: Written, verifier: Verifier, tolerance: float) -> Harness:
+    harness = written.open()
+    written.manifest = written.manifest.model_copy(update={"parity": verifier.verify(harness, tolerance)})
+    return harness
 
 
 def _manifest(loaded: LoadedModel, original: Original, candidate: Candidate, reasons: list[str]) -> Manifest:

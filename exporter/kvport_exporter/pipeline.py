@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from kvport.backend.session import Session
-from kvport.cache.self_test import record_self_test
 from kvport.format.manifest import Manifest, Quality
+from kvport.harness import Harness
 from kvport.settings import Settings
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ParityError
@@ -34,33 +33,33 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
     # Other runtimes would sample a head's padding, and one of them needs an end token even where the model has none.
     vocabulary = original.vocab_size if options.layout == "folder" else None
     target = Target(options.standard_ops or options.float_on_cuda, options.device == "cuda", vocabulary)
-    written, session = write_verified(loaded, original, path, target, progress)
+    written, harness = write_verified(loaded, original, path, target, progress)
     if options.layout == "folder":
         require_plain_cache(written.manifest)
-    calibration = _calibration(session, original, options, progress)
-    held_out = own_text(session, original, *_HELD_OUT[precision], seed=1, progress=progress)
+    calibration = _calibration(harness, original, options, progress)
+    held_out = own_text(harness, original, *_HELD_OUT[precision], seed=1, progress=progress)
     if precision != "fp32":
-        del session
+        del harness
         logits = _smaller(written, options, calibration, held_out, progress)
         progress("Writing the file")
         facts = {"precision": precision, "activations": "float16" if options.half_activations else "float32"}
         written = Written.write(logits, written.manifest.model_copy(update=facts), path, target)
-        session = written.open()
+        harness = written.open()
     progress("Measuring quality")
-    quality = _acceptable(measure_quality(session, original, held_out), options)
-    self_test = record_self_test(session, held_out[0], _rounds(written.manifest))
-    del session
+    quality = _acceptable(measure_quality(harness, original, held_out), options)
+    self_test = harness.record_self_test(held_out[0], _rounds(written.manifest))
+    del harness
     written.record(quality=quality, max_kl=options.kl_limit, self_test=self_test)
     return written
 
 
-def _calibration(session: Session, original: Original, options: ExportOptions, progress: Progress) -> Samples:
+def _calibration(harness: Harness, original: Original, options: ExportOptions, progress: Progress) -> Samples:
     if options.chosen_precision not in _CALIBRATION or options.calibration == "none":
         return []
     count, length = _CALIBRATION[options.chosen_precision]
     if options.calibration_text:
-        return text_windows(session.manifest, options.calibration_text, count * length, length)
-    return own_text(session, original, count, length, seed=0, progress=progress)
+        return text_windows(harness.manifest, options.calibration_text, count * length, length)
+    return own_text(harness, original, count, length, seed=0, progress=progress)
 
 
 def _smaller(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvport.backend.session import Session
-from kvport.cache.slots import open_cache
+from kvport.cache import open_cache
 from kvport.decode.engine import Engine
 from kvport.decode.sampling import LogitsError
 from kvport.decode.seeds import fresh_seed, nth_seed

@@ -8,7 +8,7 @@ import pytest
 
 import kvport
 from kvport.backend.session import Session
-from kvport.cache.slots import open_cache
+from kvport.cache import open_cache
 from kvport_exporter import export
 from parity import assert_close, in_pieces, stock_logits
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from kvport.format.manifest import Manifest
 from kvport.format.model_file import FOLDER_MODEL
+from kvport.harness import load_tokenizer
 from kvport.settings import Settings
-from kvport.text.tokenizers import load_tokenizer
 from kvport_exporter.errors import ExportError
 
 _MARKER = "genai_config.json"

@@ -11,10 +11,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kvport.backend.mapping import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, field_header
 from kvport.format.manifest import ExternalData, Manifest, StoredTensor
 from kvport.format.model_file import (
-    FORMAT_VERSION,
     MANIFEST_KEY,
     MAX_MANIFEST_BYTES,
     TRAILER,
@@ -22,6 +20,7 @@ from kvport.format.model_file import (
     UNHASHED_BYTES,
     digest,
 )
+from kvport.format.wire import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, field_header
 from kvport_exporter.errors import ExportError
 from kvport_exporter.onnx.model import Lowered
 
@@ -52,7 +51,7 @@ class Draft:
         end = self.weights_end + len(entry)
         structure = hashlib.sha256(self.graph + encoded).hexdigest()
         fields = {"graph_end": len(self.graph), "manifest_start": end - len(encoded), "manifest_end": end}
-        trailer = TRAILER.format(**fields, structure=structure, whole="0" * 64, version=FORMAT_VERSION)
+        trailer = TRAILER.format(**fields, structure=structure, whole="0" * 64, version=manifest.format_version)
         with self.path.open("r+b") as stream:
             stream.truncate(self.weights_end)
             stream.seek(0, os.SEEK_END)

@@ -6,20 +6,19 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from kvport.backend.session import Session
-from kvport.cache.slots import open_cache
 from kvport.format.manifest import Quality
+from kvport.harness import Harness
 from kvport_exporter.capture.original import Original
 
 _STEPS = 4  # Each sample ends token by token, as one row takes other kernels than many.
 
 
-def measure_quality(session: Session, original: Original, samples: list[list[int]]) -> Quality:
+def measure_quality(harness: Harness, original: Original, samples: list[list[int]]) -> Quality:
     """KL is the mean over positions of the divergence of the file's next-token distribution from the original's."""
     kl, agreed, surprise, original_surprise = [], [], [], []
     for ids in samples:
         expected = torch.from_numpy(original.logits([ids])[0])
-        for start, logits in _file_logits(session, ids):
+        for start, logits in _file_logits(harness, ids):
             wanted, found = (
                 expected[start : start + len(logits)].log_softmax(-1),
                 torch.from_numpy(logits).log_softmax(-1),
@@ -45,23 +44,23 @@ def measure_quality(session: Session, original: Original, samples: list[list[int
 _WORST = 99.0  # Stands for NaN and infinity, which JSON cannot hold.
 
 
-def _file_logits(session: Session, ids: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-    sequences = open_cache(session)
+def _file_logits(harness: Harness, ids: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+    sequences = harness.open_cache()
     row = sequences.add()
     stepped = max(len(ids) - _STEPS, 1)
-    cuts = [*range(0, stepped, 128), *range(stepped, len(ids))] if session.manifest.cache == "kv" else [0]
+    cuts = [*range(0, stepped, 128), *range(stepped, len(ids))] if harness.manifest.cached else [0]
     for start, stop in pairwise([*cuts, len(ids)]):
         yield start, sequences.extend([row], [ids[start:stop]], 0)[0]
 
 
-def greedy_agreement(session: Session, original: Original, prompt: list[int], steps: int) -> tuple[int, int]:
+def greedy_agreement(harness: Harness, original: Original, prompt: list[int], steps: int) -> tuple[int, int]:
     """For how many tokens the file's greedy text is the original's, and out of how many."""
-    steps = min(steps, session.manifest.context_length - len(prompt))
-    sequences = open_cache(session)
+    steps = min(steps, harness.manifest.context_length - len(prompt))
+    sequences = harness.open_cache()
     row, ids = sequences.add(), list(prompt)
     for _ in range(steps):
         ids.append(int(sequences.extend([row], [ids[len(row.tokens) :]])[0][-1].argmax()))
-    if session.manifest.findings.incremental:
+    if harness.manifest.findings.incremental:
         wanted = original.logits([ids])[0, len(prompt) - 1 : -1].argmax(-1).tolist()
     else:
         wanted = [int(original.logits([ids[:end]])[0, -1].argmax()) for end in range(len(prompt), len(ids))]

@@ -2,31 +2,25 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from kvport.backend.session import Session
 from kvport.cli.text_input import read_text
 from kvport.format.manifest import Manifest
-from kvport.model import Model
-from kvport.settings import Settings
-from kvport.text.tokenizers import load_tokenizer
+from kvport.harness import Harness, load_tokenizer
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError
 
 Samples = list[list[int]]
 
-# The model's own distribution, whatever the file's defaults are.
-_UNSHAPED: dict[str, Any] = Settings(ignore_eos=True, speculate=False).model_dump(exclude={"max_new_tokens", "seed"})
 _UNCACHED_LENGTH = 64  # Without a cache, writing takes time in the square of the length.
 _BATCH_TOKENS = 256
 _CHARACTERS_A_TOKEN = 64  # Far more than any tokenizer packs, so a huge file is not encoded whole.
 
 
 def own_text(
-    session: Session,
+    harness: Harness,
     original: Original,
     count: int,
     length: int,
@@ -34,10 +28,10 @@ def own_text(
     progress: Callable[[str], None] | None = None,
 ) -> Samples:
     """Each sample starts from a random token, which spreads them over more subjects than a start token does."""
-    manifest = session.manifest
-    length = min(length, manifest.context_length, length if manifest.cache == "kv" else _UNCACHED_LENGTH)
+    manifest = harness.manifest
+    length = min(length, manifest.context_length, length if manifest.cached else _UNCACHED_LENGTH)
     samples = original.random_ids(count, 1, seed).tolist()
-    events = Model(session).events(samples, max_new_tokens=length - 1, seed=seed, **_UNSHAPED)
+    events = harness.write_text(samples, length - 1, seed)
     for written, event in enumerate(events):
         if event.result:
             samples[event.prompt_index] = samples[event.prompt_index] + event.result.token_ids

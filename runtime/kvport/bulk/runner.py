@@ -8,7 +8,7 @@ from typing import Any
 from kvport.backend.session import Session
 from kvport.bulk import records
 from kvport.bulk.source import Block, Row, read_block
-from kvport.cache.slots import open_cache
+from kvport.cache import open_cache
 from kvport.decode.engine import Engine
 from kvport.decode.seeds import nth_seed
 from kvport.errors import KvportError

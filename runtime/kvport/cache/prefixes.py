@@ -1,4 +1,4 @@
-"""Cache rows that begin with what earlier sequences already computed."""
+"""Cache slots that begin with what earlier sequences already computed."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from kvport.cache.slots import Cache, Row, Snapshot
+    from kvport.cache.base import Cache, Slot, Snapshot
 
-Holder = TypeVar("Holder", "Row", "Snapshot")
+Holder = TypeVar("Holder", "Slot", "Snapshot")
 
 PREFIX_BYTES = 256 << 20
 MAX_SNAPSHOTS = 64
@@ -16,19 +16,19 @@ WORTH_COPYING = 16  # Tokens. Fewer are quicker to compute again.
 
 
 class Prefixes:
-    """Hands out rows, and keeps those handed back as snapshots, dropping the least recently used past `budget` bytes.
+    """Hands out slots, and keeps those handed back as snapshots, dropping the least recently used past `budget` bytes.
 
-    The last row to come back stays in the cache as it is, so the turns of one conversation copy nothing.
+    The last slot to come back stays in the cache as it is, so the turns of one conversation copy nothing.
     """
 
     def __init__(self, cache: Cache, budget: int) -> None:
         self._cache = cache
         self._budget = budget
         self._snapshots: list[Snapshot] = []
-        self._parked: Row | None = None
+        self._parked: Slot | None = None
 
-    def open(self, tokens: list[int], running: Iterable[Row], *, reuse: bool) -> Row:
-        """A row that holds as much of `tokens` as a running row knows or, with `reuse`, a finished one."""
+    def open(self, tokens: list[int], running: Iterable[Slot], *, reuse: bool) -> Slot:
+        """A slot that holds as much of `tokens` as a running slot knows or, with `reuse`, a finished one."""
         donor, from_donor = _longest(running, tokens)
         snapshot, from_snapshot = _longest(self._snapshots if reuse else (), tokens)
         if self._parked is not None:
@@ -40,30 +40,30 @@ class Prefixes:
                 self._cache.rewind(parked, shared)
                 return parked
             self._cache.remove(parked)
-        row = self._cache.add()
+        slot = self._cache.add()
         if snapshot is not None and from_snapshot >= from_donor:
-            self._cache.restore(row, snapshot, from_snapshot)
+            self._cache.restore(slot, snapshot, from_snapshot)
             self._snapshots.sort(key=lambda kept: kept is snapshot)
         elif donor is not None:
-            self._cache.restore(row, self._cache.save(donor), from_donor)
-        return row
+            self._cache.restore(slot, self._cache.save(donor), from_donor)
+        return slot
 
-    def close(self, row: Row, *, last: bool) -> None:
-        """Take back a row whose contents may serve again. `last` says that no other is running."""
+    def close(self, slot: Slot, *, last: bool) -> None:
+        """Take back a slot whose contents may serve again. `last` says that no other is running."""
         if last:
-            self._parked = row
+            self._parked = slot
             return
-        if len(row.tokens) >= WORTH_COPYING:
-            self._keep(row)
-        self._cache.remove(row)
+        if len(slot.tokens) >= WORTH_COPYING:
+            self._keep(slot)
+        self._cache.remove(slot)
 
-    def _keep(self, row: Row) -> None:
+    def _keep(self, slot: Slot) -> None:
         if not self._budget:
             return
-        snapshot = self._cache.save(row)
+        snapshot = self._cache.save(slot)
         if snapshot.nbytes > self._budget:
             return
-        kept = [old for old in self._snapshots if common_length(old.tokens, row.tokens) < len(old.tokens)]
+        kept = [old for old in self._snapshots if common_length(old.tokens, slot.tokens) < len(old.tokens)]
         self._snapshots = [*kept, snapshot][-MAX_SNAPSHOTS:]
         while sum(old.nbytes for old in self._snapshots) > self._budget:
             del self._snapshots[0]

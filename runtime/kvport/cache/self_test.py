@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvport.backend.session import Session
-from kvport.cache.slots import open_cache
+from kvport.cache import open_cache
 from kvport.errors import ModelFileError
 from kvport.format.manifest import SelfTest
 
@@ -12,7 +12,6 @@ _EXACT, _ROUNDED = 2e-3, 5e-2  # What another processor may change, as a share o
 
 
 def record_self_test(session: Session, text: list[int], rounds: bool) -> SelfTest:
-    """`rounds` says that activations are rounded somewhere, so that kernels differ by more than a last bit."""
     ids = text[:_TOKENS]
     logits = _last_logits(session, ids)
     top = [int(token) for token in np.argsort(-logits)[:_CANDIDATES] if np.isfinite(logits[token])]
@@ -39,7 +38,7 @@ def require_self_test(session: Session) -> float:
 def _last_logits(session: Session, ids: list[int]) -> np.ndarray:
     """A prompt pass and then a step, which take different kernels."""
     cache = open_cache(session)
-    row = cache.add()
-    if len(ids) > 1 and session.manifest.cache == "kv":
-        cache.extend([row], [ids[:-1]])
-    return cache.extend([row], [ids[len(row.tokens) :]])[0][-1]
+    slot = cache.add()
+    if len(ids) > 1 and session.manifest.cached:
+        cache.extend([slot], [ids[:-1]])
+    return cache.extend([slot], [ids[len(slot.tokens) :]])[0][-1]

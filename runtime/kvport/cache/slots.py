@@ -1,93 +1,17 @@
 """Sequences of tokens, and the logits that follow them, whatever kind of cache the file has."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
 
 import numpy as np
 
 from kvport.backend.session import Session
+from kvport.cache.base import Cache, Snapshot
+from kvport.cache.base import Slot as Row
 from kvport.cache.key_values import StateBuffers
-from kvport.errors import KvportError
 
 CHUNK = 256
 """The most tokens in one pass over a cache, which keeps a long prompt's memory linear in its length."""
 _PAIRS, _SMALLEST_CHUNK = 1 << 19, 64  # Attention holds a score for each new token and each key, so chunks shrink.
-
-
-@dataclass(eq=False)
-class Row:
-    """One sequence. Only its cache changes it."""
-
-    tokens: list[int] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A row, copied out of its cache."""
-
-    tokens: list[int]
-    states: list[np.ndarray]
-
-    @property
-    def nbytes(self) -> int:
-        return 8 * len(self.tokens) + sum(state.nbytes for state in self.states)
-
-
-class Cache(ABC):
-    """For one thread at a time. Several caches may share a session."""
-
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.manifest = session.manifest
-
-    def add(self) -> Row:
-        return Row()
-
-    def remove(self, row: Row) -> None:
-        row.tokens.clear()
-
-    def rewind(self, row: Row, length: int) -> None:
-        del row.tokens[length:]
-
-    def save(self, row: Row) -> Snapshot:
-        return Snapshot(list(row.tokens), [])
-
-    def restore(self, row: Row, snapshot: Snapshot, length: int) -> None:
-        """Make the row the snapshot's first `length` tokens."""
-        row.tokens[:] = snapshot.tokens[:length]
-
-    def extend(self, rows: Sequence[Row], tokens: Sequence[Sequence[int]], keep: int = 1) -> list[np.ndarray]:
-        """Append to each row, and give the logits [keep, vocabulary] of its last positions; 0 keeps all new ones.
-
-        After a failure the rows are as they were.
-        """
-        before = [len(row.tokens) for row in rows]
-        for length, new in zip(before, tokens, strict=True):
-            self._check(length, new)
-        try:
-            logits = self._extend(rows, tokens, keep)
-        except BaseException as error:
-            for row, length in zip(rows, before, strict=True):
-                self.rewind(row, length)
-            if isinstance(error, Exception):
-                raise self.session.explain(error) from error
-            raise
-        return [scores[:, : self.manifest.vocab_size] for scores in logits]
-
-    def _check(self, length: int, new: Sequence[int]) -> None:
-        context, size = self.manifest.context_length, self.manifest.vocab_size
-        if len(new) == 0:
-            raise KvportError("At least one token is needed.")
-        if length + len(new) > context:
-            raise KvportError(f"The sequence has {length + len(new):,} tokens and this model holds {context:,}.")
-        if min(new) < 0 or max(new) >= size:  # A packed embedding would give zeros, and no error.
-            wrong = next(token for token in new if not 0 <= token < size)
-            raise KvportError(f"Token id {wrong} is out of range: this model's ids run from 0 to {size - 1}.")
-
-    @abstractmethod
-    def _extend(self, rows: Sequence[Row], tokens: Sequence[Sequence[int]], keep: int) -> list[np.ndarray]: ...
 
 
 class KeyValueCache(Cache):
@@ -165,35 +89,3 @@ class KeyValueCache(Cache):
         for (mover, target), snapshot in zip(moves, saved, strict=True):
             self._slots[mover] = target
             self.restore(mover, snapshot, len(snapshot.tokens))
-
-
-class Recomputation(Cache):
-    """No state: every pass reads the whole sequence again."""
-
-    def _extend(self, rows: Sequence[Row], tokens: Sequence[Sequence[int]], keep: int) -> list[np.ndarray]:
-        wanted = {row: min(keep or len(new), len(new)) for row, new in zip(rows, tokens, strict=True)}
-        for row, new in zip(rows, tokens, strict=True):
-            row.tokens.extend(new)
-        logits: dict[Row, np.ndarray] = {}
-        for group in self._groups(rows):
-            scores = self._pass([row.tokens for row in group], max(wanted[row] for row in group))
-            logits.update({row: own[-wanted[row] :] for row, own in zip(group, scores, strict=True)})
-        return [logits[row] for row in rows]
-
-    def _groups(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """Rows share a pass only at equal length, so no model ever sees another row's padding."""
-        if not self.manifest.batched:
-            return [[row] for row in rows]
-        ordered = sorted(rows, key=lambda row: len(row.tokens))
-        return [list(group) for _, group in groupby(ordered, key=lambda row: len(row.tokens))]
-
-    def _pass(self, tokens: list[list[int]], keep: int) -> np.ndarray:
-        ids = np.array(tokens, np.int64)
-        padding = self.manifest.context_length - ids.shape[1] if self.manifest.fixed_window else 0
-        feed = {"input_ids": np.pad(ids, ((0, 0), (0, padding))), "logits_to_keep": np.array([keep + padding])}
-        logits: np.ndarray = self.session.graph.run(["logits"], feed)[0]
-        return logits[:, :keep]
-
-
-def open_cache(session: Session) -> Cache:
-    return KeyValueCache(session) if session.manifest.cache == "kv" else Recomputation(session)

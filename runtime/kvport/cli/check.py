@@ -36,24 +36,23 @@ def check(
 
     The exit status is the verdict. SOURCE takes the loading flags of `export`.
     """
-    from kvport.backend.session import Session
-    from kvport.cache.self_test import require_self_test
     from kvport.format.model_file import open_model_file
+    from kvport.harness import Harness
 
     if source is not None:
         require("export", "Checking against a source")
     elif text or loading or max_kl is not None:
         raise click.UsageError("These flags compare MODEL with its source. Give SOURCE too.")
     open_model_file(path).verify_checksum()
-    session = Session(path, **placement)
-    for notice in session.notices:
+    harness = Harness(path, **placement)
+    for notice in harness.notices:
         note(notice)
-    error = require_self_test(session)
-    record: dict[str, Any] = {"model": str(path), "device": session.device, "checksum": "ok", "self_test_error": error}
-    rows = [("Checksum", "ok"), ("Self-test", f"ok on {session.device} (logits off by {error:.1e})")]
+    error = harness.require_self_test()
+    record: dict[str, Any] = {"model": str(path), "device": harness.device, "checksum": "ok", "self_test_error": error}
+    rows = [("Checksum", "ok"), ("Self-test", f"ok on {harness.device} (logits off by {error:.1e})")]
     failures: list[str] = []
     if source is not None:
-        found = import_module("kvport_exporter.compare").compare(session, source, loading, text, max_kl)
+        found = import_module("kvport_exporter.compare").compare(harness, source, loading, text, max_kl)
         failures = found.failures
         record |= {**asdict(found), "quality": found.quality.model_dump()}
         limit = "quantized, so judged by KL" if found.tolerance is None else f"limit {found.tolerance:.0e}"

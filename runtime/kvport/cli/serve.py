@@ -44,8 +44,8 @@ def serve(
     The sampling flags are defaults for what a request leaves out.
     """
     from kvport.backend.session import Session
+    from kvport.cache import open_cache
     from kvport.cache.self_test import require_self_test
-    from kvport.cache.slots import open_cache
     from kvport.server import listener
     from kvport.server.app import create_app
     from kvport.server.service import Service

@@ -13,7 +13,7 @@ from kvport.decode.sequence import Sequence
 from kvport.format.manifest import Manifest
 
 if TYPE_CHECKING:
-    from kvport.cache.slots import Cache, Row
+    from kvport.cache.base import Cache, Slot
 
 BATCH_SIZE = 16
 PROMPT_CHUNK = 512
@@ -31,7 +31,7 @@ class Engine:
         self._cached = info.cache == "kv" and info.findings.incremental
         self._prefixes = Prefixes(cache, prefix_bytes)
         self._waiting: deque[Sequence] = deque()
-        self._rows: dict[Sequence, Row] = {}
+        self._slots: dict[Sequence, Slot] = {}
         self._decoding: list[Sequence] = []
         # The value of `_tokens_read` at which each prompt would be read if it were alone. The earliest goes first, so
         # a short prompt overtakes a long one, and a long one is not overtaken for ever.
@@ -56,12 +56,12 @@ class Engine:
             self._decoding.remove(sequence)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
-        if (row := self._rows.pop(sequence, None)) is None:
+        if (slot := self._slots.pop(sequence, None)) is None:
             return
         if self._cached and sequence.reuse and sequence.error is None:
-            self._prefixes.close(row, last=not self._rows)
+            self._prefixes.close(slot, last=not self._slots)
         else:
-            self._cache.remove(row)
+            self._cache.remove(slot)
 
     def step(self) -> list[Sequence]:
         """Give each decoding sequence a token or more, then read a chunk of prompt. Returns the sequences that moved.
@@ -106,43 +106,43 @@ class Engine:
 
     def _read(self, sequence: Sequence, budget: int) -> int:
         """Feed up to `budget` tokens of the prompt, and choose a token if that was the last of it."""
-        if sequence not in self._rows:
+        if sequence not in self._slots:
             self._open(sequence)
         unread = self._unread(sequence)
         if self._cached and len(unread) > budget:
-            self._cache.extend([self._rows[sequence]], [unread[:budget]], 1)
+            self._cache.extend([self._slots[sequence]], [unread[:budget]], 1)
             return budget
-        self._accept(sequence, self._cache.extend([self._rows[sequence]], [unread], 1)[0], [])
+        self._accept(sequence, self._cache.extend([self._slots[sequence]], [unread], 1)[0], [])
         return len(unread)
 
     def _open(self, sequence: Sequence) -> None:
         if self._cached:
             known = sequence.tokens[sequence.window_start : -1]  # The last token has to run, for its logits.
-            row = self._prefixes.open(known, self._rows.values(), reuse=sequence.reuse)
+            slot = self._prefixes.open(known, self._slots.values(), reuse=sequence.reuse)
         else:
-            row = self._cache.add()
-        self._rows[sequence] = row
-        sequence.reused = len(row.tokens)
+            slot = self._cache.add()
+        self._slots[sequence] = slot
+        sequence.reused = len(slot.tokens)
 
     def _unread(self, sequence: Sequence) -> list[int]:
-        return sequence.tokens[sequence.window_start + len(self._rows[sequence].tokens) :]
+        return sequence.tokens[sequence.window_start + len(self._slots[sequence].tokens) :]
 
     def _decode(self) -> list[Sequence]:
         sequences = list(self._decoding)
-        # A pass over several tokens of one row is not shared, so guessing pays only for a sequence that is alone.
+        # A pass over several tokens of one slot is not shared, so guessing pays only for a sequence that is alone.
         self._pass(sequences, sequences[0].guess() if len(sequences) == 1 else [])
         return sequences
 
     def _pass(self, sequences: list[Sequence], guesses: list[int]) -> None:
-        rows = [self._rows[sequence] for sequence in sequences]
+        slots = [self._slots[sequence] for sequence in sequences]
         tokens = [self._unread(sequence) + guesses for sequence in sequences]
         try:
-            logits = self._cache.extend(rows, tokens, 1 + len(guesses))
+            logits = self._cache.extend(slots, tokens, 1 + len(guesses))
         except Exception as error:
             if len(sequences) == 1:
                 sequences[0].error = error
                 return
-            for sequence in sequences:  # Find whose fault it was. A failed pass leaves the rows as they were.
+            for sequence in sequences:  # Find whose fault it was. A failed pass leaves the slots as they were.
                 self._pass([sequence], [])
             return
         for sequence, own in zip(sequences, logits, strict=True):
@@ -150,7 +150,7 @@ class Engine:
 
     def _accept(self, sequence: Sequence, logits: np.ndarray, guesses: list[int]) -> None:
         """Draw each position's token as usual, going on while it is the one guessed: guesses cannot change output."""
-        row, window_start = self._rows[sequence], sequence.window_start
+        slot, window_start = self._slots[sequence], sequence.window_start
         right = 0
         try:
             token = sequence.advance(logits[0])
@@ -161,6 +161,6 @@ class Engine:
             sequence.error = error
             return
         if sequence.window_start != window_start:
-            self._cache.rewind(row, 0)
+            self._cache.rewind(slot, 0)
         elif right < len(guesses):
-            self._cache.rewind(row, len(row.tokens) - len(guesses) + right)
+            self._cache.rewind(slot, len(slot.tokens) - len(guesses) + right)

@@ -1,13 +1,15 @@
 """The facts that an exported file carries about itself."""
 
+import math
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 
 MAX_CONTEXT = 1 << 24
 MAX_VOCABULARY = 1 << 24
+_VALUE_BYTES = {"float32": 4, "float16": 2, "int8": 1}
 
 
 class Record(BaseModel):
@@ -30,13 +32,32 @@ class Findings(Record):
 
 
 class State(Record):
-    """A tensor carried between steps, shaped [batch, heads, length, width]."""
+    """A tensor that a sequence carries from pass to pass.
+
+    A growing one is [batch, heads, length, width], with an entry for each position. A window (the last few positions)
+    and a recurrent one (what a scan carries) are [batch, *shape], and start as zeros.
+    """
 
     input: str
     output: str
-    heads: int = Field(gt=0)
-    width: int = Field(gt=0)
-    dtype: Literal["float32", "float16"] = "float32"
+    kind: Literal["growing", "window", "recurrent"] = "growing"
+    heads: PositiveInt = 1
+    width: PositiveInt = 1
+    shape: tuple[PositiveInt, ...] = ()
+    dtype: Literal["float32", "float16", "int8"] = "float32"
+    in_place: bool = False
+    """A fixed-size past and its present may be one buffer, as a growing one's always may."""
+    origin: str | None = None
+    """The line of the model's code that needs it."""
+
+    @property
+    def grows(self) -> bool:
+        return self.kind == "growing"
+
+    def nbytes(self, length: int) -> int:
+        """For one sequence of `length` tokens."""
+        values = self.heads * length * self.width if self.grows else math.prod(self.shape)
+        return values * _VALUE_BYTES[self.dtype]
 
 
 class SelfTest(Record):
@@ -101,12 +122,16 @@ class Facts(Record):
     context_length: int = Field(gt=0, le=MAX_CONTEXT)
     vocab_size: int = Field(gt=0, le=MAX_VOCABULARY)
     """The ids that may be fed or sampled. The graph's logits may be wider."""
-    cache: Literal["kv", "none"]
+    cache: Literal["kv", "state", "none"]
+    """`kv` is attention's keys and values alone, and `state` has any other state."""
     cache_reason: str | None = None
+    states: list[State] = Field(default=[], repr=False)
+    unbounded: bool = False
+    """No position is too high and no state grows, so a sequence may go on past `context_length`."""
     fixed_window: bool = False
     """The graph takes exactly `context_length` ids, padded on the right."""
     batched: bool = True
-    """Several rows may share a pass."""
+    """Several sequences may share a pass."""
     findings: Findings
     fused: dict[str, int] = {}
     parity: Parity | None = None
@@ -115,11 +140,24 @@ class Facts(Record):
     max_kl: float = 0.01
     notes: list[str] = []
 
+    @property
+    def cached(self) -> bool:
+        return self.cache != "none"
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that can hold this file."""
+        plain = all(state.grows and state.dtype != "int8" for state in self.states)
+        return 1 if plain and self.cache != "state" else 2
+
+    def state_bytes(self, length: int) -> int:
+        """The size of one sequence's cache when it holds `length` tokens."""
+        return sum(state.nbytes(length) for state in self.states)
+
 
 class Manifest(Facts):
     """Everything that the runtime needs beside the graph. This is `model.info`."""
 
-    states: list[State] = []
     tokenizer: dict[str, Any] = Field(repr=False)
     chat_template: str | None = Field(default=None, repr=False)
     special_tokens: dict[str, str] = {}

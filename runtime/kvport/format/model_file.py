@@ -16,7 +16,8 @@ from pydantic import ValidationError
 from kvport.errors import ModelFileError
 from kvport.format.manifest import Manifest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that this kvport reads. `Manifest.format_version` says which one a file is written as."""
 MANIFEST_KEY = "kvport.manifest"
 TRAILER_KEY = "kvport.trailer"
 FOLDER_MODEL = Path("onnx", "model.onnx")

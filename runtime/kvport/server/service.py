@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from kvport.cache.slots import Cache
+from kvport.cache.base import Cache
 from kvport.decode.engine import Engine
 from kvport.decode.seeds import fresh_seed, nth_seed
 from kvport.format.manifest import Manifest

@@ -11,8 +11,8 @@ import pytest
 import kvport
 from kvport.backend import session
 from kvport.backend.providers import PROVIDERS, placements
+from kvport.cache import open_cache
 from kvport.cache.self_test import require_self_test
-from kvport.cache.slots import open_cache
 from parity import assert_close
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"

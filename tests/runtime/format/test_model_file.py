@@ -69,8 +69,8 @@ def test_a_foreign_file_is_named(contents, named, tmp_path):
 
 
 def test_a_newer_format_says_to_upgrade(exported, tmp_path):
-    (tmp_path / "model.onnx").write_bytes(exported("nanogpt-char").read_bytes()[:-1] + b"2")
-    with pytest.raises(kvport.ModelFileError, match=r"format version 2.*Upgrade kvport"):
+    (tmp_path / "model.onnx").write_bytes(exported("nanogpt-char").read_bytes()[:-1] + b"9")
+    with pytest.raises(kvport.ModelFileError, match=r"format version 9.*Upgrade kvport"):
         kvport.load(tmp_path / "model.onnx")
 
 

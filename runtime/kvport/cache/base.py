@@ -1,0 +1,84 @@
+"""Sequences of tokens, and the logits that follow them, whatever kind of cache the file has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvport.backend.session import Session
+from kvport.errors import KvportError
+
+
+@dataclass(eq=False)
+class Slot:
+    """One sequence. Only its cache changes it."""
+
+    tokens: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A slot, copied out of its cache."""
+
+    tokens: list[int]
+    states: list[np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * len(self.tokens) + sum(state.nbytes for state in self.states)
+
+
+class Cache(ABC):
+    """For one thread at a time. Several caches may share a session."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.manifest = session.manifest
+
+    def add(self) -> Slot:
+        return Slot()
+
+    def remove(self, slot: Slot) -> None:
+        slot.tokens.clear()
+
+    def rewind(self, slot: Slot, length: int) -> None:
+        del slot.tokens[length:]
+
+    def save(self, slot: Slot) -> Snapshot:
+        return Snapshot(list(slot.tokens), [])
+
+    def restore(self, slot: Slot, snapshot: Snapshot, length: int) -> None:
+        """Make the slot the snapshot's first `length` tokens."""
+        slot.tokens[:] = snapshot.tokens[:length]
+
+    def extend(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]], keep: int = 1) -> list[np.ndarray]:
+        """Append to each slot, and give the logits [keep, vocabulary] of its last positions; 0 keeps all new ones.
+
+        After a failure the slots are as they were.
+        """
+        before = [len(slot.tokens) for slot in slots]
+        for length, new in zip(before, tokens, strict=True):
+            self._check(length, new)
+        try:
+            logits = self._extend(slots, tokens, keep)
+        except BaseException as error:
+            for slot, length in zip(slots, before, strict=True):
+                self.rewind(slot, length)
+            if isinstance(error, Exception):
+                raise self.session.explain(error) from error
+            raise
+        return [scores[:, : self.manifest.vocab_size] for scores in logits]
+
+    def _check(self, length: int, new: Sequence[int]) -> None:
+        context, size = self.manifest.context_length, self.manifest.vocab_size
+        if len(new) == 0:
+            raise KvportError("At least one token is needed.")
+        if length + len(new) > context:
+            raise KvportError(f"The sequence has {length + len(new):,} tokens and this model holds {context:,}.")
+        if min(new) < 0 or max(new) >= size:  # A packed embedding would give zeros, and no error.
+            wrong = next(token for token in new if not 0 <= token < size)
+            raise KvportError(f"Token id {wrong} is out of range: this model's ids run from 0 to {size - 1}.")
+
+    @abstractmethod
+    def _extend(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]], keep: int) -> list[np.ndarray]: ...

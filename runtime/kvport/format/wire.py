@@ -1,0 +1,21 @@
+"""The little of protobuf's encoding that the layout needs."""
+
+# Field numbers in onnx.proto.
+MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
+
+
+def field_header(number: int, length: int) -> bytes:
+    """What goes before a string or a message of `length` bytes."""
+    return _varint(number << 3 | 2) + _varint(length)
+
+
+def bytes_field(number: int, contents: bytes) -> bytes:
+    return field_header(number, len(contents)) + contents
+
+
+def number_field(number: int, value: int) -> bytes:
+    return _varint(number << 3) + _varint(value)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

@@ -1,0 +1,53 @@
+"""The one way in which the exporter runs a file: through the same code that users' text goes through."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from kvport.backend.session import Session
+from kvport.cache import open_cache
+from kvport.cache.base import Cache, Slot, Snapshot
+from kvport.cache.self_test import record_self_test, require_self_test
+from kvport.format.manifest import SelfTest
+from kvport.model import Model
+from kvport.settings import Settings
+from kvport.text.generation import Event
+from kvport.text.tokenizers import load_tokenizer
+
+__all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer"]
+
+
+class Harness:
+    """A loaded file. Drop it, and its caches, before the file is written again: it maps the weights.
+
+    cache = Harness(path, device="cpu").open_cache()
+    slot = cache.add()
+    (logits,) = cache.extend([slot], [[5, 17, 20]], keep=0)
+    saved = cache.save(slot)
+    cache.rewind(slot, 1)
+    cache.restore(slot, saved, 3)
+    cache.remove(slot)
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **placement: Any) -> None:
+        """`placement` takes the arguments of `kvport.load` that say where to run."""
+        self._session = Session(path, **placement)
+        self.manifest = self._session.manifest
+        self.device = self._session.device
+        self.notices = self._session.notices
+
+    def open_cache(self) -> Cache:
+        return open_cache(self._session)
+
+    def write_text(self, prompts: list[list[int]], new_tokens: int, seed: int) -> Iterator[Event]:
+        """Continue the prompts from the model's own distribution, whatever the file's defaults are."""
+        settings = Settings(max_new_tokens=new_tokens, seed=seed, ignore_eos=True, speculate=False)
+        return Model(self._session).events(prompts, **dict(settings))
+
+    def record_self_test(self, text: list[int], rounds: bool) -> SelfTest:
+        """`rounds` says that activations are rounded somewhere, so that kernels differ by more than a last bit."""
+        return record_self_test(self._session, text, rounds)
+
+    def require_self_test(self) -> float:
+        """Gives the largest difference from the recorded logits."""
+        return require_self_test(self._session)
