@@ -12,6 +12,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvport.decode.factory import EngineFactory
 from kvport.server import listener
 from kvport.server.app import create_app
 from kvport.server.limits import Limits
@@ -70,7 +71,7 @@ def served(model, log, *flags, env=None):
 
 @contextmanager
 def served_toy(session, api_key=None, **limits):
-    service = Service("toy", session.manifest, lambda: ToyCache(session), Limits(**limits), {})
+    service = Service("toy", EngineFactory(session, ToyCache), Limits(**limits), {})
     runner = listener.create_server(create_app(service, api_key))
     with listener.listen("127.0.0.1", 0) as bound:
         server = Server(listener.url_of(bound))

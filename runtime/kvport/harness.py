@@ -8,6 +8,7 @@ from kvport.backend.session import Session
 from kvport.cache import open_cache
 from kvport.cache.base import Cache, Slot, Snapshot
 from kvport.cache.self_test import record_self_test, require_self_test
+from kvport.decode.factory import EngineFactory
 from kvport.format.manifest import SelfTest
 from kvport.model import Model
 from kvport.settings import Settings
@@ -42,7 +43,7 @@ class Harness:
     def write_text(self, prompts: list[list[int]], new_tokens: int, seed: int) -> Iterator[Event]:
         """Continue the prompts from the model's own distribution, whatever the file's defaults are."""
         settings = Settings(max_new_tokens=new_tokens, seed=seed, ignore_eos=True, speculate=False)
-        return Model(self._session).events(prompts, **dict(settings))
+        return Model(EngineFactory(self._session)).events(prompts, **dict(settings))
 
     def record_self_test(self, text: list[int], rounds: bool) -> SelfTest:
         """`rounds` says that activations are rounded somewhere, so that kernels differ by more than a last bit."""

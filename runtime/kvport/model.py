@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvport.backend.session import Session
-from kvport.cache import open_cache
-from kvport.decode.engine import Engine
+from kvport.decode.factory import EngineFactory
 from kvport.decode.sampling import LogitsError
 from kvport.decode.seeds import fresh_seed, nth_seed
 from kvport.errors import KvportError
@@ -30,7 +28,9 @@ def load(
     provider_options: dict[str, str] | None = None,
 ) -> "Model":
     """Open a file that `kvport export` wrote."""
-    return Model(Session(path, device=device, threads=threads, provider=provider, provider_options=provider_options))
+    return Model(
+        EngineFactory.load(path, device=device, threads=threads, provider=provider, provider_options=provider_options)
+    )
 
 
 class Model:
@@ -39,12 +39,12 @@ class Model:
     `**settings` are the fields of `Settings`. One left out, or None, takes the file's default.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, engines: EngineFactory) -> None:
+        self._engines = engines
         self._idle: list[Scheduler] = []
-        self.info: Manifest = session.manifest
-        self.device: str = session.device
-        self.notices: list[str] = list(session.notices)
+        self.info: Manifest = engines.info
+        self.device: str = engines.device
+        self.notices: list[str] = list(engines.notices)
         self.tokenizer: Tokenizer = load_tokenizer(self.info.tokenizer)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Result:
@@ -86,7 +86,7 @@ class Model:
             raise KvportError(
                 f"This model takes 1 to {self.info.context_length:,} token ids at once, and got {len(checked):,}."
             )
-        cache = open_cache(self._session)
+        cache = self._engines.new_cache()
         logits = np.asarray(cache.extend([cache.add()], [checked], 0)[0], np.float32)
         if not np.isfinite(logits.max(axis=-1)).all():
             raise LogitsError
@@ -96,7 +96,7 @@ class Model:
         try:
             scheduler = self._idle.pop()
         except IndexError:
-            scheduler = Scheduler(Engine(open_cache(self._session), self.info))
+            scheduler = Scheduler(self._engines.new_engine())
         # After any other exception, such as Ctrl-C in the middle of a step, the cache is not trusted again.
         with suppress(GeneratorExit):
             for _, outcome in scheduler.run(generations):

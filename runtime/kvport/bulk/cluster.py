@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvport.bulk.runner import Plan, Runner
+from kvport.bulk.runner import JobSpec, Runner
 from kvport.bulk.source import Block
 from kvport.errors import KvportError
 
@@ -21,25 +21,25 @@ DEFAULT_THREADS = 4
 _MAX_TASKS = 4096  # Ray keeps a record of each. Past this many blocks, a task takes several.
 
 
-class Worker:
+class RayActor:
     """A Ray actor. It loads the model once; Ray restarts it, and gives it its block again, if it dies."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(self._plan)
+        return Runner(self._spec)
 
     def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
         block = Block(*(int(item[name]) for name in Block._fields))
         try:
-            return {"records": b"".join(self._runner.run(block)), "error": ""}
+            return {"answers": b"".join(self._runner.run(block)), "error": ""}
         except KvportError as error:  # Raised, it would reach the user inside Ray's tracebacks.
-            return {"records": b"", "error": str(error)}
+            return {"answers": b"", "error": str(error)}
 
 
-def run_on_ray(plan: Plan, blocks: list[Block], address: str, workers: int | None) -> Iterator[bytes]:
+def run_on_ray(spec: JobSpec, blocks: list[Block], address: str, workers: int | None) -> Iterator[bytes]:
     """The blocks' output lines, in order."""
     with ExitStack() as stack:
         log_level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")  # Failures reach us as exceptions.
@@ -50,11 +50,11 @@ def run_on_ray(plan: Plan, blocks: list[Block], address: str, workers: int | Non
 
         stack.callback(ray.shutdown)
         try:
-            _connect(address, (workers or 1) * (plan.placement.get("threads") or 1))
-            for done in _dataset(plan, blocks, workers).iter_rows():
+            _connect(address, (workers or 1) * (spec.placement.get("threads") or 1))
+            for done in _dataset(spec, blocks, workers).iter_rows():
                 if done["error"]:
                     raise KvportError(f"On a Ray worker: {done['error']}")
-                yield from done["records"].splitlines(keepends=True)
+                yield from done["answers"].splitlines(keepends=True)
         except (ray.exceptions.RayError, ConnectionError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise KvportError(f"Ray failed: {cause}\nOnce that is mended, --resume continues.") from error
@@ -74,19 +74,19 @@ def _connect(address: str, cpus_needed: int) -> None:
         raise KvportError(f"Cannot use the Ray address {address}: {error}") from error
 
 
-def _dataset(plan: Plan, blocks: list[Block], workers: int | None) -> Any:
+def _dataset(spec: JobSpec, blocks: list[Block], workers: int | None) -> Any:
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
-    on_gpu = plan.placement.get("device", "").startswith("cuda")
-    workers, threads = _share_out(workers, plan.placement.get("threads"), on_gpu)
+    on_gpu = spec.placement.get("device", "").startswith("cuda")
+    workers, threads = _share_out(workers, spec.placement.get("threads"), on_gpu)
     items = [block._asdict() for block in blocks]
     return ray.data.from_items(items, override_num_blocks=min(len(items), _MAX_TASKS)).map(
-        Worker,
-        fn_constructor_args=[replace(plan, placement=plan.placement | {"threads": threads})],
+        RayActor,
+        fn_constructor_args=[replace(spec, placement=spec.placement | {"threads": threads})],
         compute=ray.data.ActorPoolStrategy(size=min(workers, len(blocks))),
         num_cpus=threads,
         num_gpus=int(on_gpu),

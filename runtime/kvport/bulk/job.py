@@ -1,4 +1,4 @@
-"""A whole file's rows, generated here or on Ray."""
+"""A whole file's records, generated here or on Ray."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from kvport.bulk.cluster import run_on_ray
-from kvport.bulk.runner import Plan, Runner
-from kvport.bulk.source import BLOCK_ROWS, Block, Row, read_block, survey
+from kvport.bulk.runner import JobSpec, Runner
+from kvport.bulk.source import BLOCK_RECORDS, Block, Record, read_block, survey
 from kvport.decode.seeds import fresh_seed
 from kvport.format.model_file import open_model_file
 from kvport.settings import Settings
 
 
-class Job:
+class BatchJob:
     """Checks all that it can when it is made, which is before the output file is touched."""
 
     def __init__(
@@ -30,27 +30,27 @@ class Job:
     ) -> None:
         settings = Settings.resolve(open_model_file(model).manifest.defaults, **given)
         seed = fresh_seed() if settings.seed is None else settings.seed
-        self._plan = Plan(model.absolute(), source.absolute(), placement, settings, seed, batch_size)
+        self._spec = JobSpec(model.absolute(), source.absolute(), placement, settings, seed, batch_size)
         self._address = address
         self._workers = workers
         self._blocks, self.total = survey(source)
         self.notices = [] if settings.seed is not None else [f"Seed: {seed}"]
         if address is None:
-            self._runner = Runner(self._plan)
-            self.notices += [f"Device: {self._runner.session.device}", *self._runner.session.notices]
+            self._runner = Runner(self._spec)
+            self.notices += [f"Device: {self._runner.engines.device}", *self._runner.engines.notices]
 
-    def rows(self) -> Iterator[Row]:
-        return (row for block in self._blocks for row in read_block(self._plan.source, block))
+    def records(self) -> Iterator[Record]:
+        return (record for block in self._blocks for record in read_block(self._spec.source, block))
 
-    def records(self, skip: int) -> Generator[bytes, None, None]:
+    def answers(self, skip: int) -> Generator[bytes, None, None]:
         """The output lines after the first `skip`. A block that was cut short runs whole, so it comes out the same."""
         if skip < self.total:
-            with closing(self._run(self._blocks[skip // BLOCK_ROWS :])) as records:
-                yield from islice(records, skip % BLOCK_ROWS, None)
+            with closing(self._run(self._blocks[skip // BLOCK_RECORDS :])) as answers:
+                yield from islice(answers, skip % BLOCK_RECORDS, None)
 
     def _run(self, blocks: list[Block]) -> Generator[bytes, None, None]:
         if self._address is not None:
-            yield from run_on_ray(self._plan, blocks, self._address, self._workers)
+            yield from run_on_ray(self._spec, blocks, self._address, self._workers)
             return
         for block in blocks:
             yield from self._runner.run(block)

@@ -5,47 +5,47 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from kvport.bulk import records
-from kvport.bulk.source import MAX_LINE_BYTES, Row
+from kvport.bulk import answers
+from kvport.bulk.source import MAX_LINE_BYTES, Record
 from kvport.errors import KvportError
 
-_MAX_RECORD_BYTES = 64 * MAX_LINE_BYTES
+_MAX_ANSWER_BYTES = 64 * MAX_LINE_BYTES
 
 
 class Output:
     def __init__(self, path: Path, stream: BinaryIO) -> None:
         self._path = path
         self._stream = stream
-        self.rows = 0
+        self.records = 0
         self.failures = 0
 
-    def resume(self, rows: Iterator[Row]) -> None:
-        """Count the lines that are there, checking each against its row, and cut off one that is unfinished."""
+    def resume(self, records: Iterator[Record]) -> None:
+        """Count the lines that are there, checking each against its record, and cut off one that is unfinished."""
         self._stream.seek(0)
         end = 0
-        while (record := self._stream.readline(_MAX_RECORD_BYTES)).endswith(b"\n"):
-            row = next(rows, None)
-            if row is None or not records.answers(record, row):
+        while (answer := self._stream.readline(_MAX_ANSWER_BYTES)).endswith(b"\n"):
+            record = next(records, None)
+            if record is None or not answers.belongs(answer, record):
                 raise self._foreign()
-            self._count(record)
-            end += len(record)
-        if record and not (record.startswith((b"{", b"\0")) and next(rows, None)):  # A power cut can leave zeros.
+            self._count(answer)
+            end += len(answer)
+        if answer and not (answer.startswith((b"{", b"\0")) and next(records, None)):  # A power cut can leave zeros.
             raise self._foreign()
         self._stream.truncate(end)
         self._stream.seek(end)
 
-    def write(self, record: bytes) -> None:
-        self._stream.write(record)
+    def write(self, answer: bytes) -> None:
+        self._stream.write(answer)
         self._stream.flush()
-        self._count(record)
+        self._count(answer)
 
-    def _count(self, record: bytes) -> None:
-        self.rows += 1
-        self.failures += records.is_failure(record)
+    def _count(self, answer: bytes) -> None:
+        self.records += 1
+        self.failures += answers.is_failure(answer)
 
     def _foreign(self) -> KvportError:
         return KvportError(
-            f"Cannot resume: line {self.rows + 1:,} of {self._path} does not belong to this input. "
+            f"Cannot resume: line {self.records + 1:,} of {self._path} does not belong to this input. "
             "Give the same input as before, or another output file."
         )
 

@@ -1,15 +1,13 @@
-"""One block of rows, generated."""
+"""One block of records, generated."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvport.backend.session import Session
-from kvport.bulk import records
-from kvport.bulk.source import Block, Row, read_block
-from kvport.cache import open_cache
-from kvport.decode.engine import Engine
+from kvport.bulk import answers
+from kvport.bulk.source import Block, Record, read_block
+from kvport.decode.factory import EngineFactory
 from kvport.decode.seeds import nth_seed
 from kvport.errors import KvportError
 from kvport.settings import Settings
@@ -20,13 +18,13 @@ from kvport.text.tokenizers import load_tokenizer
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobSpec:
     """All that a process needs to take part in a job."""
 
     model: Path
     source: Path
     placement: dict[str, Any]
-    """The arguments of `Session`."""
+    """The arguments of `kvport.load`."""
     settings: Settings
     seed: int
     batch_size: int
@@ -35,57 +33,57 @@ class Plan:
 class Runner:
     """Each block gets a new engine, so its passes, and with them its rounding, are the same wherever it runs."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self.session = Session(plan.model, **plan.placement)
-        self._info = self.session.manifest
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
+        self.engines = EngineFactory.load(spec.model, **spec.placement)
+        self._info = self.engines.info
         self._tokenizer = load_tokenizer(self._info.tokenizer)
 
     def run(self, block: Block) -> Iterator[bytes]:
         """The block's output lines, in order, each as soon as those before it are done."""
-        rows = list(read_block(self._plan.source, block))
+        records = list(read_block(self._spec.source, block))
         done: dict[int, bytes] = {}
         running: dict[Generation, int] = {}
-        scheduler = Scheduler(Engine(open_cache(self.session), self._info, batch_size=self._plan.batch_size))
-        outcomes = scheduler.run(self._generations(rows, block.row, running, done))
-        for index in range(len(rows)):
+        scheduler = Scheduler(self.engines.new_engine(self._spec.batch_size))
+        outcomes = scheduler.run(self._generations(records, block.record, running, done))
+        for index in range(len(records)):
             while index not in done and (moved := next(outcomes, None)):
                 generation, outcome = moved
-                row = rows[running[generation]]
+                record = records[running[generation]]
                 if isinstance(outcome, Exception):
-                    done[running.pop(generation)] = records.failed(row, str(outcome))
+                    done[running.pop(generation)] = answers.failed(record, str(outcome))
                 elif result := outcome[-1].result:
-                    done[running.pop(generation)] = records.completed(row, result.text, result.finish_reason)
+                    done[running.pop(generation)] = answers.completed(record, result.text, result.finish_reason)
             yield done.pop(index)
 
     def _generations(
-        self, rows: list[Row], first: int, running: dict[Generation, int], done: dict[int, bytes]
+        self, records: list[Record], first: int, running: dict[Generation, int], done: dict[int, bytes]
     ) -> Iterator[Generation]:
-        for index, row in enumerate(rows):
+        for index, record in enumerate(records):
             try:
-                generation = self._prepare(row, nth_seed(self._plan.seed, first + index))
+                generation = self._prepare(record, nth_seed(self._spec.seed, first + index))
             except KvportError as error:
-                done[index] = records.failed(row, str(error))
+                done[index] = answers.failed(record, str(error))
             else:
                 running[generation] = index
                 yield generation
 
-    def _prepare(self, row: Row, seed: int) -> Generation:
-        prompt = _prompt(row)
-        own = {name: value for name, value in row.fields.items() if name in Settings.model_fields}
+    def _prepare(self, record: Record, seed: int) -> Generation:
+        prompt = _prompt(record)
+        own = {name: value for name, value in record.fields.items() if name in Settings.model_fields}
         if own.get("max_new_tokens") is None:
-            own["max_new_tokens"] = row.fields.get("max_tokens")
-        settings = Settings.resolve(dict(self._plan.settings) | {"seed": seed}, **own)
+            own["max_new_tokens"] = record.fields.get("max_tokens")
+        settings = Settings.resolve(dict(self._spec.settings) | {"seed": seed}, **own)
         ids = prompt_ids(prompt, self._tokenizer, self._info, settings.overflow)
         return prepare(ids, settings, self._tokenizer, self._info, reuse=True)
 
 
-def _prompt(row: Row) -> Any:
-    if row.error:
-        raise KvportError(row.error)
-    if isinstance(row.fields.get("prompt"), str | list):
-        return row.fields["prompt"]
-    messages = row.fields.get("messages")
-    if "prompt" not in row.fields and isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
+def _prompt(record: Record) -> Any:
+    if record.error:
+        raise KvportError(record.error)
+    if isinstance(record.fields.get("prompt"), str | list):
+        return record.fields["prompt"]
+    messages = record.fields.get("messages")
+    if "prompt" not in record.fields and isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
         return Messages(messages)
     raise KvportError('The line needs a "prompt", as text or a list of token ids, or a list of "messages".')

@@ -24,7 +24,7 @@ _PATH = click.Path(path_type=Path)
 @click.argument("target", metavar="OUT.jsonl", type=_PATH)
 @click.option("--resume", is_flag=True, help="Continue after the lines that OUT.jsonl has.")
 @click.option("--overwrite", is_flag=True, help="Replace OUT.jsonl.")
-@click.option("--batch-size", type=click.IntRange(1, 64), default=16, show_default=True, help="Rows run together.")
+@click.option("--batch-size", type=click.IntRange(1, 64), default=16, show_default=True, help="Lines run together.")
 @click.option(
     "--ray",
     "address",
@@ -53,7 +53,7 @@ def batch(
     A line is {"prompt": "...", ...}, and may hold settings of its own, such as "temperature". Its output line keeps its
     fields, and adds `completion` and `finish_reason`, or `error` and `line`.
     """
-    from kvport.bulk.job import Job
+    from kvport.bulk.job import BatchJob
     from kvport.bulk.output import open_output
 
     if address is not None:
@@ -61,18 +61,18 @@ def batch(
     elif workers is not None:
         raise click.UsageError("--workers is for --ray.")
     _check_paths(model, source, target, resume=resume, overwrite=overwrite)
-    job = Job(model, source, placement, settings, batch_size=batch_size, address=address, workers=workers)
+    job = BatchJob(model, source, placement, settings, batch_size=batch_size, address=address, workers=workers)
     for notice in job.notices:
         note(notice)
     with open_output(target, keep=resume) as output:
         if resume:
-            output.resume(job.rows())
-        with closing(job.records(skip=output.rows)) as records:
-            _write(records, output, job.total)
-    if output.failures == output.rows > 0:
+            output.resume(job.records())
+        with closing(job.answers(skip=output.records)) as answers:
+            _write(answers, output, job.total)
+    if output.failures == output.records > 0:
         raise KvportError(f"Every line of {source} failed. The `error` fields in {target} say why.")
     failures = f"; {output.failures:,} of them hold an `error`" if output.failures else ""
-    note(f"{target} has {output.rows:,} lines{failures}.")
+    note(f"{target} has {output.records:,} lines{failures}.")
 
 
 def _check_paths(model: Path, source: Path, target: Path, *, resume: bool, overwrite: bool) -> None:
@@ -88,17 +88,17 @@ def _check_paths(model: Path, source: Path, target: Path, *, resume: bool, overw
         raise KvportError(f"{target} exists. Add --resume to continue it, or --overwrite to replace it.")
 
 
-def _write(records: Iterator[bytes], output: "Output", total: int) -> None:
-    """Show a bar on a terminal, and in a log a line for every tenth of the rows."""
+def _write(answers: Iterator[bytes], output: "Output", total: int) -> None:
+    """Show a bar on a terminal, and in a log a line for every tenth of the records."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as progress:
-        task = progress.add_task("Generating", total=total, completed=output.rows)
-        for record in records:
-            output.write(record)
+        task = progress.add_task("Generating", total=total, completed=output.records)
+        for answer in answers:
+            output.write(answer)
             progress.advance(task)
-            if not console.is_terminal and output.rows % max(total // 10, 10) == 0:
-                note(f"{output.rows:,}/{total:,}")
+            if not console.is_terminal and output.records % max(total // 10, 10) == 0:
+                note(f"{output.records:,}/{total:,}")

@@ -43,27 +43,26 @@ def serve(
 
     The sampling flags are defaults for what a request leaves out.
     """
-    from kvport.backend.session import Session
-    from kvport.cache import open_cache
     from kvport.cache.self_test import require_self_test
+    from kvport.decode.factory import EngineFactory
     from kvport.server import listener
     from kvport.server.app import create_app
     from kvport.server.service import Service
 
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise KvportError("The API key travels in a header, so it must be ASCII, with no spaces, and not empty.")
-    session = Session(model, **placement)
-    for notice in session.notices:
+    engines = EngineFactory.load(model, **placement)
+    for notice in engines.notices:
         note(notice)
-    require_self_test(session)
+    require_self_test(engines.session)
     limits = Limits(max_tokens_limit, batch_size, max_queue, prefix_cache_mib << 20)
     name = (name or model.absolute().name.removesuffix(".onnx")).encode(errors="replace").decode()
-    service = Service(name, session.manifest, partial(open_cache, session), limits, settings)
+    service = Service(name, engines, limits, settings)
     server = listener.create_server(create_app(service, api_key))
     listener.stop_on_signals(server)
     with listener.listen(host, port) as socket:
         if warning := listener.exposure_warning(socket.getsockname()[0], api_key):
             note(warning)
         url = listener.url_of(socket)
-        note(f"Serving {name} on {url} ({session.device}). Try it at {url}/ui")
+        note(f"Serving {name} on {url} ({engines.device}). Try it at {url}/ui")
         server.run([socket])

@@ -28,7 +28,7 @@ class Engine:
     ) -> None:
         self.batch_size = batch_size
         self._cache = cache
-        self._cached = info.cache == "kv" and info.findings.incremental
+        self._cached = info.cached and info.findings.incremental
         self._prefixes = Prefixes(cache, prefix_bytes)
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, Slot] = {}

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
-from kvport.decode.sampling import Sampler, Scores, score
+from kvport.decode.sampling import Processor, Sampler, Scores, score
 from kvport.decode.seeds import fresh_seed, generator_for
 from kvport.decode.speculation import TOKEN_COST, Lookup
 from kvport.format.manifest import Manifest
 from kvport.settings import Settings
 
-if TYPE_CHECKING:
-    from kvport.text.schema import SchemaProcessor
-
 FinishReason = Literal["length", "stop"]
+
+
+class Constraint(Processor, Protocol):
+    """A processor that can end the text, as a schema does."""
+
+    @property
+    def finished(self) -> bool: ...
 
 
 class Sequence:
@@ -28,7 +32,7 @@ class Sequence:
         prompt: list[int],
         settings: Settings,
         *,
-        schema: SchemaProcessor | None = None,
+        schema: Constraint | None = None,
         top: int | None = None,
         reuse: bool = False,
     ) -> None:
@@ -55,7 +59,7 @@ class Sequence:
         self._top = top
         self._sampler = Sampler(settings, prompt, generator_for(self.seed, prompt), schema)
         self._fit_window()
-        can_speculate = settings.speculate and info.cache == "kv" and info.findings.incremental
+        can_speculate = settings.speculate and info.cached and info.findings.incremental
         self._lookup = Lookup(prompt[self.window_start :], TOKEN_COST[info.precision]) if can_speculate else None
 
     @property

@@ -12,13 +12,13 @@ MAX_VOCABULARY = 1 << 24
 _VALUE_BYTES = {"float32": 4, "float16": 2, "int8": 1}
 
 
-class Record(BaseModel):
+class Frozen(BaseModel):
     """Immutable. Unknown fields are skipped, so that adding one needs no new format version."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
-class Findings(Record):
+class Findings(Frozen):
     """What running the original module showed."""
 
     causal: bool
@@ -31,7 +31,7 @@ class Findings(Record):
         return self.causal and self.length_independent
 
 
-class State(Record):
+class State(Frozen):
     """A tensor that a sequence carries from pass to pass.
 
     A growing one is [batch, heads, length, width], with an entry for each position. A window (the last few positions)
@@ -60,7 +60,7 @@ class State(Record):
         return values * _VALUE_BYTES[self.dtype]
 
 
-class SelfTest(Record):
+class SelfTest(Frozen):
     """The best candidates after `token_ids`, as the verified file scored them."""
 
     token_ids: list[int]
@@ -69,7 +69,7 @@ class SelfTest(Record):
     tolerance: float
 
 
-class Quality(Record):
+class Quality(Frozen):
     """How far the file's predictions lie from the original's."""
 
     kl: float
@@ -79,7 +79,7 @@ class Quality(Record):
     tokens: int
 
 
-class Parity(Record):
+class Parity(Frozen):
     """The largest logit error, as a share of the largest logit, over all that was verified."""
 
     error: float
@@ -87,7 +87,7 @@ class Parity(Record):
     verified_length: int
 
 
-class ExternalData(Record):
+class ExternalData(Frozen):
     """The file beside the model that holds its weights, when they pass protobuf's 2 GB."""
 
     name: str = Field(pattern=r"^[^/\\:\x00]+_data$")
@@ -95,7 +95,7 @@ class ExternalData(Record):
     sha256: str
 
 
-class StoredTensor(Record):
+class StoredTensor(Frozen):
     """Where a weight's bytes lie in the file. `type` is ONNX's number for its element type."""
 
     name: str
@@ -105,14 +105,14 @@ class StoredTensor(Record):
     length: NonNegativeInt
 
 
-class PackedMatrix(Record):
+class PackedMatrix(Frozen):
     bits: int
     block: int
     rows: int
     columns: int
 
 
-class Facts(Record):
+class Facts(Frozen):
     """What the file and the report of its export both say."""
 
     source: str

@@ -1,16 +1,14 @@
 """From a request's prompts and settings to a running job."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from kvport.cache.base import Cache
-from kvport.decode.engine import Engine
+from kvport.decode.factory import EngineFactory
 from kvport.decode.seeds import fresh_seed, nth_seed
-from kvport.format.manifest import Manifest
 from kvport.server.errors import Refusal
 from kvport.server.limits import MAX_CHOICES, Limits
 from kvport.server.metrics import Metrics
@@ -24,19 +22,13 @@ from kvport.text.tokenizers import load_tokenizer
 class Service:
     """One model, served. `defaults` are the operator's settings, which come before the file's."""
 
-    def __init__(
-        self, name: str, info: Manifest, new_cache: Callable[[], Cache], limits: Limits, defaults: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, name: str, engines: EngineFactory, limits: Limits, defaults: Mapping[str, Any]) -> None:
         self.name = name
-        self.info = info
+        self.info = engines.info
         self.limits = limits
-        self.tokenizer = load_tokenizer(info.tokenizer)
+        self.tokenizer = load_tokenizer(self.info.tokenizer)
         self.metrics = Metrics()
-        self.worker = Worker(
-            lambda: Engine(new_cache(), info, batch_size=limits.batch_size, prefix_bytes=limits.prefix_bytes),
-            limits,
-            self.metrics,
-        )
+        self.worker = Worker(lambda: engines.new_engine(limits.batch_size, limits.prefix_bytes), limits, self.metrics)
         self._defaults = {"overflow": "stop"} | {name: value for name, value in defaults.items() if value is not None}
         self._watchers: set[asyncio.Task[None]] = set()
         self.settings({}, {})  # Refuse nonsense now, and not at every request.

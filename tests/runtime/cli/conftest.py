@@ -6,6 +6,7 @@ from click.testing import CliRunner
 import kvport
 import kvport.model
 from kvport.cli import main
+from kvport.decode.factory import EngineFactory
 from toy import ToyCache, chaotic, toy_session
 
 
@@ -41,9 +42,8 @@ def toy(monkeypatch):
 
     def make(scorer=chaotic, **facts):
         session = toy_session(scorer, **facts)
-        model = kvport.model.Model(session)
+        model = kvport.model.Model(EngineFactory(session, ToyCache))
         model.passes = session.passes
-        monkeypatch.setattr(kvport.model, "open_cache", ToyCache)
         monkeypatch.setattr(kvport.model, "load", lambda path, **placement: model)
         return model
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from kvport.errors import ModelFileError
-from kvport.format.manifest import MAX_VOCABULARY, Record
+from kvport.format.manifest import MAX_VOCABULARY, Frozen
 from kvport.text.tokenizers.base import Tokenizer
 from kvport.text.tokenizers.characters import CharacterTokenizer
 from kvport.text.tokenizers.huggingface import HuggingFaceTokenizer
@@ -19,21 +19,21 @@ MAX_PIECES = 1 << 21
 TokenId = Annotated[int, Field(ge=0, lt=MAX_VOCABULARY)]
 
 
-class StoredIds(Record):
+class StoredIds(Frozen):
     kind: Literal["none"]
 
     def build(self) -> Tokenizer:
         return IdTokenizer()
 
 
-class StoredBytes(Record):
+class StoredBytes(Frozen):
     kind: Literal["bytes"]
 
     def build(self) -> Tokenizer:
         return ByteTokenizer()
 
 
-class StoredCharacters(Record):
+class StoredCharacters(Frozen):
     kind: Literal["characters"]
     pieces: list[str] = Field(min_length=1, max_length=MAX_PIECES)
     aliases: dict[str, TokenId] = Field(default_factory=dict)
@@ -48,7 +48,7 @@ class StoredCharacters(Record):
         )
 
 
-class StoredHuggingFace(Record):
+class StoredHuggingFace(Frozen):
     kind: Literal["tokenizers"]
     text: str = Field(alias="json", max_length=MAX_CHARACTERS)
     silent_ids: list[TokenId] = Field(default_factory=list)
@@ -57,7 +57,7 @@ class StoredHuggingFace(Record):
         return HuggingFaceTokenizer(self.text, self.silent_ids)
 
 
-class StoredRanks(Record):
+class StoredRanks(Frozen):
     kind: Literal["tiktoken"]
     pattern: str = Field(max_length=1 << 16)
     tokens: str = Field(max_length=MAX_CHARACTERS)

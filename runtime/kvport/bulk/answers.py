@@ -1,0 +1,49 @@
+"""The lines of the output file."""
+
+import json
+from typing import Any
+
+from kvport.bulk.source import Record
+
+_OURS = ("completion", "finish_reason", "error")
+
+
+def completed(record: Record, text: str, finish_reason: str) -> bytes:
+    return _encode(_kept(record, _OURS) | {"completion": text, "finish_reason": finish_reason})
+
+
+def failed(record: Record, message: str) -> bytes:
+    return _encode(_kept(record, (*_OURS, "line")) | {"error": message, "line": record.line})
+
+
+def is_failure(answer: bytes) -> bool:
+    return "error" in json.loads(answer)
+
+
+def belongs(answer: bytes, record: Record) -> bool:
+    """Whether the answer is one that this record could have given."""
+    try:
+        fields = json.loads(answer)
+        if "error" in fields:
+            return answer == failed(record, fields["error"])
+        return answer == completed(record, fields["completion"], fields["finish_reason"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return False
+
+
+def _kept(record: Record, taken: tuple[str, ...]) -> dict[str, Any]:
+    """The record's fields. One whose name we need stays too, behind `input_`."""
+    kept = {}
+    for name, value in record.fields.items():
+        if name in taken:
+            while name in record.fields:
+                name = f"input_{name}"
+        kept[name] = value
+    return kept
+
+
+def _encode(answer: dict[str, Any]) -> bytes:
+    text = json.dumps(answer, ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # Many readers break lines at these.
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text.encode(errors="backslashreplace") + b"\n"
