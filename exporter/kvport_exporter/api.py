@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from kvport.files import written_whole
+from kvport.files import ONNX_MODEL, weights_in, written_whole
 from kvport.format.model_file import FOLDER_MODEL
-from kvport_exporter.dump import packed_arrays
+from kvport_exporter.dump import packed_arrays, require_dump_target, write_arrays
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.float_file import Progress
 from kvport_exporter.onnx.folder import require_free, write_side_files
 from kvport_exporter.options import split_options
 from kvport_exporter.pipeline import export_loaded
 from kvport_exporter.report import Report
-from kvport_models import describe, load, quantization_data, write_dump
+from kvport_models import describe, load, quantization_data
 
 
 def export(
@@ -37,8 +37,10 @@ def export(
     is_folder = wanted.layout == "folder"
     if is_folder:
         require_free(out)
-    elif isinstance(source, str | os.PathLike) and out.is_file() and os.path.exists(source) and out.samefile(source):
-        raise ExportError(f"{out} is the source itself. Give the ONNX file a name of its own.")
+    else:
+        _require_replaceable(out, source)
+    if wanted.quantization_data_file:
+        require_dump_target(wanted.quantization_data_file, out)
     with (
         as_export_errors(),
         torch.random.fork_rng(devices=[]),
@@ -56,10 +58,24 @@ def export(
         if is_folder:
             write_side_files(draft, written.manifest)
         if wanted.quantization_data_file:
-            write_dump(dump or packed_arrays(file), wanted.quantization_data_file)
+            write_arrays(dump or packed_arrays(file), wanted.quantization_data_file)
         size = sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())
     facts = {"path": str(out), "tokenizer": loaded.vocabulary.origin, "size_bytes": size}
     return Report(**{**dict(written.manifest), **facts}, seconds=time.perf_counter() - started)
+
+
+def _require_replaceable(out: Path, source: object) -> None:
+    """An export replaces only an empty file, an ONNX file, or one that is named .onnx and is no checkpoint."""
+    if not out.is_file():
+        return
+    if isinstance(source, str | os.PathLike) and os.path.exists(source) and out.samefile(source):
+        raise ExportError(f"{out} is the source itself. Give the ONNX file a name of its own.")
+    kind = weights_in(out)
+    if out.stat().st_size and kind != ONNX_MODEL and (kind or out.resolve().suffix.lower() != ".onnx"):
+        raise ExportError(
+            f"{out} is {kind or 'not an ONNX file'}, and would be lost. Give the new file a name of its own: "
+            "kvport export SOURCE model.onnx"
+        )
 
 
 def describe_source(source: str, loading: dict[str, Any]) -> dict[str, Any]:

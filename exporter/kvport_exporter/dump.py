@@ -1,5 +1,6 @@
 """The quantized tensors of a checkpoint or of an exported file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,18 +8,38 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from kvport.files import written_whole
 from kvport.format.model_file import is_exported, open_model_file
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.options import split_options
 from kvport_models import quantization_data, write_dump
+from kvport_models.dump import dump_path, is_dump
 
 
 def dump_quantized(source: str, out: Path, loading: dict[str, Any]) -> tuple[Path, int]:
+    require_dump_target(out)
     with as_export_errors():
         arrays = (
             packed_arrays(Path(source)) if is_exported(source) else quantization_data(source, split_options(loading)[0])
         )
-        return write_dump(arrays, out), len(arrays)
+        return write_arrays(arrays, out), len(arrays)
+
+
+def require_dump_target(out: Path, model: Path | None = None) -> None:
+    """A dump has the formats of checkpoints and of meta.pkl, so it replaces only an empty file or an earlier dump."""
+    with as_export_errors():
+        path = dump_path(out)
+    if model is not None and path.resolve() == model.resolve():
+        raise ExportError(f"The dump and the model would both be {path}. Give each a name of its own.")
+    if path.is_file() and path.stat().st_size and not is_dump(path):
+        raise ExportError(f"{path} is no earlier dump, and would be lost. Give another name.")
+
+
+def write_arrays(arrays: Mapping[str, np.ndarray], out: Path) -> Path:
+    path = dump_path(out)
+    with as_export_errors(), written_whole(path) as draft:
+        write_dump(arrays, draft)
+    return path
 
 
 def packed_arrays(path: Path) -> dict[str, np.ndarray]:

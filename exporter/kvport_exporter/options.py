@@ -23,6 +23,10 @@ class ExportOptions(BaseModel):
     """fp32, or fp16 for CUDA."""
     device: Literal["cpu", "cuda"] = "cpu"
     standard_ops: bool = False
+    cache: Literal["auto", "none"] = "auto"
+    """`none` writes the plain forward pass, with no attempt at a cache."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """For torch and for ONNX Runtime, while exporting."""
     layout: Literal["file", "folder"] = "file"
     calibration: Literal["auto", "none"] = "auto"
     calibration_text: Path | None = None

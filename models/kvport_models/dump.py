@@ -1,6 +1,7 @@
 """Dumps of a checkpoint's quantized weights, scales and zero points."""
 
 import pickle
+import re
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -15,7 +16,10 @@ from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError, explained
 from kvport_models.families import family_of
 from kvport_models.options import LoadOptions
+from kvport_models.reading.formats import read_file
+from kvport_models.reading.unpickler import Unpickler
 
+_DUMPED = re.compile(r"_act|(quantized_\w+|_norm|zero_points?|\.g_idx|\.input_scale|\.codes|\.scales|\.block)$")
 _WRITERS: dict[str, Callable[[Any, Path], object]] = {
     ".pkl": lambda arrays, path: path.write_bytes(pickle.dumps(arrays)),
     ".npz": lambda arrays, path: np.savez(path, **arrays),
@@ -37,11 +41,29 @@ def quantization_data(source: str | Path, options: LoadOptions | None = None) ->
         return OrderedDict((name, tensor.numpy().copy()) for name, tensor in widened.items())
 
 
-def write_dump(arrays: Mapping[str, np.ndarray], out: str | Path) -> Path:
-    """Write `arrays` whole or not at all, in the format that the suffix names. With no suffix, that is .pkl."""
+def dump_path(out: str | Path) -> Path:
     out = Path(out) if Path(out).suffix else Path(f"{out}.pkl")
     if out.suffix.lower() not in _WRITERS:
         raise LoadError(f"{out} names no format for a dump. End the name with one of {', '.join(_WRITERS)}.")
+    return out
+
+
+def is_dump(path: Path) -> bool:
+    """Whether a file holds arrays with the names that dumps have, and nothing else."""
+    try:
+        with explained(f"{path} is no dump"), path.open("rb") as file:
+            if path.suffix.lower() == ".pkl":
+                names = list(Unpickler(file).load().entries)
+            else:
+                names = list(np.load(file) if path.suffix.lower() == ".npz" else read_file(path))
+            return bool(names) and all(_DUMPED.search(name) for name in names)
+    except LoadError:
+        return False
+
+
+def write_dump(arrays: Mapping[str, np.ndarray], out: str | Path) -> Path:
+    """Write `arrays` whole or not at all, in the format that the suffix names. With no suffix, that is .pkl."""
+    out = dump_path(out)
     ordered = OrderedDict((name, np.asarray(array, order="C")) for name, array in arrays.items())
     with explained(f"{out} cannot be written", "Check the folder and its free space."):
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -24,6 +24,7 @@ _FILE = click.Path(path_type=Path)
 @click.option("--calibration-text", type=_FILE, help="Calibrate on this text, and not on the model's own.")
 @click.option("--max-kl", type=float, help="Fail past this divergence.  [default: int4 0.5, int8 0.05, else 0.01]")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Choose operators and types for this device.")
+@click.option("--cache", type=click.Choice(["auto", "none"]), help="none writes the plain forward pass.")
 @click.option("--standard-ops", is_flag=True, help="Use only standard ONNX operators.")
 @click.option(
     "--layout", type=click.Choice(["file", "folder"]), help="folder is for onnxruntime-genai and transformers.js."
@@ -38,7 +39,7 @@ def export(source: str, out: Path, json_output: bool, loading: dict[str, Any], *
     """
     from kvport_exporter import api
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a killed export still removes its draft.
+    _interrupt_on_signals()
     with showing_progress() as progress:
         report = api.export(source, out, progress=progress, **loading, **options)
     if json_output:
@@ -62,6 +63,13 @@ def dump(source: str, out: Path, loading: dict[str, Any]) -> None:
 
     path, count = dump_quantized(source, out, loading)
     write(f"Wrote {count} arrays to {path}\n")
+
+
+def _interrupt_on_signals() -> None:
+    """So that an export that is killed or hung up on still removes its draft. What nohup ignores stays ignored."""
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
 
 
 @contextmanager
