@@ -1,7 +1,7 @@
 """The facts that an exported file carries about itself."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
@@ -9,7 +9,7 @@ Precision = Literal["fp32", "fp16", "int8", "int4"]
 
 MAX_CONTEXT = 1 << 24
 MAX_VOCABULARY = 1 << 24
-_VALUE_BYTES = {"float32": 4, "float16": 2, "int8": 1}
+_VALUE_BYTES = {"float32": 4, "float16": 2, "int8": 1, "int64": 8}
 
 
 class Frozen(BaseModel):
@@ -44,7 +44,7 @@ class State(Frozen):
     heads: PositiveInt = 1
     width: PositiveInt = 1
     shape: tuple[PositiveInt, ...] = ()
-    dtype: Literal["float32", "float16", "int8"] = "float32"
+    dtype: Literal["float32", "float16", "int8", "int64"] = "float32"
     in_place: bool = False
     """A fixed-size past and its present may be one buffer, as a growing one's always may."""
     origin: str | None = None
@@ -147,7 +147,7 @@ class Facts(Frozen):
     @property
     def format_version(self) -> int:
         """The oldest that can hold this file."""
-        plain = all(state.grows and state.dtype != "int8" for state in self.states)
+        plain = all(state.grows and state.dtype.startswith("float") for state in self.states)
         return 1 if plain and self.cache != "state" else 2
 
     def state_bytes(self, length: int) -> int:
@@ -170,6 +170,8 @@ class Manifest(Facts):
 
     operators: list[str] = []
     activations: Literal["float32", "float16"] = "float32"
+    oldest_runtime: dict[str, Annotated[str, Field(pattern=r"^\d{1,4}\.\d{1,4}$")]] = {}
+    """The oldest ONNX Runtime for each provider. The CPU's also holds for those that are not named."""
     packed: dict[str, PackedMatrix] = Field(default={}, repr=False)
     weights: list[StoredTensor] = Field(default=[], repr=False)
     external_data: ExternalData | None = None
