@@ -12,9 +12,14 @@ from kvport.errors import KvportError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_LISTED = 1 << 18
+"""Entries in a setting that lists tokens, words or choices."""
+MAX_WORD_TOKENS = 64
 
 Overflow = Literal["slide", "shift", "stop"]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
+Word = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=MAX_WORD_TOKENS)]
 
 
 class Settings(BaseModel):
@@ -38,6 +43,14 @@ class Settings(BaseModel):
     overflow: Overflow = "slide"
     speculate: bool = True
     json_schema: dict[str, Any] | None = None
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=MAX_LISTED)
+    suppress_tokens: tuple[TokenId, ...] = Field(default=(), max_length=MAX_LISTED)
+    bad_words_ids: tuple[Word, ...] = Field(default=(), max_length=MAX_LISTED)
+    min_new_tokens: int = Field(default=0, ge=0)
+    no_repeat_ngram_size: int = Field(default=0, ge=0, le=MAX_WORD_TOKENS)
+    """0 allows any repeat."""
+    stop_token_ids: tuple[TokenId, ...] = Field(default=(), max_length=MAX_LISTED)
+    """End tokens beside the model's own. `ignore_eos` leaves these in force."""
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any], /, **given: Any) -> Self:

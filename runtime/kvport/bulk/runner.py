@@ -16,6 +16,11 @@ from kvport.text.prompts import Messages, prepare, prompt_ids
 from kvport.text.scheduler import Scheduler
 from kvport.text.tokenizers import load_tokenizer
 
+LINE_SETTINGS = frozenset(
+    "max_new_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty seed stop "
+    "ignore_eos overflow speculate json_schema".split()
+)
+
 
 @dataclass(frozen=True)
 class JobSpec:
@@ -70,7 +75,7 @@ class Runner:
 
     def _prepare(self, record: Record, seed: int) -> Generation:
         prompt = _prompt(record)
-        own = {name: value for name, value in record.fields.items() if name in Settings.model_fields}
+        own = {name: value for name, value in record.fields.items() if name in LINE_SETTINGS}
         if own.get("max_new_tokens") is None:
             own["max_new_tokens"] = record.fields.get("max_tokens")
         settings = Settings.resolve(dict(self._spec.settings) | {"seed": seed}, **own)

@@ -1,10 +1,12 @@
 """From one position's logits to one token."""
 
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
+from kvport.decode.processors import Processor, processors_for
 from kvport.errors import KvportError
 from kvport.settings import Settings
 
@@ -22,15 +24,6 @@ class LogitsError(KvportError):
         )
 
 
-class Processor(Protocol):
-    """Changes logits according to the tokens so far."""
-
-    def mask(self, logits: np.ndarray) -> np.ndarray | None:
-        """May write to `logits`."""
-
-    def accept(self, token: int, /) -> None: ...
-
-
 class Candidate(NamedTuple):
     token_id: int
     logprob: float
@@ -43,57 +36,44 @@ class Scores(NamedTuple):
     top: tuple[Candidate, ...]
 
 
-class Penalties:
-    """Repetition counts the prompt too, as in transformers. Presence and frequency count output only, as at OpenAI."""
-
-    def __init__(self, settings: Settings, prompt: list[int]) -> None:
-        self._settings = settings
-        self._slots = {token: slot for slot, token in enumerate(dict.fromkeys(prompt))}
-        self._ids = np.array(list(self._slots), np.intp)
-        self._offsets = np.zeros(len(self._ids), np.float32)
-        self._generated: set[int] = set()
-
-    def mask(self, logits: np.ndarray) -> None:
-        seen, penalty = logits[self._ids], self._settings.repetition_penalty
-        logits[self._ids] = np.where(seen > 0, seen / penalty, seen * penalty) - self._offsets
-
-    def accept(self, token: int) -> None:
-        slot = self._slots.setdefault(token, len(self._slots))
-        if slot == len(self._ids):
-            self._ids = np.append(self._ids, token)
-            self._offsets = np.append(self._offsets, np.float32(0))
-        if token not in self._generated:
-            self._generated.add(token)
-            self._offsets[slot] += self._settings.presence_penalty
-        self._offsets[slot] += self._settings.frequency_penalty
-
-
 class Sampler:
     """Chooses one sequence's tokens, with its own random generator."""
 
     def __init__(
-        self, settings: Settings, prompt: list[int], generator: np.random.Generator, constraint: Processor | None = None
+        self,
+        settings: Settings,
+        prompt: list[int],
+        generator: np.random.Generator,
+        constraint: Processor | None = None,
+        end_ids: Collection[int] = (),
     ) -> None:
         self._settings = settings
         self._generator = generator
-        self._processors: list[Processor] = []
-        if settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
-            self._processors.append(Penalties(settings, prompt))
+        self._processors = list(processors_for(settings, prompt, end_ids))
         if constraint is not None:
             self._processors.append(constraint)
 
     def choose(self, logits: np.ndarray) -> int:
         token = _best(logits)
         if self._processors:
-            logits = logits.copy()
-            for processor in self._processors:
-                processor.mask(logits)
+            logits = self._processed(logits)
             token = _best(logits)
         if self._settings.temperature >= _GREEDY_BELOW:
             token = draw(weigh(logits, float(logits[token]), self._settings), self._generator)
         for processor in self._processors:
             processor.accept(token)
         return token
+
+    def _processed(self, logits: np.ndarray) -> np.ndarray:
+        logits = logits.copy()
+        for processor in self._processors:
+            processor.mask(logits)
+        if logits.max() == -np.inf:
+            raise KvportError(
+                "The settings leave no token to choose. Loosen suppress_tokens, bad_words_ids, no_repeat_ngram_size, "
+                "min_new_tokens or the constraint on the output."
+            )
+        return logits
 
 
 def _best(logits: np.ndarray) -> int:

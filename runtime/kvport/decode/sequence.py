@@ -7,7 +7,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from kvport.decode.sampling import Processor, Sampler, Scores, score
+from kvport.decode.processors import Processor
+from kvport.decode.sampling import Sampler, Scores, score
 from kvport.decode.seeds import fresh_seed, generator_for
 from kvport.decode.speculation import TOKEN_COST, Lookup
 from kvport.format.manifest import Manifest
@@ -54,10 +55,11 @@ class Sequence:
         self._end = len(prompt) + settings.max_new_tokens
         if settings.overflow == "stop":
             self._end = min(self._end, max(self._context, len(prompt) + 1))
-        self._eos_ids = frozenset(() if settings.ignore_eos and schema is None else info.eos_ids)
+        own_ends = () if settings.ignore_eos and schema is None else info.eos_ids
+        self._eos_ids = frozenset((*own_ends, *settings.stop_token_ids))
         self._schema = schema
         self._top = top
-        self._sampler = Sampler(settings, prompt, generator_for(self.seed, prompt), schema)
+        self._sampler = Sampler(settings, prompt, generator_for(self.seed, prompt), schema, self._eos_ids)
         self._fit_window()
         can_speculate = settings.speculate and info.cached and info.findings.incremental
         self._lookup = Lookup(prompt[self.window_start :], TOKEN_COST[info.precision]) if can_speculate else None
