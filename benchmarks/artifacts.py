@@ -2,48 +2,86 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
+from memory import unbacked_mib
+from sources import GPT2, LSTM, downloaded
 
-_RESAVE = (
-    "import sys, transformers;"
-    "transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
-)
+HERE = Path(__file__).parent
+BASELINE = "baseline"
+"""The engine that is another checkout of kvport."""
+_SUFFIXES = {"kvport": ".onnx", BASELINE: ".onnx", "genai": "", "llama.cpp": ".gguf"}
+_MEMORY_INTERVAL = 0.02  # Seconds.
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A file, and the engine that runs it."""
+
     model: str
     engine: str
     precision: str
+    flags: str = ""
+    """More flags of `kvport export`."""
+    draft: "Entry | None" = None
+
+    @property
+    def file_name(self) -> str:
+        words = [self.model.rpartition("/")[2], self.engine, self.precision, *self.flags.replace("--", "").split()]
+        return "-".join(words).replace(" ", "-")
+
+    @property
+    def label(self) -> str:
+        draft = f"with {self.draft.model.rpartition('/')[2]} {self.draft.precision} as its draft" if self.draft else ""
+        return " ".join(filter(None, [self.engine, self.precision, self.flags, draft]))
 
     @property
     def name(self) -> str:
-        return f"{self.model.rpartition('/')[2]}-{self.engine}-{self.precision}".replace(" ", "-")
+        return f"{self.model.rpartition('/')[2]}, {self.label}"
+
+
+class Failed(Exception):
+    """An engine cannot convert, load or run a model."""
 
 
 class Artifacts:
-    def __init__(self, work: Path, llama_cpp: Path | None) -> None:
+    def __init__(self, work: Path, llama_cpp: Path | None, baseline: Path | None) -> None:
         self.work = work
         self._llama_cpp = llama_cpp
+        self._baseline = baseline
         work.mkdir(parents=True, exist_ok=True)
 
+    def offers(self, entry: Entry) -> bool:
+        return {"llama.cpp": self._llama_cpp, BASELINE: self._baseline}.get(entry.engine, True) is not None
+
+    def environment(self, entry: Entry) -> dict[str, str]:
+        if entry.engine != BASELINE:
+            return dict(os.environ)
+        assert self._baseline
+        packages = (str(self._baseline.resolve() / name) for name in ("runtime", "models", "exporter"))
+        return {**os.environ, "PYTHONPATH": os.pathsep.join(packages)}
+
     def source(self, model: str) -> Path:
-        return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"]))
+        return downloaded(model) if "/" in model else self._built(model)
+
+    def _built(self, model: str) -> Path:
+        folder = self.work / model.rpartition("/")[2]
+        self._made(folder.name, [HERE / "sources.py", model, folder], dict(os.environ))
+        return folder
 
     def path(self, entry: Entry) -> Path:
         if entry.engine.startswith("torch"):
             return self.source(entry.model)
-        path = self.work / (entry.name + {"kvport": ".onnx", "genai": "", "llama.cpp": ".gguf"}[entry.engine])
-        if not self._record(entry).exists():
-            print(f"Making {path}", file=sys.stderr)
-            self._record(entry).write_text(json.dumps(_measured(self._command(entry, path))), encoding="utf-8")
+        path = self.work / (entry.file_name + _SUFFIXES[entry.engine])
+        if not self._record(entry.file_name).exists():
+            self._made(entry.file_name, self._command(entry, path), self.environment(entry))
         return path
 
     def cost(self, entry: Entry) -> dict[str, float]:
@@ -51,50 +89,52 @@ class Artifacts:
         path = self.path(entry)
         if entry.engine.startswith("torch"):
             return {}
-        files = list(path.glob("model.onnx*")) if path.is_dir() else [path]
-        made = json.loads(self._record(entry).read_text(encoding="utf-8"))
+        files = path.glob("model.onnx*") if path.is_dir() else self.work.glob(f"{path.name}*")
+        made = {} if entry.engine == "llama.cpp" else self._read(entry.file_name)  # Theirs is only the last step.
         return {"mib": sum(file.stat().st_size for file in files) / 2**20, **made}
 
-    def _resaved(self, model: str) -> Path:
-        """Without the mask buffers of old checkpoints, at which llama.cpp's converter stops."""
-        folder = self.work / f"{model.rpartition('/')[2]}-resaved"
-        shutil.copytree(self.source(model), folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-        _measured(["-c", _RESAVE, self.source(model), folder])
-        return folder
+    def _record(self, name: str) -> Path:
+        return self.work / f"{name}.made.json"
 
-    def _record(self, entry: Entry) -> Path:
-        return self.work / f"{entry.name}.made.json"
+    def _read(self, name: str) -> dict[str, Any]:
+        return json.loads(self._record(name).read_text(encoding="utf-8"))
+
+    def _made(self, name: str, command: list[object], environment: dict[str, str]) -> None:
+        if not self._record(name).exists():
+            print(f"Making {name}", file=sys.stderr)
+            self._record(name).write_text(json.dumps(_measured(command, environment)), encoding="utf-8")
 
     def _command(self, entry: Entry, path: Path) -> list[object]:
         source = self.source(entry.model)
-        if entry.engine == "kvport":
-            return ["-m", "kvport", "export", source, path, "--precision", entry.precision]
+        if entry.engine in ("kvport", BASELINE):
+            own_code = [source / "model.pt", "--model", f"{HERE / 'lstm.py'}:WordModel", "--context", 8192]
+            given = own_code if entry.model == LSTM else [source]
+            return ["-m", "kvport", "export", *given, path, "--precision", entry.precision, *entry.flags.split()]
         if entry.engine == "genai":
             flags = ["-i", source, "-o", path, "-p", entry.precision, "-e", "cpu", "-c", self.work / "genai-cache"]
             return ["-m", "onnxruntime_genai.models.builder", *flags]
-        if entry.precision == "F32":
-            assert self._llama_cpp
-            return [
-                self._llama_cpp / "convert_hf_to_gguf.py",
-                self._resaved(entry.model),
-                "--outfile",
-                path,
-                "--outtype",
-                "f32",
-            ]
-        whole = self.path(Entry(entry.model, entry.engine, "F32"))
-        return [__file__, whole, path, entry.precision]
+        whole = "F32" if "/" in entry.model else "BF16"
+        if entry.precision != whole:
+            return [__file__, self.path(Entry(entry.model, entry.engine, whole)), path, entry.precision]
+        assert self._llama_cpp
+        source = self._built(GPT2) if entry.model == GPT2 else source
+        flags = ["--outfile", path, "--outtype", whole.lower(), *["--no-mtp"] * entry.model.startswith("Qwen")]
+        return [self._llama_cpp / "convert_hf_to_gguf.py", source, *flags]
 
 
-def _measured(arguments: list[object]) -> dict[str, float]:
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    assert process.stdout
-    output = process.stdout.read().decode(errors="replace")
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{arguments} failed:\n{output[-2000:]}")
-    return {"make_seconds": time.perf_counter() - started, "make_peak_mib": usage.ru_maxrss / 1024}
+def _measured(arguments: list[object], environment: dict[str, str]) -> dict[str, float]:
+    started, peak = time.perf_counter(), 0.0
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+        while process.poll() is None:
+            with suppress(OSError):
+                peak = max(peak, unbacked_mib(process.pid))
+            time.sleep(_MEMORY_INTERVAL)
+        output.seek(0)
+        if process.returncode:
+            raise Failed(f"exit status {process.returncode}: {output.read().strip()[-2000:]}")
+    return {"make_seconds": time.perf_counter() - started, "make_peak_mib": peak}
 
 
 def _quantize_gguf(source: str, target: str, kind: str) -> None:

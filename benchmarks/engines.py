@@ -8,6 +8,7 @@ import numpy as np
 
 THREADS = 2
 CONTEXT = 1024
+"""llama.cpp sets aside its cache when it loads a model, for this many tokens unless it is told of more."""
 
 
 class Engine(Protocol):
@@ -18,10 +19,10 @@ class Engine(Protocol):
 
 
 class Kvport:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, **options: str) -> None:
         import kvport
 
-        self.model = kvport.load(path, device="cpu", threads=THREADS)
+        self.model = kvport.load(path, device="cpu", threads=THREADS, **options)
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[int]:
         events = self.model.events([prompt], max_new_tokens=count, temperature=0, ignore_eos=True, speculate=False)
@@ -59,15 +60,15 @@ class Genai:
 
 
 class LlamaCpp:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, context: int = CONTEXT) -> None:
         import llama_cpp
 
-        self._library, self._path = llama_cpp, path
+        self._library, self._path, self._context = llama_cpp, path, context
         self._model = self._open(logits_all=False)
 
     def _open(self, logits_all: bool) -> Any:
-        threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
-        return self._library.Llama(str(self._path), n_ctx=CONTEXT, logits_all=logits_all, verbose=False, **threads)
+        sizes = {"n_threads": THREADS, "n_threads_batch": THREADS, "n_ctx": self._context}
+        return self._library.Llama(str(self._path), logits_all=logits_all, verbose=False, **sizes)
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[int]:
         self._model.reset()
@@ -116,8 +117,34 @@ class TorchUncached(Torch):
     cached = False
 
 
+class TorchLstm:
+    """Carries its own state."""
+
+    def __init__(self, path: Path) -> None:
+        import torch
+        from lstm import WordModel
+
+        torch.set_num_threads(THREADS)
+        torch.set_grad_enabled(False)
+        self._tensor = torch.tensor
+        self._model = WordModel().eval()
+        self._model.load_state_dict(torch.load(path / "model.pt"))
+
+    def tokens(self, prompt: list[int], count: int) -> Iterator[int]:
+        state = None
+        for _ in range(count):
+            hidden, state = self._model.lstm(self._model.embedding(self._tensor([prompt])), state)
+            prompt = [int(self._model.head(hidden[:, -1]).argmax())]
+            yield prompt[0]
+
+    def logits(self, ids: list[int]) -> np.ndarray:
+        return self._model(self._tensor([ids]))[0].numpy()
+
+
 ENGINES: dict[str, type[Engine]] = {
     "kvport": Kvport,
+    "baseline": Kvport,
+    "torch with its state": TorchLstm,
     "genai": Genai,
     "llama.cpp": LlamaCpp,
     "torch cached": Torch,

@@ -3,20 +3,47 @@
 import json
 import sys
 import time
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from engines import ENGINES, Engine, Kvport
+from memory import status_mib, unbacked_mib
+
+_under_way: list[Iterator[int]] = []
 
 
 def speed(engine: Engine, prompt: list[int], count: int) -> dict[str, float]:
     started = time.perf_counter()
     times = [time.perf_counter() for _ in engine.tokens(prompt, count + 1)]
     assert len(times) == count + 1
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     rates = {"prompt": len(prompt) / (times[0] - started), "decode": count / max(times[-1] - times[0], 1e-9)}
-    return {**rates, "peak_mib": int(status["VmHWM"].split()[0]) / 1024}
+    return {**rates, "peak_mib": status_mib("self", "VmHWM")}
+
+
+def begin(engine: Engine, prompt: list[int], count: int) -> dict[str, float]:
+    """Read a long prompt once. Each round then decodes on from there."""
+    started = time.perf_counter()
+    _under_way.append(engine.tokens(prompt, count + 1))
+    next(_under_way[0])
+    return {"prompt": len(prompt) / (time.perf_counter() - started)}
+
+
+def go_on(engine: Engine, count: int) -> dict[str, float]:
+    times = [time.perf_counter() for _ in islice(_under_way[0], count)]
+    return {"decode": (count - 1) / (times[count - 1] - times[0])}
+
+
+def batch_memory(engine: Kvport, prompts: list[list[int]], count: int) -> dict[str, float]:
+    """What the process gains while the prompts run as one batch, and what their caches need."""
+    settings = {"temperature": 0, "ignore_eos": True, "speculate": False}
+    before = peak = unbacked_mib("self")
+    for _ in engine.model.events(prompts, max_new_tokens=count, **settings):
+        peak = max(peak, unbacked_mib("self"))
+    needed = sum(engine.model.info.state_bytes(len(prompt) + count) for prompt in prompts)
+    return {"gained_mib": peak - before, "needed_mib": needed / 2**20}
 
 
 def generation(engine: Kvport, prompts: list[Any], settings: dict[str, Any]) -> dict[str, float]:
@@ -44,8 +71,9 @@ def divergence(engine: Engine, windows: list[list[int]], path: str) -> dict[str,
 
 
 def main() -> None:
-    engine = ENGINES[sys.argv[1]](Path(sys.argv[2]))
-    tasks: dict[str, Any] = {task.__name__: task for task in (speed, generation, save_reference, divergence)}
+    engine = ENGINES[sys.argv[1]](Path(sys.argv[2]), **json.loads(sys.argv[3]))
+    every = speed, begin, go_on, batch_memory, generation, save_reference, divergence
+    tasks: dict[str, Any] = {task.__name__: task for task in every}
     for line in sys.stdin:
         task, *arguments = json.loads(line)
         print(json.dumps(tasks[task](engine, *arguments)), flush=True)

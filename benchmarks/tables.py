@@ -1,0 +1,213 @@
+"""What is measured: for each table, its files, its cases beyond prompt and decode, and the figures that follow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from artifacts import BASELINE, Entry
+from sources import GPT2, LARGER, LSTM, SMALL
+
+PROMPT, STEPS, LONG_PROMPT, BATCH = 128, 64, 4096, 8
+PARAGRAPH = (
+    "The harbour at Kelmouth was built in stages over two centuries, and each stage can still be read in its walls."
+    " The oldest part, a short quay of rough granite, sheltered the herring boats that gave the town its first "
+    "wealth. When the railway arived, the merchants paid for a longer pier, so that coal ships could unload at any "
+    "state of the tide. A storm carried away its end within ten years, and the lighthouse that stands there today "
+    "rests on the rubble of the first. Fishing declined after the war, and for a generation the basin slowly filled"
+    " with sand. It was dredged again when sailing became popular, and the old net lofts are now workshops, a "
+    "museum and a small hotel."
+)
+EDIT = (
+    "<|im_start|>user\nCorrect the spelling in this paragraph, and change nothing else.\n\n"
+    f"{PARAGRAPH}<|im_end|>\n<|im_start|>assistant\n"
+)
+
+OURS, GGUF = ("fp32", "int8", "int4"), ("F32", "Q8_0", "Q4_K_M")
+TWINS = dict(zip(OURS, GGUF, strict=True))
+ROUNDED_TO_NEAREST = "--calibration none"
+
+Cases = Callable[[list[int], int], dict[str, tuple]]
+"""From a prompt's ids and the round's number, to requests for a worker by name."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A quantity of `entry`, over the best of `peers` if there are any, or over another quantity of its own."""
+
+    label: str
+    entry: Entry
+    quantity: str
+    peers: tuple[Entry, ...] = ()
+    over: str | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    entries: list[Entry]
+    """Each is timed on a prompt and on decoding."""
+    figures: list[Figure] = field(default_factory=list)
+    cases: dict[Entry, Cases] = field(default_factory=dict)
+    long: list[Entry] = field(default_factory=list)
+    """These also decode after a long prompt."""
+    once: dict[Entry, Cases] = field(default_factory=dict)
+    """Cases that need a fresh process, and no rounds."""
+    steps: int = STEPS
+
+
+def _ours(model: str, precision: str, flags: str = "") -> Entry:
+    return Entry(model, "kvport", precision, flags)
+
+
+def _peers(model: str, precision: str) -> tuple[Entry, Entry]:
+    return Entry(model, "genai", precision), Entry(model, "llama.cpp", TWINS[precision])
+
+
+def _both(label: str, entry: Entry, *peers: Entry) -> list[Figure]:
+    return [Figure(f"{label}: {quantity}", entry, quantity, peers) for quantity in ("decode", "prompt")]
+
+
+def _each_peer(model: str, precisions: tuple[str, ...], engines: slice = slice(None)) -> Table:
+    groups = [(_ours(model, precision), *_peers(model, precision)[engines]) for precision in precisions]
+    figures = [
+        figure
+        for ours, *peers in groups
+        for peer in peers
+        for figure in _both(f"{ours.precision} over {peer.label}", ours, peer)
+    ]
+    return Table([entry for group in groups for entry in group], figures)
+
+
+def _free_text(seed: int, tokens: int = 128, **settings: object) -> tuple:
+    sampling = {"temperature": 0.8, "top_k": 50, "max_new_tokens": tokens, "ignore_eos": True, "seed": seed}
+    return "generation", ["Once upon a time"], {**sampling, **settings}
+
+
+def _batches_and_speculation(ids: list[int], seed: int) -> dict[str, tuple]:
+    greedy = {"temperature": 0, "max_new_tokens": STEPS, "ignore_eos": True, "speculate": False}
+    editing = {"temperature": 0, "max_new_tokens": 140}
+    return {
+        "one": ("generation", [ids[:32]], greedy),
+        "batch": ("generation", [ids[start : start + 32] for start in range(BATCH)], greedy),
+        "edit": ("generation", [EDIT], editing),
+        "edit plain": ("generation", [EDIT], {**editing, "speculate": False}),
+        "free": _free_text(seed),
+        "free plain": _free_text(seed, speculate=False),
+    }
+
+
+def _one_long_and_many_short(ids: list[int], _: int) -> dict[str, tuple]:
+    return {"mixed": ("batch_memory", [(ids * 32)[:4000], *(ids[start : start + 32] for start in range(15))], 32)}
+
+
+def small() -> Table:
+    table = _each_peer(SMALL, OURS)
+    int8, (genai, llama_cpp) = _ours(SMALL, "int8"), _peers(SMALL, "int4")
+    # The targets are on the model's own text. The KL column shows what they give on the evaluation text.
+    fast, close = (_ours(SMALL, "int4", f"--target-kl {target}") for target in (0.2, 0.04))
+    figures = [
+        *_both("At genai int4's KL or better, over it", fast, genai),
+        *_both("At Q4_K_M's KL or better, over it", close, llama_cpp),
+        Figure("Start to first token, int8, over genai's", int8, "first_token", _peers(SMALL, "int8")[:1]),
+        Figure("Speculation, editing a paragraph (int8)", int8, "edit decode", over="edit plain decode"),
+        Figure("Speculation, sampled free text (int8)", int8, "free decode", over="free plain decode"),
+        Figure("Batch of 8, over one sequence (int8)", int8, "batch decode", over="one decode"),
+        Figure("Decode at 4,096 tokens, over 128 (int8)", int8, "long decode", over="short decode"),
+        Figure("One long and 15 short: memory over their needs", int8, "mixed gained_mib", over="mixed needed_mib"),
+    ]
+    return Table(
+        [*table.entries, fast, close],
+        table.figures + figures,
+        cases={int8: _batches_and_speculation},
+        long=[int8],
+        once={int8: _one_long_and_many_short},
+    )
+
+
+def gpt2() -> Table:
+    table = _each_peer(GPT2, OURS, slice(1, None))
+    loops = [Entry(GPT2, engine, "fp32") for engine in ("torch cached", "torch uncached")]
+    figures = [figure for loop in loops for figure in _both(f"fp32 over {loop.engine}", _ours(GPT2, "fp32"), loop)]
+    return Table([*loops, *table.entries], table.figures + figures)
+
+
+def larger() -> Table:
+    return _each_peer(LARGER, OURS[1:])
+
+
+def billion() -> Table:
+    table = _each_peer("1B", OURS[1:])
+    int8, int4, peers = _ours("1B", "int8"), _ours("1B", "int4"), _peers("1B", "int4")
+    figures = [
+        Figure("int4 decode at 4,096 tokens, over the faster peer", int4, "long decode", peers),
+        Figure("Export to int8: time over genai's builder", int8, "make_seconds", _peers("1B", "int8")[:1]),
+    ]
+    return Table(table.entries, table.figures + figures, long=[int4, *peers], steps=32)
+
+
+def largest() -> Table:
+    return Table([_ours("3B", "int4", ROUNDED_TO_NEAREST)], steps=8)
+
+
+def draft() -> Table:
+    plain, peers = _ours(LARGER, "fp32"), _peers(LARGER, "fp32")
+    # A draft with random weights is never right.
+    good, bad = (replace(plain, draft=other) for other in (_ours(LARGER, "int8"), _ours("Dense", "int8")))
+    figures = [
+        Figure("With its int8 draft, over the faster peer", good, "free decode", peers, over="decode"),
+        Figure("With its int8 draft, over none", good, "free decode", (plain,)),
+        Figure("With a draft of random weights, over none", bad, "free decode", (plain,)),
+    ]
+    cases: dict[Entry, Cases] = dict.fromkeys((good, plain, bad), lambda _, seed: {"free": _free_text(seed, 96)})
+    return Table([*peers, plain], figures, cases, steps=32)
+
+
+def mixture() -> Table:
+    pairs = [(_ours("Mixture", "int8"), _ours("Dense", "int8"))]
+    pairs += [(_ours("Mixture", "int4", ROUNDED_TO_NEAREST), _ours("Dense", "int4", ROUNDED_TO_NEAREST))]
+    figures = [figure for ours, dense in pairs for figure in _both(f"{ours.precision} over dense", ours, dense)]
+    return Table([entry for pair in pairs for entry in pair], figures)
+
+
+def state_space() -> Table:
+    pairs = [(_ours(model, "int8"), _peers(model, "int8")[1]) for model in ("Mamba-130M", "Mamba2-130M")]
+    figures = []
+    for ours, peer in pairs:
+        figures += _both(f"{ours.model} over llama.cpp", ours, peer)
+        figures += [Figure(f"{ours.model}: decode at 4,096 over 128", ours, "long decode", over="short decode")]
+    return Table([entry for pair in pairs for entry in pair], figures, long=[ours for ours, _ in pairs])
+
+
+def hybrid() -> Table:
+    groups = [(_ours(one, "int4", ROUNDED_TO_NEAREST), *_peers(one, "int4")) for one in ("LFM2-350M", "Qwen3.5-0.8B")]
+    figures = [figure for group in groups for figure in _both(f"{group[0].model} over the faster peer", *group)]
+    return Table([entry for group in groups for entry in group], figures, steps=32)
+
+
+def lstm() -> Table:
+    ours, torch = _ours(LSTM, "fp32"), Entry(LSTM, "torch with its state", "fp32")
+    flat = Figure("Decode at 4,096 over 128", ours, "long decode", over="short decode")
+    return Table([ours, torch], [*_both("Over torch", ours, torch), flat], long=[ours])
+
+
+def baseline() -> Table:
+    pairs = [(_ours(SMALL, precision), Entry(SMALL, BASELINE, precision)) for precision in OURS]
+    figures = []
+    for ours, before in pairs:
+        figures += _both(f"{ours.precision} over the baseline", ours, before)
+        figures += [Figure(f"{ours.precision} over the baseline: export time", ours, "make_seconds", (before,))]
+        figures += [Figure(f"{ours.precision} over the baseline: first token", ours, "first_token", (before,))]
+    return Table([entry for pair in pairs for entry in pair], figures)
+
+
+TABLES = {
+    "135M": small(),
+    "gpt2": gpt2(),
+    "360M": larger(),
+    "1B": billion(),
+    "3B": largest(),
+    "draft": draft(),
+    "mixture": mixture(),
+    "state-space": state_space(),
+    "hybrid": hybrid(),
+    "lstm": lstm(),
+    "baseline": baseline(),
+}
