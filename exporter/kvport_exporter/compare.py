@@ -19,7 +19,7 @@ _GREEDY_STEPS = 64
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Verdict:
     logit_error: float
     tolerance: float | None
     """None for a quantized file, which is judged by KL alone."""
@@ -37,9 +37,7 @@ class Comparison:
         ]
 
 
-def compare(
-    harness: Harness, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
-) -> Comparison:
+def compare(harness: Harness, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None) -> Verdict:
     manifest = harness.manifest
     samples = text_windows(manifest, text, TEXT_TOKENS, TEXT_WINDOW) if text else []
     with as_export_errors():  # The file has its tokenizer, so the source need not have one.
@@ -57,6 +55,4 @@ def compare(
     tolerance = (manifest.parity.tolerance if manifest.parity else TOLERANCE) if manifest.precision == "fp32" else None
     agreed, steps = greedy_agreement(harness, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
     quality = measure_quality(harness, original, samples)
-    return Comparison(
-        min(error, 99.0), tolerance, quality, manifest.max_kl if max_kl is None else max_kl, agreed, steps
-    )
+    return Verdict(min(error, 99.0), tolerance, quality, manifest.max_kl if max_kl is None else max_kl, agreed, steps)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvport.cli.text_input import read_text
 from kvport.format.manifest import Precision
+from kvport.text_input import read_text
 from kvport_exporter.errors import ExportError
 from kvport_models import LoadOptions
 

@@ -14,10 +14,10 @@ import torch
 
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError, explained
-from kvport_models.families import family_of
 from kvport_models.options import LoadOptions
 from kvport_models.reading.formats import read_file
 from kvport_models.reading.unpickler import Unpickler
+from kvport_models.registry import family_of
 
 _DUMPED = re.compile(r"_act|(quantized_\w+|_norm|zero_points?|\.g_idx|\.input_scale|\.codes|\.scales|\.block)$")
 _WRITERS: dict[str, Callable[[Any, Path], object]] = {

@@ -10,8 +10,8 @@ from torch import Tensor
 from kvport_models.checkpoint import Checkpoint, identity
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError
-from kvport_models.families import family_of
 from kvport_models.options import LoadOptions
+from kvport_models.registry import family_of
 from kvport_models.settings import stored_settings
 from kvport_models.strict import is_mask
 

@@ -8,12 +8,12 @@ from torch import nn
 from kvport_models import vocabulary
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError, explained, nearest
-from kvport_models.families import family_of
 from kvport_models.family import Built
 from kvport_models.limits import MAX_SIZE
 from kvport_models.loaded import LoadedModel
 from kvport_models.options import LoadOptions
 from kvport_models.own.live import build_live
+from kvport_models.registry import family_of
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "overflow")
 

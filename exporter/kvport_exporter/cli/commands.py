@@ -9,60 +9,70 @@ from typing import Any
 
 import click
 
-from kvport.cli.describe import summary
-from kvport.cli.source_options import source_options
-from kvport.cli.terminal import as_json, note, write
+from kvport_exporter.cli.host import Host
 
 _FILE = click.Path(path_type=Path)
 
 
-@click.command()
-@click.argument("source")
-@click.argument("out", type=_FILE)
-@click.option("--precision", type=click.Choice(["fp32", "fp16", "int8", "int4"]), help="[default: fp32; fp16 for CUDA]")
-@click.option("--calibration", type=click.Choice(["auto", "none"]), help="none rounds to nearest: quick, and worse.")
-@click.option("--calibration-text", type=_FILE, help="Calibrate on this text, and not on the model's own.")
-@click.option("--max-kl", type=float, help="Fail past this divergence.  [default: int4 0.5, int8 0.05, else 0.01]")
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Choose operators and types for this device.")
-@click.option("--cache", type=click.Choice(["auto", "none"]), help="none writes the plain forward pass.")
-@click.option("--standard-ops", is_flag=True, help="Use only standard ONNX operators.")
-@click.option(
-    "--layout", type=click.Choice(["file", "folder"]), help="folder is for onnxruntime-genai and transformers.js."
-)
-@click.option("--quantization-data-file", "--quantization_data_file", type=_FILE, help="Also write what `dump` does.")
-@click.option("--json", "json_output", is_flag=True, help="Print the report as JSON.")
-@source_options
-def export(source: str, out: Path, json_output: bool, loading: dict[str, Any], **options: Any) -> None:
-    """Turn SOURCE into one verified ONNX file, OUT.
+def export_command(host: Host) -> click.Command:
+    @click.command()
+    @click.argument("source")
+    @click.argument("out", type=_FILE)
+    @click.option(
+        "--precision", type=click.Choice(["fp32", "fp16", "int8", "int4"]), help="[default: fp32; fp16 for CUDA]"
+    )
+    @click.option(
+        "--calibration", type=click.Choice(["auto", "none"]), help="none rounds to nearest: quick, and worse."
+    )
+    @click.option("--calibration-text", type=_FILE, help="Calibrate on this text, and not on the model's own.")
+    @click.option("--max-kl", type=float, help="Fail past this KL.  [default: int4 0.5, int8 0.05, else 0.01]")
+    @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Choose operators and types for this device.")
+    @click.option("--cache", type=click.Choice(["auto", "none"]), help="none writes the plain forward pass.")
+    @click.option("--standard-ops", is_flag=True, help="Use only standard ONNX operators.")
+    @click.option(
+        "--layout", type=click.Choice(["file", "folder"]), help="folder is for onnxruntime-genai and transformers.js."
+    )
+    @click.option(
+        "--quantization-data-file", "--quantization_data_file", type=_FILE, help="Also write what `dump` does."
+    )
+    @click.option("--threads", type=int, help="CPU threads to export with.  [default: one for each core]")
+    @click.option("--json", "json_output", is_flag=True, help="Print the report as JSON.")
+    @host.script_options
+    def export(source: str, out: Path, json_output: bool, loading: dict[str, Any], **options: Any) -> None:
+        """Turn SOURCE into one verified ONNX file, OUT.
 
-    SOURCE is a checkpoint file, its folder, a transformers folder or a hub name.
-    """
-    from kvport_exporter import api
+        SOURCE is a checkpoint file, its folder, a transformers folder or a hub name.
+        """
+        from kvport_exporter import api
 
-    _interrupt_on_signals()
-    with showing_progress() as progress:
-        report = api.export(source, out, progress=progress, **loading, **options)
-    if json_output:
-        write(as_json(report.model_dump()))
-    else:
-        write(
-            f"Wrote {report.path} ({report.size_bytes / 2**20:,.1f} MiB) in {report.seconds:.0f} s\n{summary(report)}"
-        )
+        _interrupt_on_signals()
+        with showing_progress(host.note) as progress:
+            report = api.export(source, out, progress=progress, **loading, **options)
+        if json_output:
+            host.write(host.as_json(report.model_dump()))
+        else:
+            size = f"{report.size_bytes / 2**20:,.1f} MiB"
+            host.write(f"Wrote {report.path} ({size}) in {report.seconds:.0f} s\n{host.summary(report)}")
+
+    return export
 
 
-@click.command()
-@click.argument("source")
-@click.argument("out", type=_FILE)
-@source_options
-def dump(source: str, out: Path, loading: dict[str, Any]) -> None:
-    """Write the quantized weights, scales and zero points of SOURCE to OUT (.pkl, .npz or .safetensors).
+def dump_command(host: Host) -> click.Command:
+    @click.command()
+    @click.argument("source")
+    @click.argument("out", type=_FILE)
+    @host.source_options
+    def dump(source: str, out: Path, loading: dict[str, Any]) -> None:
+        """Write the quantized weights, scales and zero points of SOURCE to OUT (.pkl, .npz or .safetensors).
 
-    SOURCE is a checkpoint, or a quantized ONNX file.
-    """
-    from kvport_exporter.dump import dump_quantized
+        SOURCE is a checkpoint, or a quantized ONNX file.
+        """
+        from kvport_exporter.dump import dump_quantized
 
-    path, count = dump_quantized(source, out, loading)
-    write(f"Wrote {count} arrays to {path}\n")
+        path, count = dump_quantized(source, out, loading)
+        host.write(f"Wrote {count} arrays to {path}\n")
+
+    return dump
 
 
 def _interrupt_on_signals() -> None:
@@ -73,7 +83,7 @@ def _interrupt_on_signals() -> None:
 
 
 @contextmanager
-def showing_progress() -> Iterator[Callable[[str], None]]:
+def showing_progress(note: Callable[[str], None]) -> Iterator[Callable[[str], None]]:
     """One changing line on a terminal. Anywhere else, a line for each stage, without its counts."""
     from rich.console import Console
     from rich.text import Text

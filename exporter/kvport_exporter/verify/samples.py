@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kvport.cli.text_input import read_text
 from kvport.format.manifest import Manifest
 from kvport.harness import Harness, load_tokenizer
+from kvport.text_input import read_text
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError
 

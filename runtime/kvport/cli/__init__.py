@@ -3,7 +3,7 @@
 import io
 import sys
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import click
 
@@ -15,13 +15,14 @@ INTERRUPTED = 130  # What a shell reports for Ctrl-C.
 
 
 class Entry(NamedTuple):
-    home: str
+    home: str | None
+    """None for a command of the exporter's, which is an entry point."""
     summary: str
     extra: str | None = None
 
 
 COMMANDS = {
-    "export": Entry("kvport_exporter.cli.commands:export", "Turn a checkpoint into one verified ONNX file.", "export"),
+    "export": Entry(None, "Turn a checkpoint into one verified ONNX file.", "export"),
     "run": Entry("kvport.cli.run:run", "Continue a prompt."),
     "chat": Entry("kvport.cli.chat:chat", "Talk with a model, turn by turn."),
     "batch": Entry("kvport.cli.batch:batch", "Continue every prompt in a file."),
@@ -30,9 +31,7 @@ COMMANDS = {
     "bench": Entry("kvport.cli.bench:bench", "Measure a model's speed and memory."),
     "check": Entry("kvport.cli.check:check", "Check a file by itself, or against its source."),
     "inspect": Entry("kvport.cli.inspect:inspect", "Describe a checkpoint or an exported file."),
-    "dump": Entry(
-        "kvport_exporter.cli.commands:dump", "Write out quantized weights, scales and zero points.", "export"
-    ),
+    "dump": Entry(None, "Write out quantized weights, scales and zero points.", "export"),
 }
 
 
@@ -47,9 +46,12 @@ class Commands(click.Group):
             return None
         if entry.extra:
             require(entry.extra, f"`kvport {cmd_name}`")
+        if entry.home is None:
+            from kvport.cli.plugins import Host, plugin
+
+            return cast(click.Command, plugin(cmd_name)(Host()))
         module, _, attribute = entry.home.partition(":")
-        command: click.Command = getattr(import_module(module), attribute)
-        return command
+        return cast(click.Command, getattr(import_module(module), attribute))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -14,8 +14,8 @@ from kvport.cli.loading import load_model
 from kvport.cli.options import model_options, option, sampling_options
 from kvport.cli.prompts import at_most_one, prompt_options
 from kvport.cli.terminal import note, write
-from kvport.cli.text_input import standard_input
 from kvport.errors import KvportError
+from kvport.text_input import standard_input
 
 if TYPE_CHECKING:
     from kvport.conversation import Conversation

@@ -1,7 +1,6 @@
 """`kvport check`."""
 
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,8 @@ import click
 from kvport.cli.describe import aligned, quality
 from kvport.cli.extras import require
 from kvport.cli.options import model_options
-from kvport.cli.source_options import source_options
+from kvport.cli.plugins import plugin
+from kvport.cli.source_options import script_options
 from kvport.cli.terminal import as_json, note, write
 from kvport.errors import KvportError
 
@@ -22,7 +22,7 @@ from kvport.errors import KvportError
 @click.option("--max-kl", type=click.FloatRange(0), help="Fail past this divergence.  [default: the export's limit]")
 @click.option("--json", "json_output", is_flag=True, help="Print a record.")
 @model_options
-@source_options
+@script_options
 def check(
     path: Path,
     source: str | None,
@@ -52,7 +52,7 @@ def check(
     rows = [("Checksum", "ok"), ("Self-test", f"ok on {harness.device} (logits off by {error:.1e})")]
     failures: list[str] = []
     if source is not None:
-        found = import_module("kvport_exporter.compare").compare(harness, source, loading, text, max_kl)
+        found = plugin("compare")(harness, source, loading, text, max_kl)
         failures = found.failures
         record |= {**asdict(found), "quality": found.quality.model_dump()}
         limit = "quantized, so judged by KL" if found.tolerance is None else f"limit {found.tolerance:.0e}"

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from kvport.errors import KvportError
 
 MODULES = {
-    "export": ("torch", "onnx", "transformers", "safetensors", "sentencepiece"),
+    "export": ("torch", "onnx", "safetensors", "sentencepiece"),  # Those of `export-core`. Loading asks for the rest.
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
     "charts": ("matplotlib",),
     "ray": ("ray",),

@@ -1,13 +1,13 @@
 """`kvport inspect`."""
 
 import json
-from importlib import import_module
 from typing import Any
 
 import click
 
 from kvport.cli.describe import aligned, summary
 from kvport.cli.extras import require
+from kvport.cli.plugins import plugin
 from kvport.cli.source_options import source_options
 from kvport.cli.terminal import as_json, write
 
@@ -57,7 +57,7 @@ def _exported(path: str) -> tuple[dict[str, Any], str]:
 
 def _checkpoint(path: str, loading: dict[str, Any]) -> tuple[dict[str, Any], str]:
     require("export", f"{path} is not an exported file, and reading a checkpoint")
-    record = import_module("kvport_exporter.api").describe_source(path, loading)
+    record = plugin("describe")(path, loading)
     tensors = [f"{tensor['name']} {tensor['dtype']} {_shape(tensor)}" for tensor in record["tensors"]]
     rows = [
         ("Keys", ", ".join(record["keys"]) or "none but the tensors"),

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from kvport.cli.text_input import read_text
 from kvport.errors import KvportError
+from kvport.text_input import read_text
 
 Command = Callable[..., Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from kvport.cli.options import Command, option
-from kvport.cli.text_input import read_text
+from kvport.text_input import read_text
 
 
 def prompt_options(command: Command) -> Command:

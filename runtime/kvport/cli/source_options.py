@@ -1,5 +1,6 @@
 """The flags that say how to load a checkpoint. Only commands with the `export` extra act on them."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,11 @@ _SOURCE: dict[str, dict[str, Any]] = {
     "config": {**_FILE, "help": "Its settings, as JSON."},
     "allow_missing": {"multiple": True, "metavar": "GLOB", "help": "Tensors that the checkpoint may lack."},
     "ignore_key": {"multiple": True, "metavar": "GLOB", "help": "Tensors of the checkpoint that may go unused."},
-    "base_model": {"metavar": "NAME_OR_FOLDER", "help": "The float model of a Neural Compressor checkpoint."},
-    "qconfig": {**_FILE, "help": "Its qconfig.json, if that is not beside it."},
+    "base_model": {
+        "metavar": "NAME_OR_FOLDER",
+        "help": "The transformers model that an adapter, a fine-tuned state dict or quantized weights belong to.",
+    },
+    "qconfig": {**_FILE, "help": "Neural Compressor's qconfig.json, if that is not beside the weights."},
     "bos_token_id": {"type": int, "help": "The id that an empty prompt becomes."},
     "eos_token_id": {"type": int, "multiple": True, "help": "An id that ends the text. Repeatable."},
     "defaults": {"flag": "--default", **_PAIRS, "help": "A sampling default to store. Repeatable."},
@@ -44,3 +48,18 @@ _SOURCE: dict[str, dict[str, Any]] = {
 def source_options(command: Command) -> Command:
     """The command gets those that were given as one dict, `loading`."""
     return gathered(command, "loading", _SOURCE)
+
+
+def script_options(command: Command) -> Command:
+    """The same, with --script and the script's own arguments."""
+
+    @functools.wraps(command)
+    def gathering(*args: Any, script: Path | None, script_args: tuple[str, ...], **values: Any) -> Any:
+        if script_args and not script and not str(values["source"]).lower().endswith(".py"):
+            raise click.UsageError(f"Got unexpected extra arguments ({' '.join(script_args)}).")
+        given = {name: value for name, value in {"script": script, "script_args": script_args}.items() if value}
+        return command(*args, **{**values, "loading": values["loading"] | given})
+
+    decorated = click.argument("script_args", nargs=-1, metavar="[-- SCRIPT_ARGS]")(source_options(gathering))
+    purpose = "Your script that builds the model. It is stopped at its first forward pass."
+    return click.option("--script", type=click.Path(path_type=Path), metavar="FILE.py", help=purpose)(decorated)

@@ -12,7 +12,7 @@ import torch
 
 from kvport_models import LoadError, LoadOptions, load
 
-CASES = Path(__file__).parents[1] / "data" / "checkpoints"
+CASES = Path(__file__).parents[2] / "data" / "checkpoints"
 NAMES = sorted(path.parent.name for path in CASES.glob("*/expected.npz") if path.parent.name != "reallm-gate")
 OVERRIDES = [
     (name, setting, override)

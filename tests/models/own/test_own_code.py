@@ -15,7 +15,7 @@ from kvport_models import LoadError, LoadOptions, load
 
 pytestmark = pytest.mark.usefixtures("own_imports")
 
-STAND_INS = Path(__file__).parents[1] / "user_models"
+STAND_INS = Path(__file__).parents[2] / "user_models"
 IDS = torch.tensor([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3], [5, 8, 9, 7, 9]])
 SETTINGS = {"width": 6, "gain": 2.0, "block_size": 8, "learning_rate": 0.1, "device": "cuda"}
 SOURCE = """
