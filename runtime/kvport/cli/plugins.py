@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kvport.cli import describe, source_options, terminal
+from kvport.cli import describe, terminal
+from kvport.cli.source_options import script_options, source_options
 from kvport.errors import KvportError
 
 GROUP = "kvport.exporter"
@@ -11,8 +12,8 @@ GROUP = "kvport.exporter"
 class Host:
     """What the command line lends to the exporter's commands."""
 
-    source_options = staticmethod(source_options.source_options)
-    script_options = staticmethod(source_options.script_options)
+    source_options = staticmethod(source_options)
+    script_options = staticmethod(script_options)
     summary = staticmethod(describe.summary)
     write = staticmethod(terminal.write)
     note = staticmethod(terminal.note)
