@@ -15,6 +15,7 @@ from kvport_models.errors import LoadError, explained
 from kvport_models.family import Built, Family
 from kvport_models.limits import budget, check_claims
 from kvport_models.loaded import Vocabulary
+from kvport_models.mapped import widened_on_use
 from kvport_models.options import LoadOptions
 from kvport_models.reading.formats import read_json
 from kvport_models.settings import check_names
@@ -85,7 +86,7 @@ def filled(empty: Any, weights: dict[str, Tensor], options: LoadOptions) -> tupl
         model, report = type(empty).from_pretrained(
             None,
             config=empty.config,
-            state_dict={name: _aligned(tensor) for name, tensor in weights.items()},
+            state_dict=widened_on_use({name: _aligned(tensor) for name, tensor in weights.items()}),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",

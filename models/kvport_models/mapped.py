@@ -1,0 +1,155 @@
+"""Weights that stay in files, which the system reads in and drops as it needs, so that a model may outgrow memory."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LARGE_MODEL = 200_000_000
+"""From this many weights on, a checkpoint in 16 bits is not widened as a whole."""
+LARGE_TENSOR = 1 << 18
+_ELEMENTS_AT_ONCE = 1 << 20  # A widened piece is still in the processor's cache when it is multiplied.
+_SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
+
+aten = torch.ops.aten
+_JOINS = (aten.cat, aten.stack)
+_MOVES = (*_JOINS, aten.index, aten.index_select)
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[None]:
+    """Where `on_disk` keeps tensors. The system's own folder for temporary files is often held in memory."""
+    token = _SCRATCH.set(folder)
+    try:
+        yield
+    finally:
+        _SCRATCH.reset(token)
+
+
+def on_disk(tensor: Tensor) -> Tensor:
+    """The same values, mapped from a nameless file that lasts as long as they do."""
+    folder = _SCRATCH.get()
+    if folder is None or tensor.numel() < LARGE_TENSOR:
+        return tensor
+    if isinstance(tensor, Widened):
+        return Widened.of(on_disk(tensor.stored))
+    descriptor, name = tempfile.mkstemp(dir=folder)
+    try:
+        with open(descriptor, "wb") as stream:
+            stream.write(tensor.detach().contiguous().view(torch.uint8).numpy().data)
+        return torch.from_file(name, False, tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+    finally:
+        with suppress(PermissionError):  # Windows keeps the name of a mapped file.
+            os.unlink(name)
+
+
+def widened_on_use(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A large model's large 16-bit tensors as `Widened`, and the others as they are."""
+
+    def is_narrow(tensor: Tensor) -> bool:
+        return tensor.dtype in (torch.bfloat16, torch.float16) and tensor.numel() >= LARGE_TENSOR
+
+    large = sum(tensor.numel() for tensor in weights.values()) >= LARGE_MODEL
+    return {name: Widened.of(tensor) if large and is_narrow(tensor) else tensor for name, tensor in weights.items()}
+
+
+@dataclass
+class _Storage:
+    """What a tensor shares with its views. A write replaces the values with a float32 copy."""
+
+    values: Tensor
+
+
+class Widened(Tensor):
+    """A float32 tensor that keeps its values in the 16 bits in which they were stored, and widens them for each use.
+
+    Views of it, and operators that only move its values, give another such tensor.
+    """
+
+    _storage: _Storage
+    _offset: int
+
+    @staticmethod
+    def __new__(cls, storage: _Storage, view: Tensor) -> "Widened":
+        with torch.inference_mode(False):
+            tensor = Tensor._make_wrapper_subclass(cls, view.shape, view.stride(), dtype=torch.float32, device="cpu")
+        tensor._storage, tensor._offset = storage, view.storage_offset() - storage.values.storage_offset()
+        return tensor
+
+    @classmethod
+    def of(cls, stored: Tensor) -> "Widened":
+        stored = stored.contiguous()
+        return cls(_Storage(stored), stored)
+
+    @property
+    def stored(self) -> Tensor:
+        values = self._storage.values
+        return values.as_strided(self.shape, self.stride(), values.storage_offset() + self._offset)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Widened({self.stored!r})"
+
+    def data_ptr(self) -> int:
+        return self.stored.data_ptr()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        return self.stored.float().numpy()
+
+    def tolist(self) -> Any:
+        return self.stored.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, operator = kwargs or {}, func.overloadpacket
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func._schema.is_mutable:
+            target = kwargs.get("out", args[0])
+            if isinstance(target, Widened):
+                target._storage.values = target._storage.values.float()
+        elif func.is_view and func is not aten.view.dtype:
+            views = func(args[0].stored, *args[1:], **kwargs)
+            storage = args[0]._storage
+            return cls(storage, views) if isinstance(views, Tensor) else [cls(storage, view) for view in views]
+        elif operator is aten.embedding:
+            return func(args[0].stored, *args[1:], **kwargs).float()
+        elif operator in _MOVES and _all_widened(args[0]):
+            moved = func(_stored(args[0]), *args[1:], **kwargs)
+            if moved.numel() < LARGE_TENSOR:
+                return moved.float()
+            return cls.of(on_disk(moved) if operator in _JOINS else moved)
+        elif func in (aten.mm.default, aten.addmm.default) and isinstance(args[-1], Widened) and not kwargs:
+            product = _product(_wide(args[-2]), args[-1].stored)
+            return product if func is aten.mm.default else product.add_(args[0])
+        return func(*_wide(args), **{name: _wide(value) for name, value in kwargs.items()})
+
+
+def _all_widened(tensors: Any) -> bool:
+    return all(isinstance(one, Widened) for one in (tensors if isinstance(tensors, list | tuple) else [tensors]))
+
+
+def _stored(tensors: Any) -> Any:
+    return tensors.stored if isinstance(tensors, Widened) else [one.stored for one in tensors]
+
+
+def _wide(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_wide(part) for part in value]
+    return value.stored.float() if isinstance(value, Widened) else value
+
+
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    """A few columns at a time, so that the matrix is read once and its float32 form never exists."""
+    result = x.new_empty(len(x), matrix.shape[1])
+    count = max(_ELEMENTS_AT_ONCE // len(matrix), min(len(x), 512), 1)
+    for columns, part in zip(matrix.split(count, 1), result.split(count, 1), strict=True):
+        torch.mm(x, columns.float(), out=part)
+    return result
