@@ -25,14 +25,17 @@ class Harness:
     slot = cache.add()
     (logits,) = cache.extend([slot], [[5, 17, 20]], keep=0)
     saved = cache.save(slot)
-    cache.rewind(slot, 1)
+    cache.mark(slot)
+    cache.extend([slot], [[8, 9]])
+    cache.rewind(slot, 3)  # Fixed-size state comes back from the mark,
+    cache.rewind(slot, 1)  # or else is computed again.
     cache.restore(slot, saved, 3)
     cache.remove(slot)
     """
 
     def __init__(self, path: str | os.PathLike[str], **placement: Any) -> None:
-        """`placement` takes the arguments of `kvport.load` that say where to run."""
-        self._session = Session(path, **placement)
+        """`placement` takes the arguments of `kvport.load` that say where to run, and `Session`'s `prepack`."""
+        self._session = Session(path, guarded=False, **placement)
         self.manifest = self._session.manifest
         self.device = self._session.device
         self.notices = self._session.notices

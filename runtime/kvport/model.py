@@ -11,6 +11,7 @@ import numpy as np
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sampling import LogitsError
 from kvport.decode.seeds import fresh_seed, nth_seed
+from kvport.decode.sequence import require_overflow
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Settings
@@ -26,11 +27,11 @@ def load(
     threads: int | None = None,
     provider: str | None = None,
     provider_options: dict[str, str] | None = None,
+    draft: str | os.PathLike[str] | None = None,
 ) -> "Model":
-    """Open a file that `kvport export` wrote."""
-    return Model(
-        EngineFactory.load(path, device=device, threads=threads, provider=provider, provider_options=provider_options)
-    )
+    """Open a file that `kvport export` wrote. `draft` is a faster one, whose guesses this one checks."""
+    placement = {"device": device, "threads": threads, "provider": provider, "provider_options": provider_options}
+    return Model(EngineFactory.load(path, draft, **placement))
 
 
 class Model:
@@ -73,6 +74,7 @@ class Model:
         if top is not None and (not isinstance(top, int) or top < 0):
             raise KvportError(f"top cannot be {top!r}: it should be a number of candidates, from 0.")
         resolved = Settings.resolve(self.info.defaults, **settings)
+        require_overflow(resolved.overflow, self.info)
         encoded = [prompt_ids(prompt, self.tokenizer, self.info, resolved.overflow) for prompt in prompts]
         return self._run(
             prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=reuse)

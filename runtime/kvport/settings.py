@@ -16,7 +16,7 @@ MAX_LISTED = 1 << 18
 """Entries in a setting that lists tokens, words or choices."""
 MAX_WORD_TOKENS = 64
 
-Overflow = Literal["slide", "shift", "stop"]
+Overflow = Literal["slide", "shift", "stop", "continue"]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
 Word = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=MAX_WORD_TOKENS)]

@@ -1,6 +1,5 @@
 """Writing the layout that `kvport.model_file` reads, one tensor at a time."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from itertools import count
@@ -13,15 +12,10 @@ from onnx import numpy_helper
 
 from kvport.format.manifest import ExternalData, Manifest, StoredTensor
 from kvport.format.model_file import (
-    MANIFEST_KEY,
-    MAX_MANIFEST_BYTES,
-    TRAILER,
-    TRAILER_KEY,
-    UNHASHED_BYTES,
     digest,
 )
+from kvport.format.sealing import seal
 from kvport.format.wire import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, field_header
-from kvport_exporter.errors import ExportError
 from kvport_exporter.onnx.model import Lowered
 
 PROTOBUF_LIMIT = (1 << 31) - 1
@@ -42,23 +36,8 @@ class Draft:
     external_data: ExternalData | None
 
     def seal(self, manifest: Manifest) -> None:
-        text = manifest.model_copy(
-            update={"weights": self.weights, "external_data": self.external_data}
-        ).model_dump_json()
-        entry, encoded = _metadata(MANIFEST_KEY, text), text.encode()
-        if len(encoded) > MAX_MANIFEST_BYTES:
-            raise ExportError(f"The manifest, with its tokenizer, is past the limit of {MAX_MANIFEST_BYTES >> 20} MiB.")
-        end = self.weights_end + len(entry)
-        structure = hashlib.sha256(self.graph + encoded).hexdigest()
-        fields = {"graph_end": len(self.graph), "manifest_start": end - len(encoded), "manifest_end": end}
-        trailer = TRAILER.format(**fields, structure=structure, whole="0" * 64, version=manifest.format_version)
-        with self.path.open("r+b") as stream:
-            stream.truncate(self.weights_end)
-            stream.seek(0, os.SEEK_END)
-            stream.write(entry + _metadata(TRAILER_KEY, trailer))
-            stream.flush()
-            hashed = stream.seek(-UNHASHED_BYTES, os.SEEK_END)
-            stream.write(digest(self.path, hashed).encode())
+        stored = {"weights": self.weights, "external_data": self.external_data}
+        seal(self.path, len(self.graph), self.weights_end, manifest.model_copy(update=stored))
 
 
 def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
@@ -116,7 +95,3 @@ def _write_beside(lowered: Lowered, names: list[str], path: Path, model: onnx.Mo
                 tensor.external_data.add(key=key, value=str(value))
         size = stream.tell()
     return ExternalData(name=path.name, size=size, sha256=digest(path, size))
-
-
-def _metadata(key: str, value: str) -> bytes:
-    return onnx.ModelProto(metadata_props=[onnx.StringStringEntryProto(key=key, value=value)]).SerializeToString()

@@ -1,12 +1,22 @@
 """Letting ONNX Runtime map the weights from the file. Given its path, it would parse them, and hold them twice."""
 
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from kvport.format.manifest import StoredTensor
 from kvport.format.model_file import ModelFile
-from kvport.format.wire import GRAPH_INITIALIZER, MODEL_GRAPH, bytes_field, number_field
+from kvport.format.wire import ENTRY_KEY, ENTRY_VALUE, GRAPH_INITIALIZER, MODEL_GRAPH, bytes_field, number_field
 
 # Field numbers in onnx.proto.
-_DIMS, _DATA_TYPE, _NAME, _EXTERNAL_DATA, _DATA_LOCATION, _KEY, _VALUE = 1, 2, 8, 13, 14, 1, 2
+_DIMS, _DATA_TYPE, _NAME, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 13, 14
 _EXTERNAL = 1
+
+_MAPPINGS = Path("/proc/self/maps")
+_MAP_FIXED = 0x10
 
 
 def mapped_model(file: ModelFile, location: str) -> bytes:
@@ -20,7 +30,8 @@ def mapped_model(file: ModelFile, location: str) -> bytes:
 def _external(tensor: StoredTensor, location: str) -> bytes:
     place = {"location": location, "offset": tensor.offset, "length": tensor.length}
     entries = [
-        bytes_field(_KEY, key.encode()) + bytes_field(_VALUE, str(value).encode()) for key, value in place.items()
+        bytes_field(ENTRY_KEY, key.encode()) + bytes_field(ENTRY_VALUE, str(value).encode())
+        for key, value in place.items()
     ]
     numbers = [*((_DIMS, size) for size in tensor.shape), (_DATA_TYPE, tensor.type), (_DATA_LOCATION, _EXTERNAL)]
     return b"".join(
@@ -30,3 +41,40 @@ def _external(tensor: StoredTensor, location: str) -> bytes:
             *(bytes_field(_EXTERNAL_DATA, entry) for entry in entries),
         ]
     )
+
+
+@contextmanager
+def detached_afterwards(path: Path) -> Iterator[None]:
+    """Turn what the block leaves mapped from the file into private copies, at the same addresses.
+
+    ONNX Runtime repacks most weights and lets go of them. It reads the rest from the file for as long as it runs, so
+    writing over the file would change them, or kill the process. Giving it copies of all would double its memory.
+    Only Linux lists its mappings. Windows refuses to write over a mapped file.
+    """
+    before = _mappings(path)
+    yield
+    with path.open("rb") as stream:
+        for start, end, offset in _mappings(path) - before:
+            stream.seek(offset)
+            stream.readinto(_private_pages(start, end - start))
+
+
+def _mappings(path: Path) -> set[tuple[int, int, int]]:
+    """The private ones, as ONNX Runtime's are: each one's start, end and offset in the file."""
+    if not _MAPPINGS.exists():
+        return set()
+    name = os.fsencode(path.resolve()).replace(b"\n", b"\\012")
+    lines = [line.split(maxsplit=5) for line in _MAPPINGS.read_bytes().split(b"\n") if line.endswith(name)]
+    places = [(*span.split(b"-"), offset) for span, mode, offset, _, _, of in lines if of == name and b"p" in mode]
+    return {(int(start, 16), int(end, 16), int(offset, 16)) for start, end, offset in places}
+
+
+def _private_pages(address: int, size: int) -> memoryview:
+    """Python's own mmap cannot choose the address."""
+    call = ctypes.CDLL(None).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    if call(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != address:
+        raise MemoryError
+    return memoryview((ctypes.c_char * size).from_address(address))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kvport.errors import DeviceError
 from kvport.format.manifest import Manifest
+from kvport.format.versions import FLOOR, oldest_runtime_by_name, release
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ class Placement:
             f"{self.label} cannot be used: {why}. It needs its hardware and driver, and "
             f'`pip uninstall -y onnxruntime && pip install "{self.provider.package}"`. Or run with --device cpu.'
         )
+
+    def require_version(self, manifest: Manifest, installed: str) -> None:
+        stated = manifest.oldest_runtime or oldest_runtime_by_name(manifest.operators, manifest.activations)
+        oldest = stated.get(self.provider.memory, FLOOR)
+        if release(installed) < release(oldest):
+            raise DeviceError(
+                f"This file needs ONNX Runtime {oldest} or later on {self.label}: {installed} lacks one of its "
+                f'operators, or computes it wrongly. Run: pip install -U "{self.provider.package}>={oldest}"'
+            )
 
     def keeps_attention(self, manifest: Manifest) -> bool:
         fused = "GroupQueryAttention" in manifest.operators

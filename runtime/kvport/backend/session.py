@@ -1,12 +1,17 @@
 """An exported file, loaded into ONNX Runtime."""
 
+import ctypes
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, redirect_stdout
 
-from kvport.backend.mapping import mapped_model
+import numpy as np
+
+from kvport.backend.mapping import detached_afterwards, mapped_model
 from kvport.backend.providers import CPU, Placement, placements
 from kvport.errors import KvportError, ModelFileError
 from kvport.format.model_file import ModelFile, open_model_file
@@ -17,8 +22,10 @@ import onnxruntime as ort
 
 MAX_THREADS = 1024
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
-_ENVIRONMENT = threading.Lock()
+_LOADING = threading.RLock()
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions, and need no log line as well.
+_TURN_SPIN = "1000"  # Microseconds: longer than the gap between two passes.
+_LOADED: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 
 
 class Session:
@@ -31,33 +38,47 @@ class Session:
         threads: int | None = None,
         provider: str | None = None,
         provider_options: Mapping[str, str] | None = None,
+        *,
+        guarded: bool = True,
+        prepack: bool = True,
+        takes_turns: bool = False,
     ) -> None:
+        """`guarded` checks the weights, and keeps later writes to the file away from them. Without `prepack` they stay
+        mapped, which is slower and takes no memory. `takes_turns` is for sessions that alternate on the same cores.
+        """
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
             raise KvportError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
         self.file = open_model_file(path)
         self.manifest = self.file.manifest
         self.notices: list[str] = []
         choices = placements(device, provider, provider_options or {}, ort.get_available_providers())
-        self.placement, self.graph = self._load_first(choices, threads)
+        self._options = lambda: _options(threads, prepack, takes_turns)
+        with _guarding(self.file) if guarded else nullcontext():
+            self.placement, self.graph = self._load_first(choices)
+        _LOADED.add(self.graph)
         self.device = self.placement.label
+        self.memory = (self.placement.provider.memory, self.placement.device_id)
+        ports = [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
+        self.input_names = {port.name for port in ports}
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
 
-    def _load_first(self, choices: list[Placement], threads: int | None) -> tuple[Placement, ort.InferenceSession]:
+    def _load_first(self, choices: list[Placement]) -> tuple[Placement, ort.InferenceSession]:
         *preferred, last = choices
         for placement in preferred:
             try:
-                return placement, self._load(placement, threads)
+                return placement, self._load(placement)
             except KvportError as error:
                 self.notices.append(f"Running on {last.label}. {error}")
-        return last, self._load(last, threads)
+        return last, self._load(last)
 
-    def _load(self, placement: Placement, threads: int | None) -> ort.InferenceSession:
+    def _load(self, placement: Placement) -> ort.InferenceSession:
         name = placement.provider.name
+        placement.require_version(self.manifest, ort.__version__)
         if placement.provider.memory == "cuda":
             with redirect_stdout(sys.stderr):  # It prints what it misses.
                 ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
         try:
-            graph = _create(self.file, threads, (name, dict(placement.options)))
+            graph = _create(self.file, self._options(), (name, dict(placement.options)))
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
             if placement == CPU:
                 raise ModelFileError(f"ONNX Runtime cannot load {self.file.path}: {error}") from error
@@ -71,12 +92,27 @@ class Session:
             )
         return graph
 
-    def explain(self, error: Exception) -> KvportError:
-        """A pass's failure, as one of our errors."""
-        if isinstance(error, MemoryError) or any(
-            sign in str(error) for sign in ("bad_alloc", "to allocate", "allocate memory")
-        ):
-            return OutOfMemoryError(f"Out of memory on {self.device}. Use fewer or shorter sequences.")
+    def run(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+        try:
+            logits: np.ndarray = self.graph.run(["logits"], feed)[0]
+        except Exception as error:
+            raise self._explain(error) from error
+        return logits
+
+    def run_bound(self, binding: ort.IOBinding) -> None:
+        try:
+            self.graph.run_with_iobinding(binding)
+        except Exception as error:
+            raise self._explain(error) from error
+
+    def out_of_memory(self) -> KvportError:
+        return OutOfMemoryError(f"Out of memory on {self.device}. Use fewer or shorter sequences.")
+
+    def _explain(self, error: Exception) -> KvportError:
+        """Only for what ONNX Runtime raised. An error in our own code stays what it is."""
+        signs = ("bad_alloc", "to allocate", "allocate memory", "out of memory")
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            return self.out_of_memory()
         return ModelFileError(f"ONNX Runtime failed on {self.file.path}: {error}")
 
 
@@ -84,8 +120,21 @@ class OutOfMemoryError(KvportError, MemoryError):
     """A pass needs more memory than there is."""
 
 
-def _create(file: ModelFile, threads: int | None, provider: tuple[str, dict[str, str]]) -> ort.InferenceSession:
-    options = _options(threads)
+@contextmanager
+def _guarding(file: ModelFile) -> Iterator[None]:
+    """The weights are checked while they load. Damage is the cause to report, whatever else went wrong."""
+    try:
+        with _LOADING, detached_afterwards(file.weights_path), ThreadPoolExecutor(1) as pool:
+            checked = pool.submit(file.verify_weights)
+            try:
+                yield
+            finally:
+                checked.result()
+    finally:
+        file.require_unchanged()
+
+
+def _create(file: ModelFile, options: ort.SessionOptions, provider: tuple[str, dict[str, str]]) -> ort.InferenceSession:
     # ONNX Runtime reads weights from this folder alone. Data beside a model is beside its name, even if that is a link.
     path = file.path.absolute() if file.manifest.external_data else file.path.resolve()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
@@ -93,11 +142,15 @@ def _create(file: ModelFile, threads: int | None, provider: tuple[str, dict[str,
         return ort.InferenceSession(mapped_model(file, path.name), options, [provider], enable_fallback=False)
 
 
-def _options(threads: int | None) -> ort.SessionOptions:
+def _options(threads: int | None, prepack: bool, takes_turns: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
     options.enable_mem_pattern = False  # Plans are kept per input shape, and ours changes at every step.
+    if not prepack:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if takes_turns:  # Each session has its own threads, and by default idle ones spin for longer than a pass takes.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", _TURN_SPIN)
     return options
 
 
@@ -107,7 +160,7 @@ def _untiled_attention() -> Iterator[None]:
 
     The only switch is this variable, which kernels read when they are made. Other sessions should not see it.
     """
-    with _ENVIRONMENT:
+    with _LOADING:
         ours = _NO_TILING not in os.environ
         os.environ.setdefault(_NO_TILING, "1")
         try:
@@ -115,3 +168,13 @@ def _untiled_attention() -> Iterator[None]:
         finally:
             if ours:
                 del os.environ[_NO_TILING]
+
+
+def _never_destroy() -> None:
+    """A forked child has none of a session's threads, and destroying the session would wait for them for ever."""
+    for graph in _LOADED:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_destroy)

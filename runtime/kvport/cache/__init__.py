@@ -3,8 +3,8 @@
 from kvport.backend.session import Session
 from kvport.cache.base import Cache
 from kvport.cache.recomputation import Recomputation
-from kvport.cache.slots import KeyValueCache
+from kvport.cache.slots import StateCache
 
 
 def open_cache(session: Session) -> Cache:
-    return KeyValueCache(session) if session.manifest.cached else Recomputation(session)
+    return StateCache(session) if session.manifest.cached else Recomputation(session)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,23 +11,40 @@ from kvport.backend.session import Session
 from kvport.errors import KvportError
 
 
+class Mark(NamedTuple):
+    """A copy of a sequence's fixed-size states as they were at `length` tokens, to go back to."""
+
+    length: int
+    states: list[np.ndarray]
+    lasting: bool = False
+
+
 @dataclass(eq=False)
 class Slot:
-    """One sequence. Only its cache changes it."""
+    """One sequence's place in a cache. Only its cache changes it."""
 
     tokens: list[int] = field(default_factory=list)
+    index: int = 0
+    """Along the batch axis of the buffers."""
+    side: int = 0
+    computed: int = 0
+    """How many of the tokens the states stand for. After going back it may be fewer: the next pass reads the rest."""
+    marks: list[Mark] = field(default_factory=list)
+    planned_marks: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A slot, copied out of its cache."""
+    """A slot, copied out of its cache: the growing states, and the fixed ones as marks."""
 
     tokens: list[int]
     states: list[np.ndarray]
+    marks: tuple[Mark, ...] = ()
 
     @property
     def nbytes(self) -> int:
-        return 8 * len(self.tokens) + sum(state.nbytes for state in self.states)
+        arrays = [*self.states, *(state for mark in self.marks for state in mark.states)]
+        return 8 * len(self.tokens) + sum(array.nbytes for array in arrays)
 
 
 class Cache(ABC):
@@ -43,7 +61,18 @@ class Cache(ABC):
         slot.tokens.clear()
 
     def rewind(self, slot: Slot, length: int) -> None:
+        """Keep the first `length` tokens. It is always exact, and free where `reachable` gives that length."""
         del slot.tokens[length:]
+
+    def reachable(self, holder: Slot | Snapshot, length: int) -> int:
+        """The most tokens, up to `length`, that one can go back to with nothing to compute again."""
+        return length
+
+    def mark(self, slot: Slot) -> None:  # noqa: B027
+        """Make the slot's present length reachable, until the next such call."""
+
+    def plan_mark(self, slot: Slot, length: int) -> None:  # noqa: B027
+        """Make a length that the slot is about to pass reachable, for later sequences that start alike."""
 
     def save(self, slot: Slot) -> Snapshot:
         return Snapshot(list(slot.tokens), [])
@@ -65,8 +94,8 @@ class Cache(ABC):
         except BaseException as error:
             for slot, length in zip(slots, before, strict=True):
                 self.rewind(slot, length)
-            if isinstance(error, Exception):
-                raise self.session.explain(error) from error
+            if isinstance(error, MemoryError) and not isinstance(error, KvportError):
+                raise self.session.out_of_memory() from error
             raise
         return [scores[:, : self.manifest.vocab_size] for scores in logits]
 
@@ -74,7 +103,7 @@ class Cache(ABC):
         context, size = self.manifest.context_length, self.manifest.vocab_size
         if len(new) == 0:
             raise KvportError("At least one token is needed.")
-        if length + len(new) > context:
+        if length + len(new) > self.manifest.max_length:
             raise KvportError(f"The sequence has {length + len(new):,} tokens and this model holds {context:,}.")
         if min(new) < 0 or max(new) >= size:  # A packed embedding would give zeros, and no error.
             wrong = next(token for token in new if not 0 <= token < size)

@@ -32,5 +32,4 @@ class Recomputation(Cache):
         ids = np.array(tokens, np.int64)
         padding = self.manifest.context_length - ids.shape[1] if self.manifest.fixed_window else 0
         feed = {"input_ids": np.pad(ids, ((0, 0), (0, padding))), "logits_to_keep": np.array([keep + padding])}
-        logits: np.ndarray = self.session.graph.run(["logits"], feed)[0]
-        return logits[:, :keep]
+        return self.session.run(feed)[:, :keep]

@@ -1,10 +1,13 @@
 """Checking that this machine computes what the verified file did. Some kernels are silently wrong on some CPUs."""
 
+import os
+from typing import Any
+
 import numpy as np
 
 from kvport.backend.session import Session
 from kvport.cache import open_cache
-from kvport.errors import ModelFileError
+from kvport.errors import KvportError, ModelFileError
 from kvport.format.manifest import SelfTest
 
 _TOKENS, _CANDIDATES = 12, 5
@@ -33,6 +36,21 @@ def require_self_test(session: Session) -> float:
             "compute it wrongly: try another device, precision or ONNX Runtime version."
         )
     return error
+
+
+def tested_session(path: str | os.PathLike[str], **placement: Any) -> Session:
+    """Export verified the file on a CPU, so any other provider first has to pass the self-test."""
+    session = Session(path, **placement)
+    if session.device != "cpu":
+        try:
+            require_self_test(session)
+        except KvportError as error:
+            if placement.get("device", "auto") != "auto" or placement.get("provider") is not None:
+                raise
+            placement["device"] = "cpu"
+            session = Session(path, **placement)
+            session.notices.append(f"Running on cpu. {error}")
+    return session
 
 
 def _last_logits(session: Session, ids: list[int]) -> np.ndarray:

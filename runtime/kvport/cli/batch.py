@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kvport.cli.extras import require
-from kvport.cli.options import model_options, sampling_options
+from kvport.cli.options import generating_model_options, sampling_options
 from kvport.cli.terminal import note
 from kvport.errors import KvportError
 
@@ -34,7 +34,7 @@ _PATH = click.Path(path_type=Path)
     help="Run on Ray Data: on the cluster at ADDRESS, or on one started here.",
 )
 @click.option("--workers", type=click.IntRange(1, 4096), metavar="N", help="Ray workers.  [default: as many as fit]")
-@model_options
+@generating_model_options
 @sampling_options
 def batch(
     model: Path,

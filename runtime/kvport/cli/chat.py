@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kvport.cli.loading import load_model
-from kvport.cli.options import model_options, option, sampling_options
+from kvport.cli.options import generating_model_options, option, sampling_options
 from kvport.cli.prompts import at_most_one, prompt_options
 from kvport.cli.terminal import note, write
 from kvport.errors import KvportError
@@ -29,7 +29,7 @@ CUE = "> "
 @prompt_options
 @option("--system", help="The system message, for a model with a chat template.")
 @sampling_options
-@model_options
+@generating_model_options
 def chat(
     path: Path, prompts: list[str], system: str | None, settings: dict[str, Any], placement: dict[str, Any]
 ) -> None:

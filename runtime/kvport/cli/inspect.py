@@ -27,7 +27,7 @@ def inspect(path: str, json_output: bool, loading: dict[str, Any]) -> None:
 def _exported(path: str) -> tuple[dict[str, Any], str]:
     from kvport.backend.session import Session
 
-    session = Session(path, device="cpu")
+    session = Session(path, device="cpu", guarded=False, prepack=False)
     manifest, graph = session.manifest, session.graph
     ports = {"inputs": [*graph.get_inputs(), *graph.get_overridable_initializers()], "outputs": graph.get_outputs()}
     signature = {

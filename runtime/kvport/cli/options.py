@@ -69,8 +69,8 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "stop": {"multiple": True, "aliases": ("--stop_string",), "help": "End just before this text. Repeatable."},
     "ignore_eos": {"opposite": "--no-ignore-eos", "help": "Go on past the model's end tokens."},
     "overflow": {
-        "type": click.Choice(["slide", "shift", "stop"]),
-        "help": "Past the context: rerun the last window, drop its older half, or end.",
+        "type": click.Choice(["slide", "shift", "stop", "continue"]),
+        "help": "Past the context: rerun the last window, drop its older half, end, or go on if the model can.",
     },
     "speculate": {"opposite": "--no-speculate", "help": "Check repeated text several tokens at a time."},
     "json_schema": {
@@ -94,6 +94,14 @@ _MODEL: dict[str, dict[str, Any]] = {
     },
 }
 
+_DRAFT: dict[str, dict[str, Any]] = {
+    "draft": {
+        "type": click.Path(path_type=Path),
+        "metavar": "FILE",
+        "help": "A faster exported model with the same vocabulary, whose guesses MODEL checks. The output is the same.",
+    }
+}
+
 
 def sampling_options(command: Command) -> Command:
     """Add a flag for each setting. The command gets those that were given as one dict, `settings`."""
@@ -103,6 +111,11 @@ def sampling_options(command: Command) -> Command:
 def model_options(command: Command) -> Command:
     """Add the flags that say where to run. The command gets `placement`, a dict of `kvport.load`'s arguments."""
     return gathered(command, "placement", _MODEL)
+
+
+def generating_model_options(command: Command) -> Command:
+    """`model_options`, and --draft."""
+    return gathered(command, "placement", _MODEL | _DRAFT)
 
 
 def gathered(command: Command, parameter: str, table: Mapping[str, dict[str, Any]]) -> Command:

@@ -13,7 +13,7 @@ import click
 
 from kvport.cli.extras import require
 from kvport.cli.loading import load_model
-from kvport.cli.options import model_options, option, sampling_options
+from kvport.cli.options import generating_model_options, option, sampling_options
 from kvport.cli.prompts import at_most_one, or_piped, prompt_options
 from kvport.cli.run_files import new_folder, write_charts, write_text
 from kvport.cli.samples import Sample, Transcript
@@ -88,7 +88,7 @@ class Request:
 )
 @option("--show_heatmaps", is_flag=True, hidden=True)
 @option("--interactive", is_flag=True, hidden=True)
-@model_options
+@generating_model_options
 def run(
     path: Path,
     prompts: list[str],

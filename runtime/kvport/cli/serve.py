@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from kvport.cli.options import model_options, sampling_options
+from kvport.cli.options import generating_model_options, sampling_options
 from kvport.cli.terminal import note
 from kvport.errors import KvportError
 from kvport.server.limits import Limits
@@ -24,7 +24,7 @@ _number = partial(click.option, metavar="N", show_default=True)
 @_number("--max-queue", type=click.IntRange(0), default=Limits.queue, help="Sequences that may wait; more get 503.")
 @_number("--max-tokens-limit", type=click.IntRange(1), default=Limits.max_tokens, help="The most a request may ask.")
 @_number("--prefix-cache-mib", type=click.IntRange(0), default=Limits.prefix_bytes >> 20, help="For earlier prompts.")
-@model_options
+@generating_model_options
 @sampling_options
 def serve(
     model: Path,

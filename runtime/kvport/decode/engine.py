@@ -10,6 +10,7 @@ import numpy as np
 
 from kvport.cache.prefixes import PREFIX_BYTES, Prefixes
 from kvport.decode.sequence import Sequence
+from kvport.decode.speculation import Speculator
 from kvport.format.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -24,11 +25,18 @@ class Engine:
     """Runs up to `batch_size` sequences together, and queues the rest. For one thread at a time."""
 
     def __init__(
-        self, cache: Cache, info: Manifest, *, batch_size: int = BATCH_SIZE, prefix_bytes: int = PREFIX_BYTES
+        self,
+        cache: Cache,
+        info: Manifest,
+        *,
+        batch_size: int = BATCH_SIZE,
+        prefix_bytes: int = PREFIX_BYTES,
+        speculator: Speculator | None = None,
     ) -> None:
         self.batch_size = batch_size
         self._cache = cache
-        self._cached = info.cached and info.findings.incremental
+        self._cached = info.can_speculate
+        self._speculator = speculator or Speculator(info)
         self._prefixes = Prefixes(cache, prefix_bytes)
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, Slot] = {}
@@ -58,6 +66,7 @@ class Engine:
             self._waiting.remove(sequence)
         if (slot := self._slots.pop(sequence, None)) is None:
             return
+        self._speculator.forget(sequence)
         if self._cached and sequence.reuse and sequence.error is None:
             self._prefixes.close(slot, last=not self._slots)
         else:
@@ -84,7 +93,7 @@ class Engine:
         while self._waiting and self.running < self.batch_size:
             sequence = self._waiting.popleft()
             sequence.started = time.perf_counter()
-            self._reading[sequence] = self._tokens_read + len(sequence.tokens) - sequence.window_start
+            self._reading[sequence] = self._tokens_read + sequence.window_length
 
     def _read_prompts(self) -> list[Sequence]:
         budget = SHARED_PROMPT_CHUNK if self._decoding else PROMPT_CHUNK
@@ -117,36 +126,56 @@ class Engine:
 
     def _open(self, sequence: Sequence) -> None:
         if self._cached:
-            known = sequence.tokens[sequence.window_start : -1]  # The last token has to run, for its logits.
-            slot = self._prefixes.open(known, self._slots.values(), reuse=sequence.reuse)
+            known = sequence.window()[:-1]  # The last token has to run, for its logits.
+            queued = (other.window() for other in self._reading if other is not sequence and other not in self._slots)
+            slot = self._prefixes.open(known, self._slots.values(), reuse=sequence.reuse, queued=queued)
         else:
             slot = self._cache.add()
         self._slots[sequence] = slot
         sequence.reused = len(slot.tokens)
 
     def _unread(self, sequence: Sequence) -> list[int]:
-        return sequence.tokens[sequence.window_start + len(self._slots[sequence].tokens) :]
+        return sequence.window(len(self._slots[sequence].tokens))
 
     def _decode(self) -> list[Sequence]:
         sequences = list(self._decoding)
         # A pass over several tokens of one slot is not shared, so guessing pays only for a sequence that is alone.
-        self._pass(sequences, sequences[0].guess() if len(sequences) == 1 else [])
+        if len(sequences) == 1 and not self._is_behind(self._slots[sequences[0]]):
+            self._speculate(sequences[0])
+        else:
+            self._pass(sequences, [])
         return sequences
 
-    def _pass(self, sequences: list[Sequence], guesses: list[int]) -> None:
+    def _is_behind(self, slot: Slot) -> bool:
+        """After a wrong guess, fixed-size state has tokens to read again. Another would only add to them."""
+        return self._cache.reachable(slot, len(slot.tokens)) < len(slot.tokens)
+
+    def _speculate(self, sequence: Sequence) -> None:
+        if guesses := self._speculator.guess(sequence):
+            self._cache.mark(self._slots[sequence])
+        before, only_last = len(sequence.tokens), len(self._slots[sequence].tokens) == sequence.window_length - 1
+        seconds = self._pass([sequence], guesses)
+        if only_last and not sequence.done:
+            self._speculator.record(len(guesses), len(sequence.tokens) - before - 1, seconds)
+
+    def _pass(self, sequences: list[Sequence], guesses: list[int]) -> float:
+        """Gives the model's time for it."""
         slots = [self._slots[sequence] for sequence in sequences]
         tokens = [self._unread(sequence) + guesses for sequence in sequences]
+        started = time.perf_counter()
         try:
             logits = self._cache.extend(slots, tokens, 1 + len(guesses))
         except Exception as error:
             if len(sequences) == 1:
                 sequences[0].error = error
-                return
+                return 0
             for sequence in sequences:  # Find whose fault it was. A failed pass leaves the slots as they were.
                 self._pass([sequence], [])
-            return
+            return 0
+        seconds = time.perf_counter() - started
         for sequence, own in zip(sequences, logits, strict=True):
             self._accept(sequence, own, guesses)
+        return seconds
 
     def _accept(self, sequence: Sequence, logits: np.ndarray, guesses: list[int]) -> None:
         """Draw each position's token as usual, going on while it is the one guessed: guesses cannot change output."""

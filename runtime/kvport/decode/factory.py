@@ -8,26 +8,40 @@ from kvport.backend.session import Session
 from kvport.cache import open_cache
 from kvport.cache.base import Cache
 from kvport.cache.prefixes import PREFIX_BYTES
+from kvport.cache.self_test import tested_session
+from kvport.decode.draft import DraftModel, require_fit
 from kvport.decode.engine import BATCH_SIZE, Engine
+from kvport.decode.speculation import DraftSpeculator
+from kvport.format.model_file import open_model_file
 
 
 class EngineFactory:
-    """A loaded file. Threads may share it, and each engine that it makes is for one of them."""
+    """A loaded file, and its draft. Threads may share it, and each engine that it makes is for one of them."""
 
-    def __init__(self, session: Session, open_cache: Callable[[Session], Cache] = open_cache) -> None:
+    def __init__(
+        self, session: Session, open_cache: Callable[[Session], Cache] = open_cache, draft: Session | None = None
+    ) -> None:
         self.session = session
         self.info = session.manifest
         self.device = session.device
-        self.notices = list(session.notices)
+        self.notices = [*session.notices, *(f"The draft: {notice}" for notice in (draft.notices if draft else ()))]
         self._open_cache = open_cache
+        self._draft = draft
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **placement: Any) -> Self:
+    def load(cls, path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None, **placement: Any) -> Self:
         """Takes the arguments of `kvport.load`."""
-        return cls(Session(path, **placement))
+        if draft is None:
+            return cls(tested_session(path, **placement))
+        require_fit(open_model_file(path).manifest, open_model_file(draft).manifest, os.fspath(draft))
+        session, drafting = (tested_session(file, takes_turns=True, **placement) for file in (path, draft))
+        return cls(session, draft=drafting)
 
     def new_cache(self) -> Cache:
         return self._open_cache(self.session)
 
     def new_engine(self, batch_size: int = BATCH_SIZE, prefix_bytes: int = PREFIX_BYTES) -> Engine:
-        return Engine(self.new_cache(), self.info, batch_size=batch_size, prefix_bytes=prefix_bytes)
+        speculator = DraftSpeculator(self.info, DraftModel(self._open_cache(self._draft))) if self._draft else None
+        return Engine(
+            self.new_cache(), self.info, batch_size=batch_size, prefix_bytes=prefix_bytes, speculator=speculator
+        )

@@ -1,7 +1,8 @@
 """From one position's logits to one token."""
 
+import copy
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -50,18 +51,39 @@ class Sampler:
         self._settings = settings
         self._generator = generator
         self._processors = list(processors_for(settings, prompt, end_ids))
+        self._constraint = constraint
         if constraint is not None:
             self._processors.append(constraint)
 
     def choose(self, logits: np.ndarray) -> int:
+        token = self._pick(logits)
+        for processor in self._processors:
+            processor.accept(token)
+        return token
+
+    def rehearse(self) -> Callable[[np.ndarray], int]:
+        """Chooses with the random numbers that the next calls of `choose` will use, and changes nothing here.
+
+        So a model with nearly the same logits draws nearly always the same tokens. Processors do not follow the
+        rehearsed tokens, so a constraint applies to the first alone.
+        """
+        twin = copy.copy(self)
+        twin._generator = copy.deepcopy(self._generator)
+
+        def choose(logits: np.ndarray) -> int:
+            token = twin._pick(logits)
+            twin._processors = [processor for processor in self._processors if processor is not self._constraint]
+            return token
+
+        return choose
+
+    def _pick(self, logits: np.ndarray) -> int:
         token = _best(logits)
         if self._processors:
             logits = self._processed(logits)
             token = _best(logits)
         if self._settings.temperature >= _GREEDY_BELOW:
             token = draw(weigh(logits, float(logits[token]), self._settings), self._generator)
-        for processor in self._processors:
-            processor.accept(token)
         return token
 
     def _processed(self, logits: np.ndarray) -> np.ndarray:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 import time
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import numpy as np
 
+from kvport.decode.lookup import Lookup
 from kvport.decode.processors import Processor
 from kvport.decode.sampling import Sampler, Scores, score
 from kvport.decode.seeds import fresh_seed, generator_for
-from kvport.decode.speculation import TOKEN_COST, Lookup
+from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
-from kvport.settings import Settings
+from kvport.settings import Overflow, Settings
 
 FinishReason = Literal["length", "stop"]
 
@@ -36,7 +39,10 @@ class Sequence:
         schema: Constraint | None = None,
         top: int | None = None,
         reuse: bool = False,
+        start_length: int = 0,
     ) -> None:
+        """The prompt's first `start_length` tokens are start tokens, which `shift` keeps in front."""
+        require_overflow(settings.overflow, info)
         self.settings = settings
         self.seed = fresh_seed() if settings.seed is None else settings.seed
         self.reuse = reuse
@@ -44,14 +50,16 @@ class Sequence:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.window_start = 0
-        """The model sees `tokens[window_start:]`, from position 0."""
+        """Where the tokens that the model sees begin, but for any start tokens."""
         self.scores: list[Scores] = []
         self.reused = 0
         self.started = self.first_token_at = 0.0
         self.finish_reason: FinishReason | None = None if settings.max_new_tokens else "length"
         self.error: Exception | None = None
 
-        self._context = info.context_length
+        self._context = sys.maxsize if settings.overflow == "continue" else info.context_length
+        self._start_length = start_length
+        self._head: list[int] = []
         self._end = len(prompt) + settings.max_new_tokens
         if settings.overflow == "stop":
             self._end = min(self._end, max(self._context, len(prompt) + 1))
@@ -61,18 +69,33 @@ class Sequence:
         self._top = top
         self._sampler = Sampler(settings, prompt, generator_for(self.seed, prompt), schema, self._eos_ids)
         self._fit_window()
-        can_speculate = settings.speculate and info.cached and info.findings.incremental
-        self._lookup = Lookup(prompt[self.window_start :], TOKEN_COST[info.precision]) if can_speculate else None
+        self.lookup = Lookup(prompt[self.window_start :]) if settings.speculate and info.can_speculate else None
+        """None where nothing may be guessed."""
 
     @property
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def guess(self) -> list[int]:
-        """Likely next tokens, as far as the context and the token limit have room for them."""
-        if self._lookup is None:
-            return []
-        return self._lookup.guess(min(self._end - 1, self.window_start + self._context) - len(self.tokens))
+    @property
+    def window_length(self) -> int:
+        return len(self._head) + len(self.tokens) - self.window_start
+
+    @property
+    def remaining(self) -> int:
+        """The most tokens that may still come."""
+        return self._end - len(self.tokens)
+
+    @property
+    def room(self) -> int:
+        """How many guesses the context and the token limit allow."""
+        return min(self.remaining - 1, self._context - self.window_length)
+
+    def window(self, position: int = 0) -> list[int]:
+        """The tokens that the model sees, from `position` on."""
+        return self._head[position:] + self.tokens[self.window_start + max(position - len(self._head), 0) :]
+
+    def rehearse(self) -> Callable[[np.ndarray], int]:
+        return self._sampler.rehearse()
 
     def advance(self, logits: np.ndarray) -> int:
         """Choose the next token from the logits at the last one. An end token is not kept."""
@@ -84,8 +107,8 @@ class Sequence:
         self.tokens.append(token)
         if self._top is not None:
             self.scores.append(score(logits, token, self._top))
-        if self._lookup is not None:
-            self._lookup.push(token)
+        if self.lookup is not None:
+            self.lookup.push(token)
         if self._schema is not None and self._schema.finished:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self._end:
@@ -95,6 +118,18 @@ class Sequence:
         return token
 
     def _fit_window(self) -> None:
-        if len(self.tokens) - self.window_start > self._context:
-            kept = self._context if self.settings.overflow == "slide" else (self._context + 1) // 2
-            self.window_start = len(self.tokens) - kept
+        if self.window_length <= self._context:
+            return
+        kept = self._context
+        if self.settings.overflow != "slide":
+            kept = (self._context + 1) // 2
+            self._head = self.tokens[: min(self._start_length, kept - 1)]
+        self.window_start = len(self.tokens) - kept + len(self._head)
+
+
+def require_overflow(overflow: Overflow, info: Manifest) -> None:
+    if overflow == "continue" and not info.unbounded:
+        raise KvportError(
+            "overflow cannot be 'continue' for this model: that takes one with no limit on positions and only "
+            f"fixed-size state, and this one ends at {info.context_length:,} tokens. Use shift, slide or stop."
+        )

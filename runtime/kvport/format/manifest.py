@@ -54,10 +54,14 @@ class State(Frozen):
     def grows(self) -> bool:
         return self.kind == "growing"
 
+    @property
+    def size(self) -> int:
+        """How many values it has: for each position if it grows, and otherwise in all."""
+        return self.heads * self.width if self.grows else math.prod(self.shape)
+
     def nbytes(self, length: int) -> int:
         """For one sequence of `length` tokens."""
-        values = self.heads * length * self.width if self.grows else math.prod(self.shape)
-        return values * _VALUE_BYTES[self.dtype]
+        return self.size * (length if self.grows else 1) * _VALUE_BYTES[self.dtype]
 
 
 class SelfTest(Frozen):
@@ -145,6 +149,21 @@ class Facts(Frozen):
         return self.cache != "none"
 
     @property
+    def can_speculate(self) -> bool:
+        """A text may be read in parts, guessed at and shared, with the same logits."""
+        return self.cached and self.findings.incremental
+
+    @property
+    def max_length(self) -> float:
+        """The most tokens that a cache can hold of one sequence."""
+        return math.inf if self.unbounded else self.context_length
+
+    @property
+    def has_fixed_state(self) -> bool:
+        """Going back then takes a saved copy, or computing again."""
+        return not all(state.grows for state in self.states)
+
+    @property
     def format_version(self) -> int:
         """The oldest that can hold this file."""
         plain = all(state.grows and state.dtype.startswith("float") for state in self.states)
@@ -175,4 +194,6 @@ class Manifest(Facts):
     packed: dict[str, PackedMatrix] = Field(default={}, repr=False)
     weights: list[StoredTensor] = Field(default=[], repr=False)
     external_data: ExternalData | None = None
+    weights_hash: str | None = None
+    """XXH3-128 of the weights, which is quick enough to check on every load."""
     self_test: SelfTest | None = None

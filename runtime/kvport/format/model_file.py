@@ -5,12 +5,14 @@ the graph, the weights, the manifest (a metadata entry) and a trailer (a last me
 """
 
 import hashlib
+import mmap
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
 from pydantic import ValidationError
 
 from kvport.errors import ModelFileError
@@ -29,6 +31,8 @@ _FIELDS = re.compile(rb"([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{16}) ([0-9a-f]{6
 _VERSION = re.compile(rb" kvport format (\d{8})\Z")
 TRAILER_BYTES = 203
 UNHASHED_BYTES = 87  # From the hash of the whole file to the end.
+
+_WINDOW = 32 << 20  # Mapped at a time, for hashing.
 
 _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer, not the model itself. Run `git lfs pull`",
@@ -49,6 +53,24 @@ class ModelFile:
     manifest: Manifest
     graph_end: int
     checksum: str
+    stamp: tuple[int, ...]
+    """Changes when the file, or the data beside it, is written to or replaced."""
+
+    @property
+    def weights_path(self) -> Path:
+        return _weights_path(self.path, self.manifest)
+
+    def verify_weights(self) -> None:
+        """The quickest check of every weight that the file allows."""
+        if self.manifest.weights_hash is None:
+            self.verify_checksum()
+        elif hash_weights(self.path, self.manifest) != self.manifest.weights_hash:
+            raise _damaged(self.weights_path, "the checksum of its weights does not match")
+
+    def require_unchanged(self) -> None:
+        files = [os.stat(path) for path in (self.path, self.weights_path) if path.exists()]
+        if _stamp(*files) != self.stamp:
+            raise ModelFileError(f"{self.path} changed while it was being loaded. Load it again.")
 
     def verify_checksum(self) -> None:
         """Read every byte of the weights, which opening the file does not."""
@@ -83,11 +105,9 @@ def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
         raise ModelFileError(f"{file} is a folder with no exported model. Run `kvport export` on it first.")
     try:
         with file.open("rb") as stream:
-            opened = _read(file, stream)
+            return _read(file, stream)
     except OSError as error:
         raise ModelFileError(f"Cannot read {file}: {error.strerror}.") from error
-    _check_external_data(opened)
-    return opened
 
 
 def digest(path: Path, size: int) -> str:
@@ -100,7 +120,33 @@ def digest(path: Path, size: int) -> str:
     return state.hexdigest()
 
 
+def hash_weights(path: Path, manifest: Manifest) -> str:
+    """Of the data beside the file or else of the file itself, from its first weight to the end of its last."""
+    if manifest.external_data:
+        start, end = 0, manifest.external_data.size
+    else:
+        start = min((tensor.offset for tensor in manifest.weights), default=0)
+        end = max((tensor.offset + tensor.length for tensor in manifest.weights), default=0)
+    state = xxhash.xxh3_128()
+    with _weights_path(path, manifest).open("rb") as stream:
+        end = min(end, stream.seek(0, os.SEEK_END))
+        for offset in range(start - start % _WINDOW, end, _WINDOW):
+            window = mmap.mmap(stream.fileno(), min(_WINDOW, end - offset), access=mmap.ACCESS_READ, offset=offset)
+            with window, memoryview(window) as view:
+                state.update(view[max(start - offset, 0) :])
+    return state.hexdigest()
+
+
+def _weights_path(path: Path, manifest: Manifest) -> Path:
+    return path.with_name(manifest.external_data.name) if manifest.external_data else path
+
+
+def _stamp(*files: os.stat_result) -> tuple[int, ...]:
+    return tuple(value for file in files for value in (file.st_ino, file.st_size, file.st_mtime_ns))
+
+
 def _read(path: Path, stream: BinaryIO) -> ModelFile:
+    status = os.stat(path)
     size = stream.seek(0, os.SEEK_END)
     trailer = _span(stream, max(size - TRAILER_BYTES, 0), size)
     marker = _VERSION.search(trailer)
@@ -122,7 +168,10 @@ def _read(path: Path, stream: BinaryIO) -> ModelFile:
     text = _span(stream, start, end)
     if hashlib.sha256(_span(stream, 0, graph_end) + text).hexdigest().encode() != fields[4]:
         raise _damaged(path, "the checksum of its graph and manifest does not match")
-    return ModelFile(path, version, _parse(path, text), graph_end, fields[5].decode())
+    manifest = _parse(path, text)
+    _check_external_data(path, manifest)
+    stamp = _stamp(status, os.stat(_weights_path(path, manifest)))
+    return ModelFile(path, version, manifest, graph_end, fields[5].decode(), stamp)
 
 
 def _span(stream: BinaryIO, start: int, end: int) -> bytes:
@@ -139,13 +188,13 @@ def _parse(path: Path, text: bytes) -> Manifest:
         raise ModelFileError(f"The manifest of {path} is not valid: {where}: {first['msg']}.") from error
 
 
-def _check_external_data(file: ModelFile) -> None:
-    data = file.manifest.external_data
+def _check_external_data(path: Path, manifest: Manifest) -> None:
+    data = manifest.external_data
     if data is None:
         return
-    beside = file.path.with_name(data.name)
+    beside = path.with_name(data.name)
     if not beside.is_file():
-        raise ModelFileError(f"{file.path} keeps its weights in {data.name}, which is not beside it. Copy both files.")
+        raise ModelFileError(f"{path} keeps its weights in {data.name}, which is not beside it. Copy both files.")
     if beside.stat().st_size != data.size:
         raise _damaged(beside, f"it should hold {data.size:,} bytes")
 

@@ -1,7 +1,7 @@
 """The little of protobuf's encoding that the layout needs."""
 
 # Field numbers in onnx.proto.
-MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
+MODEL_GRAPH, MODEL_METADATA, GRAPH_INITIALIZER, TENSOR_RAW_DATA, ENTRY_KEY, ENTRY_VALUE = 7, 14, 5, 9, 1, 2
 
 
 def field_header(number: int, length: int) -> bytes:

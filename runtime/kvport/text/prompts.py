@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kvport.cache.prefixes import common_length
 from kvport.decode.sequence import Sequence
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
@@ -84,6 +85,14 @@ def _refuse_if_far_too_long(text: str, tokenizer: Tokenizer, context: int) -> No
         end *= 2
 
 
+def start_length(ids: list[int], tokenizer: Tokenizer, info: Manifest) -> int:
+    """How many of `ids` are start tokens. A newline that only stands in for an empty prompt is none."""
+    if tokenizer.size is None:
+        return common_length(ids, info.start_ids)
+    special = [token for token in info.start_ids if token in tokenizer.special_ids]
+    return max(common_length(ids, special), common_length(ids, tokenizer.encode("")))
+
+
 def prepare(
     ids: list[int],
     settings: Settings,
@@ -99,4 +108,6 @@ def prepare(
         from kvport.text.schema import SchemaProcessor
 
         schema = SchemaProcessor(tokenizer, settings.json_schema, info.eos_ids, info.vocab_size)
-    return Generation(Sequence(info, ids, settings, schema=schema, top=top, reuse=reuse), tokenizer, index)
+    start = start_length(ids, tokenizer, info) if settings.overflow == "shift" else 0
+    sequence = Sequence(info, ids, settings, schema=schema, top=top, reuse=reuse, start_length=start)
+    return Generation(sequence, tokenizer, index)

@@ -112,7 +112,7 @@ def test_the_cache_stays_on_the_gpu(precision, exported, monkeypatch):
     cache, ids = open_cache(gpu), EXPECTED["input_ids"][0].tolist()
     row = cache.add()
     cache.extend([row], [ids[:8]])
-    assert {value.device_name() for value in cache._buffers._values} == {"cuda"}
+    assert {buffer.value.device_name() for buffer in cache._growing.buffers} == {"cuda"}
     monkeypatch.setattr(onnxruntime.OrtValue, "numpy", lambda _: pytest.fail("A step copied the cache to the host."))
     steps = np.concatenate([cache.extend([row], [[token]])[0] for token in ids[8:]])
     assert_close(steps, EXPECTED["logits"][0, 8:], 3e-2)

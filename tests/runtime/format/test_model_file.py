@@ -12,7 +12,7 @@ import pytest
 import kvport
 from kvport.backend.session import Session
 from kvport.cache.self_test import require_self_test
-from kvport.format import model_file
+from kvport.format import model_file, sealing
 from kvport.format.model_file import open_model_file
 from kvport_exporter.onnx.writer import Draft
 from parity import assert_close
@@ -82,7 +82,9 @@ def test_a_manifest_past_the_limit_is_refused(exported, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["../secret_data", "/tmp/secret_data", "C:secret_data", "..\\secret_data"])
-def test_external_data_is_read_only_from_beside_the_model(name, exported, tmp_path):
+def test_external_data_is_read_only_from_beside_the_model(name, exported, tmp_path, monkeypatch):
+    exported("nanogpt-char")
+    monkeypatch.setattr(sealing, "hash_weights", lambda *_: None)
     data = kvport.format.manifest.ExternalData.model_construct(
         name=name, size=1, sha256=hashlib.sha256(b"x").hexdigest()
     )
@@ -132,15 +134,16 @@ def corrupted(contents, draw):
 @pytest.mark.parametrize(
     ("name", "precision"), [("nanogpt-char", "fp32"), ("rdt-gqa", "int4"), ("cognet-char", "fp32")]
 )
-def test_corruptions_end_in_a_message_or_a_run_and_check_finds_each(name, precision, exported, tmp_path):
+def test_corruptions_end_in_a_message_or_the_right_logits_and_check_finds_each(name, precision, exported, tmp_path):
     contents, outcomes = exported(name, precision=precision).read_bytes(), set()
+    right = kvport.load(exported(name, precision=precision), threads=1).logits([4, 5]).tobytes()
     for seed in range(100):
         path = tmp_path / f"{seed}.onnx"
         path.write_bytes(corrupted(contents, random.Random(seed)))
         try:
-            outcomes.add(kvport.load(path, threads=1).generate([4, 5], max_new_tokens=3, ignore_eos=True).finish_reason)
+            outcomes.add(kvport.load(path, threads=1).logits([4, 5]).tobytes())
         except kvport.KvportError:
             outcomes.add("refused")
         with pytest.raises(kvport.ModelFileError):
             open_model_file(path).verify_checksum()
-    assert outcomes == {"length", "refused"}
+    assert outcomes - {right} == {"refused"}

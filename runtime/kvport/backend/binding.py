@@ -1,0 +1,64 @@
+"""Passes that read and write the cache where it lies."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvport.backend.memory import Buffer
+from kvport.backend.session import Session, ort
+
+
+class Binding:
+    """The inputs and outputs of passes over `count` adjacent slots, from the one numbered `first`.
+
+    Binding every state costs as much as a layer does, so it is done once. And a pass leaves the processor's caches
+    cold, so each call between two passes costs: the other inputs are filled in place.
+    """
+
+    def __init__(self, session: Session, first: int, count: int) -> None:
+        self._session = session
+        self._first = first
+        self._count = count
+        self._io = session.graph.io_binding()
+        self._keep = np.zeros(1, np.int64)
+        self._ids = self._positions = self._mask = np.empty((count, 0), np.int64)
+        self._inputs: dict[str, ort.OrtValue] = {}
+
+    def bind_state(self, names: tuple[str, str], shape: tuple[int, ...], past: Buffer, present: Buffer) -> None:
+        for bind, name, buffer in ((self._io.bind_input, names[0], past), (self._io.bind_output, names[1], present)):
+            address = buffer.address + self._first * buffer.slot_bytes
+            bind(name, *self._session.memory, buffer.dtype.type, (self._count, *shape), address)
+
+    def run(self, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> np.ndarray:
+        """The slots hold `pasts` positions each. Gives logits [count, keep, width]."""
+        self._feed(tokens, pasts, keep)
+        if "attention_mask" in self._session.input_names:
+            self._feed_mask(pasts, len(tokens[0]))
+        logits = np.empty((self._count, keep, self._session.logits_width), np.float32)
+        self._io.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        self._session.run_bound(self._io)
+        return logits
+
+    def _feed(self, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> None:
+        length = len(tokens[0])
+        if resized := length != self._ids.shape[1]:
+            self._ids, self._positions = np.empty((2, self._count, length), np.int64)
+            arrays = {"input_ids": self._ids, "position_ids": self._positions, "logits_to_keep": self._keep}
+            names = arrays.keys() & self._session.input_names
+            self._inputs = {name: ort.OrtValue.ortvalue_from_numpy(arrays[name]) for name in names}
+        self._ids[:] = tokens
+        self._positions[:] = [list(range(past, past + length)) for past in pasts]
+        self._keep[0] = keep
+        if resized or self._session.placement.label != "cpu":  # Binding is what copies them to another device.
+            for name, value in self._inputs.items():
+                self._io.bind_ortvalue_input(name, value)
+
+    def _feed_mask(self, pasts: list[int], length: int) -> None:
+        total = max(pasts) + length
+        if self._count > 1:
+            self._mask = np.ones((self._count, total), np.int64)
+            for own, past in zip(self._mask, pasts, strict=True):
+                own[past + length :] = 0
+        elif total > self._mask.size:  # One sequence's mask is all ones, so a longer one serves from step to step.
+            self._mask = np.ones((1, 2 * total), np.int64)
+        self._io.bind_input("attention_mask", "cpu", 0, np.int64, (self._count, total), self._mask.ctypes.data)

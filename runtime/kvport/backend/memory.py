@@ -1,0 +1,98 @@
+"""Memory for the cache, where the provider computes."""
+
+import math
+import mmap
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from kvport.backend.session import Session, ort
+
+Shape = tuple[int, int, int, int]
+
+
+class Buffer(ABC):
+    """Zeros of shape [slots, heads, capacity, width]. It is read and written a slot's first positions at a time."""
+
+    address: int
+
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.slot_bytes = math.prod(shape[1:]) * self.dtype.itemsize
+
+    @abstractmethod
+    def read(self, index: int, length: int) -> np.ndarray:
+        """[heads, length, width]. It may be a view."""
+
+    @abstractmethod
+    def write(self, index: int, values: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def discard(self, index: int) -> None:
+        """The slot's values are no longer needed, so the system may have their memory."""
+
+
+def allocate(session: Session, shape: Shape, dtype: str) -> Buffer:
+    try:
+        if session.placement.provider.memory == "cpu":
+            return HostBuffer(shape, dtype)
+        return DeviceBuffer(session, shape, dtype)
+    except (OSError, RuntimeError) as error:
+        raise session.out_of_memory() from error
+
+
+class HostBuffer(Buffer):
+    """Pages straight from the system, which are free until written to. So a slot takes what its sequence needs."""
+
+    def __init__(self, shape: Shape, dtype: str) -> None:
+        super().__init__(shape, dtype)
+        self._pages = mmap.mmap(-1, shape[0] * self.slot_bytes, access=mmap.ACCESS_COPY)
+        if shape[0] > 1:
+            self._advise("MADV_NOHUGEPAGE", 0, len(self._pages))  # One position would take 2 MiB.
+        self.array = np.frombuffer(self._pages, dtype).reshape(shape)
+        self.address = self.array.ctypes.data
+
+    def read(self, index: int, length: int) -> np.ndarray:
+        return self.array[index, :, :length]
+
+    def write(self, index: int, values: np.ndarray) -> None:
+        self.array[index, :, : values.shape[1]] = values
+
+    def discard(self, index: int) -> None:
+        start = -(-index * self.slot_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = (index + 1) * self.slot_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < end:
+            self._advise("MADV_DONTNEED", start, end - start)
+
+    def _advise(self, advice: str, start: int, size: int) -> None:
+        if hasattr(mmap, advice):  # Not every system takes it.
+            self._pages.madvise(getattr(mmap, advice), start, size)
+
+
+class DeviceBuffer(Buffer):
+    """A GPU's memory. Only the positions that are asked for pass through the host."""
+
+    def __init__(self, session: Session, shape: Shape, dtype: str) -> None:
+        super().__init__(shape, dtype)
+        self._session = session
+        self.value = ort.OrtValue.ortvalue_from_numpy(HostBuffer(shape, dtype).array, *session.memory)
+        self.address = self.value.data_ptr()
+
+    def read(self, index: int, length: int) -> np.ndarray:
+        binding = self._session.graph.io_binding()
+        return np.stack([self._view(binding, index, head, length).numpy() for head in range(self.shape[1])])
+
+    def write(self, index: int, values: np.ndarray) -> None:
+        binding = self._session.graph.io_binding()
+        for head, own in enumerate(values):
+            self._view(binding, index, head, len(own)).update_inplace(np.ascontiguousarray(own))
+
+    def discard(self, index: int) -> None:
+        """A device's memory is taken whole."""
+
+    def _view(self, binding: ort.IOBinding, index: int, head: int, length: int) -> ort.OrtValue:
+        """Binding an address as an output is how Python gets a tensor on a part of a device's memory."""
+        address = self.address + index * self.slot_bytes + head * self.slot_bytes // self.shape[1]
+        binding.bind_output("logits", *self._session.memory, self.dtype.type, (length, self.shape[3]), address)
+        return binding.get_outputs()[0]

@@ -1,0 +1,73 @@
+"""Guesses at the next tokens, from a faster model."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kvport.cache.base import Cache
+from kvport.cache.prefixes import common_length
+from kvport.errors import KvportError
+from kvport.format.manifest import Manifest
+
+_RECENT = 32  # More tokens than a round of guesses leaves behind.
+
+
+class DraftModel:
+    """Follows one sequence at a time, in a cache of its own."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._slot = cache.add()
+
+    def room(self, length: int) -> float:
+        """How many guesses its context allows after `length` tokens."""
+        return self._cache.manifest.max_length + 1 - length
+
+    def follow(self, tokens: list[int]) -> int:
+        """Drop what the draft has read beyond `tokens`. Gives how many of them it has yet to read."""
+        held = self._slot.tokens
+        settled = max(len(held) - _RECENT, 0)
+        if held[:settled] != tokens[:settled]:
+            settled = 0
+        shared = min(settled + common_length(held[settled:], tokens[settled:]), len(tokens) - 1)
+        self._cache.rewind(self._slot, shared)
+        return len(tokens) - self._cache.reachable(self._slot, shared)
+
+    def guesses(self, tokens: list[int], choose: Callable[[np.ndarray], int]) -> Iterator[int]:
+        """What may come after the `tokens` that it follows. Each takes a pass."""
+        logits = self._cache.extend([self._slot], [tokens[len(self._slot.tokens) :]])[0]
+        self._cache.mark(self._slot)
+        while True:
+            token = choose(logits[0])
+            yield token
+            logits = self._cache.extend([self._slot], [[token]])[0]
+
+    def forget(self) -> None:
+        self._cache.remove(self._slot)
+        self._slot = self._cache.add()
+
+
+def require_fit(model: Manifest, draft: Manifest, name: str) -> None:
+    if not model.can_speculate:
+        reason = "the model has no cache, so checking a guess costs as much as making the token"
+    elif not draft.can_speculate:
+        reason = "it has no cache, so each guess would read the whole text again"
+    elif draft.vocab_size != model.vocab_size:
+        reason = f"its vocabulary has {draft.vocab_size:,} tokens, and the model's {model.vocab_size:,}"
+    elif draft.tokenizer != model.tokenizer and _pieces(draft.tokenizer) != _pieces(model.tokenizer):
+        reason = "its vocabulary is of the same size, but the ids stand for other text"
+    else:
+        return
+    raise KvportError(
+        f"{name} cannot be this model's draft: {reason}. "
+        "A draft is a quantized copy of a model with a cache, or a smaller model with the same vocabulary."
+    )
+
+
+def _pieces(tokenizer: dict[str, Any]) -> object:
+    """What the ids stand for. A chat model may differ from its base in all else."""
+    if "json" in tokenizer:
+        return json.loads(tokenizer["json"])["model"]["vocab"]
+    return tokenizer.get("pieces") or tokenizer.get("tokens") or tokenizer.get("kind")
