@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from kvport.errors import DeviceError, KvportError, ModelFileError
 
 if TYPE_CHECKING:
-    from kvport.model import Model, load
+    from kvport.loading import load
+    from kvport.model import Model
     from kvport.settings import Settings
     from kvport.text.generation import Event, Result
 
@@ -19,7 +20,7 @@ _HOMES = {
     "Event": "text.generation",
     "Result": "text.generation",
     "Model": "model",
-    "load": "model",
+    "load": "loading",
     "Settings": "settings",
 }
 

@@ -1,6 +1,5 @@
 """A loaded model: the Python interface."""
 
-import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
@@ -21,32 +20,19 @@ from kvport.text.scheduler import Scheduler
 from kvport.text.tokenizers import Tokenizer, load_tokenizer
 
 
-def load(
-    path: str | os.PathLike[str],
-    device: str = "auto",
-    threads: int | None = None,
-    provider: str | None = None,
-    provider_options: dict[str, str] | None = None,
-    draft: str | os.PathLike[str] | None = None,
-) -> "Model":
-    """Open a file that `kvport export` wrote. `draft` is a faster one, whose guesses this one checks."""
-    placement = {"device": device, "threads": threads, "provider": provider, "provider_options": provider_options}
-    return Model(EngineFactory.load(path, draft, **placement))
-
-
 class Model:
     """Generates text. Safe to share between threads: each call has a cache of its own while it runs.
 
     `**settings` are the fields of `Settings`. One left out, or None, takes the file's default.
     """
 
-    def __init__(self, engines: EngineFactory) -> None:
+    def __init__(self, engines: EngineFactory, tokenizer: Tokenizer | None = None) -> None:
         self._engines = engines
         self._idle: list[Scheduler] = []
         self.info: Manifest = engines.info
         self.device: str = engines.device
         self.notices: list[str] = list(engines.notices)
-        self.tokenizer: Tokenizer = load_tokenizer(self.info.tokenizer)
+        self.tokenizer: Tokenizer = tokenizer or load_tokenizer(self.info.tokenizer)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Result:
         """Continue `prompt`, which is text or token ids."""

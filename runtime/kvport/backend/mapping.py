@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from kvport.format.manifest import StoredTensor
 from kvport.format.model_file import ModelFile
 from kvport.format.wire import ENTRY_KEY, ENTRY_VALUE, GRAPH_INITIALIZER, MODEL_GRAPH, bytes_field, number_field
 
@@ -23,20 +23,21 @@ def mapped_model(file: ModelFile, location: str) -> bytes:
     """The graph, with every weight declared as external data at its place in the file named `location`."""
     with file.path.open("rb") as stream:
         graph = stream.read(file.graph_end)
-    weights = b"".join(bytes_field(GRAPH_INITIALIZER, _external(tensor, location)) for tensor in file.manifest.weights)
+    tensors = file.record.get("weights", [])
+    weights = b"".join(bytes_field(GRAPH_INITIALIZER, _external(tensor, location)) for tensor in tensors)
     return graph + bytes_field(MODEL_GRAPH, weights)
 
 
-def _external(tensor: StoredTensor, location: str) -> bytes:
-    place = {"location": location, "offset": tensor.offset, "length": tensor.length}
+def _external(tensor: dict[str, Any], location: str) -> bytes:
+    place = {"location": location, "offset": tensor["offset"], "length": tensor["length"]}
     entries = [
         bytes_field(ENTRY_KEY, key.encode()) + bytes_field(ENTRY_VALUE, str(value).encode())
         for key, value in place.items()
     ]
-    numbers = [*((_DIMS, size) for size in tensor.shape), (_DATA_TYPE, tensor.type), (_DATA_LOCATION, _EXTERNAL)]
+    numbers = [*((_DIMS, size) for size in tensor["shape"]), (_DATA_TYPE, tensor["type"]), (_DATA_LOCATION, _EXTERNAL)]
     return b"".join(
         [
-            bytes_field(_NAME, tensor.name.encode()),
+            bytes_field(_NAME, tensor["name"].encode()),
             *(number_field(number, value) for number, value in numbers),
             *(bytes_field(_EXTERNAL_DATA, entry) for entry in entries),
         ]
@@ -44,29 +45,27 @@ def _external(tensor: StoredTensor, location: str) -> bytes:
 
 
 @contextmanager
-def detached_afterwards(path: Path) -> Iterator[None]:
+def detached_afterwards(file: ModelFile) -> Iterator[None]:
     """Turn what the block leaves mapped from the file into private copies, at the same addresses.
 
     ONNX Runtime repacks most weights and lets go of them. It reads the rest from the file for as long as it runs, so
     writing over the file would change them, or kill the process. Giving it copies of all would double its memory.
     Only Linux lists its mappings. Windows refuses to write over a mapped file.
     """
-    before = _mappings(path)
+    before = _mappings()
     yield
-    with path.open("rb") as stream:
-        for start, end, offset in _mappings(path) - before:
-            stream.seek(offset)
-            stream.readinto(_private_pages(start, end - start))
+    name = os.fsencode(file.weights_path.resolve()).replace(b"\n", b"\\012")
+    with file.weights_path.open("rb") as stream:
+        for line in _mappings() - before:
+            span, mode, offset, _, _, *mapped = line.split(maxsplit=5)
+            if mapped == [name] and mode.endswith(b"p"):  # ONNX Runtime's are private, and the checksum's shared.
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                stream.seek(int(offset, 16))
+                stream.readinto(_private_pages(start, end - start))
 
 
-def _mappings(path: Path) -> set[tuple[int, int, int]]:
-    """The private ones, as ONNX Runtime's are: each one's start, end and offset in the file."""
-    if not _MAPPINGS.exists():
-        return set()
-    name = os.fsencode(path.resolve()).replace(b"\n", b"\\012")
-    lines = [line.split(maxsplit=5) for line in _MAPPINGS.read_bytes().split(b"\n") if line.endswith(name)]
-    places = [(*span.split(b"-"), offset) for span, mode, offset, _, _, of in lines if of == name and b"p" in mode]
-    return {(int(start, 16), int(end, 16), int(offset, 16)) for start, end, offset in places}
+def _mappings() -> set[bytes]:
+    return set(_MAPPINGS.read_bytes().split(b"\n")[:-1]) if _MAPPINGS.exists() else set()
 
 
 def _private_pages(address: int, size: int) -> memoryview:

@@ -1,12 +1,17 @@
 """What differs between ONNX Runtime's execution providers."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kvport.errors import DeviceError
-from kvport.format.manifest import Manifest
 from kvport.format.versions import FLOOR, oldest_runtime_by_name, release
+
+if TYPE_CHECKING:
+    from kvport.format.manifest import Manifest
 
 
 @dataclass(frozen=True)

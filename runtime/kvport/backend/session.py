@@ -8,13 +8,15 @@ import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from kvport.backend.mapping import detached_afterwards, mapped_model
 from kvport.backend.providers import CPU, Placement, placements
 from kvport.errors import KvportError, ModelFileError
-from kvport.format.model_file import ModelFile, open_model_file
+from kvport.format.model_file import ModelFile, read_model_file
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 
@@ -22,14 +24,18 @@ import onnxruntime as ort
 
 MAX_THREADS = 1024
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
-_LOADING = threading.RLock()
+_LOADING = threading.Lock()  # Loading changes the environment, and compares the process's mappings.
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions, and need no log line as well.
 _TURN_SPIN = "1000"  # Microseconds: longer than the gap between two passes.
 _LOADED: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 
 
 class Session:
-    """Holds no state of any sequence, so threads may share it."""
+    """Holds no state of any sequence, so threads may share it.
+
+    ONNX Runtime loads the graph in another thread. With `wait=False` the caller can do its own preparing meanwhile,
+    and may use only `file` until it has called `wait`.
+    """
 
     def __init__(
         self,
@@ -42,54 +48,80 @@ class Session:
         guarded: bool = True,
         prepack: bool = True,
         takes_turns: bool = False,
+        wait: bool = True,
     ) -> None:
         """`guarded` checks the weights, and keeps later writes to the file away from them. Without `prepack` they stay
         mapped, which is slower and takes no memory. `takes_turns` is for sessions that alternate on the same cores.
         """
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
             raise KvportError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
-        self.file = open_model_file(path)
-        self.manifest = self.file.manifest
+        self.file = read_model_file(path)
         self.notices: list[str] = []
-        choices = placements(device, provider, provider_options or {}, ort.get_available_providers())
-        self._options = lambda: _options(threads, prepack, takes_turns)
-        with _guarding(self.file) if guarded else nullcontext():
-            self.placement, self.graph = self._load_first(choices)
-        _LOADED.add(self.graph)
+        self._guarded = guarded
+        self._options = partial(_options, threads, prepack, takes_turns)
+        self._choices = placements(device, provider, provider_options or {}, ort.get_available_providers())
+        self._start()
+        if wait:
+            self.wait()
+
+    def wait(self) -> None:
+        """What is wrong with the file comes first, as it explains whatever went wrong in ONNX Runtime."""
+        self.manifest = self.file.manifest
+        try:
+            if self._guarded:
+                self.file.verify_weights()
+            self._loading.exception()
+        finally:
+            self.file.require_unchanged()
+        self.placement = self._choices[0]
+        try:
+            self.graph = self._loading.result()
+        except KvportError as error:
+            self.fall_back(error)
+            return
         self.device = self.placement.label
         self.memory = (self.placement.provider.memory, self.placement.device_id)
-        ports = [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
-        self.input_names = {port.name for port in ports}
+        self.input_names = {
+            port.name for port in [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
+        }
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
+        if not self.placement.keeps_attention(self.manifest):
+            self.notices.append(
+                f"This file's attention has no {self.device} kernel and runs on the CPU. To mend that: "
+                f"kvport export {self.manifest.source} {self.file.path.name} {self.placement.provider.mend}"
+            )
 
-    def _load_first(self, choices: list[Placement]) -> tuple[Placement, ort.InferenceSession]:
-        *preferred, last = choices
-        for placement in preferred:
-            try:
-                return placement, self._load(placement)
-            except KvportError as error:
-                self.notices.append(f"Running on {last.label}. {error}")
-        return last, self._load(last)
+    def fall_back(self, error: KvportError) -> None:
+        """Move to the next place that `auto` allows and say why, or else raise the error."""
+        if len(self._choices) == 1:
+            raise error
+        del self._choices[0]
+        self.notices[:] = [f"Running on {self._choices[0].label}. {error}"]
+        self._start()
+        self.wait()
+
+    def _start(self) -> None:
+        pool = ThreadPoolExecutor(1, "kvport-load")
+        self._loading = pool.submit(self._load, self._choices[0])
+        pool.shutdown(wait=False)
 
     def _load(self, placement: Placement) -> ort.InferenceSession:
         name = placement.provider.name
-        placement.require_version(self.manifest, ort.__version__)
         if placement.provider.memory == "cuda":
             with redirect_stdout(sys.stderr):  # It prints what it misses.
                 ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
-        try:
-            graph = _create(self.file, self._options(), (name, dict(placement.options)))
-        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
-            if placement == CPU:
-                raise ModelFileError(f"ONNX Runtime cannot load {self.file.path}: {error}") from error
-            raise placement.unusable(str(error).strip().rstrip(".")) from error
+        with _LOADING, detached_afterwards(self.file) if self._guarded else nullcontext():
+            try:
+                graph = _create(self.file, self._options(), (name, dict(placement.options)))
+            except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+                placement.require_version(self.file.manifest, ort.__version__)
+                if placement == CPU:
+                    raise ModelFileError(f"ONNX Runtime cannot load {self.file.path}: {error}") from error
+                raise placement.unusable(str(error).strip().rstrip(".")) from error
+        _LOADED.add(graph)
+        placement.require_version(self.file.manifest, ort.__version__)
         if name not in graph.get_providers():
             raise placement.unusable("its libraries did not load")
-        if not placement.keeps_attention(self.manifest):
-            self.notices.append(
-                f"This file's attention has no {placement.label} kernel and runs on the CPU. To mend that: "
-                f"kvport export {self.manifest.source} {self.file.path.name} {placement.provider.mend}"
-            )
         return graph
 
     def run(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -120,23 +152,17 @@ class OutOfMemoryError(KvportError, MemoryError):
     """A pass needs more memory than there is."""
 
 
-@contextmanager
-def _guarding(file: ModelFile) -> Iterator[None]:
-    """The weights are checked while they load. Damage is the cause to report, whatever else went wrong."""
-    try:
-        with _LOADING, detached_afterwards(file.weights_path), ThreadPoolExecutor(1) as pool:
-            checked = pool.submit(file.verify_weights)
-            try:
-                yield
-            finally:
-                checked.result()
-    finally:
-        file.require_unchanged()
+def start_sessions(
+    path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None, **placement: Any
+) -> list[Session]:
+    """The model's and any draft's, which are still loading."""
+    paths = [path] if draft is None else [path, draft]
+    return [Session(each, takes_turns=draft is not None, wait=False, **placement) for each in paths]
 
 
 def _create(file: ModelFile, options: ort.SessionOptions, provider: tuple[str, dict[str, str]]) -> ort.InferenceSession:
     # ONNX Runtime reads weights from this folder alone. Data beside a model is beside its name, even if that is a link.
-    path = file.path.absolute() if file.manifest.external_data else file.path.resolve()
+    path = file.path.absolute() if file.record.get("external_data") else file.path.resolve()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     with _untiled_attention():
         return ort.InferenceSession(mapped_model(file, path.name), options, [provider], enable_fallback=False)
@@ -160,14 +186,13 @@ def _untiled_attention() -> Iterator[None]:
 
     The only switch is this variable, which kernels read when they are made. Other sessions should not see it.
     """
-    with _LOADING:
-        ours = _NO_TILING not in os.environ
-        os.environ.setdefault(_NO_TILING, "1")
-        try:
-            yield
-        finally:
-            if ours:
-                del os.environ[_NO_TILING]
+    ours = _NO_TILING not in os.environ
+    os.environ.setdefault(_NO_TILING, "1")
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[_NO_TILING]
 
 
 def _never_destroy() -> None:

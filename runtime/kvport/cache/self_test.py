@@ -1,8 +1,5 @@
 """Checking that this machine computes what the verified file did. Some kernels are silently wrong on some CPUs."""
 
-import os
-from typing import Any
-
 import numpy as np
 
 from kvport.backend.session import Session
@@ -38,19 +35,13 @@ def require_self_test(session: Session) -> float:
     return error
 
 
-def tested_session(path: str | os.PathLike[str], **placement: Any) -> Session:
+def require_sound_provider(session: Session) -> None:
     """Export verified the file on a CPU, so any other provider first has to pass the self-test."""
-    session = Session(path, **placement)
     if session.device != "cpu":
         try:
             require_self_test(session)
         except KvportError as error:
-            if placement.get("device", "auto") != "auto" or placement.get("provider") is not None:
-                raise
-            placement["device"] = "cpu"
-            session = Session(path, **placement)
-            session.notices.append(f"Running on cpu. {error}")
-    return session
+            session.fall_back(error)
 
 
 def _last_logits(session: Session, ids: list[int]) -> np.ndarray:

@@ -4,15 +4,14 @@ import os
 from collections.abc import Callable
 from typing import Any, Self
 
-from kvport.backend.session import Session
+from kvport.backend.session import Session, start_sessions
 from kvport.cache import open_cache
 from kvport.cache.base import Cache
 from kvport.cache.prefixes import PREFIX_BYTES
-from kvport.cache.self_test import tested_session
+from kvport.cache.self_test import require_sound_provider
 from kvport.decode.draft import DraftModel, require_fit
 from kvport.decode.engine import BATCH_SIZE, Engine
 from kvport.decode.speculation import DraftSpeculator
-from kvport.format.model_file import open_model_file
 
 
 class EngineFactory:
@@ -31,11 +30,16 @@ class EngineFactory:
     @classmethod
     def load(cls, path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None, **placement: Any) -> Self:
         """Takes the arguments of `kvport.load`."""
-        if draft is None:
-            return cls(tested_session(path, **placement))
-        require_fit(open_model_file(path).manifest, open_model_file(draft).manifest, os.fspath(draft))
-        session, drafting = (tested_session(file, takes_turns=True, **placement) for file in (path, draft))
-        return cls(session, draft=drafting)
+        return cls.when_loaded(*start_sessions(path, draft, **placement))
+
+    @classmethod
+    def when_loaded(cls, session: Session, draft: Session | None = None) -> Self:
+        if draft is not None:
+            require_fit(session.file.manifest, draft.file.manifest, str(draft.file.path))
+        for each in filter(None, (session, draft)):
+            each.wait()
+            require_sound_provider(each)
+        return cls(session, draft=draft)
 
     def new_cache(self) -> Cache:
         return self._open_cache(self.session)

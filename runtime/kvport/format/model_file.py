@@ -4,19 +4,24 @@ Protobuf merges fields that are appended to a message, so the file is one valid 
 the graph, the weights, the manifest (a metadata entry) and a trailer (a last metadata entry of fixed size).
 """
 
+from __future__ import annotations
+
 import hashlib
+import json
 import mmap
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import xxhash
-from pydantic import ValidationError
 
 from kvport.errors import ModelFileError
-from kvport.format.manifest import Manifest
+
+if TYPE_CHECKING:
+    from kvport.format.manifest import Manifest
 
 FORMAT_VERSION = 2
 """The newest that this kvport reads. `Manifest.format_version` says which one a file is written as."""
@@ -50,11 +55,22 @@ class ModelFile:
 
     path: Path
     version: int
-    manifest: Manifest
+    manifest_text: bytes = field(repr=False)
     graph_end: int
     checksum: str
     stamp: tuple[int, ...]
-    """Changes when the file, or the data beside it, is written to or replaced."""
+    """Changes when the file is written to or replaced."""
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        manifest = _parse(self.path, self.manifest_text)
+        _check_external_data(self.path, manifest)
+        return manifest
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The manifest as plain JSON. Loading starts on it, since pydantic takes a while to import."""
+        return dict(json.loads(self.manifest_text))
 
     @property
     def weights_path(self) -> Path:
@@ -68,8 +84,7 @@ class ModelFile:
             raise _damaged(self.weights_path, "the checksum of its weights does not match")
 
     def require_unchanged(self) -> None:
-        files = [os.stat(path) for path in (self.path, self.weights_path) if path.exists()]
-        if _stamp(*files) != self.stamp:
+        if not self.path.exists() or _stamp(self.path) != self.stamp:
             raise ModelFileError(f"{self.path} changed while it was being loaded. Load it again.")
 
     def verify_checksum(self) -> None:
@@ -100,6 +115,13 @@ def is_exported(path: str | os.PathLike[str]) -> bool:
 
 
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
+    file = read_model_file(path)
+    _ = file.manifest
+    return file
+
+
+def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
+    """Without validating the manifest, which then happens on its first use."""
     file = locate(path)
     if file.is_dir():
         raise ModelFileError(f"{file} is a folder with no exported model. Run `kvport export` on it first.")
@@ -141,12 +163,13 @@ def _weights_path(path: Path, manifest: Manifest) -> Path:
     return path.with_name(manifest.external_data.name) if manifest.external_data else path
 
 
-def _stamp(*files: os.stat_result) -> tuple[int, ...]:
-    return tuple(value for file in files for value in (file.st_ino, file.st_size, file.st_mtime_ns))
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _read(path: Path, stream: BinaryIO) -> ModelFile:
-    status = os.stat(path)
+    stamp = _stamp(path)
     size = stream.seek(0, os.SEEK_END)
     trailer = _span(stream, max(size - TRAILER_BYTES, 0), size)
     marker = _VERSION.search(trailer)
@@ -160,7 +183,7 @@ def _read(path: Path, stream: BinaryIO) -> ModelFile:
     fields = _FIELDS.fullmatch(trailer)
     if not fields or version < 1:
         raise _damaged(path, "its trailer is unreadable")
-    graph_end, start, end = (int(field, 16) for field in fields.groups()[:3])
+    graph_end, start, end = (int(digits, 16) for digits in fields.groups()[:3])
     if not graph_end <= start <= end <= size:
         raise _damaged(path, "bytes are missing")
     if end - start > MAX_MANIFEST_BYTES:
@@ -168,10 +191,7 @@ def _read(path: Path, stream: BinaryIO) -> ModelFile:
     text = _span(stream, start, end)
     if hashlib.sha256(_span(stream, 0, graph_end) + text).hexdigest().encode() != fields[4]:
         raise _damaged(path, "the checksum of its graph and manifest does not match")
-    manifest = _parse(path, text)
-    _check_external_data(path, manifest)
-    stamp = _stamp(status, os.stat(_weights_path(path, manifest)))
-    return ModelFile(path, version, manifest, graph_end, fields[5].decode(), stamp)
+    return ModelFile(path, version, text, graph_end, fields[5].decode(), stamp)
 
 
 def _span(stream: BinaryIO, start: int, end: int) -> bytes:
@@ -180,6 +200,10 @@ def _span(stream: BinaryIO, start: int, end: int) -> bytes:
 
 
 def _parse(path: Path, text: bytes) -> Manifest:
+    from pydantic import ValidationError
+
+    from kvport.format.manifest import Manifest
+
     try:
         return Manifest.model_validate_json(text)
     except ValidationError as error:
