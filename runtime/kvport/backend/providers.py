@@ -28,7 +28,7 @@ class Provider:
 
 
 # Attention types are from ONNX Runtime: the CPU's from its kernel registry, CUDA's from the kernels that are compiled
-# into onnxruntime-gpu 1.32. The other rows have not been checked.
+# into onnxruntime-gpu 1.32. The others have not been checked.
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", attention_types=("float32", "float16")),
     "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu[cuda,cudnn]", "cuda", ("float16",), "--device cuda"),
@@ -89,6 +89,10 @@ def placements(
     if chosen.provider.name not in installed:
         raise chosen.unusable(f"this ONNX Runtime has no {chosen.provider.name}")
     return [chosen]
+
+
+def is_cuda(device: str, provider: str | None) -> bool:
+    return device.startswith("cuda") if provider is None else _short(provider) == "cuda"
 
 
 def _device(device: str, options: Mapping[str, str]) -> Placement:

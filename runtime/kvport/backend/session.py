@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kvport.backend.mapping import detached_afterwards, mapped_model
-from kvport.backend.providers import CPU, Placement, placements
+from kvport.backend.providers import CPU, PROVIDERS, Placement, placements
 from kvport.errors import KvportError, ModelFileError
 from kvport.format.model_file import ModelFile, read_model_file
 
@@ -81,9 +81,8 @@ class Session:
             return
         self.device = self.placement.label
         self.memory = (self.placement.provider.memory, self.placement.device_id)
-        self.input_names = {
-            port.name for port in [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
-        }
+        ports = [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
+        self.input_names = {port.name for port in ports}
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
         if not self.placement.keeps_attention(self.manifest):
             self.notices.append(
@@ -150,6 +149,11 @@ class Session:
 
 class OutOfMemoryError(KvportError, MemoryError):
     """A pass needs more memory than there is."""
+
+
+def has_cuda() -> bool:
+    """Whether the installed ONNX Runtime is the build for CUDA."""
+    return PROVIDERS["cuda"].name in ort.get_available_providers()
 
 
 def start_sessions(

@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kvport.backend.providers import is_cuda
+from kvport.backend.session import has_cuda
 from kvport.bulk.runner import JobSpec, Runner
 from kvport.bulk.source import Block
 from kvport.errors import KvportError
@@ -81,16 +83,26 @@ def _dataset(spec: JobSpec, blocks: list[Block], workers: int | None) -> Any:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
-    on_gpu = spec.placement.get("device", "").startswith("cuda")
+    placement, on_gpu = worker_placement(spec.placement, ray.cluster_resources().get("GPU", 0))
     workers, threads = _share_out(workers, spec.placement.get("threads"), on_gpu)
     items = [block._asdict() for block in blocks]
     return ray.data.from_items(items, override_num_blocks=min(len(items), _MAX_TASKS)).map(
         RayActor,
-        fn_constructor_args=[replace(spec, placement=spec.placement | {"threads": threads})],
+        fn_constructor_args=[replace(spec, placement=placement | {"threads": threads})],
         compute=ray.data.ActorPoolStrategy(size=min(workers, len(blocks))),
         num_cpus=threads,
         num_gpus=int(on_gpu),
     )
+
+
+def worker_placement(placement: dict[str, Any], gpus: float) -> tuple[dict[str, Any], bool]:
+    """Where each worker runs, and whether it needs one of the cluster's GPUs. Ray shows it that one as the first."""
+    device, provider = placement.get("device", "auto"), placement.get("provider")
+    if is_cuda(device, provider):
+        return placement | {"device": device.partition(":")[0]}, True
+    if device != "auto" or provider is not None:
+        return placement, False
+    return (placement, True) if gpus and has_cuda() else (placement | {"device": "cpu"}, False)
 
 
 def _share_out(workers: int | None, threads: int | None, on_gpu: bool) -> tuple[int, int]:
@@ -107,8 +119,8 @@ def _share_out(workers: int | None, threads: int | None, on_gpu: bool) -> tuple[
         if room(each) >= (workers or 1):
             return workers or room(each), each
     raise KvportError(
-        f"The Ray cluster has room for {room(threads or 1)} workers. Each takes a CPU for each thread, and a GPU with "
-        "--device cuda. Change --workers, --threads or --device."
+        f"The Ray cluster has room for {room(threads or 1)} workers. Each takes a CPU for each thread, and a GPU if it "
+        "runs on CUDA. Change --workers, --threads or --device."
     )
 
 

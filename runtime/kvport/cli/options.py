@@ -97,6 +97,7 @@ _MODEL: dict[str, dict[str, Any]] = {
 _DRAFT: dict[str, dict[str, Any]] = {
     "draft": {
         "type": click.Path(path_type=Path),
+        "callback": lambda ctx, parameter, path: path and path.absolute(),  # A Ray worker starts in another folder.
         "metavar": "FILE",
         "help": "A faster exported model with the same vocabulary, whose guesses MODEL checks. The output is the same.",
     }

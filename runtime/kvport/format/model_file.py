@@ -37,7 +37,7 @@ _VERSION = re.compile(rb" kvport format (\d{8})\Z")
 TRAILER_BYTES = 203
 UNHASHED_BYTES = 87  # From the hash of the whole file to the end.
 
-_WINDOW = 32 << 20  # Mapped at a time, for hashing.
+_WINDOW = 4 << 20  # Mapped at a time, for hashing.
 
 _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer, not the model itself. Run `git lfs pull`",

@@ -1,5 +1,6 @@
 """Devices and providers. The tests that need a GPU skip without one."""
 
+import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,14 @@ import onnxruntime
 import pytest
 
 import kvport
-from kvport.backend import session
+from kvport.backend import binding, session
 from kvport.backend.providers import PROVIDERS, placements
+from kvport.bulk import cluster
 from kvport.cache import open_cache
 from kvport.cache.self_test import require_self_test
+from kvport.cli import extras
 from parity import assert_close
+from state_files import FIXED, write_state_file
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 EXPECTED = np.load(Path(__file__).parents[2] / "data" / "checkpoints" / "nanogpt-char" / "expected.npz")
@@ -33,7 +37,62 @@ def cuda_without_libraries(monkeypatch):
     create = session._create
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
-    monkeypatch.setattr(session, "_create", lambda file, threads, provider: create(file, threads, (CPU, {})))
+    monkeypatch.setattr(session, "_create", lambda file, options, provider: create(file, options, (CPU, {})))
+
+
+@pytest.fixture
+def cuda_stand_in(cuda_without_libraries, monkeypatch):
+    """The CPU, passing for CUDA."""
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: [CUDA, CPU])
+    monkeypatch.setattr(session.Session, "memory", property(lambda _: ("cpu", 0), lambda *_: None), raising=False)
+
+
+def test_an_onnx_runtime_older_than_the_file_needs_is_refused(tmp_path, cuda_stand_in, monkeypatch):
+    path = write_state_file(tmp_path / "m.onnx", FIXED, oldest_runtime={"cpu": "1.26", "cuda": "1.28"})
+    monkeypatch.setattr(onnxruntime, "__version__", "1.28.0")
+    assert kvport.load(path).device == "cuda:0"
+    monkeypatch.setattr(onnxruntime, "__version__", "1.27.1")
+    with pytest.raises(kvport.DeviceError, match=r"1\.28 or later on cuda:0.*onnxruntime-gpu.*>=1\.28"):
+        kvport.load(path, device="cuda")
+    assert "Running on cpu. This file needs ONNX Runtime 1.28" in kvport.load(path).notices[0]
+    monkeypatch.setattr(onnxruntime, "__version__", "1.25.0")
+    with pytest.raises(kvport.DeviceError, match=r"1\.26 or later on cpu"):
+        kvport.load(path)
+
+
+def test_a_provider_that_computes_wrongly_is_caught_on_loading(tmp_path, cuda_stand_in, monkeypatch):
+    path, run = write_state_file(tmp_path / "m.onnx", FIXED), binding.Binding.run
+    monkeypatch.setattr(
+        binding.Binding, "run", lambda self, *given: run(self, *given) + (self._session.device != "cpu")
+    )
+    with pytest.raises(kvport.ModelFileError, match="fails its self-test on cuda:0"):
+        kvport.load(path, device="cuda")
+    model = kvport.load(path)
+    assert (model.device, "fails its self-test" in model.notices[0]) == ("cpu", True)
+
+
+@pytest.mark.parametrize(
+    ("placement", "gpus", "expected"),
+    [
+        ({"device": "auto"}, 2, ({"device": "auto"}, True)),
+        ({"device": "auto"}, 0, ({"device": "cpu"}, False)),
+        ({"device": "cpu"}, 2, ({"device": "cpu"}, False)),
+        ({"device": "cuda:1"}, 2, ({"device": "cuda"}, True)),
+        ({"device": "auto", "provider": CUDA}, 2, ({"device": "auto", "provider": CUDA}, True)),
+        ({"provider": "openvino"}, 2, ({"provider": "openvino"}, False)),
+    ],
+)
+def test_which_ray_workers_ask_for_a_gpu(cuda_without_libraries, placement, gpus, expected):
+    assert cluster.worker_placement(placement, gpus) == expected
+
+
+def test_installing_an_extra_puts_the_gpu_build_back(monkeypatch):
+    version = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.32.0" if "gpu" in name else version(name))
+    assert extras.install_command("serve") == (
+        'pip install ".[serve]" && pip uninstall -y onnxruntime && '
+        'pip install --force-reinstall --no-deps "onnxruntime-gpu==1.32.0"'
+    )
 
 
 @pytest.mark.skipif(HAS_CUDA_BUILD, reason="needs the CPU build")

@@ -142,3 +142,24 @@ def test_a_schema_shapes_the_text_and_ends_it(toy, seed):
     colours = json.loads(result.text)
     assert (len(colours), result.finish_reason) == (9, "stop")
     assert set(colours) <= {"red", "green"}
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "kept"),
+    [
+        ({"kind": "characters", "pieces": list(map(chr, range(256))), "prefix_ids": [1]}, [1]),
+        ({"kind": "characters", "pieces": list(map(chr, range(256))), "silent_ids": [1]}, [1]),
+        ({"kind": "bytes"}, []),
+    ],
+    ids=["added by the tokenizer", "added by a template", "plain text"],
+)
+@pytest.mark.parametrize("length", [3, 40])
+def test_shift_keeps_a_start_token_first(toy, tokenizer, kept, length):
+    prompt = window = list(range(1, length + 1))
+    tokens = []
+    for _ in range(40):
+        window = kept + window[len(kept) - 8 :] if len(window) > 16 else window
+        tokens.append(int(chaotic(window).argmax()))
+        window = [*window, tokens[-1]]
+    model = toy(context_length=16, tokenizer=tokenizer, start_ids=[1])
+    assert model.generate(prompt, temperature=0, max_new_tokens=40, overflow="shift").token_ids == tokens
