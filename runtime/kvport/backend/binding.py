@@ -61,4 +61,4 @@ class Binding:
                 own[past + length :] = 0
         elif total > self._mask.size:  # One sequence's mask is all ones, so a longer one serves from step to step.
             self._mask = np.ones((1, 2 * total), np.int64)
-        self._io.bind_input("attention_mask", "cpu", 0, np.int64, (self._count, total), self._mask.ctypes.data)
+        self._io.bind_cpu_input("attention_mask", self._mask[:, :total])

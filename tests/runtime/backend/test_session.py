@@ -23,9 +23,10 @@ for contents in (b"", bytes(200_000)):
     assert (model.logits([4, 5, 6]) == right).all()
 """
 FORKED = """
-import os, signal, sys, kvport
+import os, signal, sys, time, kvport
 model = kvport.load(sys.argv[1], threads=3)
 right = model.generate("3 belsa " * 5, temperature=0, max_new_tokens=9).text
+time.sleep(1)  # Until ONNX Runtime's threads stop spinning, and wait.
 if not os.fork():
     signal.alarm(60)
     assert model.generate("3 belsa " * 5, temperature=0, max_new_tokens=9).text == right
