@@ -25,6 +25,7 @@ _TRIAL_GUESSES = 3
 _TRIAL_SHARE = 0.02  # Of the time, spent on trying a draft that has been losing.
 _HOPED_SAVING = 0.25  # On each token, from a draft that is yet to be tried.
 _WORTHWHILE = 1.03
+_LEAST_COST = 0.03  # Of checking a guess. A lower reading is noise, and would ask for very long guesses.
 _PLAIN_EVERY = 32  # Rounds. A pass without guesses is the unit of cost, and it grows with the text.
 _LONG_READ = 16  # Tokens.
 
@@ -108,7 +109,7 @@ class DraftSpeculator(Speculator):
     def record(self, guessed: int, right: int, seconds: float) -> None:
         if guessed:
             self._since_plain += 1
-            self._checking.add(max((seconds / self._plain_seconds.typical(seconds) - 1) / guessed, 0.01))
+            self._checking.add(max((seconds / self._plain_seconds.typical(seconds) - 1) / guessed, _LEAST_COST))
         else:
             self._since_plain = 0
             self._plain_seconds.add(max(seconds, 1e-9))
