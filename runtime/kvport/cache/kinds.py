@@ -116,10 +116,13 @@ class Fixed(Kind):
             buffer.write(slot.index, np.zeros(buffer.shape[1:], buffer.dtype))
 
     def go_back(self, slot: Slot, length: int) -> int:
-        if slot.marks:
-            self.restore(slot, slot.marks[-1].states)
-            return slot.marks[-1].length
-        return 0
+        if not self._states:
+            return length
+        slot.marks = [mark for mark in slot.marks if mark.length <= length]
+        if not slot.marks:
+            return 0
+        self.restore(slot, slot.marks[-1].states)
+        return slot.marks[-1].length
 
     def turn(self, slot: Slot, side: int) -> None:
         """Slots that share a pass must have their pasts on one side."""

@@ -59,9 +59,7 @@ class StateCache(Cache):
         super().rewind(slot, length)
         slot.planned_marks.clear()
         if length < slot.computed:
-            slot.marks = [mark for mark in slot.marks if mark.length <= length]
-            kinds = self._kinds if self._needs_marks else (self._growing,)
-            slot.computed = min(kind.go_back(slot, length) for kind in kinds)
+            slot.computed = min(kind.go_back(slot, length) for kind in self._kinds)
 
     def reachable(self, holder: Slot | Snapshot, length: int) -> int:
         if not self._needs_marks:
@@ -89,7 +87,7 @@ class StateCache(Cache):
         stored = min((state.shape[1] for state in snapshot.states), default=0)
         if computed := self.reachable(snapshot, length) if self._needs_marks else min(length, stored):
             self._reserve(slot.index + 1, computed)
-            slot.computed, slot.marks = computed, [mark for mark in snapshot.marks if mark.length <= computed]
+            slot.computed, slot.marks = computed, list(snapshot.marks)
             self._growing.restore(slot, snapshot.states)
             self._fixed.go_back(slot, computed)
         super().restore(slot, snapshot, length)

@@ -49,7 +49,7 @@ NEEDS = (
     Need("1.27", "SkipLayerNormalization", "cuda", activations="float16"),
     # a bias was an error;
     Need("1.28", "MatMulNBits", "cuda", given=5),
-    # and the zero point was 0 by default, where the CPU's is the middle code. It was reported during 1.29's release.
+    # and the zero point was 0 by default, where the CPU's is the middle code. 1.29 is not known to be right.
     Need("1.30", "GatherBlockQuantized", "cuda", omitted=3),
 )
 
