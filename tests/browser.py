@@ -1,6 +1,7 @@
 """Headless Chromium, driven through chromedriver's WebDriver protocol."""
 
 import base64
+import os
 import re
 import shutil
 import subprocess
@@ -12,7 +13,6 @@ import pytest
 
 _ARGUMENTS = [
     "--headless",
-    "--no-sandbox",
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
@@ -21,6 +21,8 @@ _ARGUMENTS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # A page that needs the network fails.
     "--window-size=900,700",
 ]
+if hasattr(os, "geteuid") and os.geteuid() == 0:
+    _ARGUMENTS.append("--no-sandbox")  # Chromium does not start as root with one.
 
 
 class Browser:
@@ -55,6 +57,12 @@ class Browser:
     def click(self, selector):
         self._call(f"{self._find(selector)}/click")
 
+    def emulate(self, width, height, scheme="light", scale=1):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
+        self._call("goog/cdp/execute", cmd="Emulation.setDeviceMetricsOverride", params=metrics)
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        self._call("goog/cdp/execute", cmd="Emulation.setEmulatedMedia", params={"features": features})
+
     def errors(self):
         """The errors in the console since the last call."""
         return [entry["message"] for entry in self._call("se/log", type="browser") if entry["level"] == "SEVERE"]
@@ -75,12 +83,16 @@ def _value(response):
     return response.json()["value"]
 
 
+def missing(programs):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {programs} on PATH")
+
+
 @contextmanager
 def open_browser():
-    """Skips the test where Chromium is not installed."""
+    """Skips the test where Chromium is not installed, except in CI."""
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
+        missing("chromium and chromedriver")
     options = {"goog:chromeOptions": {"binary": chromium, "args": _ARGUMENTS}}
     with subprocess.Popen([driver, "--port=0"], stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -70,9 +70,9 @@ def served(model, log, *flags, env=None):
 
 
 @contextmanager
-def served_toy(session, api_key=None, **limits):
-    service = Service("toy", EngineFactory(session, ToyCache), Limits(**limits), {})
-    runner = listener.create_server(create_app(service, api_key))
+def served_toy(session, api_key=None, *, origins=(), reasoning=False, defaults=None, **limits):
+    service = Service("toy", EngineFactory(session, ToyCache), Limits(**limits), defaults or {}, reasoning)
+    runner = listener.create_server(create_app(service, api_key, origins))
     with listener.listen("127.0.0.1", 0) as bound:
         server = Server(listener.url_of(bound))
         thread = threading.Thread(target=runner.run, args=([bound],), daemon=True)

@@ -10,12 +10,11 @@ import numpy as np
 
 from kvport.decode.sampling import score
 from kvport.errors import KvportError
-from kvport.text.prompts import Prompt, prompt_ids
+from kvport.perplexity import perplexity_of
+from kvport.text.prompts import Prompt, last_ids, prompt_ids
 
 if TYPE_CHECKING:
     from kvport.model import Model
-
-_LARGEST_EXPONENT = 700  # e to a higher power is past float64.
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,14 @@ def analyze(model: Model, prompt: Prompt, top: int = 10) -> Analysis:
     if not isinstance(top, int) or top < 1:
         raise KvportError(f"top cannot be {top!r}: it should be a number of predictions, from 1.")
     whole = prompt_ids(prompt, model.tokenizer, model.info)
-    ids = whole[-model.info.context_length :]
+    ids = last_ids(whole, model.info.context_length, model.tokenizer, model.info)
     logits, label = model.logits(ids), model.tokenizer.label
     best = [Prediction(token, label(token), math.exp(logprob)) for token, logprob in score(logits[-1], 0, top).top]
     tokens = perplexity = None
     if model.info.findings.incremental:
-        surprises = [-score(row, token, 0).chosen for row, token in zip(logits, ids[1:], strict=False)]
+        surprises = [-score(own, token, 0).chosen for own, token in zip(logits, ids[1:], strict=False)]
         tokens = [ScoredToken(token, label(token), own) for token, own in zip(ids, [None, *surprises], strict=True)]
-        perplexity = math.exp(min(sum(surprises) / len(surprises), _LARGEST_EXPONENT)) if surprises else None
+        perplexity = perplexity_of(sum(surprises), len(surprises)) if surprises else None
     return Analysis(len(whole), len(ids), _entropy(logits[-1]), best, perplexity, tokens)
 
 

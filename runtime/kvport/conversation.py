@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import closing
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvport.errors import KvportError
 from kvport.settings import Settings
-from kvport.text.prompts import Messages, prompt_ids
+from kvport.text.prompts import Messages, last_ids, prompt_ids, settings_for, start_length
 
 if TYPE_CHECKING:
     from kvport.model import Model
@@ -27,10 +28,10 @@ def converse(model: Model, system: str | None = None, **settings: Any) -> Conver
     return Continuation(model, settings)
 
 
-def chat_ids(model: Model, messages: list[Message], system: str | None = None) -> list[int]:
+def asking(messages: list[Message], system: str | None, settings: Settings) -> Messages:
     """The prompt that asks for the assistant's next message."""
     opening = [] if system is None else [{"role": "system", "content": system}]
-    return prompt_ids(Messages(opening + messages), model.tokenizer, model.info)
+    return Messages(opening + messages, settings.chat_template_kwargs)
 
 
 class Conversation(ABC):
@@ -41,6 +42,8 @@ class Conversation(ABC):
         self._settings = Settings.resolve(model.info.defaults, **settings)
         context = model.info.context_length
         self._room = context - min(self._settings.max_new_tokens, context // 2)  # The rest is for the reply.
+        if self._settings.overflow == "continue":
+            self._room = sys.maxsize
         self.forgot = False
         """Whether the latest turn pushed older ones out of the context."""
 
@@ -72,6 +75,7 @@ class Conversation(ABC):
 class Chat(Conversation):
     def __init__(self, model: Model, system: str | None, settings: dict[str, Any]) -> None:
         super().__init__(model, settings)
+        self._settings = settings_for(Messages([]), self._settings, model.tokenizer, model.info)
         self._system = system
         self._asked: list[Message] = []
         self.messages: list[Message] = []
@@ -81,10 +85,13 @@ class Chat(Conversation):
 
     def _prompt(self, text: str) -> list[int]:
         self._asked = [*self.messages, {"role": "user", "content": text}]
-        while len(ids := chat_ids(self._model, self._asked, self._system)) > self._room and len(self._asked) > 1:
+        while len(ids := self._ids()) > self._room and len(self._asked) > 1:
             del self._asked[:2]
         self.forgot = len(self._asked) <= len(self.messages)
         return ids
+
+    def _ids(self) -> list[int]:
+        return prompt_ids(asking(self._asked, self._system, self._settings), self._model.tokenizer, self._model.info)
 
     def _remember(self, events: list[Event]) -> None:
         self.messages = [*self._asked, {"role": "assistant", "content": "".join(event.text for event in events)}]
@@ -102,12 +109,10 @@ class Continuation(Conversation):
         self.token_ids = []
 
     def _prompt(self, text: str) -> list[int]:
-        tokenizer = self._model.tokenizer
-        if self.token_ids:
-            new = tokenizer.encode(text, add_special_tokens=False)
-        else:
-            new = prompt_ids(text, tokenizer, self._model.info)
-        self._asked = (self.token_ids + new)[-max(self._room, len(new)) :]
+        tokenizer, info = self._model.tokenizer, self._model.info
+        new = tokenizer.encode_continuation(text) if self.token_ids else prompt_ids(text, tokenizer, info)
+        room = max(self._room, len(new) + start_length(self.token_ids, tokenizer, info))
+        self._asked = last_ids(self.token_ids + new, room, tokenizer, info)
         self.forgot = len(self._asked) < len(self.token_ids) + len(new)
         return self._asked
 

@@ -11,11 +11,12 @@ from kvport.decode.factory import EngineFactory
 from kvport.decode.sampling import LogitsError
 from kvport.decode.seeds import fresh_seed, nth_seed
 from kvport.decode.sequence import require_overflow
+from kvport.decode.windows import Windows
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Settings
 from kvport.text.generation import Event, Generation, Result
-from kvport.text.prompts import Prompt, checked_ids, prepare, prompt_ids
+from kvport.text.prompts import Prompt, checked_ids, constraint_for, prepare, prompt_ids
 from kvport.text.scheduler import Scheduler
 from kvport.text.tokenizers import Tokenizer, load_tokenizer
 
@@ -62,8 +63,9 @@ class Model:
         resolved = Settings.resolve(self.info.defaults, **settings)
         require_overflow(resolved.overflow, self.info)
         encoded = [prompt_ids(prompt, self.tokenizer, self.info, resolved.overflow) for prompt in prompts]
+        constraint = constraint_for(resolved, self.tokenizer, self.info)
         return self._run(
-            prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=reuse)
+            prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=reuse, constraint=constraint)
             for index, (ids, own) in enumerate(_seeded(encoded, resolved))
         )
 
@@ -79,6 +81,15 @@ class Model:
         if not np.isfinite(logits.max(axis=-1)).all():
             raise LogitsError
         return logits
+
+    def score(self, prompt: Prompt) -> list[float]:
+        """The log-probability of each token after the first. Past the context, in windows that overlap by half."""
+        ids, context = prompt_ids(prompt, self.tokenizer, self.info), self.info.context_length
+        scored = self._score(ids, Windows.within(context, context, None))
+        return [logprob for _, logprob in scored if logprob is not None]
+
+    def _score(self, ids: Iterable[int], windows: Windows) -> Iterator[tuple[int, float | None]]:
+        return windows.logprobs(self._engines.new_cache(), ids)
 
     def _run(self, generations: Iterator[Generation]) -> Generator[Event, None, None]:
         try:

@@ -2,23 +2,36 @@
 
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from kvport.errors import KvportError
 
 MAX_CHARACTERS = 16 << 20
+_PIECE = 1 << 14
 
 
 def read_text(path: Path) -> str:
     """A UTF-8 file's text, with no byte-order mark and with \\n for every line end. `-` is standard input."""
-    if str(path) == "-":
-        return _read(standard_input(), "Standard input")
-    try:
-        with path.open(encoding="utf-8-sig") as stream:
-            return _read(stream, str(path))
-    except OSError as error:
-        raise KvportError(f"Cannot read {path}: {error.strerror}.") from error
+    with opened_text(path) as pieces:
+        text = "".join(islice(pieces, MAX_CHARACTERS // _PIECE + 1))
+    if len(text) > MAX_CHARACTERS:
+        raise KvportError(f"{_name(path)} is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+    return text
+
+
+@contextmanager
+def opened_text(path: Path) -> Iterator[Iterator[str]]:
+    """The same text in pieces, at any length."""
+    with ExitStack() as stack:
+        try:
+            stream = standard_input() if str(path) == "-" else stack.enter_context(path.open(encoding="utf-8-sig"))
+        except OSError as error:
+            raise KvportError(f"Cannot read {path}: {error.strerror}.") from error
+        yield _pieces(stream, _name(path))
 
 
 def standard_input() -> TextIO:
@@ -28,11 +41,13 @@ def standard_input() -> TextIO:
     return sys.stdin
 
 
-def _read(stream: TextIO, name: str) -> str:
+def _name(path: Path) -> str:
+    return "Standard input" if str(path) == "-" else str(path)
+
+
+def _pieces(stream: TextIO, name: str) -> Iterator[str]:
     try:
-        text = stream.read(MAX_CHARACTERS + 1)
+        while piece := stream.read(_PIECE):
+            yield piece
     except UnicodeDecodeError as error:
         raise KvportError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
-    if len(text) > MAX_CHARACTERS:
-        raise KvportError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-    return text

@@ -1,12 +1,8 @@
 """Our files in the hands of other programs."""
 
-import functools
 import os
 import re
 import shutil
-import subprocess
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +13,11 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import kvport
-from browser import open_browser
 from kvport_exporter import export
 from parity import assert_close, first_pass_feed, in_pieces
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "data" / "checkpoints"
-EXAMPLE = ROOT / "examples" / "browser"
 
 
 @pytest.mark.parametrize(
@@ -100,24 +94,3 @@ def test_a_folder_is_replaced_only_if_it_is_ours(tmp_path):
     with pytest.raises(kvport.KvportError, match="needs a cache"):
         export(CASES / "cognet-char", tmp_path / "other", layout="folder")
     assert os.listdir(tmp_path) == ["out"]
-
-
-@pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
-def test_the_example_page_gives_our_tokens(tmp_path):
-    with open_browser() as browser:
-        shutil.copytree(EXAMPLE, tmp_path / "site", ignore=shutil.ignore_patterns("node_modules", "model"))
-        subprocess.run([shutil.which("npm"), "install", "--ignore-scripts"], cwd=tmp_path / "site", check=True)
-        export(CASES / "nanogpt-char", tmp_path / "site" / "model", layout="folder")
-        ours = kvport.load(tmp_path / "site" / "model").generate("3 belsa", temperature=0, max_new_tokens=25)
-        with ThreadingHTTPServer(
-            ("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
-        ) as server:
-            threading.Thread(target=server.serve_forever, daemon=True).start()
-            browser.open(f"http://127.0.0.1:{server.server_port}/")
-            browser.wait_for("!document.querySelector('button').disabled")
-            browser.type("textarea", "3 belsa")
-            browser.click("button")
-            browser.wait_for("!document.querySelector('button').disabled")
-            browser.screenshot(tmp_path / "page.png")
-            assert browser.text("output") == "3 belsa" + ours.text, browser.text("#status")
-            server.shutdown()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = {"export": "torch", "serve": "fastapi", "charts": "matplotlib", "ray": "ray"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HTTP_PROXY": "http://127.0.0.1:9", "HTTPS_PROXY": "http://127.0.0.1:9"}
 
 
@@ -79,6 +81,7 @@ def test_command_names_its_extra(command, extra, run):
     result = run("kvport", *command.split())
     assert result.returncode == 1
     assert f'".[{extra}]"' in result.stderr
+    assert re.search(f'Run: pip install .*"{PACKAGES[extra]}[>[]', result.stderr)
     assert "Traceback" not in result.stderr
 
 

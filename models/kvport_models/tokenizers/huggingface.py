@@ -44,10 +44,24 @@ def from_transformers(original: Any, origin: str) -> Vocabulary:
     vocabulary.start_ids = [] if original.bos_token_id is None else [original.bos_token_id]
     vocabulary.eos_ids = [] if original.eos_token_id is None else [original.eos_token_id]
     template = original.chat_template
-    vocabulary.chat_template = template.get("default") if isinstance(template, dict) else template
+    vocabulary.chat_template = _one_template(template) if isinstance(template, dict) else template
     named = original.special_tokens_map
     vocabulary.special_tokens = {name: text for name, text in named.items() if isinstance(text, str)}
     return vocabulary
+
+
+def _one_template(named: dict[str, str]) -> str | None:
+    """transformers takes the template named `tool_use` when it is given tools. So does this one."""
+    if not {"default", "tool_use"} <= named.keys():
+        return named.get("default")
+    with_tools, without = (named[name].removesuffix("\n") for name in ("tool_use", "default"))  # As jinja2 does.
+    return (
+        "{% if tools is not none %}{{ '' }}"
+        + with_tools
+        + "{{ '' }}{% else %}{{ '' }}"
+        + without
+        + "{{ '' }}{% endif %}"
+    )
 
 
 def _parse(text: str, origin: str) -> Tokenizer:

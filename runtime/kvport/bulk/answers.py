@@ -16,14 +16,16 @@ def failed(record: Record, message: str) -> bytes:
     return _encode(_kept(record, (*_OURS, "line")) | {"error": message, "line": record.line})
 
 
-def is_failure(answer: bytes) -> bool:
-    return "error" in json.loads(answer)
+def error_in(answer: bytes) -> str | None:
+    error: str | None = json.loads(answer).get("error")
+    return error
 
 
 def belongs(answer: bytes, record: Record) -> bool:
     """Whether the answer is one that this record could have given."""
     try:
         fields = json.loads(answer)
+        answer = _encode(fields)
         if "error" in fields:
             return answer == failed(record, fields["error"])
         return answer == completed(record, fields["completion"], fields["finish_reason"])
@@ -43,7 +45,10 @@ def _kept(record: Record, taken: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _encode(answer: dict[str, Any]) -> bytes:
-    text = json.dumps(answer, ensure_ascii=False)
+    try:
+        text = json.dumps(answer, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # JSON has no NaN and no infinity, so they become null.
+        text = json.dumps(json.loads(json.dumps(answer), parse_constant=lambda _: None), ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # Many readers break lines at these.
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="backslashreplace") + b"\n"

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from kvport.bulk.cluster import run_on_ray
+from kvport.bulk.fields import unapplied_fields
 from kvport.bulk.runner import JobSpec, Runner
-from kvport.bulk.source import BLOCK_RECORDS, Block, Record, read_block, survey
+from kvport.bulk.source import BLOCK_RECORDS, Block, Record, all_lines, read_block, survey
 from kvport.decode.seeds import fresh_seed
 from kvport.format.model_file import open_model_file
 from kvport.settings import Settings
@@ -35,6 +36,11 @@ class BatchJob:
         self._workers = workers
         self._blocks, self.total = survey(source)
         self.notices = [] if settings.seed is not None else [f"Seed: {seed}"]
+        if unapplied := unapplied_fields(all_lines(source)):
+            self.notices.append(
+                f"Warning: these fields pass through and are not applied: {', '.join(unapplied)}. "
+                'A line\'s own settings go in a "settings" object, under their names in Python.'
+            )
         if address is None:
             self._runner = Runner(self._spec)
             self.notices += [f"Device: {self._runner.engines.device}", *self._runner.engines.notices]

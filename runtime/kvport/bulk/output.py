@@ -1,5 +1,6 @@
 """The output file. It only ever grows by whole lines in input order, so it is its own record of progress."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ class Output:
         self._stream = stream
         self.records = 0
         self.failures = 0
+        self.first_error: str | None = None
 
     def resume(self, records: Iterator[Record]) -> None:
         """Count the lines that are there, checking each against its record, and cut off one that is unfinished."""
@@ -41,7 +43,9 @@ class Output:
 
     def _count(self, answer: bytes) -> None:
         self.records += 1
-        self.failures += answers.is_failure(answer)
+        if (error := answers.error_in(answer)) is not None:
+            self.failures += 1
+            self.first_error = self.first_error or error
 
     def _foreign(self) -> KvportError:
         return KvportError(
@@ -51,12 +55,41 @@ class Output:
 
 
 @contextmanager
-def open_output(path: Path, *, keep: bool) -> Iterator[Output]:
+def open_output(path: Path, *, resume: bool, overwrite: bool) -> Iterator[Output]:
+    """For this job alone, under whatever name or link another may know the file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") if keep else path.open("wb") as stream:
+        with path.open("a+b" if resume else "ab") as stream:
+            if path.is_file():
+                _lock(stream, path)
+                if overwrite:
+                    stream.truncate(0)
+                elif not resume:
+                    require_empty(path)
             yield Output(path, stream)
     except OSError as error:
         raise KvportError(
             f"Cannot write {path}: {error.strerror or error}. Once that is mended, --resume continues."
         ) from error
+
+
+def require_empty(path: Path) -> None:
+    if path.is_file() and path.stat().st_size:
+        raise KvportError(f"{path} exists. Add --resume to continue it, or --overwrite to replace it.")
+
+
+def _lock(stream: BinaryIO, path: Path) -> None:
+    """The lock is on the file itself, and ends with the process. A file system without locks goes without."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            stream.seek(1 << 40)  # Windows keeps readers from a locked byte, so it is one that is never written.
+            msvcrt.locking(stream.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if isinstance(error, BlockingIOError | PermissionError):
+            raise KvportError(f"Another job is writing {path}. Wait for it, or give another output file.") from None

@@ -6,20 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from kvport.bulk import answers
+from kvport.bulk.fields import own_prompt, own_settings
 from kvport.bulk.source import Block, Record, read_block
 from kvport.decode.factory import EngineFactory
 from kvport.decode.seeds import nth_seed
 from kvport.errors import KvportError
 from kvport.settings import Settings
 from kvport.text.generation import Generation
-from kvport.text.prompts import Messages, prepare, prompt_ids
+from kvport.text.prompts import prepare, prompt_ids, settings_for
 from kvport.text.scheduler import Scheduler
 from kvport.text.tokenizers import load_tokenizer
-
-LINE_SETTINGS = frozenset(
-    "max_new_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty seed stop "
-    "ignore_eos overflow speculate json_schema".split()
-)
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class Runner:
 
     def run(self, block: Block) -> Iterator[bytes]:
         """The block's output lines, in order, each as soon as those before it are done."""
-        records = list(read_block(self._spec.source, block))
+        records = read_block(self._spec.source, block)
         done: dict[int, bytes] = {}
         running: dict[Generation, int] = {}
         scheduler = Scheduler(self.engines.new_engine(self._spec.batch_size))
@@ -74,21 +70,8 @@ class Runner:
                 yield generation
 
     def _prepare(self, record: Record, seed: int) -> Generation:
-        prompt = _prompt(record)
-        own = {name: value for name, value in record.fields.items() if name in LINE_SETTINGS}
-        if own.get("max_new_tokens") is None:
-            own["max_new_tokens"] = record.fields.get("max_tokens")
-        settings = Settings.resolve(dict(self._spec.settings) | {"seed": seed}, **own)
+        settings = Settings.resolve(dict(self._spec.settings) | {"seed": seed}, **own_settings(record))
+        prompt = own_prompt(record, settings)
         ids = prompt_ids(prompt, self._tokenizer, self._info, settings.overflow)
+        settings = settings_for(prompt, settings, self._tokenizer, self._info)
         return prepare(ids, settings, self._tokenizer, self._info, reuse=True)
-
-
-def _prompt(record: Record) -> Any:
-    if record.error:
-        raise KvportError(record.error)
-    if isinstance(record.fields.get("prompt"), str | list):
-        return record.fields["prompt"]
-    messages = record.fields.get("messages")
-    if "prompt" not in record.fields and isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
-        return Messages(messages)
-    raise KvportError('The line needs a "prompt", as text or a list of token ids, or a list of "messages".')

@@ -1,5 +1,7 @@
 """The input file: records, in blocks that any process can read by itself."""
 
+import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,14 +16,28 @@ BLOCK_RECORDS = 64
 MAX_LINE_BYTES = 4 << 20
 
 _BOM = b"\xef\xbb\xbf"
+_EXAMPLE = 'one object such as {"prompt": "..."}'
+_OTHER_FORMATS = {
+    "a JSON array": rb"\[\s*(\{|$)",
+    "a CSV table": rb'([^{\[]*[,;\t]\s*)?"?prompt"?\s*([,;\t]|$)|"?\w+"?([,;\t]"?\w*"?)+$',
+}
 
 
 class Block(NamedTuple):
-    """Where `BLOCK_RECORDS` records begin: in bytes, in lines from 1, and in records from 0."""
+    """Where up to `BLOCK_RECORDS` records begin: in bytes, in lines from 1, and in records from 0."""
 
     offset: int
     line: int
     record: int
+    size: int = 0
+    checksum: int = 0
+    """Of its `size` records when the job began."""
+
+    def extended(self, data: bytes) -> "Block":
+        return self._replace(size=self.size + 1, checksum=zlib.crc32(data.strip(), self.checksum))
+
+
+_START = Block(0, 1, 0)
 
 
 @dataclass(frozen=True)
@@ -35,20 +51,41 @@ class Record:
 
 def survey(path: Path) -> tuple[list[Block], int]:
     """The file's blocks, and how many records it has."""
-    blocks, records = [], 0
-    for start, _ in _lines(path, Block(0, 1, 0)):
+    blocks: list[Block] = []
+    for start, data in _lines(path, _START):
+        if not blocks:
+            _refuse_other_formats(path, data)
         if start.record % BLOCK_RECORDS == 0:
             blocks.append(start)
-        records += 1
-    return blocks, records
+        blocks[-1] = blocks[-1].extended(data)
+    return blocks, sum(block.size for block in blocks)
 
 
-def read_block(path: Path, block: Block) -> Iterator[Record]:
-    return (_parse(start.line, data) for start, data in islice(_lines(path, block), BLOCK_RECORDS))
+def all_lines(path: Path) -> Iterator[bytes]:
+    return (data for _, data in _lines(path, _START))
+
+
+def read_block(path: Path, block: Block) -> list[Record]:
+    lines, now = list(islice(_lines(path, block), block.size)), block._replace(size=0, checksum=0)
+    for _, data in lines:
+        now = now.extended(data)
+    if now != block:
+        how = "has shrunk" if now.size < block.size else "was changed"
+        raise KvportError(
+            f"{path} {how} since the job began, at line {block.line:,} or later. The output so far is whole: "
+            "put the input back, and --resume continues."
+        )
+    return [parse(start.line, data) for start, data in lines]
+
+
+def _refuse_other_formats(path: Path, first_line: bytes) -> None:
+    for kind, pattern in _OTHER_FORMATS.items():
+        if re.match(pattern, first_line[:4096].removeprefix(_BOM).strip(), re.IGNORECASE):
+            raise KvportError(f"{path} is {kind}. Give JSONL in UTF-8: {_EXAMPLE} on each line.")
 
 
 def _lines(path: Path, start: Block) -> Iterator[tuple[Block, bytes]]:
-    offset, line, record = start
+    offset, line, record = start.offset, start.line, start.record
     try:
         with path.open("rb") as stream:  # Binary, so that an offset means the same in every process.
             stream.seek(offset)
@@ -68,13 +105,14 @@ def _skip_rest(stream: BinaryIO, data: bytes) -> None:
         data = stream.readline(MAX_LINE_BYTES)
 
 
-def _parse(line: int, data: bytes) -> Record:
+def parse(line: int, data: bytes) -> Record:
     if len(data) > MAX_LINE_BYTES:
         return Record(line, {}, f"The line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
     try:
         fields = from_json(data.decode("utf-8-sig").strip())
     except UnicodeDecodeError:
-        return Record(line, {}, "The line is not UTF-8. Save the file as UTF-8.")
+        kind = "UTF-16, and not" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "not"
+        return Record(line, {}, f"The line is {kind} UTF-8. Save the file as UTF-8.")
     except ValueError as error:
         reason = str(error).replace("line 1 ", "")
         return Record(line, {}, f"The line is not JSON: {reason}. Write one JSON object a line, in UTF-8.")

@@ -28,6 +28,7 @@ COMMANDS = {
     "batch": Entry("kvport.cli.batch:batch", "Continue every prompt in a file."),
     "serve": Entry("kvport.cli.serve:serve", "Serve a model over an OpenAI-compatible API.", "serve"),
     "analyze": Entry("kvport.cli.analyze:analyze", "Show what a model expects after a prompt."),
+    "score": Entry("kvport.cli.score:score", "Measure a model's perplexity on a text."),
     "bench": Entry("kvport.cli.bench:bench", "Measure a model's speed and memory."),
     "check": Entry("kvport.cli.check:check", "Check a file by itself, or against its source."),
     "inspect": Entry("kvport.cli.inspect:inspect", "Describe a checkpoint or an exported file."),

@@ -1,19 +1,17 @@
 """`kvport batch`."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from kvport.cli.extras import require
+from kvport.cli.inputs import require_own_output
 from kvport.cli.options import generating_model_options, sampling_options
+from kvport.cli.progress import progress
 from kvport.cli.terminal import note
 from kvport.errors import KvportError
-
-if TYPE_CHECKING:
-    from kvport.bulk.output import Output
 
 _PATH = click.Path(path_type=Path)
 
@@ -50,8 +48,8 @@ def batch(
 ) -> None:
     """Continue the prompt on each line of IN.jsonl, into OUT.jsonl.
 
-    A line is {"prompt": "...", ...}, and may hold settings of its own, such as "temperature". Its output line keeps its
-    fields, and adds `completion` and `finish_reason`, or `error` and `line`.
+    A line is {"prompt": "...", ...}, and may hold its own "settings": {"temperature": 0, ...}. Its output line keeps
+    its fields, and adds `completion` and `finish_reason`, or `error` and `line`.
     """
     from kvport.bulk.job import BatchJob
     from kvport.bulk.output import open_output
@@ -64,41 +62,31 @@ def batch(
     job = BatchJob(model, source, placement, settings, batch_size=batch_size, address=address, workers=workers)
     for notice in job.notices:
         note(notice)
-    with open_output(target, keep=resume) as output:
+    with open_output(target, resume=resume, overwrite=overwrite) as output:
         if resume:
             output.resume(job.records())
-        with closing(job.answers(skip=output.records)) as answers:
-            _write(answers, output, job.total)
+        with (
+            closing(job.answers(skip=output.records)) as answers,
+            progress("Generating", job.total, output.records) as advance,
+        ):
+            for answer in answers:
+                output.write(answer)
+                advance(1)
     if output.failures == output.records > 0:
-        raise KvportError(f"Every line of {source} failed. The `error` fields in {target} say why.")
+        raise KvportError(f"Every line of {source} failed, and {target} says why. The first: {output.first_error}")
     failures = f"; {output.failures:,} of them hold an `error`" if output.failures else ""
     note(f"{target} has {output.records:,} lines{failures}.")
 
 
 def _check_paths(model: Path, source: Path, target: Path, *, resume: bool, overwrite: bool) -> None:
+    from kvport.bulk.output import require_empty
+
     if resume and overwrite:
         raise click.UsageError("Give --resume or --overwrite, not both.")
     if not source.is_file():
         raise KvportError(f"{source} is not a file. Give a JSONL file; a pipe will not do, as it is read twice.")
-    if not target.is_file():
-        return
-    if any(path.exists() and target.samefile(path) for path in (source, model)):
+    if target.is_file() and any(path.exists() and target.samefile(path) for path in (source, model)):
         raise KvportError(f"{target} is one of the inputs. Give another output file.")
-    if target.stat().st_size and not (resume or overwrite):
-        raise KvportError(f"{target} exists. Add --resume to continue it, or --overwrite to replace it.")
-
-
-def _write(answers: Iterator[bytes], output: "Output", total: int) -> None:
-    """Show a bar on a terminal, and in a log a line for every tenth of the records."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as progress:
-        task = progress.add_task("Generating", total=total, completed=output.records)
-        for answer in answers:
-            output.write(answer)
-            progress.advance(task)
-            if not console.is_terminal and output.records % max(total // 10, 10) == 0:
-                note(f"{output.records:,}/{total:,}")
+    require_own_output(target, model)
+    if not (resume or overwrite):
+        require_empty(target)

@@ -1,5 +1,6 @@
 """The optional parts of the installation."""
 
+import re
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -18,8 +19,17 @@ def require(extra: str, purpose: str) -> None:
     if missing := [module for module in MODULES[extra] if find_spec(module) is None]:
         raise KvportError(
             f"{purpose} needs the `{extra}` extra ({missing[0]} is not installed). "
-            f"In a clone of kvport, run: {install_command(extra)}"
+            f"Run: {packages_command(extra)}\nOr, in a clone of kvport: {install_command(extra)}"
         )
+
+
+def packages_command(extra: str) -> str:
+    """Names the extra's own packages, which works wherever kvport came from, and leaves ONNX Runtime alone."""
+    from importlib.metadata import requires
+
+    listed = (requirement.partition(";") for requirement in requires("kvport") or ())
+    wanted = [name.strip() for name, _, marker in listed if re.search(f"extra == .{extra}.$", marker)]
+    return "pip install " + " ".join(f'"{name}"' for name in wanted)
 
 
 def install_command(extra: str) -> str:

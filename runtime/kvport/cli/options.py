@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from kvport.cli.inputs import read_input
 from kvport.errors import KvportError
-from kvport.text_input import read_text
 
 Command = Callable[..., Any]
 
@@ -41,7 +41,7 @@ def _read_schema(ctx: click.Context, parameter: click.Parameter, path: Path | No
     if path is None:
         return None
     try:
-        schema = json.loads(read_text(path))
+        schema = json.loads(read_input(path))
     except (ValueError, RecursionError) as error:
         raise KvportError(f"The schema in {path} is not valid JSON: {error}.") from error
     if not isinstance(schema, dict):
@@ -54,6 +54,22 @@ def read_pairs(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str,
         if "=" not in pair:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def read_values(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    return {key: _value(text) for key, text in read_pairs(ctx, parameter, pairs).items()}
+
+
+def _value(text: str) -> Any:
+    """JSON, or Python's spelling of its three words, or else the text itself."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text
+
+
+def _read_words(ctx: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> tuple[list[str], ...]:
+    return tuple(word.replace(",", " ").split() for word in words)
 
 
 _SAMPLING: dict[str, dict[str, Any]] = {
@@ -78,6 +94,37 @@ _SAMPLING: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "callback": _read_schema,
         "help": "Write JSON that fits this schema.",
+    },
+    "regex": {"metavar": "PATTERN", "help": "Write a text that matches this regular expression."},
+    "choices": {"multiple": True, "aliases": ("--choice",), "help": "Write one of these texts. Repeat it for each."},
+    "grammar": {
+        "type": click.Path(path_type=Path),
+        "metavar": "FILE",
+        "callback": lambda ctx, parameter, path: path and read_input(path),
+        "help": "Write a text of this grammar, in llguidance's form of Lark.",
+    },
+    "logit_bias": {
+        "multiple": True,
+        "metavar": "ID=BIAS",
+        "callback": read_pairs,
+        "help": "Add -100 to 100 to a token's logit. Repeatable.",
+    },
+    "suppress_tokens": {"type": int, "multiple": True, "metavar": "ID", "help": "Never write this token. Repeatable."},
+    "bad_words_ids": {
+        "multiple": True,
+        "metavar": "ID,ID,...",
+        "callback": _read_words,
+        "help": "Never write these tokens in succession. Repeatable.",
+    },
+    "no_repeat_ngram_size": {"type": int, "help": "Never repeat a run of this many tokens; 0 allows any."},
+    "min_new_tokens": {"type": int, "help": "Allow no end token before this many."},
+    "stop_token_ids": {"type": int, "multiple": True, "metavar": "ID", "help": "A further end token. Repeatable."},
+    "chat_template_kwargs": {
+        "flag": "--template-var --chat-template-kwargs",
+        "multiple": True,
+        "metavar": "KEY=VALUE",
+        "callback": read_values,
+        "help": "A switch of the chat template. The value is JSON, or else text. Repeatable.",
     },
 }
 
@@ -131,5 +178,5 @@ def gathered(command: Command, parameter: str, table: Mapping[str, dict[str, Any
         flag = attributes.pop("flag", "--" + name.replace("_", "-"))
         if opposite := attributes.pop("opposite", None):
             flag, attributes["default"] = f"{flag}/{opposite}", None
-        decorated = option(flag, name, **attributes)(decorated)
+        decorated = option(*flag.split(), name, **attributes)(decorated)
     return decorated

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from kvport.cli.inputs import read_input
 from kvport.cli.options import Command, option
-from kvport.text_input import read_text
 
 
 def prompt_options(command: Command) -> Command:
@@ -16,8 +16,8 @@ def prompt_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def gathering(prompt: tuple[str, ...], start: tuple[str, ...], prompt_file: tuple[Path, ...], **rest: Any) -> Any:
-        started = [read_text(Path(text.removeprefix("FILE:"))) if text.startswith("FILE:") else text for text in start]
-        return command(prompts=[*prompt, *started, *map(read_text, prompt_file)], **rest)
+        started = [read_input(Path(text.removeprefix("FILE:"))) if text.startswith("FILE:") else text for text in start]
+        return command(prompts=[*prompt, *started, *map(read_input, prompt_file)], **rest)
 
     options = (
         option("--prompt", multiple=True, help="The text to start from."),
@@ -32,7 +32,7 @@ def prompt_options(command: Command) -> Command:
 
 def or_piped(prompts: list[str]) -> list[str]:
     """With no prompt given, what is piped in, or else the empty prompt."""
-    return prompts or ["" if sys.stdin is None or sys.stdin.isatty() else read_text(Path("-"))]
+    return prompts or ["" if sys.stdin is None or sys.stdin.isatty() else read_input(Path("-"))]
 
 
 def at_most_one(prompts: list[str]) -> str | None:

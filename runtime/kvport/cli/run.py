@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kvport.cli.extras import require
+from kvport.cli.inputs import require_own_output
 from kvport.cli.loading import load_model
 from kvport.cli.options import generating_model_options, option, sampling_options
 from kvport.cli.prompts import at_most_one, or_piped, prompt_options
@@ -57,7 +58,7 @@ class Request:
 @option("--chat", is_flag=True, help="Put the prompt into the model's chat template.")
 @option("--system", help="The system message, with --chat.")
 @sampling_options
-@option("--echo/--no-echo", default=None, help="Print the prompt too.  [default: unless --chat or --json-schema]")
+@option("--echo/--no-echo", default=None, help="Print the prompt too.  [default: unless --chat or a constraint]")
 @option("--token-boundary", aliases=("--token_boundary",), default="", help="Text to print between tokens.")
 @option("--json", is_flag=True, help="Print a record of the settings and samples in place of the text.")
 @option(
@@ -107,6 +108,8 @@ def run(
     if show_heatmaps:
         request.chart = request.chart or "heatmap"
     _check(request, settings, interactive)
+    if request.output:
+        require_own_output(request.output, path, placement.get("draft"))
     if interactive:
         from kvport.cli.chat import talk
 
@@ -134,9 +137,9 @@ def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any],
     from kvport.settings import Settings
 
     settings = Settings.resolve({"seed": fresh_seed(), **model.info.defaults}, **given)
-    encoded = [(prompt, _encode(model, prompt, request)) for prompt in prompts]
+    encoded = [(prompt, _encode(model, prompt, settings, request)) for prompt in prompts]
     samples = [Sample(prompt, ids) for prompt, ids in encoded for _ in range(request.num_samples)]
-    echo = not (request.chat or settings.json_schema is not None) if request.echo is None else request.echo
+    echo = not (request.chat or settings.constrained) if request.echo is None else request.echo
     transcript = Transcript(samples, model.tokenizer, echo=echo, boundary=request.token_boundary)
     _generate(model, samples, settings, request, transcript.advance)
     record = {
@@ -152,19 +155,21 @@ def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any],
         write(as_json(record))
 
 
-def _encode(model: Model, prompt: str, request: Request) -> list[int]:
+def _encode(model: Model, prompt: str, settings: Settings, request: Request) -> list[int]:
+    from kvport.conversation import asking
     from kvport.text.prompts import prompt_ids
 
-    if not request.chat:
-        return prompt_ids(prompt, model.tokenizer, model.info)
-    from kvport.conversation import chat_ids
-
-    return chat_ids(model, [{"role": "user", "content": prompt}], request.system)
+    chat = asking([{"role": "user", "content": prompt}], request.system, settings)
+    return prompt_ids(chat if request.chat else prompt, model.tokenizer, model.info)
 
 
 def _generate(
     model: Model, samples: list[Sample], settings: Settings, request: Request, new_text: Callable[[], str]
 ) -> None:
+    if request.chat:
+        from kvport.text.turns import ending_turns
+
+        settings = ending_turns(settings, model.tokenizer, model.info)
     top, told = CHART_CANDIDATES if request.chart else None, False
     with closing(model.events([sample.prompt_ids for sample in samples], top=top, **dict(settings))) as events:
         for event in events:

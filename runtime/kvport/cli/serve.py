@@ -1,5 +1,6 @@
 """`kvport serve`."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,29 @@ from kvport.server.limits import Limits
 _number = partial(click.option, metavar="N", show_default=True)
 
 
+def _read_origins(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    """As browsers send them: in small letters, with no last slash and no default port."""
+    origins = [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().rstrip("/")) for text in given]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^\s/?#@*,]+", origin):
+            raise click.BadParameter(f"{origin!r} is not an origin such as http://localhost:5173, with no path.")
+    return origins
+
+
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @_number("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free port.")
 @click.option("--api-key", envvar="KVPORT_API_KEY", show_envvar=True, help="Generate only for clients that send it.")
+@click.option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="ORIGIN",
+    callback=_read_origins,
+    help="Let web pages from there call the server; * is anywhere. Repeatable.",
+)
+@click.option("--reasoning", is_flag=True, help="Put a chat answer's thinking into reasoning_content.")
 @click.option("--name", help="The model's name in answers.  [default: the file's name]")
 @_number("--batch-size", type=click.IntRange(1), default=Limits.batch_size, help="Sequences that run together.")
 @_number("--max-queue", type=click.IntRange(0), default=Limits.queue, help="Sequences that may wait; more get 503.")
@@ -31,6 +50,8 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
+    origins: list[str],
+    reasoning: bool,
     name: str | None,
     batch_size: int,
     max_queue: int,
@@ -48,6 +69,8 @@ def serve(
     from kvport.server import listener
     from kvport.server.app import create_app
     from kvport.server.service import Service
+    from kvport.text.chat_template import ChatTemplate
+    from kvport.text.reasoning import thinking_marks
 
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise KvportError("The API key travels in a header, so it must be ASCII, with no spaces, and not empty.")
@@ -57,8 +80,10 @@ def serve(
     require_self_test(engines.session)
     limits = Limits(max_tokens_limit, batch_size, max_queue, prefix_cache_mib << 20)
     name = (name or model.absolute().name.removesuffix(".onnx")).encode(errors="replace").decode()
-    service = Service(name, engines, limits, settings)
-    server = listener.create_server(create_app(service, api_key))
+    service = Service(name, engines, limits, settings, reasoning)
+    if reasoning and not (engines.info.chat_template and thinking_marks(ChatTemplate.of(engines.info))):
+        note("Warning: --reasoning does nothing here, as the model has no chat template that marks thinking.")
+    server = listener.create_server(create_app(service, api_key, origins))
     listener.stop_on_signals(server)
     with listener.listen(host, port) as socket:
         if warning := listener.exposure_warning(socket.getsockname()[0], api_key):

@@ -1,29 +1,15 @@
 """The flags that say how to load a checkpoint. Only commands with the `export` extra act on them."""
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kvport.cli.options import Command, gathered, read_pairs
-
-
-def _read_values(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    return {key: _value(text) for key, text in read_pairs(ctx, parameter, pairs).items()}
-
-
-def _value(text: str) -> Any:
-    """JSON, or Python's spelling of its three words, or else the text itself."""
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except (ValueError, RecursionError):
-        return text
-
+from kvport.cli.options import Command, gathered, read_values
 
 _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
-_PAIRS = {"multiple": True, "metavar": "KEY=VALUE", "callback": _read_values}
+_PAIRS = {"multiple": True, "metavar": "KEY=VALUE", "callback": read_values}
 _SOURCE: dict[str, dict[str, Any]] = {
     "tokenizer": {"help": "A tokenizer file or folder, a hub name, a tiktoken encoding, bytes, or none."},
     "overrides": {"flag": "--set", **_PAIRS, "help": "Override a setting of the model. Repeatable."},

@@ -117,6 +117,8 @@ class Engine:
         """Feed up to `budget` tokens of the prompt, and choose a token if that was the last of it."""
         if sequence not in self._slots:
             self._open(sequence)
+        if sequence.unscored:
+            return sequence.score_prompt(self._cache, self._slots[sequence])
         unread = self._unread(sequence)
         if self._cached and len(unread) > budget:
             self._cache.extend([self._slots[sequence]], [unread[:budget]], 1)
@@ -125,7 +127,7 @@ class Engine:
         return len(unread)
 
     def _open(self, sequence: Sequence) -> None:
-        if self._cached:
+        if self._cached and not sequence.unscored:
             known = sequence.window()[:-1]  # The last token has to run, for its logits.
             queued = (other.window() for other in self._reading if other is not sequence and other not in self._slots)
             slot = self._prefixes.open(known, self._slots.values(), reuse=sequence.reuse, queued=queued)

@@ -5,17 +5,21 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
 from kvport.decode.lookup import Lookup
 from kvport.decode.processors import Processor
 from kvport.decode.sampling import Sampler, Scores, score
+from kvport.decode.scoring import score_next
 from kvport.decode.seeds import fresh_seed, generator_for
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Overflow, Settings
+
+if TYPE_CHECKING:
+    from kvport.cache.base import Cache, Slot
 
 FinishReason = Literal["length", "stop"]
 
@@ -25,6 +29,10 @@ class Constraint(Processor, Protocol):
 
     @property
     def finished(self) -> bool: ...
+
+    @property
+    def dropped_last(self) -> bool:
+        """The latest token ended the text and is no part of it, like an end token."""
 
 
 class Sequence:
@@ -39,6 +47,7 @@ class Sequence:
         schema: Constraint | None = None,
         top: int | None = None,
         reuse: bool = False,
+        score_prompt: bool = False,
         start_length: int = 0,
     ) -> None:
         """The prompt's first `start_length` tokens are start tokens, which `shift` keeps in front."""
@@ -52,6 +61,10 @@ class Sequence:
         self.window_start = 0
         """Where the tokens that the model sees begin, but for any start tokens."""
         self.scores: list[Scores] = []
+        self.end_token: tuple[int, Scores] | None = None
+        self.prompt_scores: list[Scores] = []
+        """Of each token after the first."""
+        self.unscored = len(prompt) - 1 if score_prompt else 0
         self.reused = 0
         self.started = self.first_token_at = 0.0
         self.finish_reason: FinishReason | None = None if settings.max_new_tokens else "length"
@@ -74,7 +87,7 @@ class Sequence:
 
     @property
     def done(self) -> bool:
-        return self.finish_reason is not None or self.error is not None
+        return (self.finish_reason is not None and not self.unscored) or self.error is not None
 
     @property
     def window_length(self) -> int:
@@ -97,11 +110,19 @@ class Sequence:
     def rehearse(self) -> Callable[[np.ndarray], int]:
         return self._sampler.rehearse()
 
+    def score_prompt(self, cache: Cache, slot: Slot) -> int:
+        """Read and score some more of the prompt. Gives how many tokens that was."""
+        scores = score_next(cache, slot, self.tokens, len(self.prompt_scores) + 1, self._top or 0)
+        self.prompt_scores += scores
+        self.unscored -= len(scores)
+        return len(scores)
+
     def advance(self, logits: np.ndarray) -> int:
         """Choose the next token from the logits at the last one. An end token is not kept."""
         token = self._sampler.choose(logits)
         self.first_token_at = self.first_token_at or time.perf_counter()
-        if token in self._eos_ids:
+        if token in self._eos_ids or (self._schema is not None and self._schema.dropped_last):
+            self.end_token = None if self._top is None else (token, score(logits, token, self._top))
             self.finish_reason = "stop"
             return token
         self.tokens.append(token)

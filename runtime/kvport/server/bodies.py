@@ -1,28 +1,28 @@
-"""Request bodies. A field that is not listed here is refused, as ignoring it might change the result."""
+"""The bodies of requests."""
 
-import asyncio
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.requests import Request
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from kvport.server.errors import Refusal
-from kvport.server.limits import BODY_BYTES, BODY_SECONDS, MAX_CHOICES, MAX_TOP_LOGPROBS
+from kvport.server.errors import Refusal, not_supported
+from kvport.server.fields import Fields
+from kvport.server.limits import MAX_SAMPLES, MAX_TOOLS, MAX_TOP_LOGPROBS
 from kvport.settings import Settings
 
 # A long list of wrong items is refused at the first.
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
+Json = dict[str, Any]
+
+_TOOL_NAME = re.compile(r"[\w.\-]{1,128}")
 
 
-class Part(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-
-class Body(Part):
-    """The settings that every route takes. Their ranges are for `Settings` to check."""
+class Body(Fields):
+    """The settings that every generating route takes. Their ranges are for `Settings` to check."""
 
     max_tokens: int | None = Field(default=None, ge=0)
+    min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -34,62 +34,64 @@ class Body(Part):
     stop: str | Texts | None = None
     ignore_eos: bool | None = None
     speculate: bool | None = None
-    json_schema: dict[str, Any] | None = None
+    logit_bias: dict[str, float] | None = None
+    suppress_tokens: Ids | None = None
+    bad_words_ids: Annotated[list[Ids], Field(fail_fast=True)] | None = None
+    min_new_tokens: int | None = None
+    no_repeat_ngram_size: int | None = None
+    stop_token_ids: Ids | None = None
+    json_schema: Json | None = None
+    regex: str | None = None
+    choices: Texts | None = None
+    grammar: str | None = None
+    chat_template_kwargs: Json | None = None
 
     def settings(self) -> dict[str, Any]:
-        given = {name: value for name, value in self if name in Settings.model_fields}
-        seed = None if self.seed is None else self.seed % (1 << 64)  # OpenAI's seeds are signed.
-        return given | {"max_new_tokens": self.max_tokens, "seed": seed}
+        given = {name: getattr(self, name) for name in Body.model_fields if name in Settings.model_fields}
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return given | {
+            "max_new_tokens": self.max_tokens,
+            "min_new_tokens": self.min_new_tokens if self.min_tokens is None else self.min_tokens,
+            "seed": None if self.seed is None else self.seed % (1 << 64),  # OpenAI's seeds are signed.
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's spelling of no limit.
+            "stop": stops and [stop for stop in stops if stop],
+        }
 
 
 class SimpleBody(Body):
     prompt: str
 
 
-class NamedSchema(Part):
-    schema_: dict[str, Any] = Field(default={}, alias="schema")
+class NamedSchema(Fields):
+    schema_: Json | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
 
 
-class ResponseFormat(Part):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def required_schema(self) -> dict[str, Any] | None:
+    def required_schema(self) -> Json | None:
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None:
             raise Refusal(400, "A response_format of type json_schema needs json_schema.", param="response_format")
-        return self.json_schema.schema_
+        return self.json_schema.schema_ or {}
 
 
-class StreamOptions(Part):
+class StreamOptions(Fields):
     include_usage: bool | None = None
-    include_obfuscation: bool | None = None
 
 
 class OpenAIBody(Body):
-    n: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
+    n: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    logit_bias: dict[str, Any] | None = None
-
-    # These do not bear on the result. There is one model, whatever a client calls it.
-    model: str | None = None
-    user: str | None = None
-    metadata: dict[str, Any] | None = None
-    store: bool | None = None
-    service_tier: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
 
     def settings(self) -> dict[str, Any]:
-        for name, asked in self._unsupported().items():
-            if asked:
-                raise _not_supported(name)
         schema = self.response_format.required_schema() if self.response_format else None
         if schema is None:
             return super().settings()
@@ -97,115 +99,143 @@ class OpenAIBody(Body):
             raise Refusal(400, "Give response_format or json_schema, not both.", param="json_schema")
         return super().settings() | {"json_schema": schema}
 
-    def _unsupported(self) -> dict[str, object]:
-        """Fields that clients send by habit, and whether this request asks for more than their neutral value."""
-        return {"logit_bias": self.logit_bias}
-
 
 class CompletionBody(OpenAIBody):
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
     best_of: int | None = None
-    suffix: str | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _allow_the_chat_spelling(cls, value: Any) -> Any:
+        return (0 if value else None) if isinstance(value, bool) else value
 
     def prompts(self) -> list[Any]:
         is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if is_several else [self.prompt]
 
-    def _unsupported(self) -> dict[str, object]:
-        return super()._unsupported() | {
-            "best_of": self.best_of not in (None, self.n or 1),
-            "suffix": self.suffix,
-            "echo together with logprobs": self.echo and self.logprobs is not None,
-        }
+    def settings(self) -> dict[str, Any]:
+        if self.best_of not in (None, self.n or 1):
+            raise not_supported("best_of")
+        return super().settings()
 
 
-class TextPart(Part):
+class Echoed(BaseModel):
+    """Clients send an earlier answer back with whatever their library added to it."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+
+class TextPart(Echoed):
     type: Literal["text"]
     text: str
 
 
-class Message(Part):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
-    name: str | None = None
+class CalledFunction(Echoed):
+    name: str
+    arguments: str | Json | None = None
 
-    # Clients send an earlier answer back as they got it, with these empty.
-    refusal: None = None
+
+class EarlierCall(Echoed):
+    id: str | None = None
+    function: CalledFunction
+
+
+class ChatMessage(Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[EarlierCall], Field(fail_fast=True)] | None = None
+    tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
-    annotations: list[Any] | None = Field(default=None, max_length=0)
-    tool_calls: list[Any] | None = Field(default=None, max_length=0)
 
-    def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+    def for_template(self) -> Json:
+        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content or ())
+        if self.role == "tool" and not self.tool_call_id:
+            raise Refusal(400, "A tool message needs the tool_call_id of its call.", param="messages")
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": [{"id": call.id or "", "function": dict(call.function)} for call in self.tool_calls or ()],
+            "tool_call_id": self.tool_call_id,
+        }
         message = {"role": "system" if self.role == "developer" else self.role, "content": text}
-        return message | ({"name": self.name} if self.name else {})
+        return message | {key: value for key, value in optional.items() if value}
 
 
-class ChatBody(OpenAIBody):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+class NamedTool(Fields):
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
+class Conversed(Fields):
+    """The fields that make a chat's prompt. Tools stay as they were written, since templates print them."""
+
+    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tools(cls, tools: list[Json] | None) -> list[Json] | None:
+        checked: dict[str, Json] = {}
+        for tool in tools or ():
+            function = tool.get("function")
+            if tool.get("type") not in (None, "function") or not isinstance(function, dict):
+                raise ValueError('each must be {"type": "function", "function": {"name": ..., "parameters": ...}}')
+            name, schema = function.get("name"), function.get("parameters") or {}
+            if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name) or name in checked:
+                raise ValueError("each needs a name of its own, of up to 128 letters, digits, _, . and -")
+            if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+                raise ValueError(f"the parameters of {name} must be the JSON schema of an object")
+            given = {key: value for key, value in function.items() if value is not None}
+            checked[name] = {"type": "function", "function": given}
+        return list(checked.values())
+
+
+class ChatBody(OpenAIBody, Conversed):
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[Any] | None = None
-    tool_choice: Any = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
-    modalities: list[Any] | None = None
 
     def settings(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise not_supported("top_logprobs without logprobs")
+        if self.requires_call and not self.callable_tools():
+            raise Refusal(400, "tool_choice asks for a tool that `tools` does not have.", param="tool_choice")
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return super().settings() | {"max_new_tokens": limit}
 
-    def _unsupported(self) -> dict[str, object]:
-        return super()._unsupported() | {
-            "tools": self.tools,
-            "tool_choice": self.tool_choice not in (None, "none", "auto"),
-            "modalities": self.modalities not in (None, ["text"]),
-            "top_logprobs without logprobs": self.top_logprobs and not self.logprobs,
-        }
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        return self.parallel_tool_calls is not False and not isinstance(self.tool_choice, NamedTool)
+
+    def offered_tools(self) -> list[Json]:
+        return [] if self.tool_choice == "none" else self.tools or []
+
+    def callable_tools(self) -> dict[str, Json]:
+        """The schema of each one's arguments."""
+        only = self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
+        functions = [tool["function"] for tool in self.offered_tools()]
+        return {own["name"]: own.get("parameters") or {} for own in functions if only in (None, own["name"])}
 
 
-Kind = TypeVar("Kind", bound=Body)
+class TokenizeBody(Conversed):
+    prompt: str | None = None
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    return_token_strs: bool | None = None
+    chat_template_kwargs: Json | None = None
 
 
-async def read_body(request: Request, kind: type[Kind]) -> Kind:
-    """Parse JSON whatever the content type says, as `curl -d` calls it a form."""
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            data = await _receive(request)
-    except TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-    try:
-        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        raise _describe(error) from None
-
-
-async def _receive(request: Request) -> bytes:
-    too_large = Refusal(413, f"The body is larger than the limit of {BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > BODY_BYTES:
-            raise too_large
-    return bytes(data)
-
-
-def _describe(error: ValidationError) -> Refusal:
-    first = error.errors(include_url=False, include_input=False)[0]
-    if not first["loc"]:
-        return Refusal(400, f"The body should be a JSON object. {first['msg']}.")
-    # Pydantic's path also names the types that it tried.
-    path = ".".join(str(part) for part in first["loc"] if part != "str" and "[" not in str(part))[:200]
-    if first["type"] == "extra_forbidden":
-        return _not_supported(path)
-    return Refusal(400, f"{path}: {first['msg']}.", param=path)
-
-
-def _not_supported(name: str) -> Refusal:
-    message = f"This server does not support {name}. Leave it out."
-    return Refusal(400, message, code="unsupported_parameter", param=name.partition(" ")[0])
+class DetokenizeBody(Fields):
+    tokens: Ids

@@ -28,6 +28,11 @@ class Refusal(KvportError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
+def not_supported(name: str) -> Refusal:
+    message = f"This server does not support {name}. Leave it out."
+    return Refusal(400, message, code="unsupported_parameter", param=name.partition(" ")[0])
+
+
 def as_refusal(error: Exception) -> Refusal:
     match error:
         case Refusal():

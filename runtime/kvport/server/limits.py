@@ -4,9 +4,16 @@ from dataclasses import dataclass
 
 BODY_BYTES = 1 << 20
 BODY_SECONDS = 30
-MAX_CHOICES = 16
+MAX_SAMPLES = 16
+"""A request's `n`."""
+MAX_SEQUENCES = 256
+"""`n` times its prompts."""
+MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
-SHUTDOWN_SECONDS = 600  # So that a client that has stopped reading cannot keep the process for ever.
+STALL_SECONDS = 30
+"""How long a client may leave its answer unread."""
+SHUTDOWN_STALL_SECONDS = 2
+SHUTDOWN_SECONDS = 600
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kvport.errors import KvportError
+from kvport.server.connection import Connection
 from kvport.server.limits import SHUTDOWN_SECONDS
 
 
@@ -37,7 +38,12 @@ def url_of(listener: socket.socket) -> str:
 
 def create_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+        app,
+        http=Connection,
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     return uvicorn.Server(config)
 

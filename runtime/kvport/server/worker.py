@@ -141,10 +141,10 @@ class Worker:
     def _record(self, job: Job, generation: Generation, events: list[Event]) -> None:
         sequence, new = generation.sequence, sum(event.result is None for event in events)
         self._metrics.generated_tokens.inc(new)
-        if generation.token_count == new and sequence.first_token_at:
+        if generation.token_count == new and (sequence.first_token_at or sequence.prompt_scores):
             self._metrics.prompt_tokens.inc(sequence.prompt_length)
             self._metrics.reused_tokens.inc(sequence.reused)
-            self._metrics.first_token.observe(sequence.first_token_at - job.created)
+            self._metrics.first_token.observe((sequence.first_token_at or time.perf_counter()) - job.created)
 
     def _restart(self, error: Exception) -> None:
         self._scheduler = Scheduler(self._new_engine())

@@ -1,9 +1,10 @@
 """A conversation as the text that a chat model was trained on, rendered as transformers renders it."""
 
 import json
+from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -13,25 +14,52 @@ from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.text.sandbox import BoundedEnvironment, render
 
+# Samples show how a template writes things. Their words are in no template.
+QUESTION, ANSWER = "Qzuestion", "Azwer"
+ASKED = {"role": "user", "content": QUESTION}
 
-def render_chat(info: Manifest, messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
-    """The text holds the model's special tokens already, so encode it with `add_special_tokens=False`."""
-    if info.chat_template is None:
-        raise KvportError(
-            "This model has no chat template. Give it plain text, or export it again with a --tokenizer that has one."
-        )
-    variables = {
-        **info.special_tokens,
-        "messages": [{key: value for key, value in message.items() if value is not None} for message in messages],
-        "add_generation_prompt": add_generation_prompt,
-        "tools": None,
-        "documents": None,
-    }
-    try:
-        return render(_compiled(info.chat_template), variables)
-    except Exception as error:  # A template is a program, and can fail in any of Python's ways.
-        cause = str(error)[:500].rstrip(".") or type(error).__name__
-        raise KvportError(f"The chat template failed: {cause}. Change the messages, or give plain text.") from error
+
+class ChatTemplate(NamedTuple):
+    source: str
+    special_tokens: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, info: Manifest) -> "ChatTemplate":
+        if info.chat_template is None:
+            raise KvportError(
+                "This model has no chat template. Give it plain text, or export it again with a --tokenizer that has "
+                "one."
+            )
+        return cls(info.chat_template, tuple(info.special_tokens.items()))
+
+    def render(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: Mapping[str, Any] | None = None
+    ) -> str:
+        """The text holds the model's special tokens already, so encode it with `add_special_tokens=False`."""
+        everything = {
+            **dict(self.special_tokens),
+            "tools": None,
+            "documents": None,
+            **(variables or {}),
+            "messages": [{key: value for key, value in message.items() if value is not None} for message in messages],
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            return render(_compiled(self.source), everything)
+        except Exception as error:  # A template is a program, and can fail in any of Python's ways.
+            cause = str(error)[:500].rstrip(".") or type(error).__name__
+            raise KvportError(f"The chat template failed: {cause}. Change the messages, or give plain text.") from error
+
+    def sample(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False, **variables: Any) -> str:
+        """Empty where the template refuses the messages."""
+        try:
+            return self.render(messages, add_generation_prompt, variables)
+        except KvportError:
+            return ""
+
+
+def shared_start(one: str, other: str) -> str:
+    return one[: next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]
 
 
 @lru_cache(maxsize=8)

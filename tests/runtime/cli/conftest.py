@@ -4,10 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 import kvport
-import kvport.model
+import kvport.loading
 from kvport.cli import main
-from kvport.decode.factory import EngineFactory
-from toy import ToyCache, chaotic, toy_session
 
 
 class Commands:
@@ -37,14 +35,12 @@ def cli(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def toy(monkeypatch):
+def toy(toy, monkeypatch):
     """Makes a model of a scoring function over bytes, which commands then load whatever the path."""
 
-    def make(scorer=chaotic, **facts):
-        session = toy_session(scorer, **facts)
-        model = kvport.model.Model(EngineFactory(session, ToyCache))
-        model.passes = session.passes
-        monkeypatch.setattr(kvport.model, "load", lambda path, **placement: model)
+    def make(*scorer, **facts):
+        model = toy(*scorer, **facts)
+        monkeypatch.setattr(kvport.loading, "load", lambda path, **placement: model)
         return model
 
     return make

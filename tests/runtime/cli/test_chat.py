@@ -3,6 +3,7 @@
 import pytest
 
 import kvport
+from chats import Script, chat_session
 from kvport.conversation import converse
 from toy import chaotic, plain_greedy
 
@@ -106,3 +107,11 @@ def test_turn_two_equals_a_fresh_run_on_the_whole_conversation(exported):
     fresh = model.generate(ids, **settings)
     assert (second.token_ids, second.prompt_tokens) == (fresh.token_ids, len(ids))
     assert second.reused_tokens >= first.prompt_tokens > fresh.reused_tokens
+
+
+@pytest.mark.parametrize("command", [("chat",), ("run", "--chat")])
+def test_switches_reach_the_template_and_the_answer_ends_with_its_turn(cli, toy, command):
+    script = Script("Noon.")
+    toy(script, **dict(chat_session(None, "qwen 3").manifest))
+    assert cli.text(*command, "m", "--prompt", "When?", "--template-var", "ponder=false") == "Noon.\n"
+    assert script.prompt.endswith("</ponder>\n\n")

@@ -168,3 +168,9 @@ def test_nonsense_gets_the_same_message_in_python(cli, toy):
 
 def test_a_character_outside_the_vocabulary_is_named(cli, exported):
     assert "'É'" in cli.error("run", exported("nanogpt-char"), "--prompt", "3 Élan")
+
+
+def test_the_flags_that_list_tokens(cli, toy):
+    toy()
+    flags = "--logit-bias 65=100 --logit-bias 66=90 --logit-bias 67=80 --suppress-tokens 65 --bad-words-ids 66,66"
+    assert cli.text("run", "m", "--prompt", "a", "--temperature", 0, "--max-tokens", 4, *flags.split()) == "aBCBC\n"

@@ -8,8 +8,10 @@ import numpy as np
 import openai
 import pytest
 
+from kvport.server.bodies import ChatBody
 from kvport.server.limits import BODY_BYTES
 from kvport.server.listener import exposure_warning
+from kvport.server.replies import Reply
 from servers import TEMPLATE, served_toy, wait_until
 from toy import chaotic, plain_greedy, reciting, toy_session
 
@@ -35,7 +37,7 @@ def server():
         ({"prompt": ""}, "empty"),
         ({"prompt": "a" * 101}, "101 tokens"),
         ({"prompt": "a" * 900_000}, "more than"),
-        ({"prompt": ["a"] * 9, "n": 2}, "16 choices"),
+        ({"prompt": ["a"] * 129, "n": 2}, "256 choices"),
         ({"max_tokens": 51}, "limit of 50"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),
@@ -43,12 +45,14 @@ def server():
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_k": 10**400, "top_p": 2}, "top_p"),
-        ({"stop": ""}, "stop"),
+        ({"stop": ["x"] * 65}, "stop"),
         ({"logprobs": 21}, "logprobs"),
-        ({"logit_bias": {"5": 10}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias"),
+        ({"logit_bias": {"256": 1}}, "out of range"),
+        ({"regex": "("}, "unclosed group"),
+        ({"regex": "a", "choices": ["a"]}, "not both"),
         ({"best_of": 3}, "best_of"),
         ({"suffix": "x"}, "suffix"),
-        ({"echo": True, "logprobs": 0}, "echo"),
         ({"mirostat": 2}, "mirostat"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"json_schema": {"type": "nonsense"}}, "schema"),
@@ -70,7 +74,9 @@ def test_a_bad_completion_is_a_400_that_names_the_cause(server, fields, named, s
         {"messages": []},
         {"messages": [{"role": "tool", "content": "x"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"tools": [{"type": "web_search"}]},
+        {"tools": [{"type": "function", "function": {"name": "f"}}] * 2},
+        {"chat_template_kwargs": {"messages": []}},
         {"tool_choice": "required"},
         {"top_logprobs": 2},
         {"reasoning_effort": "high"},
@@ -167,3 +173,61 @@ def test_characters_that_span_tokens_arrive_whole_and_with_their_bytes():
     assert "".join(choice.delta.content for choice in choices) == text
     assert b"".join(bytes(entry.bytes) for choice in choices for entry in choice.logprobs.content) == text.encode()
     assert choices[-1].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict.fromkeys(ChatBody.model_fields.keys() - {"messages", "seed"}),
+        {"messages": [HELLO[0] | {"type": "message", "name": None, "cache_control": {"type": "ephemeral"}}]},
+        {"stop": "", "top_k": -1},
+        {"stop": [""], "logit_bias": {}, "tools": []},
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": None}}], "tool_choice": "none"},
+        {"extra_body": {}, "reasoning_effort": None, "length_penalty": 1.0, "functions": [], "cache_prompt": True},
+        {"stream_options": {"include_obfuscation": True}, "response_format": {"type": "text"}, "modalities": ["text"]},
+    ],
+    ids=lambda fields: str(sorted(fields))[:40],
+)
+def test_what_clients_send_by_habit_changes_nothing(server, fields):
+    request = {"messages": HELLO, "seed": 1}
+    expected, answer = (server.http.post("/v1/chat/completions", json=request | more).json() for more in ({}, fields))
+    assert answer.get("choices") == expected["choices"], answer
+
+
+def test_a_message_without_content_and_many_prompts(server):
+    messages = [*HELLO, {"role": "assistant", "content": None, "parsed": None, "annotations": []}, *HELLO]
+    assert server.http.post("/v1/chat/completions", json={"messages": messages}).status_code == 200
+    answer = server.http.post("/v1/completions", json={"prompt": ["a"] * 64, "max_tokens": 2, "logprobs": False})
+    assert [choice["index"] for choice in answer.json()["choices"]] == list(range(64))
+
+
+def test_only_the_named_origins_may_read_answers(server):
+    def allowed(server, origin):
+        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        answers = (
+            server.http.options("/v1/completions", headers={"Origin": origin, **asking}),
+            server.http.post("/v1/completions", headers={"Origin": origin}, json={}),
+        )
+        return [answer.headers.get("access-control-allow-origin") for answer in answers]
+
+    with served_toy(toy_session(), api_key="secret", origins=["http://app.test"]) as open_server:
+        assert allowed(open_server, "http://app.test") == ["http://app.test"] * 2
+        assert allowed(open_server, "http://other.test") == allowed(server, "http://app.test") == [None, None]
+
+
+def test_a_large_reply_is_built_while_other_requests_go_on(server, monkeypatch):
+    building, gate, whole = threading.Event(), threading.Event(), Reply._whole
+
+    def held(self, choices):
+        if len(choices) > 1:
+            building.set()
+            assert gate.wait(20)
+        return whole(self, choices)
+
+    monkeypatch.setattr(Reply, "_whole", held)
+    with ThreadPoolExecutor() as pool:
+        large = pool.submit(server.http.post, "/v1/completions", json={"prompt": "a", "n": 4, "logprobs": 20})
+        assert building.wait(20)
+        assert server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).status_code == 200
+        gate.set()
+        assert len(large.result().json()["choices"]) == 4

@@ -224,3 +224,47 @@ def test_it_does_not_listen_when_the_self_test_fails(chat_model, tmp_path):
     command = [sys.executable, "-m", "kvport", "serve", tmp_path / "damaged.onnx", "--port", "0"]
     failure = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (failure.returncode, "self-test" in failure.stderr) == (1, True), failure.stderr
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt_as_the_original_does(client, original, max_tokens):
+    prompts = [PROMPT + original.complete(PROMPT, 300), "The"]
+    complete(client, prompts[0])  # A cache of it must not stand in for its scores.
+    options = {"echo": True, "logprobs": 2, "max_tokens": max_tokens}
+    for prompt, choice in zip(prompts, complete(client, prompts, **options).choices, strict=True):
+        ids, found = original.tokenizer.encode(prompt), choice.logprobs
+        logprobs = original.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        expected = [logprobs[n, token].item() for n, token in enumerate(ids[1:])] + [
+            logprobs[-1].max().item()
+        ] * max_tokens
+        assert (found.token_logprobs[0], found.top_logprobs[0]) == (None, None)
+        assert found.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
+        best = [max(top.values()) for top in found.top_logprobs[1 : len(ids)]]
+        assert best == pytest.approx(logprobs[:-1].max(-1).values.tolist(), abs=1e-3)
+        assert all(map(choice.text.startswith, found.tokens, found.text_offset))
+        parts = [chunk.choices[0] for chunk in complete(client, ids, stream=True, **options)]
+        assert [token for part in parts for token in part.logprobs.tokens] == found.tokens
+
+
+def test_an_echoed_end_token_has_its_entry_too(client, original):
+    end = original.tokenizer.eos_token_id
+    choice = complete(client, [5, 6], echo=True, logprobs=1, max_tokens=1, logit_bias={end: 100}).choices[0]
+    assert (len(choice.logprobs.token_logprobs), choice.finish_reason) == (3, "stop")
+
+
+def test_the_tokenizers_routes(server, original):
+    ids = original.tokenizer.encode(PROMPT)
+    answer = server.http.post("/tokenize", json={"model": "m", "prompt": PROMPT, "return_token_strs": True}).json()
+    assert ("".join(answer.pop("token_strs")), answer) == (
+        PROMPT,
+        {"count": len(ids), "max_model_len": 1024, "tokens": ids},
+    )
+    assert server.http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": PROMPT}
+    for asking in (True, False):
+        expected = original.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=asking, return_dict=False)
+        answer = server.http.post("/tokenize", json={"messages": MESSAGES, "add_generation_prompt": asking})
+        assert answer.json()["tokens"] == expected
+    assert server.http.get("/tokenizer_info").json()["eos_token"] == original.tokenizer.eos_token
+    assert [server.http.post(path, json={"tokens": [-1]}).status_code for path in ("/tokenize", "/detokenize")] == [
+        400
+    ] * 2

@@ -6,7 +6,7 @@ import pytest
 
 from kvport import KvportError
 from kvport.format.manifest import Findings, Manifest
-from kvport.text.chat_template import render_chat
+from kvport.text.chat_template import ChatTemplate
 from kvport.text.tokenizers import load_tokenizer
 from kvport_models.tokenizers import resolve
 
@@ -35,6 +35,10 @@ MANY_FEATURES = """{{ bos_token }}
 {{ messages | selectattr('role', 'equalto', 'user') | list | tojson(indent=1) }}
 {{ messages | map(attribute='role') | join(', ') }} {{ '%s/%d' % (seen.text, seen.count) }} {{ tools is none }}
 {% if add_generation_prompt %}<ASSISTANT>{% endif %}"""
+
+
+def render_chat(info, messages, asking=True):
+    return ChatTemplate.of(info).render(messages, asking)
 
 
 def manifest(template, special_tokens=None):

@@ -2,12 +2,23 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from types import MappingProxyType
 
 from kvport.errors import KvportError
 
 LONGEST_CHARACTER = 4  # In UTF-8 bytes, and so in tokens.
+
+
+def checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise KvportError(f"Only text can be encoded, and this is a {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise KvportError(f"The text is not valid Unicode at character {error.start + 1}. Use UTF-8.") from error
+    return text
 
 
 class Tokenizer(ABC):
@@ -17,16 +28,28 @@ class Tokenizer(ABC):
     """How many ids it has; None when ids go in and out as they are."""
     special_ids: frozenset[int] = frozenset()
     """Ids that mark something, such as the end of a text, and are not text themselves."""
+    whole_tokens: Mapping[str, int] = MappingProxyType({})
+    """The spellings that `encode` reads as one token wherever they stand."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` adds what the original tokenizer adds to every text, such as a start token."""
-        if not isinstance(text, str):
-            raise KvportError(f"Only text can be encoded, and this is a {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise KvportError(f"The text is not valid Unicode at character {error.start + 1}. Use UTF-8.") from error
-        return self._encode(text, add_special_tokens)
+        return self._encode(checked_text(text), add_special_tokens)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of text that goes on from other text: with no start token, and no space put in front."""
+        return self.encode(text, add_special_tokens=False)
+
+    def encode_parts(self, parts: Sequence[str | int], markers: frozenset[int]) -> list[int]:
+        """The ids of a text whose `markers` are given as ids. Wherever a part spells one, it is plain text."""
+        return [token for part in parts for token in ([part] if isinstance(part, int) else self._plain(part))]
+
+    def _plain(self, text: str) -> list[int]:
+        return self.encode(text, add_special_tokens=False)
+
+    @property
+    def prefix_ids(self) -> list[int]:
+        """What `encode` puts before every text: a start token, or nothing."""
+        return self.encode("")
 
     def decode(self, ids: Iterable[int]) -> str:
         decoder = self.stream()

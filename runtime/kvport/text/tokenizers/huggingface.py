@@ -1,15 +1,19 @@
 """A tokenizer.json, run by the `tokenizers` library."""
 
 import re
+import secrets
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 
 import tokenizers
 
 from kvport.errors import KvportError
-from kvport.text.tokenizers.base import Tokenizer
+from kvport.text.tokenizers.base import Tokenizer, checked_text
 from kvport.text.tokenizers.byte_level import spell, unspell
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ANCHORS = ("\n", ".", "0", "a")  # Any text will do that the tokenizer keeps, and does not join to what follows.
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -23,6 +27,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._silent = frozenset(silent_ids)
         self.special_ids = self._silent | {token for token, added in self._added.items() if added.special}
+        self.whole_tokens = {added.content: token for token, added in self._added.items() if added.content}
+        self._aliased: dict[frozenset[int], _Aliased] = {}
         self._byte_level = self._join(spell("é".encode())) == "é"
         self._byte_fallback = self._join("<0xC3>", "<0xA9>") == "é"
 
@@ -31,11 +37,30 @@ class HuggingFaceTokenizer(Tokenizer):
         return int(max(self._tokenizer.get_vocab().values(), default=-1)) + 1
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            # Only the batch call lets other threads run meanwhile.
-            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        except Exception as error:
-            raise KvportError(f"The model's tokenizer cannot encode this text ({error}). Reword it.") from error
+        return _ids(self._tokenizer, text, add_special_tokens)
+
+    @cached_property
+    def prefix_ids(self) -> list[int]:
+        added = self.encode("")
+        if not added:
+            return []
+        encoding = self._tokenizer.encode("a 0")
+        return added[: len(list(takewhile(lambda origin: origin is None, encoding.sequence_ids)))]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Where the text alone would gain or lose a space, it is encoded behind another, which is then cut off."""
+        spaces = len(text) - len(text.lstrip(" "))
+        for anchor in ("", *_ANCHORS):
+            known, ids = self._plain(anchor), self._plain(anchor + text)
+            start = b"".join(map(self.token_bytes, ids[len(known) :][: spaces + 1]))
+            if ids[: len(known)] == known and min(spaces, 1) <= len(start) - len(start.lstrip(b" ")) <= spaces:
+                return ids[len(known) :]
+        return self._plain(text)
+
+    def encode_parts(self, parts: Sequence[str | int], markers: frozenset[int]) -> list[int]:
+        if markers not in self._aliased:
+            self._aliased[markers] = _Aliased(self._text, {token: self._added[token] for token in markers})
+        return self._aliased[markers].encode(parts)
 
     def token_bytes(self, token: int) -> bytes:
         name = None if token in self._silent else self._name(token)
@@ -70,3 +95,49 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def tokenizer_json(self) -> str:
         return self._text
+
+
+class _Aliased:
+    """A copy of a tokenizer that knows its markers by secret names, and reads their usual spellings as text.
+
+    The whole text still goes through it at once, so the spaces around a marker come out as they do in the original.
+    """
+
+    def __init__(self, text: str, markers: dict[int, tokenizers.AddedToken]) -> None:
+        self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(text)
+        secret = secrets.token_hex(12)
+        self._spellings = {token: added.content for token, added in markers.items()}
+        self._aliases = {token: f"<{secret}:{token}>" for token in markers}
+        tokenizer.add_special_tokens([added.content for added in markers.values() if not added.special])
+        tokenizer.encode_special_tokens = True
+        tokenizer.add_tokens(
+            [
+                tokenizers.AddedToken(self._aliases[token], lstrip=added.lstrip, rstrip=added.rstrip, normalized=False)
+                for token, added in markers.items()
+            ]
+        )
+        self._meanings = {tokenizer.token_to_id(alias): token for token, alias in self._aliases.items()}
+
+    def encode(self, parts: Sequence[str | int]) -> list[int]:
+        text = checked_text("".join(part if isinstance(part, str) else self._aliases[part] for part in parts))
+        found = _ids(self._tokenizer, text, False)
+        # A vocabulary may hold a marker as an ordinary piece too. The unknown token is the one that no text spelt.
+        normalizer = self._tokenizer.normalizer
+        seen = normalizer.normalize_str(text) if normalizer else text
+        meanings = {alias: [token] for alias, token in self._meanings.items()} | {
+            token: self._letter_by_letter(self._spellings[token])
+            for token in self._spellings.keys() & found
+            if self._spellings[token] in seen
+        }
+        return [own for token in found for own in meanings.get(token, (token,))]
+
+    def _letter_by_letter(self, spelling: str) -> list[int]:
+        return [piece.id for character in spelling for piece in self._tokenizer.model.tokenize(character)]
+
+
+def _ids(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        # Only the batch call lets other threads run meanwhile.
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    except Exception as error:
+        raise KvportError(f"The model's tokenizer cannot encode this text ({error}). Reword it.") from error

@@ -3,7 +3,7 @@
 import base64
 import re
 
-from kvport.text.tokenizers.base import Tokenizer
+from kvport.text.tokenizers.base import Tokenizer, checked_text
 from kvport.text.tokenizers.byte_level import byte_pair_json
 
 
@@ -22,9 +22,13 @@ class RankTokenizer(Tokenizer):
         self._bytes = dict(enumerate(listed)) | {token: text.encode() for text, token in special.items()}
         self.size = self._encoding.n_vocab
         self.special_ids = frozenset(special.values())
+        self.whole_tokens = special
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._encoding.encode(text, allowed_special="all")
+
+    def _plain(self, text: str) -> list[int]:
+        return self._encoding.encode_ordinary(checked_text(text))
 
     def token_bytes(self, token: int) -> bytes:
         return self._bytes.get(token, b"")

@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import kvport
+from kvport.bulk.output import Output, open_output
 from kvport.bulk.source import MAX_LINE_BYTES
 from kvport.cli import main
 from servers import wait_until
@@ -32,12 +33,12 @@ sys.addaudithook(check)
 """
 
 
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+def write_lines(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
     return path
 
 
-def read_rows(path):
+def read_lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
@@ -57,8 +58,8 @@ def has_lines(path):
 def job(chat_model, tmp_path_factory):
     """An input of several blocks, with bad lines among them, and its output."""
     folder = tmp_path_factory.mktemp("batch")
-    rows = [{"id": n, "prompt": "The pilot " * (1 + n % 5)} if n % 50 else {"id": n} for n in range(900)]
-    source = write_rows(folder / "in.jsonl", rows)
+    lines = [{"id": n, "prompt": "The pilot " * (1 + n % 5)} if n % 50 else {"id": n} for n in range(900)]
+    source = write_lines(folder / "in.jsonl", lines)
     assert batch(chat_model, source, folder / "out.jsonl").exit_code == 0
     return source, (folder / "out.jsonl").read_bytes()
 
@@ -67,24 +68,25 @@ def test_lines_keep_their_fields_and_order_and_their_own_settings(exported, tmp_
     case = json.loads((Path(__file__).parents[2] / "data/checkpoints/nanogpt-char/case.json").read_text("utf-8"))
     greedy = case["greedy_text"].removeprefix(case["prompt"])
     shared = {"prompt": case["prompt"], "temperature": 0}
-    rows = [
+    lines = [
         shared | {"max_new_tokens": 40, "note": {"é": ["\u2028", 10**30, None]}},
         shared | {"max_tokens": 3},
         shared | {"stop": "\n"},
     ]
-    batch(exported("nanogpt-char"), write_rows(tmp_path / "in é.jsonl", rows), tmp_path / "new" / "out.jsonl")
+    batch(exported("nanogpt-char"), write_lines(tmp_path / "in é.jsonl", lines), tmp_path / "new" / "out.jsonl")
     endings = [(greedy[:40], "length"), (greedy[:3], "length"), (greedy.partition("\n")[0], "stop")]
-    assert read_rows(tmp_path / "new" / "out.jsonl") == [
-        row | {"completion": text, "finish_reason": reason} for row, (text, reason) in zip(rows, endings, strict=True)
+    assert read_lines(tmp_path / "new" / "out.jsonl") == [
+        line | {"completion": text, "finish_reason": reason}
+        for line, (text, reason) in zip(lines, endings, strict=True)
     ]
 
 
-def test_a_rows_draws_depend_on_no_other_row(chat_model, job, tmp_path):
+def test_a_lines_draws_depend_on_no_other_line(chat_model, job, tmp_path):
     source, expected = job
-    rows = read_rows(source)[:30]
-    rows[1], rows[2] = {"prompt": "The heron", "seed": 11}, {"messages": [{"role": "user", "content": "A"}]}
-    batch(chat_model, write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl", "--batch-size", "3")
-    records = read_rows(tmp_path / "out.jsonl")
+    lines = read_lines(source)[:30]
+    lines[1], lines[2] = {"prompt": "The heron", "seed": 11}, {"messages": [{"role": "user", "content": "A"}]}
+    batch(chat_model, write_lines(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl", "--batch-size", "3")
+    records = read_lines(tmp_path / "out.jsonl")
     assert records[3:] == [json.loads(line) for line in expected.splitlines()[3:30]]
     assert len({record["completion"] for record in records[1:]}) == 29
     alone = kvport.load(chat_model).generate("The heron", seed=11, temperature=1.5, max_new_tokens=24)
@@ -105,7 +107,7 @@ def test_a_bad_line_is_recorded_with_its_number_and_the_rest_go_on(chat_model, t
     }
     (tmp_path / "in.jsonl").write_bytes(b"\n".join([b"", *bad, b'{"prompt": "a", "completion": "b", "error": 1}']))
     assert "9 of them" in batch(chat_model, tmp_path / "in.jsonl", tmp_path / "out.jsonl").stderr
-    *failures, good = read_rows(tmp_path / "out.jsonl")
+    *failures, good = read_lines(tmp_path / "out.jsonl")
     for line, (failure, cause) in enumerate(zip(failures, bad.values(), strict=True), start=2):
         assert (failure["line"], cause in failure["error"]) == (line, True)
     assert (failures[7]["input_line"], good["input_completion"], good["input_error"]) == ("mine", "b", 1)
@@ -122,7 +124,7 @@ def test_a_file_from_windows_with_blank_lines_gives_the_same_output(chat_model, 
 def test_a_file_with_no_good_line_is_a_failure(chat_model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n', encoding="utf-16")
     assert batch(chat_model, tmp_path / "in.jsonl", tmp_path / "out.jsonl").exit_code == 1
-    assert "UTF-8" in read_rows(tmp_path / "out.jsonl")[0]["error"]
+    assert "UTF-8" in read_lines(tmp_path / "out.jsonl")[0]["error"]
 
 
 def test_resume_after_a_kill_loses_and_doubles_nothing(chat_model, job, tmp_path):
@@ -160,6 +162,69 @@ def test_an_existing_output_is_not_lost_by_mistake(chat_model, job, tmp_path, co
 
 def test_the_input_is_never_the_output(chat_model, job):
     assert "one of the inputs" in batch(chat_model, job[0], job[0], "--overwrite").stderr
+
+
+def test_a_second_job_on_one_output_is_refused_under_any_name(chat_model, job, tmp_path):
+    (source, expected), target = job, tmp_path / "out.jsonl"
+    with open_output(target, resume=True, overwrite=False) as first:
+        first.write(expected.splitlines(keepends=True)[0])
+        os.link(target, tmp_path / "link.jsonl")
+        for name, flag in (("out.jsonl", "--resume"), ("link.jsonl", "--overwrite")):
+            assert "Another job" in batch(chat_model, source, tmp_path / name, flag).stderr
+    assert target.read_bytes() == expected.splitlines(keepends=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data[: len(data) * 3 // 4], "has shrunk"),
+        (lambda data: data[:-5], "was changed"),
+        (lambda data: data.replace(b'"id": 70,', b'"id": 77,'), "was changed"),
+    ],
+)
+def test_an_input_that_changes_during_the_job_is_an_error(chat_model, job, tmp_path, monkeypatch, change, message):
+    source, target = write_lines(tmp_path / "in.jsonl", read_lines(job[0])[:100]), tmp_path / "out.jsonl"
+    changed, write = change(source.read_bytes()), Output.write
+    monkeypatch.setattr(Output, "write", lambda self, answer: (source.write_bytes(changed), write(self, answer)))
+    result = batch(chat_model, source, target)
+    assert (result.exit_code, message in result.stderr) == (1, True)
+    assert target.read_bytes().splitlines() == job[1].splitlines()[:64]
+
+
+def test_newer_settings_go_in_an_object_and_leave_the_datas_fields_alone(chat_model, tmp_path):
+    plain = {"prompt": "The", "temperature": 0}
+    own = [{"choices": ["x"]}, {"regex": "x", "n": 2}, {"max_completion_tokens": 2, "n": 3}, {"settings": {"level": 1}}]
+    lines = [plain, *(plain | fields for fields in own)]
+    lines += [plain | {"settings": {"choices": ["baker"], "max_tokens": 9}}, plain | {"settings": {"temprature": 1}}]
+    result = batch(chat_model, write_lines(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl")
+    first, *passed, chosen, misspelt = read_lines(tmp_path / "out.jsonl")
+    assert passed == [first | fields for fields in own]
+    assert (chosen["completion"], "Did you mean temperature" in misspelt["error"]) == ("baker", True)
+    (warning,) = (line for line in result.stderr.splitlines() if "not applied" in line)
+    assert ": max_completion_tokens, n, regex, settings." in warning
+
+
+def test_the_output_is_strict_json_and_resumes(chat_model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "w": [NaN, -Infinity, 1e999, "NaN"]}\n', encoding="utf-8")
+    for flags in ([], ["--resume"]):
+        assert batch(chat_model, tmp_path / "in.jsonl", tmp_path / "out.jsonl", *flags).exit_code == 0
+    assert [line["w"] for line in read_lines(tmp_path / "out.jsonl")] == [[None, None, None, "NaN"]]
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (b'[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "JSON array"),
+        (b'[{"prompt": "a"}]', "JSON array"),
+        (b"\xef\xbb\xbfid;Prompt\r\n1;a\r\n", "CSV"),
+        (b"id,text\n1,a\n", "CSV"),
+        ('{"prompt": "a"}\n'.encode("utf-16"), "UTF-16"),
+    ],
+)
+def test_another_kind_of_file_is_named(chat_model, tmp_path, data, kind):
+    (tmp_path / "in").write_bytes(data)
+    result = batch(chat_model, tmp_path / "in", tmp_path / "out.jsonl")
+    assert (result.exit_code, kind in result.stderr) == (1, True)
 
 
 def ray_workers(process):

@@ -1,0 +1,63 @@
+"""Which fields of an input line are for kvport, and which are the data's own."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from kvport.bulk.source import Record, parse
+from kvport.errors import KvportError
+from kvport.settings import Settings
+from kvport.text.prompts import Messages, Prompt
+
+# This list is closed: a further name would take a field away from the data sets that have it.
+_TOP_LEVEL = frozenset(
+    "max_new_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty seed stop "
+    "ignore_eos overflow speculate json_schema".split()
+)
+_REQUEST_FIELDS = frozenset("max_completion_tokens n response_format logprobs top_logprobs tools tool_choice".split())
+_LOOKALIKES = (_REQUEST_FIELDS | Settings.model_fields.keys()) - _TOP_LEVEL - {"choices"}  # That one is common data.
+_SUSPECT = re.compile(f'"({"|".join([*_LOOKALIKES, "settings"])})"'.encode())
+
+
+def own_prompt(record: Record, settings: Settings) -> Prompt | Messages:
+    if record.error:
+        raise KvportError(record.error)
+    prompt, messages = record.fields.get("prompt"), record.fields.get("messages")
+    if isinstance(prompt, str | list):
+        return prompt
+    if "prompt" not in record.fields and isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
+        return Messages(messages, settings.chat_template_kwargs)
+    raise KvportError('The line needs a "prompt", as text or a list of token ids, or a list of "messages".')
+
+
+def own_settings(record: Record) -> dict[str, Any]:
+    top = {name: value for name, value in record.fields.items() if name in _TOP_LEVEL or name == "max_tokens"}
+    return _renamed(top) | _renamed(record.fields["settings"] if _has_settings(record) else {})
+
+
+def _renamed(given: dict[str, Any]) -> dict[str, Any]:
+    own = dict(given)
+    if (limit := own.pop("max_tokens", None)) is not None and own.get("max_new_tokens") is None:
+        own["max_new_tokens"] = limit
+    return own
+
+
+def _has_settings(record: Record) -> bool:
+    """A `settings` field is the data's own unless it names a setting, even if misspelt."""
+    given = record.fields.get("settings")
+    return isinstance(given, dict) and any(
+        name in Settings.model_fields or difflib.get_close_matches(name[:50], Settings.model_fields, 1, 0.8)
+        for name in given
+    )
+
+
+def unapplied_fields(lines: Iterable[bytes]) -> list[str]:
+    """The fields that look as if they would change the result, and only pass through."""
+    found: set[str] = set()
+    for data in lines:
+        if not found.issuperset(name.decode() for name in _SUSPECT.findall(data)):
+            record = parse(0, data)
+            given = {name for name, value in record.fields.items() if value not in (None, {})}
+            found |= given & (_LOOKALIKES if _has_settings(record) else _LOOKALIKES | {"settings"})
+    return sorted(found)

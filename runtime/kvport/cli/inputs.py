@@ -1,0 +1,31 @@
+"""The files that a command has read, which its output must not replace."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from kvport.errors import KvportError
+from kvport.files import require_safe_output
+from kvport.text_input import read_text
+
+
+def _inputs() -> list[Path]:
+    inputs: list[Path] = click.get_current_context().meta.setdefault("kvport.inputs", [])
+    return inputs
+
+
+def read_input(path: Path) -> str:
+    _inputs().append(path)
+    return read_text(path)
+
+
+def require_own_output(output: Path, *inputs: Path | None) -> None:
+    """Refuse an output that is a checkpoint, a model, or any input. An input that is a folder stands for its files."""
+    given = [path for path in (*inputs, *_inputs()) if path is not None]
+    require_safe_output(output, *given, *(file for path in given if path.is_dir() for file in path.rglob("*")))
+    with suppress(OSError, ValueError, AttributeError):  # No such file yet, or no standard input.
+        if output.is_file() and os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno())):
+            raise KvportError(f"Cannot write {output}: it is the standard input. Give the output a name of its own.")

@@ -1,0 +1,74 @@
+"""How well a model predicts a text of any length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from kvport.decode.windows import Windows
+from kvport.errors import KvportError
+from kvport.text.long_text import encode_in_pieces
+
+if TYPE_CHECKING:
+    from kvport.model import Model
+    from kvport.text.tokenizers import Tokenizer
+
+_LARGEST_EXPONENT = 700  # e to a higher power is past float64.
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+    """Those that were scored."""
+    bytes: int
+    """The text's length in UTF-8, less the tokens that were not scored."""
+    window: int
+    stride: int
+
+
+def perplexity_of(surprise: float, tokens: int) -> float:
+    """`surprise` is the sum over the tokens, in nats."""
+    return math.exp(min(surprise / tokens, _LARGEST_EXPONENT))
+
+
+def measure_perplexity(
+    model: Model, pieces: Iterable[str], window: int | None, stride: int | None, advance: Callable[[int], None]
+) -> Perplexity:
+    """`advance` is told how many bytes each token has."""
+    tokenizer, windows = model.tokenizer, Windows.within(model.info.context_length, window, stride)
+    surprise, tokens, size = 0.0, 0, 0
+
+    def counted() -> Iterator[str]:
+        nonlocal size
+        for piece in pieces:
+            size += len(piece.encode())
+            yield piece
+
+    previous = None
+    for token, logprob in model._score(_framed(counted(), tokenizer), windows):
+        added = previous is None and logprob is None and token in tokenizer.prefix_ids
+        length = 0 if added else len(tokenizer.bytes_after(previous, token))
+        previous = token
+        advance(length)
+        if logprob is None:
+            size -= length
+        elif logprob == -math.inf:
+            raise KvportError(f"The model rules out {tokenizer.label(token)!r} here, so the perplexity is infinite.")
+        else:
+            surprise, tokens = surprise - logprob, tokens + 1
+    if not tokens or size < 1:
+        raise KvportError("The text has nothing to score: a token needs one before it. Give a longer text.")
+    return Perplexity(perplexity_of(surprise, tokens), surprise / math.log(2) / size, tokens, size, *windows)
+
+
+def _framed(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[int]:
+    """The text's ids, between those that the tokenizer adds to every text."""
+    ids, prefix = encode_in_pieces(pieces, tokenizer), tokenizer.prefix_ids
+    if (first := next(ids, None)) is None:
+        return iter(())
+    return chain(() if prefix == [first] else prefix, [first], ids, tokenizer.encode("")[len(prefix) :])

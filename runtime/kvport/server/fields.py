@@ -1,0 +1,49 @@
+"""What a request may hold beside the fields that the server acts on."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from kvport.server.errors import not_supported
+
+# These do not bear on the result. There is one model, whatever a client calls it.
+_IGNORED = frozenset(
+    "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention prediction "
+    "cache_prompt cache_control request_id priority timeout keep_alive include_obfuscation".split()
+)
+# Clients send these by habit. At these values they ask for what the server does anyway.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "best_of": (1,),
+    "continue_final_message": (False,),
+    "continuous_usage_stats": (False,),
+    "early_stopping": (False,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "mirostat": (0,),
+    "modalities": (["text"],),
+    "n": (1,),
+    "num_beams": (1,),
+    "stream": (False,),
+    "tfs_z": (1,),
+    "tool_choice": ("none", "auto"),
+    "top_a": (0,),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+}
+
+
+class Fields(BaseModel):
+    """A JSON object. A field that it does not list is refused where ignoring it might change the result."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="after")
+    def _refuse_what_is_not_applied(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in _IGNORED and value not in (None, "", [], {}, *_NEUTRAL.get(name, ())):
+                raise not_supported(name[:200])
+        return self

@@ -1,0 +1,1 @@
+"""Tool calls, in whatever way a model's chat template writes them (docs/tools.md)."""

@@ -1,0 +1,73 @@
+"""Where a chat's turns begin and end, read off its template."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from kvport.format.manifest import Manifest
+from kvport.settings import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Settings
+from kvport.text.chat_template import ANSWER, ASKED, QUESTION, ChatTemplate, shared_start
+from kvport.text.markers import Markers
+
+if TYPE_CHECKING:
+    from kvport.text.tokenizers import Tokenizer
+
+_SHORTEST_END = 3  # Characters. Anything shorter, such as a newline, is also a part of ordinary answers.
+_OWN_ROLES = ("system", "developer", "assistant")
+
+
+class Turns:
+    """What the template writes around an answer, as one tokenizer reads it."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, eos_ids: list[int]) -> None:
+        answered = [ASKED, {"role": "assistant", "content": ANSWER}]
+        last = template.sample(answered).partition(ANSWER)[2]
+        before, _, after = template.sample([*answered, ASKED], True).partition(ANSWER)
+        between = after.partition(QUESTION)[0]
+        # Some tokenizers do not call their turns' tokens special.
+        framing = before.partition(QUESTION)[2] + between + last
+        self.markers = Markers(
+            {
+                spelling: token
+                for spelling, token in tokenizer.whole_tokens.items()
+                if token in tokenizer.special_ids or (len(spelling.strip()) >= _SHORTEST_END and spelling in framing)
+            }
+        )
+        closing, parting = self._leading_marker(last), self._leading_marker(between)
+        self.end_ids = () if closing in eos_ids else tuple({closing, parting}.difference([None], eos_ids))
+        """Tokens that end an answer and that the file does not list as ends."""
+        shared = shared_start(last, between).rstrip()
+        ending = (shared if len(shared.strip()) >= _SHORTEST_END else between).rstrip()[:MAX_STOP_LENGTH]
+        spelt = closing is None and parting is None and len(ending.strip()) >= _SHORTEST_END
+        self.end_text = ending if spelt else None
+        """What ends an answer where the template has plain text for that."""
+
+    def _leading_marker(self, text: str) -> Any:
+        blank, *rest = self.markers.split(text.lstrip())
+        return rest[0] if rest and not blank else None
+
+    def hide_markers(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [message if message.get("role") in _OWN_ROLES else self.markers.hide(message) for message in messages]
+
+
+_known: WeakKeyDictionary[Tokenizer, dict[ChatTemplate, Turns]] = WeakKeyDictionary()
+
+
+def turns_of(tokenizer: Tokenizer, info: Manifest) -> Turns:
+    template, known = ChatTemplate.of(info), _known.setdefault(tokenizer, {})
+    if template not in known:
+        known[template] = Turns(template, tokenizer, info.eos_ids)
+    return known[template]
+
+
+def ending_turns(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> Settings:
+    """The settings for an assistant's answer, which stops where its turn ends."""
+    if settings.ignore_eos and not settings.constrained:
+        return settings
+    turns = turns_of(tokenizer, info)
+    update: Mapping[str, Any] = {"stop_token_ids": (*settings.stop_token_ids, *turns.end_ids)}
+    if turns.end_text and not settings.constrained and len(settings.stop) < MAX_STOP_STRINGS:
+        update = {"stop": (*settings.stop, turns.end_text)}
+    return settings.model_copy(update=update)

@@ -1,0 +1,106 @@
+"""Chat templates of our own in the styles of well-known ones, their tokenizer, and a model that follows a script."""
+
+import numpy as np
+import tokenizers
+
+from kvport.text.tokenizers import load_tokenizer
+from kvport.text.tokenizers.utf8 import ByteTokenizer
+from toy import toy_session
+
+_TOOLS = "{% if tools %}<|turn|>tools\n{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}<|over|>{% endif %}"
+
+
+def _template(calls, thinking="", asking="", check=""):
+    return (
+        _TOOLS
+        + "{% for m in messages %}"
+        + check
+        + "<|turn|>{{ m.role }}\n"
+        + thinking
+        + "{{ m.content }}{% if m.tool_calls %}"
+        + calls
+        + "{% endif %}<|over|>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n"
+        + asking
+        + "{% endif %}"
+    )
+
+
+_EACH, _END = "{% for call in m.tool_calls %}{% set f = call.function %}", "{% endfor %}"
+_OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}'
+_TAGGED = _EACH + "{{ '\n' if m.content or not loop.first }}<call>\n" + _OBJECT + "}\n</call>" + _END
+STYLES = {
+    "qwen and hermes": _template(_TAGGED),
+    "qwen 3": _template(
+        _TAGGED,
+        thinking="{% if m.role == 'assistant' and loop.last %}"
+        "<ponder>\n{{ m.reasoning_content }}\n</ponder>\n\n{% endif %}",
+        asking="{% if ponder is defined %}{{ '<ponder>\n' if ponder else '<ponder>\n\n</ponder>\n\n' }}{% endif %}",
+    ),
+    "qwen coder": _template(
+        _EACH + "{{ '\n' if not loop.first }}<call>\n<f={{ f.name }}>\n{% for key, value in f.arguments.items() %}"
+        "<p={{ key }}>\n{{ value | tojson if value is mapping else value }}\n</p>\n{% endfor %}</f>\n</call>" + _END
+    ),
+    "llama 3": _template(
+        "{{ raise_exception('One call at a time') if m.tool_calls[1:] }}"
+        + _EACH
+        + _OBJECT.replace('"arguments"', '"parameters"')
+        + "}"
+        + _END
+    ),
+    "mistral": _template(
+        "[CALLS] [" + _EACH + _OBJECT + ', "id": "{{ call.id }}"}{{ ", " if not loop.last }}' + _END + "]",
+        check="{{ raise_exception('Ids have 9 characters') if m.tool_call_id and m.tool_call_id | length != 9 }}"
+        "{% for call in m.tool_calls %}{{ raise_exception('Bad id') if call.id | length != 9 }}{% endfor %}",
+    ),
+    "mistral 3": _template(_EACH + "[CALLS]{{ f.name }}[ID]{{ call.id }}[ARGS]{{ f.arguments | tojson }}" + _END),
+    "text arguments": _template(_EACH + "{{ '<run ' + f.name + '>' + f.arguments + '</run>' }}" + _END),
+    "no tools": _template("").removeprefix(_TOOLS),
+}
+
+_core = tokenizers.Tokenizer.from_str(ByteTokenizer().tokenizer_json())
+_core.add_special_tokens(["<|end|>", "<|turn|>", "<|over|>", "[CALLS]", "[ID]", "[ARGS]", "<|python|>"])
+_core.add_tokens(["<call>", "</call>"])
+SPEC = {"kind": "tokenizers", "json": _core.to_str()}
+TOKENIZER = load_tokenizer(SPEC)
+END, TURN, OVER = 256, 257, 258
+
+
+def chat_session(scorer, style, **facts):
+    """Its file lists an end token, but not the one that ends a turn."""
+    standard = {"tokenizer": SPEC, "vocab_size": TOKENIZER.size, "eos_ids": [END], "context_length": 8192}
+    return toy_session(
+        scorer, chat_template=STYLES.get(style, style), **standard | {"defaults": {"speculate": False}} | facts
+    )
+
+
+class Script:
+    """Answers any prompt with `answer`, then ends its turn. For one sequence at a time."""
+
+    def __init__(self, answer=""):
+        self.prompt_ids = []
+        self.say(answer)
+
+    def say(self, answer):
+        self._answer = [*TOKENIZER.encode(answer), OVER]
+
+    @property
+    def prompt(self):
+        return TOKENIZER.decode(self.prompt_ids)
+
+    def __call__(self, tokens):
+        written = len(tokens) - len(self.prompt_ids)
+        if not 0 < written < len(self._answer) or tokens != self.prompt_ids + self._answer[:written]:
+            self.prompt_ids, written = list(tokens), 0
+        logits = np.zeros(TOKENIZER.size, np.float32)
+        logits[self._answer[written]] = 100
+        return logits
+
+
+def babbling(tokens):
+    """Noise that leans towards ending whatever it has begun."""
+    logits = np.random.default_rng(len(tokens)).standard_normal(TOKENIZER.size).astype(np.float32)
+    logits[list(b'"}]')] += 4
+    logits[OVER] += 8
+    closing = b"\n</p>"
+    logits[closing[max(n for n in range(len(closing)) if tokens[len(tokens) - n :] == list(closing[:n]))]] += 8
+    return logits

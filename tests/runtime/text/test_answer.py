@@ -1,0 +1,67 @@
+"""Answers split into thinking, text and calls, however their text is cut."""
+
+import pytest
+
+from chats import STYLES
+from kvport.text.answer import AnswerForm, AnswerReader
+from kvport.text.chat_template import ChatTemplate
+from kvport.text.reasoning import thinking_marks
+from kvport.text.tools.learning import habits_of
+from kvport_models.tokenizers.huggingface import _one_template
+
+TOOLS = {"f": {"properties": {"a": {"type": "string"}, "b": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}}
+CALL = '<call>{"arguments":{"a":"</call>"},"name":"f"}</call>'
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "expected"),
+    [
+        ("qwen 3", f"<ponder> a <call> </ponder> b\n{CALL} c", ("a <call>", "b\n c", [{"a": "</call>"}])),
+        ("qwen 3", "<ponder>cut </pon", ("cut </pon", "", [])),
+        ("qwen 3", " <pond> x <cal ", ("", " <pond> x <cal ", [])),
+        ("qwen 3", 'a <call>{"name": "f", "arguments": {"a": NaN}}', None),
+        ("qwen 3", '<call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ("", "", [{"a": 1}])),
+        ("qwen 3", "<call>" + '{"a":' * 2000, None),
+        ("llama 3", '<|python|>{"name": "f", "parameters": {}}; {"name": "f"}', ("", "", [{}, {}])),
+        ("llama 3", ' {"name": "Ann", "parameters": {}}', None),
+        ("llama 3", 'Say {"name": "f", "parameters": {}}', None),
+        ("mistral", '[CALLS][{"name": "f", "arguments": {}}]', ("", "", [{}])),
+        ("mistral 3", "[CALLS]f[ARGS]{}[CALLS]f[ARGS]{}", ("", "", [{}, {}])),
+        (
+            "qwen coder",
+            "<call><f=f><p=a>\n 1\n</p><p=b>2</p><p=c>True</p></f></call>",
+            ("", "", [{"a": " 1", "b": "2", "c": True}]),
+        ),
+        ("qwen coder", "<call>\n<f=f>\n<p=a>\n1\n</p>\n<p", None),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_whole_and_character_by_character(style, text, expected):
+    template = ChatTemplate(STYLES[style])
+    form = AnswerForm(thinking_marks(template), False, habits_of(template).format, TOOLS)
+    for pieces in ([text], text):
+        reader = AnswerReader(form)
+        thoughts, texts, calls = zip(
+            *[*(reader.push(one, False) for one in pieces), reader.push("", True)], strict=True
+        )
+        found = "".join(thoughts), "".join(texts), [call.arguments for call in calls[-1]]
+        assert found == (expected or ("", text, []))
+
+
+def test_text_is_not_held_back_for_longer_than_it_may_be_a_mark():
+    reader = AnswerReader(AnswerForm(calls=habits_of(ChatTemplate(STYLES["qwen 3"])).format))
+    assert [reader.push(piece, False).content for piece in ("a <", "ca", "t> b")] == ["a", "", " <cat> b"]
+
+
+def test_marks_of_a_template_that_only_drops_earlier_thoughts():
+    source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    assert thinking_marks(ChatTemplate(source)) == ("<think>", "</think>")
+    assert thinking_marks(ChatTemplate(STYLES["mistral"])) is None
+
+
+def test_a_tokenizer_with_a_second_template_for_tools():
+    named = {"default": "\n" + STYLES["no tools"] + "\n", "tool_use": STYLES["qwen and hermes"]}
+    joined, messages = ChatTemplate(_one_template(named)), [{"role": "user", "content": "a"}]
+    for name, variables in (("default", {}), ("tool_use", {"tools": [{"a": 1}]})):
+        assert joined.render(messages, True, variables) == ChatTemplate(named[name]).render(messages, True, variables)
+    assert habits_of(joined).needs_tools
