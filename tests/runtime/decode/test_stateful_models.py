@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 import kvport
@@ -95,3 +96,10 @@ def test_continue_reads_a_long_prompt_whole_and_needs_an_unbounded_model(model_o
     assert result.token_ids == greedy(text(600), 10, FIXED)
     with pytest.raises(KvportError, match=r"cannot be 'continue'.*1,024 tokens"):
         model_of(HYBRID).stream([1], overflow="continue")
+
+
+def test_scores_are_those_of_the_whole_text(model_of):
+    ids = text(300)
+    logits = reference(ids, HYBRID).astype(np.float64)
+    logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    assert model_of(HYBRID).score(ids) == pytest.approx(logprobs[range(299), ids[1:]], abs=1e-3)

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from kvport.format.model_file import open_model_file
+from kvport.format.sealing import seal
 from servers import served, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Said of /v1/completions.
@@ -218,9 +219,11 @@ def test_it_does_not_start_on_a_mistake(server, chat_model, flags, message):
 
 def test_it_does_not_listen_when_the_self_test_fails(chat_model, tmp_path):
     data = bytearray(chat_model.read_bytes())
-    start = open_model_file(chat_model).graph_end
+    file = open_model_file(chat_model)
+    start, last = file.graph_end, file.manifest.weights[-1]
     data[start + 1000 : start + 50_000] = bytes(49_000)
     (tmp_path / "damaged.onnx").write_bytes(data)
+    seal(tmp_path / "damaged.onnx", start, last.offset + last.length, file.manifest)  # So that its checksums are right.
     command = [sys.executable, "-m", "kvport", "serve", tmp_path / "damaged.onnx", "--port", "0"]
     failure = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (failure.returncode, "self-test" in failure.stderr) == (1, True), failure.stderr
