@@ -1,17 +1,22 @@
 """`kvport_exporter.export`."""
 
 import os
+import shlex
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kvport.files import ONNX_MODEL, weights_in, written_whole
+from kvport.files import require_onnx_output, written_whole
 from kvport.format.model_file import FOLDER_MODEL
+from kvport.harness import require_chat_template
 from kvport_exporter.dump import packed_arrays, require_dump_target, write_arrays
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.float_file import Progress
+from kvport_exporter.next_command import ending_with_next_command
 from kvport_exporter.onnx.folder import require_free, write_side_files
 from kvport_exporter.options import split_options
 from kvport_exporter.pipeline import export_loaded
@@ -26,7 +31,7 @@ def export(
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
-    """Export a checkpoint, folder, hub name or live module. `options` are the flags of `kvport export`.
+    """Export a checkpoint, folder, hub name, script or live module. `options` are the flags of `kvport export`.
 
     `path` is replaced only by a file that passed verification. `progress` is told of each stage.
     """
@@ -42,13 +47,19 @@ def export(
     if wanted.quantization_data_file:
         require_dump_target(wanted.quantization_data_file, out)
     with (
+        ending_with_next_command(source, path, options),
         as_export_errors(),
+        _torch_threads(wanted.threads),
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
         written_whole(out, folder=is_folder) as draft,
     ):
         report_stage("Loading")
         loaded = load(source if isinstance(source, torch.nn.Module) else os.fspath(source), loading)
+        if loading.chat_template is not None:
+            require_chat_template(loading.chat_template, loaded.vocabulary.special_tokens)
+        if loaded.stand_in:
+            loaded.notes.insert(0, loaded.stand_in.replace("MODEL.onnx", shlex.quote(str(out))))
         # A float export has nothing quantized but what its source had, so lacking that shows before the work.
         from_source = wanted.quantization_data_file and wanted.chosen_precision in ("fp32", "fp16")
         dump = quantization_data(loaded.source, loading) if from_source else None
@@ -65,17 +76,19 @@ def export(
 
 
 def _require_replaceable(out: Path, source: object) -> None:
-    """An export replaces only an empty file, an ONNX file, or one that is named .onnx and is no checkpoint."""
-    if not out.is_file():
-        return
-    if isinstance(source, str | os.PathLike) and os.path.exists(source) and out.samefile(source):
+    if isinstance(source, str | os.PathLike) and out.is_file() and os.path.exists(source) and out.samefile(source):
         raise ExportError(f"{out} is the source itself. Give the ONNX file a name of its own.")
-    kind = weights_in(out)
-    if out.stat().st_size and kind != ONNX_MODEL and (kind or out.resolve().suffix.lower() != ".onnx"):
-        raise ExportError(
-            f"{out} is {kind or 'not an ONNX file'}, and would be lost. Give the new file a name of its own: "
-            "kvport export SOURCE model.onnx"
-        )
+    require_onnx_output(out)
+
+
+@contextmanager
+def _torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def describe_source(source: str, loading: dict[str, Any]) -> dict[str, Any]:

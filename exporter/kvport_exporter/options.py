@@ -1,5 +1,6 @@
 """What a caller may say about the file to be made."""
 
+import shlex
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
@@ -57,6 +58,11 @@ def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:
     for name in ("allow_missing", "ignore_key", "eos_token_id"):
         if isinstance(given.get(name), str | int):
             given[name] = (given[name],)
+    if "chat_template" in given:
+        given["chat_template"] = read_text(Path(given["chat_template"]))
+    if "script_args" in given:
+        args = given["script_args"]
+        given["script_args"] = tuple(shlex.split(args) if isinstance(args, str) else map(str, args))
     try:
         wanted = ExportOptions(**{name: value for name, value in given.items() if name not in loading})
     except ValidationError as error:

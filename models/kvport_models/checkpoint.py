@@ -1,19 +1,18 @@
 """A checkpoint as it was read, with its weights found and their names cleaned."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from kvport_models.errors import LoadError, listed
+from kvport_models.hub import Repository
 from kvport_models.limits import MAX_INFLATION, SPARE_ELEMENTS
 from kvport_models.reading.formats import read_file
-
-WRAPPERS = ("model_state_dict", "state_dict", "model", "model_state", "module", "net", "weights")
-_PREFIXES = re.compile(r"^((module|_orig_mod)\.)+|(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
+from kvport_models.reading.names import clean_name, dropped_prefixes, without_prefix
+from kvport_models.reading.state_dicts import choose_state_dict
+from kvport_models.reading.torch_file import Checksums
 
 
 @dataclass(frozen=True)
@@ -27,18 +26,36 @@ class Checkpoint:
     """The key that the weights were under."""
     prefixes: list[str]
     """What was dropped from their names."""
-    hub_name: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """Which file and which weights were taken, where there were others."""
+    repository: Repository | None = None
+    above: tuple[Path, ...] = ()
+    """The folders that were passed on the way down to the file, the nearest first."""
 
     @property
     def folder(self) -> Path:
         return self.path.parent
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where its tokenizer and its config may be."""
+        return [self.folder, *self.above]
+
+    def beside(self, name: str) -> Path | None:
+        return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
+
+    def without(self, prefix: str) -> "Checkpoint":
+        """The same, with the name under which a training wrapper held the model dropped from its tensors."""
+        if not prefix:
+            return self
+        return replace(self, weights=without_prefix(self.weights, prefix), prefixes=[*self.prefixes, prefix])
 
     def shape(self, name: str, rank: int = 2) -> tuple[int, ...]:
         """The shape of a tensor that a family reads its sizes from."""
         if name not in self.weights or self.weights[name].ndim != rank or not self.weights[name].numel():
             raise LoadError(
                 f"{self.path} lacks the {rank}-dimensional tensor {name}. "
-                "If the model's code was changed, name it with --model FILE.py:Name."
+                "If the model's code was changed, name it with --script FILE.py or --model FILE.py:Name."
             )
         return tuple(self.weights[name].shape)
 
@@ -47,24 +64,26 @@ class Checkpoint:
         return len({name[len(prefix) :].partition(".")[0] for name in self.weights if name.startswith(prefix)})
 
 
-def read_checkpoint(path: Path, hub_name: str | None = None) -> Checkpoint:
-    """Read a file. If it holds no weights, `weights` is empty."""
-    contents = read_file(path)
+def read_checkpoint(path: Path, key: str | None = None, verify: bool = True) -> Checkpoint:
+    """Read a file, and take the state dict under `key`, or the likeliest. If it holds none, `weights` is empty.
+
+    With `verify`, the bytes of those weights are compared with the file's checksums.
+    """
+    checksums = Checksums()
+    contents = read_file(path, checksums)
+    if isinstance(contents, list | tuple):
+        contents = {str(index): item for index, item in enumerate(contents)}
     if not isinstance(contents, dict):
         raise LoadError(f"{path} holds a {type(contents).__name__}, not a dict of weights. Save model.state_dict().")
-    wrapper, stored = _find_weights(contents)
+    wrapper, stored, notes = choose_state_dict(contents, key, path)
     weights = {clean_name(name): tensor for name, tensor in stored.items()}
     if len(weights) < len(stored):
         twice = [name for name in stored if name != clean_name(name) and clean_name(name) in stored] or list(stored)
         raise LoadError(f"{path} holds weights both with and without a prefix: {listed(twice)}. Save one set.")
     _check_size(path, weights)
-    prefixes = sorted({match[0] for name in stored for match in _PREFIXES.finditer(name)})
-    return Checkpoint(path, contents, weights, wrapper, prefixes, hub_name)
-
-
-def clean_name(name: str) -> str:
-    """A tensor's name without what torch.compile and the parallel wrappers add."""
-    return _PREFIXES.sub("", name)
+    if verify:
+        checksums.verify(stored)
+    return Checkpoint(path, contents, weights, wrapper or None, dropped_prefixes(stored), notes)
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
@@ -72,40 +91,9 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _find_weights(contents: dict[Any, Any]) -> tuple[str | None, dict[str, Tensor]]:
-    if "_modules" in contents:
-        return None, dict(_module_tensors(contents))
-    for key in WRAPPERS:
-        if isinstance(contents.get(key), dict):
-            inner, weights = _find_weights(contents[key])
-            if weights:
-                return f"{key}.{inner}" if inner else key, weights
-    if weights := _tensors(contents):
-        return None, weights
-    others = {str(key): _tensors(value) for key, value in contents.items() if isinstance(value, dict)}
-    found = [(key, weights) for key, weights in others.items() if weights]
-    return found[0] if len(found) == 1 else (None, {})
-
-
-def _tensors(values: dict[Any, Any]) -> dict[str, Tensor]:
-    """The tensors of a state dict; nothing for a dict whose only tensors are a loss or a generator's state."""
-    tensors = {name: value for name, value in values.items() if isinstance(name, str) and isinstance(value, Tensor)}
-    return tensors if any(tensor.ndim > 1 for tensor in tensors.values()) else {}
-
-
-def _module_tensors(module: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """What state_dict() would give for a module that was pickled whole."""
-    transient = module.get("_non_persistent_buffers_set")
-    for kind in ("_parameters", "_buffers", "_modules"):
-        for name, value in module[kind].items() if isinstance(module.get(kind), dict) else ():
-            if isinstance(value, dict):
-                yield from _module_tensors(value, f"{prefix}{name}.")
-            elif isinstance(value, Tensor) and not (isinstance(transient, tuple) and name in transient):
-                yield f"{prefix}{name}", value
-
-
 def _check_size(path: Path, weights: dict[str, Tensor]) -> None:
     """Strides let a few bytes pose as a huge tensor, which would be allocated when it is copied."""
     claimed = sum({identity(tensor): tensor.numel() for tensor in weights.values()}.values())
-    if path.suffix != ".json" and claimed > max(SPARE_ELEMENTS, MAX_INFLATION * path.stat().st_size):
+    is_index = path.suffix == ".json" or path.name == ".metadata"
+    if not is_index and claimed > max(SPARE_ELEMENTS, MAX_INFLATION * path.stat().st_size):
         raise LoadError(f"{path} claims {claimed:,} weights, past the limit for a file of its size. It is damaged.")

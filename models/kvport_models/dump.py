@@ -14,10 +14,10 @@ import torch
 
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError, explained
-from kvport_models.options import LoadOptions
+from kvport_models.options import ABOUT_THE_FILE, LoadOptions
 from kvport_models.reading.formats import read_file
 from kvport_models.reading.unpickler import Unpickler
-from kvport_models.registry import family_of
+from kvport_models.registry import recognise
 
 _DUMPED = re.compile(r"_act|(quantized_\w+|_norm|zero_points?|\.g_idx|\.input_scale|\.codes|\.scales|\.block)$")
 _WRITERS: dict[str, Callable[[Any, Path], object]] = {
@@ -30,9 +30,8 @@ _WRITERS: dict[str, Callable[[Any, Path], object]] = {
 def quantization_data(source: str | Path, options: LoadOptions | None = None) -> OrderedDict[str, np.ndarray]:
     """The quantized tensors that a checkpoint stores, in its own order."""
     options = options or LoadOptions()
-    checkpoint = open_source(source)
-    family = family_of(checkpoint, options)
-    options.require_only(family.options, f"a {family.name} checkpoint")
+    family, checkpoint = recognise(open_source(source, options), options)
+    options.require_only(family.options | ABOUT_THE_FILE, f"a {family.name} checkpoint")
     tensors = family.quantized(checkpoint, options)
     if not tensors:
         raise LoadError(f"{source} holds no quantized weights or activations, so there is nothing to dump.")

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 class LoadError(Exception):
@@ -30,3 +31,9 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def listed(names: Sequence[str], most: int = 8) -> str:
     """The first few names, and a count of the others."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def require_library(module: str, purpose: str) -> None:
+    """transformers and peft come with the `export` extra, and not with `export-core`."""
+    if find_spec(module) is None:
+        raise LoadError(f'{purpose} needs {module}. In a clone of kvport, run: pip install ".[export]"')

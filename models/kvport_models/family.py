@@ -1,5 +1,6 @@
 """What a family of checkpoints provides."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,24 @@ class Built:
     eos_ids: Callable[[Vocabulary], list[int]] = lambda vocabulary: vocabulary.eos_ids
     defaults: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    stand_in: str | None = None
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """A forward pass written here, in place of the code that trained the model."""
+
+    original: str
+    doubt: str = ""
+    """Why the checkpoint may come from other code."""
+
+    def note(self, source: str) -> str:
+        start = "Warning: The" if self.doubt else "The"
+        return (
+            f"{start} architecture is assumed: it is kvport's own code for {self.original}, chosen by the tensors' "
+            f"names, and the proof is against that code. {self.doubt}{' ' * bool(self.doubt)}To verify against "
+            f"yours: kvport check MODEL.onnx {shlex.quote(source)} --script train.py"
+        )
 
 
 @dataclass(frozen=True)
@@ -41,3 +60,4 @@ class Family:
     """The fields of LoadOptions that it reads."""
     quantized: Callable[[Checkpoint, LoadOptions], dict[str, Tensor]] = lambda checkpoint, options: {}
     """What `kvport dump` writes."""
+    stands_in: Callable[[Checkpoint], StandIn | None] = lambda checkpoint: None

@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub, one needed file at a time."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvport_models.errors import LoadError, explained
@@ -12,7 +13,10 @@ WEIGHTS_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 _SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
+_SHORT_NAMES["distilgpt2"] = "distilbert/distilgpt2"
 _WAY_OUT = "Check the name and the network; a private or gated model needs `hf auth login`."
 
 
@@ -24,31 +28,45 @@ def name_of(source: str | Path) -> str | None:
     return None
 
 
-def download_config(name: str) -> Path:
-    """The local folder that now holds the model's config.json, and its generation config if it has one."""
-    config = _download(name, "config.json")
-    if config is None:
-        raise LoadError(f"{name} is no file or folder, and the hub gives no config.json under that name. {_WAY_OUT}")
-    _download(name, "generation_config.json")
-    return config.parent
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None = None
+    subfolder: str | None = None
 
+    @property
+    def keywords(self) -> dict[str, str]:
+        """As transformers' `from_pretrained` takes them."""
+        return {
+            name: value for name, value in {"revision": self.revision, "subfolder": self.subfolder}.items() if value
+        }
 
-def download_weights(name: str) -> Path:
-    """The local weights file, or the index of its shards, beside the model's config."""
-    download_config(name)
-    for filename in WEIGHTS_FILES:
-        if path := _download(name, filename):
-            for shard in shard_names(path) if path.suffix == ".json" else ():
-                _download(name, shard)
-            return path
-    raise LoadError(f"The hub gives no model.safetensors or pytorch_model.bin for {name}. {_WAY_OUT}")
+    def download_config(self) -> Path:
+        """The local folder that now holds the model's or the adapter's config, and any generation config."""
+        config = self.download("config.json") or self.download(ADAPTER_CONFIG)
+        if config is None:
+            raise LoadError(f"{self.name} is no file or folder, and the hub gives no config.json for it. {_WAY_OUT}")
+        self.download("generation_config.json")
+        return config.parent
 
+    def download_weights(self) -> Path:
+        """The local weights file, or the index of its shards, beside its config."""
+        self.download_config()
+        for filename in (*WEIGHTS_FILES, *ADAPTER_FILES):
+            if path := self.download(filename):
+                for shard in shard_names(path) if path.suffix == ".json" else ():
+                    self.download(shard)
+                if filename in ADAPTER_FILES:
+                    self.download(ADAPTER_CONFIG)
+                return path
+        raise LoadError(f"The hub gives no model.safetensors or pytorch_model.bin for {self.name}. {_WAY_OUT}")
 
-def _download(name: str, filename: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    def download(self, filename: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
 
-    with explained(f"{name} is no file or folder, and its {filename} cannot be downloaded from the hub", _WAY_OUT):
-        try:
-            return Path(hf_hub_download(name, filename))
-        except errors.EntryNotFoundError:
-            return None
+        what = f"{self.name} is no file or folder, and its {filename} cannot be downloaded from the hub"
+        with explained(what, _WAY_OUT):
+            try:
+                return Path(hf_hub_download(self.name, filename, revision=self.revision, subfolder=self.subfolder))
+            except errors.EntryNotFoundError:
+                return None

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvport_models import hub, lora
 from kvport_models.checkpoint import Checkpoint, identity
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError
 from kvport_models.options import LoadOptions
-from kvport_models.registry import family_of
+from kvport_models.reading.formats import read_settings
+from kvport_models.registry import recognise
 from kvport_models.settings import stored_settings
 from kvport_models.strict import is_mask
 
@@ -22,12 +24,16 @@ _OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "opti
 def describe(source: str | Path, options: LoadOptions | None = None) -> dict[str, Any]:
     """A record of plain JSON values. No model is built, and `problem` says why the family or settings are unknown."""
     options = options or LoadOptions()
-    checkpoint = open_source(source)
+    checkpoint = open_source(source, options, verify=False)
     family, settings, problem = None, stored_settings(checkpoint, options), None
     try:
-        found = family_of(checkpoint, options)
-        family = found.name
-        settings = found.settings(checkpoint, options)
+        if lora.is_adapter(checkpoint) and not options.model:
+            config = checkpoint.beside(hub.ADAPTER_CONFIG)
+            family, settings = "lora", read_settings(config) if config else settings
+        else:
+            found, checkpoint = recognise(checkpoint, options)
+            family = found.name
+            settings = found.settings(checkpoint, options)
     except LoadError as error:
         problem = str(error)
     masks = [name for name, tensor in checkpoint.weights.items() if is_mask(name, tensor)]
@@ -59,6 +65,7 @@ def _groups(weights: dict[str, Tensor]) -> list[list[str]]:
 def _cleanup(checkpoint: Checkpoint, masks: list[str], tied: list[list[str]]) -> list[str]:
     floats = {tensor.dtype for tensor in checkpoint.weights.values() if tensor.is_floating_point()}
     return [
+        *checkpoint.notes,
         *([f"take the weights from the key {checkpoint.wrapper}"] if checkpoint.wrapper else []),
         *(f"drop the prefix {prefix}" for prefix in checkpoint.prefixes),
         *(f"ignore the causal mask {name}" for name in masks),

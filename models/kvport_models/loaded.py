@@ -34,3 +34,5 @@ class LoadedModel:
     """Sampling settings, `overflow` among them."""
     notes: list[str] = field(default_factory=list)
     """What the user should know: keys let through, bugs reproduced, guesses made."""
+    stand_in: str | None = None
+    """The note that kvport's own code stood in for the user's, which the report gives first."""

@@ -5,21 +5,27 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from kvport_models import vocabulary
+from kvport_models import lora, vocabulary
+from kvport_models.checkpoint import Checkpoint
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError, explained, nearest
+from kvport_models.families import pretrained
 from kvport_models.family import Built
 from kvport_models.limits import MAX_SIZE
-from kvport_models.loaded import LoadedModel
-from kvport_models.options import LoadOptions
+from kvport_models.loaded import LoadedModel, Vocabulary
+from kvport_models.options import ABOUT_THE_FILE, LoadOptions
+from kvport_models.own import script
 from kvport_models.own.live import build_live
-from kvport_models.registry import family_of
+from kvport_models.registry import recognise
 
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "overflow")
+_SAMPLING = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "overflow"),
+    *("suppress_tokens", "bad_words_ids", "min_new_tokens", "no_repeat_ngram_size"),
+)
 
 
 def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> LoadedModel:
-    """Load a checkpoint file, its folder, a transformers folder, a hub name or a live module."""
+    """Load a checkpoint file, its folder, a transformers folder, a hub name, a script or a live module."""
     options = options or LoadOptions()
     for name in options.defaults:
         if name not in _SAMPLING:
@@ -30,20 +36,59 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         family, name, built = _build(source, options)
+        built = pretrained.without_images(built)
         width = _width(built.module)
     chosen, notes = vocabulary.choose(built, width, options)
     defaults = {**built.defaults, **options.defaults}
-    return LoadedModel(built.module, family, name, _context(built, options), chosen, defaults, built.notes + notes)
+    context = _context(built, options)
+    return LoadedModel(built.module, family, name, context, chosen, defaults, built.notes + notes, built.stand_in)
 
 
 def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, str, Built]:
+    """The family's name, the source's name and the model."""
     if isinstance(source, nn.Module):
         options.require_only((), "a live module")
         return build_live(source, options)
-    checkpoint = open_source(source)
-    family = family_of(checkpoint, options)
-    options.require_only(family.options, f"a {family.name} checkpoint")
-    return family.name, checkpoint.hub_name or str(source), family.build(checkpoint, options)
+    if Path(source).suffix.lower() == ".py" and Path(source).is_file():
+        options.require_only(script.ALONE, "a script that loads its own weights")
+        return script.FAMILY.name, str(source), script.build_alone(Path(source), options)
+    if options.script_args and not options.script:
+        raise LoadError("Arguments for a script were given, and no script. Name it with --script FILE.py.")
+    checkpoint = open_source(source, options)
+    name = checkpoint.repository.name if checkpoint.repository else str(source)
+    is_adapter = lora.is_adapter(checkpoint) and not (options.model or options.script)
+    family, built = (_adapted if is_adapter else _from_checkpoint)(checkpoint, options, name)
+    built.notes += checkpoint.notes
+    return family, name, built
+
+
+def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions, name: str) -> tuple[str, Built]:
+    family, checkpoint = recognise(checkpoint, options)
+    options.require_only(family.options | ABOUT_THE_FILE, f"a {family.name} checkpoint")
+    built = family.build(checkpoint, options)
+    if stand_in := family.stands_in(checkpoint):
+        built.stand_in = stand_in.note(name)
+    return family.name, built
+
+
+def _adapted(checkpoint: Checkpoint, options: LoadOptions, name: str) -> tuple[str, Built]:
+    """The base model with the adapter merged. A tokenizer that was saved with the adapter goes before the base's."""
+    adapter = lora.split(checkpoint, options)
+    family, built = _from_checkpoint(adapter.base, adapter.base_options, name)
+    model = built.module.model if isinstance(built.module, pretrained.Logits) else built.module
+    built.notes.append(lora.apply(adapter, model, built.module))
+    if adapter.base.path != checkpoint.path:
+        origin = adapter.base.repository.name if adapter.base.repository else adapter.base.path
+        built.notes += [f"The base model is {origin}.", *adapter.base.notes]
+    find_in_base = built.find_tokenizer
+
+    def find_tokenizer() -> Vocabulary | None:
+        on_hub = checkpoint.repository and checkpoint.repository.download("tokenizer_config.json")
+        own = pretrained.Base(checkpoint.folder, checkpoint.repository if on_hub else None, checkpoint.above)
+        return own.find_tokenizer() or find_in_base()
+
+    built.find_tokenizer = find_tokenizer
+    return family, built
 
 
 def _width(module: nn.Module) -> int:

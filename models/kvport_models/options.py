@@ -7,8 +7,10 @@ from typing import Any
 
 from kvport_models.errors import LoadError
 
-_FLAGS = {"overrides": "--set", "defaults": "--default"}
-_FOR_EVERY_SOURCE = {"tokenizer", "context", "bos_token_id", "eos_token_id", "defaults"}
+_FLAGS = {"overrides": "--set", "defaults": "--default", "script_args": "What follows --"}
+_FOR_EVERY_SOURCE = {"tokenizer", "context", "bos_token_id", "eos_token_id", "defaults", "chat_template"}
+ABOUT_THE_FILE = frozenset({"weights", "revision", "subfolder"})
+"""The options that say which weights to read, whatever their family."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class LoadOptions:
     eos_token_id: tuple[int, ...] = ()
     defaults: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
+    script: str | Path | None = None
+    script_args: tuple[str, ...] = ()
+    weights: str | None = None
+    revision: str | None = None
+    subfolder: str | None = None
+    chat_template: str | None = None
+    """The template's text."""
 
     def require_only(self, accepted: Collection[str], source: str) -> None:
         """Refuse the options that would have no effect on `source`."""

@@ -10,7 +10,7 @@ from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, nearest
 from kvport_models.limits import MAX_LAYERS, MAX_SIZE
 from kvport_models.options import LoadOptions
-from kvport_models.reading.formats import read_json
+from kvport_models.reading.formats import read_settings
 
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
@@ -31,7 +31,7 @@ S = TypeVar("S", bound=Settings)
 def stored_settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
     """The settings before --set."""
     if options.config:
-        given = read_json(Path(options.config))
+        given = read_settings(Path(options.config))
         return _at(given, "model") or _at(given, "model_args") or given
     return next(filter(None, (_at(checkpoint.contents, place) for place in _PLACES)), {})
 

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kvport_models.checkpoint import clean_name, identity
+from kvport_models.checkpoint import identity
 from kvport_models.errors import LoadError, listed, nearest
 from kvport_models.limits import budget
 from kvport_models.options import LoadOptions
+from kvport_models.reading.names import aligned, clean_name
 
 M = TypeVar("M", bound=nn.Module)
 _SHOWN = 6
@@ -21,6 +22,7 @@ def assemble(make: Callable[[], M], weights: dict[str, Tensor], options: LoadOpt
     with torch.device("meta"), budget(weights):
         module = make()
     expected = module.state_dict()
+    refuse_quantized(weights, expected)
     unused = [name for name in weights if name not in expected and not is_mask(name, weights[name])]
     notes = judge([name for name in expected if name not in weights], unused, weights, expected, options)
     check_shapes((name, weights[name].shape, tensor.shape) for name, tensor in expected.items())
@@ -32,14 +34,19 @@ def fill(module: nn.Module, weights: dict[str, Tensor], options: LoadOptions) ->
     """Copy `weights` into a module that its own code has built. Gives the notes for the user."""
     expected = {name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     own_names = {clean_name(name): name for name in expected}
-    weights = {own_names.get(name, name): tensor for name, tensor in _without_owner(weights, own_names).items()}
+    weights = {own_names.get(name, name): tensor for name, tensor in aligned(weights, own_names).items()}
     weights = {name: tensor for name, tensor in weights.items() if not _is_stale(module, expected, name, tensor)}
+    refuse_quantized(weights, expected)
     shared = [name for name in expected if name in weights and not nn.parameter.is_lazy(expected[name])]
     check_shapes((name, weights[name].shape, expected[name].shape) for name in shared)
     filled = _check_ties(expected, weights)
     result = module.load_state_dict(weights, strict=False)
     missing = [name for name in result.missing_keys if name in expected and id(expected[name]) not in filled]
-    missing = [name for name in missing if not _is_mask_buffer(name, expected[name])]
+    missing = [
+        name
+        for name in missing
+        if not (_is_mask_buffer(name, expected[name]) or _is_cache_buffer(name, expected[name]))
+    ]
     return judge(missing, result.unexpected_keys, weights, expected, options)
 
 
@@ -56,7 +63,7 @@ def judge(
     if missing or unused:
         lines = ["The checkpoint does not fit the model."]
         lines += _lines("Missing", missing, unused or stored) + _lines("Unused", unused, missing or wanted)
-        lines.append("Check the settings (--set), or name the code that wrote the checkpoint (--model).")
+        lines.append("Check the settings (--set), or name the code that wrote the checkpoint (--script or --model).")
         if missing:
             lines.append("With your own code, --allow-missing GLOB keeps the initial values of missing tensors.")
         if unused:
@@ -64,6 +71,19 @@ def judge(
         raise LoadError("\n".join(lines))
     notes = {"--allow-missing left these at their initial values": allowed, "--ignore-key skipped": ignored}
     return [f"{what}: {listed(names, 200)}." for what, names in notes.items() if names]
+
+
+def refuse_quantized(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    """Integer codes, and 8-bit floats beside their scales, are not the weights. A cast would lose the scales."""
+    scaled = any("scale" in name for name in weights if name not in expected)
+    for name, tensor in weights.items():
+        coded = tensor.itemsize == 1 and scaled if tensor.is_floating_point() else not tensor.is_complex()
+        wants_floats = expected[name].is_floating_point() if name in expected else name.endswith(".weight")
+        if coded and wants_floats and tensor.ndim and not is_mask(name, tensor):
+            raise LoadError(
+                f"{name} is stored as {tensor.dtype}, where the model has floats, so the checkpoint is quantized. "
+                "Export the float original, with --precision int8 or int4 for a small file."
+            )
 
 
 def check_shapes(tensors: Iterable[tuple[str, Any, Any]]) -> None:
@@ -120,14 +140,9 @@ def _first_equal(twins: list[nn.Parameter]) -> nn.Parameter:
     return first
 
 
-def _without_owner(weights: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
-    """Drop the name of the attribute under which a training wrapper, such as Lightning's, held the model."""
-    owners = {name.partition(".")[0] + "." for name in weights}
-    if len(owners) != 1 or any(name in wanted for name in weights):
-        return weights
-    (owner,) = owners
-    inner = {clean_name(name.removeprefix(owner)): tensor for name, tensor in weights.items()}
-    return inner if any(name in wanted for name in inner) else weights
+def _is_cache_buffer(name: str, tensor: Tensor) -> bool:
+    """An empty KV cache, which a sampling script adds to the model that was trained."""
+    return not isinstance(tensor, nn.Parameter) and "cache" in name and not tensor.any()
 
 
 def _is_mask_buffer(name: str, tensor: Tensor) -> bool:

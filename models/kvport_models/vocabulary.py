@@ -11,6 +11,7 @@ from kvport_models.family import Built
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
 
+GPT2_SIZES = (50257, 50304)
 _PADDING_MULTIPLES = [1 << power for power in range(3, 11)]
 _WAY_OUT = "Give the tokenizer that it was trained with by --tokenizer, or use --tokenizer none for token ids."
 
@@ -32,6 +33,7 @@ def choose(built: Built, width: int, options: LoadOptions) -> tuple[Vocabulary, 
         if any(not 0 <= number < (size or width) for number in ids):
             raise LoadError(f"{flag} must lie between 0 and {(size or width) - 1:,}, the model's last token id.")
     start, eos = ([n for n in ids if isinstance(n, int) and 0 <= n < (size or width)] for ids in (start, eos))
+    vocabulary = replace(vocabulary, chat_template=options.chat_template or vocabulary.chat_template)
     return replace(vocabulary, size=size, start_ids=start, eos_ids=list(dict.fromkeys(eos))), notes
 
 

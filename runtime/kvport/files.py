@@ -11,11 +11,11 @@ from pathlib import Path
 from kvport.errors import KvportError
 
 AnyPath = str | os.PathLike[str]
-ONNX_MODEL = "an ONNX model"
 
+_ONNX_MODEL = "an ONNX model"
 _STAGING_PREFIX, _STAGING_LOCK = ".kvport-", "writing.lock"
 _WEIGHTS = {
-    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]": ONNX_MODEL,
+    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]": _ONNX_MODEL,
     rb"PK\x03\x04.{26}[^/]*/(data\.pkl|\.?data/|\.format_version|version|byteorder)": "a PyTorch checkpoint",
     rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19": "a PyTorch checkpoint",
     rb"\x80[\x02-\x05]": "a pickle",
@@ -48,6 +48,17 @@ def require_safe_output(output: AnyPath, *inputs: AnyPath | None) -> None:
     holds_weights = os.path.isfile(real) and real.endswith("_data") and weights_in(real.removesuffix("_data"))
     if kind := "a model's weights" if holds_weights else weights_in(real):
         raise KvportError(f"Cannot write {output}: it is {kind}, which would be lost. Give another name.")
+
+
+def require_onnx_output(output: AnyPath) -> None:
+    """A model replaces only an empty file, an ONNX file, or one that is named .onnx and is no checkpoint."""
+    if not os.path.isfile(output) or not os.path.getsize(output) or (kind := weights_in(output)) == _ONNX_MODEL:
+        return
+    if kind or not os.path.realpath(output).lower().endswith(".onnx"):
+        raise KvportError(
+            f"Cannot write {output}: it is {kind or 'not an ONNX file'}, and would be lost. "
+            "Give the model a name of its own, such as model.onnx."
+        )
 
 
 @contextmanager

@@ -9,13 +9,14 @@ from kvport.cache import open_cache
 from kvport.cache.base import Cache, Slot, Snapshot
 from kvport.cache.self_test import record_self_test, require_self_test
 from kvport.decode.factory import EngineFactory
+from kvport.editing import require_chat_template
 from kvport.format.manifest import SelfTest
 from kvport.model import Model
 from kvport.settings import Settings
 from kvport.text.generation import Event
 from kvport.text.tokenizers import load_tokenizer
 
-__all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer"]
+__all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer", "require_chat_template"]
 
 
 class Harness:

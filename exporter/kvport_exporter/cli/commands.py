@@ -41,7 +41,8 @@ def export_command(host: Host) -> click.Command:
     def export(source: str, out: Path, json_output: bool, loading: dict[str, Any], **options: Any) -> None:
         """Turn SOURCE into one verified ONNX file, OUT.
 
-        SOURCE is a checkpoint file, its folder, a transformers folder or a hub name.
+        SOURCE is a checkpoint file, its folder, a transformers or adapter folder, a hub name, or a script of yours that
+        loads a model. A script's own arguments follow --.
         """
         from kvport_exporter import api
 

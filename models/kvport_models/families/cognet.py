@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from kvport_models import tokenizers
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.families.layers import RMSNorm, linear, rotary_angles
-from kvport_models.family import Built, Family
+from kvport_models.family import Built, Family, StandIn
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
 from kvport_models.settings import Layers, Settings, Size, parse, require, stored_settings
@@ -211,11 +211,11 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     config, guesses = _config(checkpoint, options)
     weights = tied(checkpoint.weights, "encoder.token_emb.weight", "output_proj.weight")
     module, notes = assemble(lambda: CogNet(config), weights, options)
-    folder = checkpoint.folder
+    folders = checkpoint.folders
 
     def find_tokenizer() -> Vocabulary | None:
         fallback = tokenizers.code_points(_CODE_POINTS) if config.vocab_size == _CODE_POINTS else None
-        return tokenizers.find([folder]) or fallback
+        return tokenizers.find(folders) or fallback
 
     return Built(
         module,
@@ -233,4 +233,6 @@ def _recognises(checkpoint: Checkpoint) -> bool:
     return any(name.startswith("blocks.0.router.coherence_router.") for name in checkpoint.weights)
 
 
-FAMILY = Family("cognet", _recognises, lambda *given: _config(*given)[0].model_dump(), _build)
+FAMILY = Family(
+    "cognet", _recognises, lambda *given: _config(*given)[0].model_dump(), _build, stands_in=lambda _: StandIn("CogNet")
+)

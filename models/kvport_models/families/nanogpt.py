@@ -10,15 +10,14 @@ from torch.nn import functional as F
 from kvport_models import tokenizers
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.families.layers import join_heads, split_heads
-from kvport_models.family import Built, Family
+from kvport_models.family import Built, Family, StandIn
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
 from kvport_models.settings import Layers, Settings, Size, parse, require, stored_settings
 from kvport_models.strict import assemble, tied
-from kvport_models.vocabulary import newline_ids
+from kvport_models.vocabulary import GPT2_SIZES, newline_ids
 
 TIED = ("transformer.wte.weight", "lm_head.weight")
-_GPT2_SIZES = (50257, 50304)
 
 
 class Config(Settings):
@@ -110,7 +109,7 @@ def with_conventions(module: GPT, checkpoint: Checkpoint, block_size: int, notes
     folders = _tokenizer_folders(checkpoint)
 
     def find_tokenizer() -> Vocabulary | None:
-        return tokenizers.find(folders) or (tokenizers.resolve("gpt2") if vocab_size in _GPT2_SIZES else None)
+        return tokenizers.find(folders) or (tokenizers.resolve("gpt2") if vocab_size in GPT2_SIZES else None)
 
     return Built(
         module,
@@ -129,16 +128,18 @@ def _tokenizer_folders(checkpoint: Checkpoint) -> list[Path]:
     training = checkpoint.contents.get("config")
     dataset = training.get("dataset") if isinstance(training, dict) else None
     if not isinstance(dataset, str) or "\0" in dataset or len(dataset.encode(errors="replace")) > 200:
-        return [checkpoint.folder]
+        return checkpoint.folders
     roots = [Path(), *checkpoint.path.absolute().parents[:3]]
-    return [checkpoint.folder, *(root / "data" / dataset for root in roots)]
+    return [*checkpoint.folders, *(root / "data" / dataset for root in roots)]
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
     # transformers' GPT-2 has the same names, with transposed matrices.
     weight = checkpoint.weights.get("transformer.h.0.attn.c_attn.weight")
     if weight is None:
-        return "model_args" in checkpoint.contents and any(".attn.c_attn." in name for name in checkpoint.weights)
+        return "model_args" in checkpoint.contents and any(
+            name.startswith("transformer.h.") and ".attn.c_attn." in name for name in checkpoint.weights
+        )
     return weight.ndim == 2 and weight.shape[0] == 3 * weight.shape[1]
 
 
@@ -166,9 +167,19 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     ):
         notes.append(
             f"nanoGPT has no settings {', '.join(unknown)}, so they were not applied. "
-            "If they change the model, export with its own code (--model FILE.py:Name)."
+            "If they change the model, export with its own code (--script FILE.py)."
         )
     return with_conventions(module, checkpoint, config.block_size, notes)
 
 
-FAMILY = Family("nanogpt", _recognises, lambda *given: _config(*given).model_dump(), _build)
+def _stands_in(checkpoint: Checkpoint) -> StandIn:
+    if "model_args" in checkpoint.contents:
+        return StandIn("nanoGPT")
+    doubt = (
+        "The file lacks nanoGPT's model_args, and minGPT, build-nanogpt and others use the same tensor names "
+        "with another activation, so the text may be wrong."
+    )
+    return StandIn("nanoGPT", doubt)
+
+
+FAMILY = Family("nanogpt", _recognises, lambda *given: _config(*given).model_dump(), _build, stands_in=_stands_in)

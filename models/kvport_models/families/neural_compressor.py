@@ -14,7 +14,7 @@ from kvport_models.families import pretrained
 from kvport_models.family import Built, Family
 from kvport_models.options import LoadOptions
 from kvport_models.packed import PackedLinear
-from kvport_models.reading.formats import read_json
+from kvport_models.reading.formats import read_settings
 from kvport_models.strict import check_shapes
 
 _WORD_BITS = 32
@@ -50,7 +50,7 @@ def _schemes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Scheme]:
         raise LoadError(f"These Neural Compressor weights need their settings, and there is no {path}. Give --qconfig.")
     schemes = {}
     with explained(f"{path} is not a Neural Compressor qconfig.json", "Give the right one with --qconfig."):
-        for key, entry in read_json(path).items():
+        for key, entry in read_settings(path).items():
             name = re.split("['\"]", key)[1].removesuffix(".orig_layer")
             ((algorithm, given),) = entry.items()
             schemes[name] = Scheme(algorithm, str(given["dtype"]), int(given["bits"]), int(given["group_size"]))
@@ -196,7 +196,7 @@ def _recognises(checkpoint: Checkpoint) -> bool:
     # Other tools' GPTQ and AWQ folders use the same tensor names, and say so in their config.json.
     config = checkpoint.folder / "config.json"
     packed = any(name.endswith(".qweight") for name in checkpoint.weights)
-    return packed and not (config.is_file() and read_json(config).get("quantization_config"))
+    return packed and not (config.is_file() and read_settings(config).get("quantization_config"))
 
 
 FAMILY = Family("neural-compressor", _recognises, _settings, _build, pretrained.OPTIONS | {"qconfig"}, _quantized)

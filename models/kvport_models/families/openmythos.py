@@ -19,7 +19,7 @@ from kvport_models.families.layers import (
     rotate_pairs,
     split_heads,
 )
-from kvport_models.family import Built, Family
+from kvport_models.family import Built, Family, StandIn
 from kvport_models.options import LoadOptions
 from kvport_models.settings import Count, Layers, Settings, Size, parse, require, stored_settings
 from kvport_models.strict import assemble, tied
@@ -273,11 +273,11 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     module, notes = assemble(lambda: OpenMythos(config), tied(weights, "embed.weight", "head.weight"), options)
     if "act_threshold" not in config.model_fields_set:
         notes.append(f"No act_threshold is stored, so it is {config.act_threshold}. --set act_threshold gives another.")
-    folder = checkpoint.folder
+    folders = checkpoint.folders
     return Built(
         module,
         config.max_seq_len,
-        lambda: tokenizers.find([folder]),
+        lambda: tokenizers.find(folders),
         needs_tokenizer=True,
         eos_ids=lambda vocabulary: [],
         notes=notes,
@@ -288,4 +288,10 @@ def _recognises(checkpoint: Checkpoint) -> bool:
     return any(name.startswith(f"{_BLOCK}ffn.routed_experts.") for name in checkpoint.weights)
 
 
-FAMILY = Family("openmythos", _recognises, lambda *given: _config(*given).model_dump(), _build)
+FAMILY = Family(
+    "openmythos",
+    _recognises,
+    lambda *given: _config(*given).model_dump(),
+    _build,
+    stands_in=lambda _: StandIn("OpenMythos"),
+)

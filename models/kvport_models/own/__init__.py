@@ -1,1 +1,1 @@
-"""Models whose code is the user's: named by --model, or alive in their program."""
+"""Models whose code is the user's: in their script, named by --model, or alive in their program."""

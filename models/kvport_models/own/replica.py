@@ -18,12 +18,19 @@ def replica(module: nn.Module, share_weights: bool = True) -> nn.Module:
     return _Copier(share_weights, (*_HALF, torch.float64) if double else _HALF).copy(module)
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def on_cpu(value: Any) -> Any:
+    """The same for tensors, also inside lists and tuples. Other objects stay as they are."""
+    if type(value) in (list, tuple):
+        return type(value)(map(on_cpu, value))
+    return _Copier(True, _HALF).copy(value) if isinstance(value, Tensor) else value
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside torch.compile's and the data-parallel wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     inner = module._modules.get("_orig_mod")
-    return module if inner is None else _unwrapped(inner)
+    return module if inner is None else unwrapped(inner)
 
 
 class _Copier:
@@ -43,7 +50,7 @@ class _Copier:
 
     def _make(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
-            return self._module(value) if _unwrapped(value) is value else self.copy(_unwrapped(value))
+            return self._module(value) if unwrapped(value) is value else self.copy(unwrapped(value))
         if isinstance(value, Tensor):
             return self._tensor(value)
         if isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] in ("cuda", "mps")):
@@ -66,13 +73,15 @@ class _Copier:
             vars(twin).update(self.copy(nn.Module.__getstate__(module)))
         else:
             twin.__setstate__(self.copy(module.__getstate__()))
+        if "_original_forward" in vars(twin):  # accelerate's mixed precision, which would call the original.
+            vars(twin).pop("forward", None)
         return twin
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         is_weight = isinstance(tensor, nn.Parameter)
         dtype = torch.float32 if tensor.dtype in self.cast else tensor.dtype
         # A forward pass may write to its buffers.
-        twin = tensor.detach().to("cpu", dtype, copy=not (is_weight and self.share_weights))
+        twin = tensor.detach().to("cpu", dtype, copy=tensor.is_inference() or not (is_weight and self.share_weights))
         return nn.Parameter(twin, requires_grad=False) if is_weight else twin
 
     def _callable(self, function: Any) -> Any:
@@ -84,7 +93,9 @@ class _Copier:
             return MethodType(function.__func__, self.copy(owner)) if isinstance(owner, nn.Module) else function
         if compiled := getattr(function, "_torchdynamo_orig_callable", None):
             return self.copy(compiled)
-        cells = tuple(self._cell(cell) for cell in function.__closure__ or ())
+        if not function.__closure__:
+            return function
+        cells = tuple(map(self._cell, function.__closure__))
         twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
         twin.__kwdefaults__ = function.__kwdefaults__
         vars(twin).update(vars(function))

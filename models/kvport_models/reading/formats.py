@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
+import yaml
 
 from kvport_models.errors import LoadError, explained
 from kvport_models.limits import MAX_JSON_BYTES
-from kvport_models.reading.torch_file import read_legacy, read_zip
-from kvport_models.reading.values import Restorer
+from kvport_models.reading.distributed import METADATA, read_distributed
+from kvport_models.reading.torch_file import Checksums, read_legacy, read_zip
+from kvport_models.reading.values import Opaque, Restorer
 
 _GIVE_A_CHECKPOINT = "Give a file written by torch.save, a .safetensors file or a transformers folder."
 _COPY_AGAIN = "Copy or download it again."
@@ -39,15 +41,32 @@ _FOREIGN = {
 }
 
 
-def read_file(path: Path) -> Any:
-    """What was saved in a checkpoint file, as tensors and plain values."""
-    if path.name.endswith(".index.json"):
-        return _read_shards(path)
+class _Yaml(yaml.SafeLoader):
+    """Reads 1e-5 as a number, as YAML 1.2 does, and a tagged Python object as its plain contents."""
+
+
+def _untagged(loader: _Yaml, tag: str, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node)
+    return loader.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value or Opaque(tag)
+
+
+_Yaml.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_.]*[eE][-+]?\d+$"), list("-+0123456789"))
+_Yaml.add_multi_constructor("tag:yaml.org,2002:python/", _untagged)
+
+
+def read_file(path: Path, checksums: Checksums | None = None) -> Any:
+    """What was saved in a checkpoint file, as tensors and plain values. `checksums` collects those of its tensors."""
+    checksums = checksums or Checksums()
+    if path.name.lower().endswith(".index.json"):
+        return _read_shards(path, checksums)
     head = _head(path)
     with explained(f"{path} is a truncated or damaged checkpoint", _COPY_AGAIN):
+        if path.name == METADATA:
+            return read_distributed(path)
         if head.startswith(b"PK"):
             _check_archive(path)
-            return read_zip(path)
+            return read_zip(path, checksums)
         if re.match(_LEGACY_START, head, re.DOTALL):
             return read_legacy(path)
         if re.match(rb".{4}\0{4}\{", head, re.DOTALL):
@@ -56,16 +75,20 @@ def read_file(path: Path) -> Any:
     raise LoadError(f"{path} is {kind}. {way_out}")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
+def read_settings(path: Path) -> dict[str, Any]:
+    """The mapping in a JSON file or, if its suffix says so, a YAML file."""
     if re.match(_LFS_START, _head(path)):
         raise LoadError(f"{path} is {_LFS[0]}. {_LFS[1]}")
     if path.stat().st_size > MAX_JSON_BYTES:
         raise LoadError(f"{path} is past the limit of {MAX_JSON_BYTES >> 20} MB for a settings file.")
-    with explained(f"{path} is not valid JSON", "Correct it, and save it as UTF-8."):
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    with explained(f"{path} is not valid {'YAML' if is_yaml else 'JSON'}", "Correct it, and save it as UTF-8."):
+        text = path.read_text(encoding="utf-8-sig")
+        value = yaml.load(text, _Yaml) if is_yaml else json.loads(text)
     if not isinstance(value, dict):
-        raise LoadError(f"{path} must hold one JSON object, with a key for each setting.")
+        raise LoadError(
+            f"{path} must hold one {'YAML mapping' if is_yaml else 'JSON object'}, with a key for each setting."
+        )
     return Restorer().restore(value)
 
 
@@ -93,18 +116,18 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
         return {name: file.get_tensor(name) for name in file.offset_keys()}
 
 
-def _read_shards(index: Path) -> dict[str, Any]:
+def _read_shards(index: Path, checksums: Checksums) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for name in shard_names(index):
         with explained(f"{index.parent / name} is not a shard of weights"):
-            tensors.update(read_file(index.parent / name))
+            tensors.update(read_file(index.parent / name, checksums))
     return tensors
 
 
 def shard_names(index: Path) -> list[str]:
     """The files beside `index` over which it spreads the weights."""
     with explained(f"{index} is not an index of shards", _COPY_AGAIN):
-        names = sorted(set(read_json(index)["weight_map"].values()))
+        names = sorted(set(read_settings(index)["weight_map"].values()))
         if any(Path(name).name != name or name.endswith(".json") for name in names):
             raise LoadError(f"{index} names something other than weights files beside it. {_COPY_AGAIN}")
     return names

@@ -10,8 +10,8 @@ import mmap
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -40,19 +40,53 @@ _STORAGE_TYPES = {
 }
 
 
-def read_zip(path: Path) -> Any:
+class Checksums:
+    """The CRC of each storage that was read, to be checked only for the tensors that are used."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, tuple[Path, memoryview, int]] = {}
+
+    def add(self, path: Path, data: memoryview, crc: int) -> None:
+        if crc and len(data):  # torch.save can be told to write no checksums.
+            self._storages[torch.frombuffer(data, dtype=torch.uint8).data_ptr()] = (path, data, crc)
+
+    def verify(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            path, data, crc = self._storages.pop(tensor.untyped_storage().data_ptr(), (None, b"", 0))
+            if zlib.crc32(data) != crc:
+                raise LoadError(f"{path} is damaged: the bytes of {name} fail their checksum. Copy or save it again.")
+
+
+def read_zip(path: Path, checksums: Checksums) -> Any:
     """The object in a file of today's format: a zip archive of one pickle and the storages."""
     with zipfile.ZipFile(path) as archive:
-        entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        if sum(info.file_size for info in archive.infolist()) > MAX_INFLATION * path.stat().st_size:
-            raise LoadError(f"{path} unpacks past the limit of {MAX_INFLATION} times its size. Save it uncompressed.")
-        read = cache(partial(_entry, archive, _mapped(path)))
-        if "byteorder" in entries and read(entries["byteorder"]) != b"little":
-            raise LoadError(f"{path} is not in little-endian byte order. Load and save it again with PyTorch.")
-        pickled = read(entries["data.pkl"])
-        if entries["data.pkl"].CRC not in (0, zlib.crc32(pickled)):  # torch.save can be told to write no checksums.
-            raise ValueError("its table of contents fails its checksum")
-        return _restored(Unpickler(io.BytesIO(pickled)).load(), lambda key: read(entries[f"data/{key}"]))
+        return _read_archive(archive, _mapped(path), path, checksums)
+
+
+def read_saved_bytes(data: bytearray, path: Path) -> Any:
+    """The same, for an archive that is a part of the file at `path`."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        value = _read_archive(archive, data, path, checksums := Checksums())
+    checksums.verify({"a tensor": value} if isinstance(value, Tensor) else {})
+    return value
+
+
+def _read_archive(archive: zipfile.ZipFile, data: mmap.mmap | bytearray, path: Path, checksums: Checksums) -> Any:
+    entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+    if sum(info.file_size for info in archive.infolist()) > MAX_INFLATION * len(data):
+        raise LoadError(f"{path} unpacks past the limit of {MAX_INFLATION} times its size. Save it uncompressed.")
+
+    @cache
+    def read(name: str) -> memoryview:
+        checksums.add(path, contents := _entry(archive, data, entries[name]), entries[name].CRC)
+        return contents
+
+    if "byteorder" in entries and read("byteorder") != b"little":
+        raise LoadError(f"{path} is not in little-endian byte order. Load and save it again with PyTorch.")
+    pickled = read("data.pkl")
+    if entries["data.pkl"].CRC not in (0, zlib.crc32(pickled)):
+        raise ValueError("its table of contents fails its checksum")
+    return _restored(Unpickler(io.BytesIO(pickled)).load(), lambda key: read(f"data/{key}"))
 
 
 def read_legacy(path: Path) -> Any:
@@ -73,7 +107,7 @@ def _mapped(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
-def _entry(archive: zipfile.ZipFile, data: mmap.mmap, info: zipfile.ZipInfo) -> memoryview:
+def _entry(archive: zipfile.ZipFile, data: mmap.mmap | bytearray, info: zipfile.ZipInfo) -> memoryview:
     if info.compress_type != zipfile.ZIP_STORED:
         with archive.open(info) as file:
             return memoryview(bytearray(file.read(info.file_size)))

@@ -9,7 +9,6 @@ from kvport_models.errors import LoadError
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import huggingface
 
-END_OF_TEXT = "<|endoftext|>"
 # The same ranks as tiktoken's, from the host and the cache that exporting already uses.
 ON_THE_HUB = {"gpt2": "openai-community/gpt2", "r50k_base": "openai-community/gpt2"}
 
@@ -43,5 +42,6 @@ def from_encoding(encoding: tiktoken.Encoding) -> Vocabulary:
         "tokens": " ".join(base64.b64encode(ranks.get(rank, b"")).decode() for rank in range(max(ranks) + 1)),
         "special_tokens": special,
     }
-    end = [special[END_OF_TEXT]] if END_OF_TEXT in special else []
-    return Vocabulary(spec, encoding.n_vocab, f"tiktoken {encoding.name}", start_ids=end, eos_ids=[*end])
+    start = [special[name] for name in huggingface.START_NAMES if name in special][:1]
+    end = [special[name] for name in huggingface.END_NAMES if name in special]
+    return Vocabulary(spec, encoding.n_vocab, f"tiktoken {encoding.name}", start_ids=start, eos_ids=end)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, processors
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, require_library
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import sentence_pieces
 
@@ -26,11 +26,12 @@ def from_json(text: str, origin: str) -> Vocabulary:
     return vocabulary
 
 
-def from_pretrained(name: str) -> Vocabulary:
+def from_pretrained(name: str, **place: str) -> Vocabulary:
+    require_library("transformers", f"The tokenizer of {name}")
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **place)
     except Exception as error:  # transformers lets through whatever its file parsers and the network raise.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise LoadError(f"No tokenizer could be loaded from {name}: {cause} Name another with --tokenizer.") from error

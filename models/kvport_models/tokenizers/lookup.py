@@ -4,6 +4,8 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path
 
 import tiktoken
@@ -11,7 +13,7 @@ import tokenizers
 
 from kvport_models.errors import LoadError
 from kvport_models.loaded import Vocabulary
-from kvport_models.tokenizers import characters, encodings, huggingface, meta, sentence_pieces
+from kvport_models.tokenizers import characters, encodings, huggingface, meta, plain, sentence_pieces
 
 MAX_FILE_BYTES = 128 << 20
 
@@ -31,7 +33,7 @@ CHOICES = (
 
 
 def resolve(source: object) -> Vocabulary:
-    """Read whatever --tokenizer takes, or a transformers, tokenizers or tiktoken object."""
+    """Read whatever --tokenizer takes, a transformers, tokenizers, tiktoken or SentencePiece object, or a `stoi`."""
     if isinstance(source, Vocabulary):
         return source
     if isinstance(source, str):
@@ -42,6 +44,10 @@ def resolve(source: object) -> Vocabulary:
         return encodings.from_encoding(source)
     if isinstance(source, tokenizers.Tokenizer):
         return huggingface.from_json(source.to_str(), "a tokenizers object")
+    if hasattr(source, "serialized_model_proto"):
+        return sentence_pieces.from_model(source.serialized_model_proto(), "a SentencePiece object")
+    if (ids := plain.ids_in(source)) is not None:
+        return plain.from_ids(ids, f"a {type(source).__name__} of symbols")
     if hasattr(source, "special_tokens_map"):
         return huggingface.from_transformers(source, f"a {type(source).__name__}")
     raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}")
@@ -53,7 +59,9 @@ def find(folders: Sequence[Path]) -> Vocabulary | None:
         if _is_transformers_folder(folder):
             return huggingface.from_pretrained(str(folder))
         for pattern in FILE_PATTERNS:
-            paths = sorted(path for path in folder.glob(pattern) if path.is_file())
+            paths = sorted(
+                path for path in folder.glob("*") if fnmatchcase(path.name.lower(), pattern) and path.is_file()
+            )
             if len(paths) > 1:
                 names = ", ".join(path.name for path in paths)
                 raise LoadError(f"{folder} holds several tokenizers ({names}). Choose one with --tokenizer.")
@@ -66,6 +74,8 @@ def _is_transformers_folder(folder: Path) -> bool:
     def has(*names: str) -> bool:
         return any((folder / name).is_file() for name in names)
 
+    if has("tokenizer.json") and find_spec("transformers") is None:
+        return False  # That file is then read by itself.
     return has("tokenizer_config.json") or (has("config.json") and has("vocab.json") and has("merges.txt"))
 
 
@@ -82,7 +92,9 @@ def _from_name(name: str) -> Vocabulary:
 
 
 def _looks_like_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not name.endswith((".json", ".pkl", ".model"))
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not name.lower().endswith(
+        (".json", ".pkl", ".model")
+    )
 
 
 def _from_path(path: Path) -> Vocabulary:
@@ -97,11 +109,12 @@ def _from_path(path: Path) -> Vocabulary:
 
 def _from_file(path: Path) -> Vocabulary:
     data = _read(path)
-    if path.suffix == ".json":
+    suffix = path.suffix.lower()
+    if suffix == ".json":
         return _from_json(data, path)
-    if path.suffix in (".pkl", ".pickle"):
+    if suffix in (".pkl", ".pickle"):
         return meta.from_pickle(data, str(path))
-    if path.suffix == ".model":
+    if suffix == ".model":
         return sentence_pieces.from_model(data, str(path))
     raise LoadError(f"{path} is not named like a tokenizer file. {CHOICES}")
 
@@ -127,12 +140,14 @@ def _from_json(data: bytes, path: Path) -> Vocabulary:
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid UTF-8 JSON ({error}). Copy or download it again.") from error
     keys = content if isinstance(content, dict) else {}
-    if "char_to_id" in keys:
+    if isinstance(keys.get("char_to_id"), dict):
         return characters.from_code_point_table(content["char_to_id"], str(path))
-    if "chars" in keys:
+    if "chars" in keys and not isinstance(keys["chars"], int):
         return characters.from_list(content["chars"], str(path))
+    if (ids := plain.ids_in(content)) is not None:
+        return plain.from_ids(ids, str(path))
     if "model" not in keys:
-        raise LoadError(f"{path} is JSON, but no tokenizer: it has no 'model', 'char_to_id' or 'chars'. {CHOICES}")
+        raise LoadError(f"{path} is JSON, but no tokenizer, and no list or mapping of symbols. {CHOICES}")
     if path.name == "tokenizer.json" and _is_transformers_folder(path.parent):
         return huggingface.from_pretrained(str(path.parent))
     return huggingface.from_json(text, str(path))

@@ -32,6 +32,7 @@ COMMANDS = {
     "bench": Entry("kvport.cli.bench:bench", "Measure a model's speed and memory."),
     "check": Entry("kvport.cli.check:check", "Check a file by itself, or against its source."),
     "inspect": Entry("kvport.cli.inspect:inspect", "Describe a checkpoint or an exported file."),
+    "edit": Entry("kvport.cli.edit:edit", "Change a file's defaults, special tokens or chat template."),
     "dump": Entry(None, "Write out quantized weights, scales and zero points.", "export"),
 }
 

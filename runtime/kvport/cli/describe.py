@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kvport.format.manifest import Facts, Quality
 
+_ASSUMED = "architecture is assumed"
+"""In the note that kvport's own code stood in for the user's, which comes before all else."""
+
 
 def aligned(rows: Iterable[tuple[str, str]]) -> str:
     return "".join(f"  {label:<11} {text}\n" for label, text in rows)
@@ -21,7 +24,12 @@ def summary(facts: "Facts") -> str:
         rows.append(("Parity", f"{error} up to {parity.verified_length:,} tokens{before}"))
     if facts.quality:
         rows.append(("Quality", quality(facts.quality, facts.max_kl)))
-    return aligned([*rows, *(("Note", note) for note in facts.notes)])
+    first = [note for note in facts.notes if _ASSUMED in note]
+    return aligned([*map(_labelled, first), *rows, *(("Note", note) for note in facts.notes if note not in first)])
+
+
+def _labelled(note: str) -> tuple[str, str]:
+    return ("Warning", note.removeprefix("Warning: ")) if note.startswith("Warning: ") else ("Code", note)
 
 
 def quality(measured: "Quality", max_kl: float) -> str:

@@ -16,14 +16,18 @@ _SOURCE: dict[str, dict[str, Any]] = {
     "context": {"type": int, "help": "The context length, where no setting gives it, or to lower it."},
     "model": {"metavar": "FILE.py:Name", "help": "Your model's class or function; also package.module:Name."},
     "model_config": {"metavar": "FILE.py:Name", "help": "The config class that it takes."},
-    "config": {**_FILE, "help": "Its settings, as JSON."},
+    "config": {**_FILE, "help": "Its settings, as JSON or YAML."},
     "allow_missing": {"multiple": True, "metavar": "GLOB", "help": "Tensors that the checkpoint may lack."},
     "ignore_key": {"multiple": True, "metavar": "GLOB", "help": "Tensors of the checkpoint that may go unused."},
+    "weights": {"metavar": "KEY", "help": "Which set of weights to take, where a file holds several, such as ema."},
+    "revision": {"help": "The branch, tag or commit of a hub model."},
+    "subfolder": {"help": "The folder inside a hub model's repository."},
     "base_model": {
         "metavar": "NAME_OR_FOLDER",
         "help": "The transformers model that an adapter, a fine-tuned state dict or quantized weights belong to.",
     },
     "qconfig": {**_FILE, "help": "Neural Compressor's qconfig.json, if that is not beside the weights."},
+    "chat_template": {**_FILE, "help": "A Jinja chat template, in place of the tokenizer's."},
     "bos_token_id": {"type": int, "help": "The id that an empty prompt becomes."},
     "eos_token_id": {"type": int, "multiple": True, "help": "An id that ends the text. Repeatable."},
     "defaults": {"flag": "--default", **_PAIRS, "help": "A sampling default to store. Repeatable."},
@@ -34,6 +38,12 @@ _SOURCE: dict[str, dict[str, Any]] = {
 def source_options(command: Command) -> Command:
     """The command gets those that were given as one dict, `loading`."""
     return gathered(command, "loading", _SOURCE)
+
+
+def convention_options(command: Command) -> Command:
+    """Those that change no weight. The command gets them as `changes`."""
+    names = ("defaults", "bos_token_id", "eos_token_id", "chat_template")
+    return gathered(command, "changes", {name: _SOURCE[name] for name in names})
 
 
 def script_options(command: Command) -> Command:

@@ -27,8 +27,8 @@ class ChatTemplate(NamedTuple):
     def of(cls, info: Manifest) -> "ChatTemplate":
         if info.chat_template is None:
             raise KvportError(
-                "This model has no chat template. Give it plain text, or export it again with a --tokenizer that has "
-                "one."
+                "This model has no chat template. Give it plain text, or add one: "
+                "kvport edit MODEL OUT --chat-template FILE"
             )
         return cls(info.chat_template, tuple(info.special_tokens.items()))
 

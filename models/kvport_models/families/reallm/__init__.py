@@ -12,7 +12,7 @@ from kvport_models.families.reallm.config import Config, read_config
 from kvport_models.families.reallm.model import Transformer
 from kvport_models.families.reallm.quantization import settle_weights
 from kvport_models.families.reallm.refusals import check_options
-from kvport_models.family import Built, Family
+from kvport_models.family import Built, Family, StandIn
 from kvport_models.options import LoadOptions
 from kvport_models.strict import assemble, tied
 
@@ -50,4 +50,11 @@ def _recognises(checkpoint: Checkpoint) -> bool:
     return any(name.startswith("transformer.h.0.attn.c_attn_q.") for name in checkpoint.weights)
 
 
-FAMILY = Family("reallm", _recognises, lambda *given: read_config(*given).model_dump(), _build, quantized=_quantized)
+FAMILY = Family(
+    "reallm",
+    _recognises,
+    lambda *given: read_config(*given).model_dump(),
+    _build,
+    quantized=_quantized,
+    stands_in=lambda _: StandIn("ReaLLMASIC's nanoGPT"),
+)

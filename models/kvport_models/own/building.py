@@ -1,0 +1,123 @@
+"""The steps that every module of the user's goes through: weights, an adapter, a way of calling, a context."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from torch import nn
+
+from kvport_models import hub, lora
+from kvport_models.checkpoint import Checkpoint
+from kvport_models.errors import explained
+from kvport_models.families import pretrained
+from kvport_models.family import Built
+from kvport_models.options import LoadOptions
+from kvport_models.own import context
+from kvport_models.own.calling import Adapter, FirstCall, adapt
+from kvport_models.own.context import Found
+from kvport_models.strict import fill
+
+_UNSTATED_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What is known of a module beside itself."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    variables: list[tuple[str, Any]] = field(default_factory=list)
+    """Those of the script or the file that made it."""
+    call: FirstCall | None = None
+    is_training: bool = False
+    keywords: dict[str, Any] = field(default_factory=dict)
+    """For every call of its forward pass."""
+
+
+def is_pretrained(module: Any) -> TypeGuard[Any]:
+    """Whether this is a transformers model, without importing the library."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, around: Surroundings) -> Built:
+    """`module` is on the CPU, in float32, and ours to change. A checkpoint's weights replace its own."""
+    notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)
+    _prepare(module)
+    model = module.get_base_model() if lora.is_peft(module) else module
+    is_library = is_pretrained(model) and hasattr(model, "generation_config") and not options.model
+    built = _pretrained(model, options) if is_library else _custom(model, options, around)
+    if adapter:
+        notes.append(lora.apply(adapter, model, built.module))
+    elif lora.is_peft(module):
+        notes.append(lora.merge(module, built.module))
+    built.notes[:0] = notes
+    return built
+
+
+def _fill(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> tuple[list[str], lora.Lora | None]:
+    """Gives the notes, and an adapter that is still to be merged."""
+    with explained(f"The weights cannot be loaded into this {type(module).__name__}"):
+        if lora.is_peft(module) and checkpoint.path.name in hub.ADAPTER_FILES:
+            lora.load_into(module, lora.adapter_weights(checkpoint))
+            return [], None
+        if not lora.is_adapter(checkpoint) or lora.has_factors(module.state_dict()):
+            return fill(module, checkpoint.weights, options), None
+        adapter = lora.split(checkpoint, options)
+        return fill(module, adapter.base.weights, options), adapter
+
+
+def _prepare(module: nn.Module) -> None:
+    """Eval mode and no gradients; any transformers model inside runs its plain, uncached code."""
+    module.eval()
+    for parameter in module.parameters():
+        parameter.requires_grad = False
+    for inner in module.modules():
+        if is_pretrained(inner):
+            inner.set_attn_implementation("eager")
+            inner.set_experts_implementation("eager")
+            inner.config.use_cache = False
+
+
+def _pretrained(model: Any, options: LoadOptions) -> Built:
+    if getattr(model.config, "is_encoder_decoder", False):
+        pretrained.require_decoder(model.config, f"This {type(model).__name__}")
+    built = pretrained.with_conventions(model, model.generation_config.to_diff_dict(), options, [])
+    if origin := model.name_or_path:
+        name = hub.name_of(origin)
+        built.find_tokenizer = pretrained.Base(Path(origin), hub.Repository(name) if name else None).find_tokenizer
+    return built
+
+
+def _custom(model: nn.Module, options: LoadOptions, around: Surroundings) -> Built:
+    stated = context.in_settings(model, {} if around.call else around.settings)
+    named = [*filter(None, [stated, context.in_settings(model, around.settings)])]
+    named += context.in_variables(around.variables, around.is_training)
+    if likely := options.context or next((found.length for found in named), None):
+        with explained(f"This {type(model).__name__} cannot take {likely:,} tokens", "Give --context N."):
+            context.make_room(model, likely)
+    adapter, notes = adapt(model, around.keywords, likely, around.call)
+    if options.context:
+        return Built(adapter, _whole_chunks(options.context, adapter), notes=notes)
+    found = stated if stated and not around.call else _context(adapter, named, around)
+    if found and (around.call or found != stated):
+        notes.append(f"The context, {found.length:,}, is {found.origin}. --context sets another.")
+    return Built(adapter, found and _whole_chunks(found.length, adapter), notes=notes)
+
+
+def _context(adapter: Adapter, named: list[Found], around: Surroundings) -> Found | None:
+    """A table of positions or a cache sets a limit, whatever the variables are called."""
+    caches = [Found(cache.capacity, "the size of the model's own cache") for cache in adapter.convention.caches]
+    if table := context.position_table(adapter):
+        named = [found for found in named if found.length == table.length] or [table]
+    elif not named and around.call:
+        ids = around.call.arguments.get(around.call.ids_name or "")
+        length_first = adapter.convention.layout == "length_first"
+        length = ids.shape[0 if length_first else -1] if ids is not None and ids.ndim else 1
+        is_whole = around.is_training and length > 1 and not adapter.convention.state_name
+        default = Found(_UNSTATED_CONTEXT, "a guess, as the script states none")
+        named = [Found(length, "the length that the script trains on") if is_whole else default]
+    return min([*named[:1], *caches], key=lambda found: found.length, default=None)
+
+
+def _whole_chunks(length: int, adapter: Adapter) -> int:
+    """Padding must not take a text past the context."""
+    return length - length % adapter.chunk or length

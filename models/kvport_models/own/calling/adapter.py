@@ -1,0 +1,149 @@
+"""The wrapper that calls a user's module by a convention."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from kvport_models.own.calling.arguments import Argument, Fixed, Pass, the_ids
+from kvport_models.own.calling.flex import plain_flex_attention
+from kvport_models.own.calling.loss import entering_loss
+from kvport_models.own.calling.static_cache import StaticCache, shrunk
+from kvport_models.own.calling.steps import next_state, positions_as_batch
+from kvport_models.own.devices import OnCpu
+from kvport_models.own.replica import replica
+
+Layout = Literal["batch_first", "length_first", "one_sequence", "steps", "steps_at_once"]
+"""The module reads ids as [batch, length], [length, batch] or [length], or one position of each sequence a call."""
+
+
+@dataclass(frozen=True)
+class Convention:
+    keywords: dict[str, Argument]
+    ids_name: str | None = None
+    """None if the ids go first, by position."""
+    packed: bool = False
+    """The arguments go in as one dict."""
+    layout: Layout = "batch_first"
+    state_name: str | None = None
+    step_shape: tuple[int, ...] = (-1,)
+    """The shape of one position's ids."""
+    chunk: int = 1
+    """The length must be a multiple of this."""
+    logits: Literal["returned", "in_loss", "in_loss_unshifted"] = "returned"
+    for_gpu: bool = False
+    """The code names a GPU or half precision."""
+    caches: tuple[StaticCache, ...] = ()
+    output: int = 0
+    """Which of the returned tensors is the logits."""
+    axes: tuple[int, ...] | None = None
+    """The permutation that makes them [batch, length, vocabulary]."""
+    head: str | None = None
+    """The layer that the trainer applies to the output."""
+
+
+class Adapter(nn.Module):
+    def __init__(self, model: nn.Module, convention: Convention) -> None:
+        super().__init__()
+        self.model = model
+        self.convention = convention
+        self.chunk = convention.chunk
+        self.training = False
+
+    def forward(self, ids: Tensor) -> Tensor:
+        length = ids.shape[1]
+        if self.chunk > 1 and length % self.chunk:
+            return self(nn.functional.pad(ids, (0, -length % self.chunk)))[:, :length]
+        convention = self.convention
+        logits = self.outputs(ids)[convention.output]
+        length_first = convention.layout == "length_first"
+        if logits.ndim == 2:  # Either the last position of each sequence, or every position of every one.
+            logits = logits.unflatten(0, (length if length_first else ids.shape[0], -1))
+        elif convention.axes:
+            logits = logits.permute(convention.axes)
+        logits = logits.transpose(0, 1) if length_first else logits
+        return self.model.get_submodule(convention.head)(logits) if convention.head else logits
+
+    def outputs(self, ids: Tensor) -> list[Tensor]:
+        """The tensors from one pass over ids [batch, length] that could be logits."""
+        batch, length = ids.shape
+        layout, shape = self.convention.layout, self.convention.step_shape
+        if layout == "steps":
+            return self._step_by_step(ids)
+        if layout == "steps_at_once":
+            with positions_as_batch(self.model, batch, length):
+                logits = _candidates(self._call(Pass(self.model, ids.reshape(shape), batch, length)))[0]
+            return [logits.reshape(batch, length, -1)]
+        if layout == "one_sequence" and batch != 1:
+            raise ValueError("the model takes one sequence at a time")
+        shaped = ids.T.contiguous() if layout == "length_first" else ids[0] if layout == "one_sequence" else ids
+        call = partial(self._call, Pass(self.model, shaped, batch, length))
+        if self.convention.logits == "returned":
+            return _candidates(call())
+        return _candidates(entering_loss(call, shaped if self.convention.logits == "in_loss_unshifted" else None))
+
+    def _step_by_step(self, ids: Tensor) -> list[Tensor]:
+        logits = []
+        carried: dict[str, Argument] = {}
+        for position in range(ids.shape[1]):
+            step = ids[:, position].reshape(self.convention.step_shape)
+            result = self._call(Pass(self.model, step, ids.shape[0], 1), carried)
+            logits.append(result[0].reshape(ids.shape[0], -1))
+            carried = {str(self.convention.state_name): Fixed(next_state(result))}
+        return [torch.stack(logits, 1)]
+
+    def _call(self, call: Pass, carried: Mapping[str, Argument] | None = None) -> Any:
+        convention = self.convention
+        with ExitStack() as stack:
+            stack.enter_context(_forgetting(self.model))
+            stack.enter_context(plain_flex_attention())
+            if "torch._dynamo" in sys.modules:  # Else nothing was compiled, and importing it takes seconds.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if convention.for_gpu:
+                stack.enter_context(OnCpu(widen=True))
+            if convention.caches:
+                stack.enter_context(shrunk(convention.caches, call))
+            makers = {**({convention.ids_name: the_ids} if convention.ids_name else {}), **convention.keywords}
+            keywords = {name: make(call) for name, make in {**makers, **(carried or {})}.items()}
+            if convention.packed:
+                return self.model(keywords)
+            return self.model(**keywords) if convention.ids_name else self.model(call.ids, **keywords)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Adapter":
+        """A user's module may hold what deepcopy refuses, such as a lock or an open log."""
+        return Adapter(replica(self.model, share_weights=False), self.convention)
+
+
+@contextmanager
+def _forgetting(model: nn.Module) -> Iterator[None]:
+    """Undo what a call stores on the module, such as a state or a position, so that each call starts a new text."""
+    saved = [(held, dict(held)) for module in model.modules() for held in (vars(module), module._buffers)]
+    _clear_kernels(model)
+    try:
+        yield
+    finally:
+        for held, contents in saved:
+            held.clear()
+            held.update(contents)
+        _clear_kernels(model)
+
+
+def _clear_kernels(model: nn.Module) -> None:
+    for module in model.modules():
+        if callable(clear := getattr(module, "clear_kernel_cache", None)):
+            clear()
+
+
+def _candidates(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result] if result.is_floating_point() and result.ndim in (2, 3) else []
+    if isinstance(result, Mapping):
+        return _candidates(result.get("logits"))
+    if hasattr(result, "logits"):
+        return _candidates(result.logits)
+    return [tensor for item in result for tensor in _candidates(item)] if isinstance(result, tuple | list) else []

@@ -1,0 +1,30 @@
+"""Replaces a library's function for a while."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> Iterator[None]:
+    """Calls of `owner.name` go to `substitute(original, *args, **kwargs)`.
+
+    Code that ran `from owner import name` meanwhile keeps the replacement, which afterwards is the original again.
+    """
+    original, active = getattr(owner, name), True
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return substitute(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        active = False
+        setattr(owner, name, original)
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """A substitute that leaves the call out."""

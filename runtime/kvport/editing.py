@@ -1,0 +1,87 @@
+"""A copy of an exported file with other text conventions, and the same graph and weights."""
+
+import filecmp
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kvport.errors import KvportError
+from kvport.files import require_apart, require_onnx_output, written_whole
+from kvport.format.manifest import Manifest
+from kvport.format.model_file import open_model_file
+from kvport.format.sealing import seal
+from kvport.settings import Settings
+from kvport.text.chat_template import ChatTemplate
+from kvport.text_input import read_text
+
+_OF_ONE_REQUEST = ("seed", "json_schema")
+
+
+def edit_file(
+    path: Path,
+    out: Path,
+    defaults: Mapping[str, Any] | None = None,
+    bos_token_id: int | None = None,
+    eos_token_id: Sequence[int] = (),
+    chat_template: Path | None = None,
+) -> Manifest:
+    file = open_model_file(path)
+    require_apart(out, file.path)
+    require_onnx_output(out)
+    old = file.manifest
+    changes: dict[str, Any] = {"defaults": _merged(old.defaults, defaults or {})}
+    if bos_token_id is not None:
+        changes["start_ids"] = _token_ids("--bos-token-id", [bos_token_id], old)
+    if eos_token_id:
+        changes["eos_ids"] = _token_ids("--eos-token-id", eos_token_id, old)
+    if chat_template:
+        changes["chat_template"] = read_text(chat_template)
+        require_chat_template(changes["chat_template"], old.special_tokens)
+    manifest = old.model_copy(update=changes)
+    file.verify_checksum()  # Sealing would vouch for damaged weights.
+    with written_whole(out) as draft:
+        shutil.copyfile(file.path, draft)
+        if old.external_data:
+            _bring(file.path.with_name(old.external_data.name), draft.parent, out.parent)
+        seal(draft, file.graph_end, max((t.offset + t.length for t in old.weights), default=file.graph_end), manifest)
+    return manifest
+
+
+def require_chat_template(template: str, special_tokens: Mapping[str, str]) -> None:
+    """Refuse a template that fails on one message, or that leaves the message out."""
+    text = "Which way is the sea?"
+    try:
+        rendered = ChatTemplate(template, tuple(special_tokens.items())).render(
+            [{"role": "user", "content": text}], True
+        )
+    except KvportError as error:
+        raise KvportError(f"--chat-template is no working Jinja template: {error.__cause__ or error}.") from error
+    if text not in rendered:
+        raise KvportError("--chat-template leaves out the user's message. Give a Jinja template that reads `messages`.")
+
+
+def _merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    if names := [name for name in given if name in _OF_ONE_REQUEST]:
+        raise KvportError(f"--default {names[0]}: that belongs to one request, and a file cannot set it.")
+    merged = {name: value for name, value in {**stored, **given}.items() if value is not None}
+    Settings.resolve(merged, **given)
+    return merged
+
+
+def _token_ids(flag: str, ids: Sequence[int], manifest: Manifest) -> list[int]:
+    if not all(0 <= number < manifest.vocab_size for number in ids):
+        raise KvportError(f"{flag} must lie between 0 and {manifest.vocab_size - 1:,}, the model's last token id.")
+    return list(dict.fromkeys(ids))
+
+
+def _bring(data: Path, staging: Path, destination: Path) -> None:
+    """The graph names the file that holds a large model's weights, so that file keeps its name."""
+    there = destination / data.name
+    if there.exists() and not (there.samefile(data) or filecmp.cmp(there, data, shallow=False)):
+        raise KvportError(f"{there} holds another model's weights, which would be lost. Write to another folder.")
+    try:
+        os.link(data, staging / data.name)
+    except OSError:  # Another disk, or one without links.
+        shutil.copyfile(data, staging / data.name)

@@ -1,0 +1,48 @@
+"""What the report says first, and how a refusal ends."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import kvport
+from kvport.cli import main
+
+CASE = Path(__file__).parents[2] / "data" / "checkpoints" / "nanogpt-char"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    contents = torch.load(CASE / "ckpt.pt")
+    torch.save(contents, "ckpt.pt")
+    torch.save(contents["model"], "bare.pt")
+    torch.save({"w": torch.ones(2, 2)}, "my model.pt")
+    return lambda command: CliRunner().invoke(main, shlex.split(command))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "label"), [("ckpt.pt", "Code"), ("bare.pt --set n_head=2", "Warning")])
+def test_an_assumed_architecture_comes_first(source, label, run):
+    Path("chat.jinja").write_text("{{ messages[0].content }}")
+    line = run(f"export {source} m.onnx --tokenizer none --chat-template chat.jinja").stdout.splitlines()[1]
+    assert line.split()[0] == label and "architecture is assumed" in line
+    assert f"kvport check m.onnx {source.split()[0]} --script" in line
+    assert kvport.load("m.onnx").info.chat_template == "{{ messages[0].content }}"
+
+
+@pytest.mark.parametrize(
+    ("command", "following"),
+    [
+        ("'my model.pt' m.onnx", "'my model.pt' m.onnx --script train.py"),
+        ("ckpt.pt m.onnx --precision int8", "ckpt.pt m.onnx --precision int8 --tokenizer FILE"),
+        ("bare.pt m.onnx --set bias=true", "bare.pt m.onnx --set bias=True --set KEY=VALUE"),
+        ("ckpt.pt m.onnx --qconfig q.json", "ckpt.pt m.onnx"),
+        ("ckpt.pt m.onnx --script gone.py -- --small", "ckpt.pt m.onnx --script gone.py -- --small"),
+    ],
+)
+def test_a_refusal_ends_with_the_next_command(command, following, run):
+    errors = run(f"export {command}").stderr
+    assert errors.endswith(f"\nNext: kvport export {following}\n") and "--script" in errors

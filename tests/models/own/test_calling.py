@@ -1,0 +1,222 @@
+"""Ways of calling that public training code uses. The expected logits come from each model's own plain call."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import kvport
+from kvport_exporter import export
+from kvport_models import LoadError, LoadOptions, load
+from parity import assert_close
+
+IDS = torch.randint(50, (3, 21), generator=torch.Generator().manual_seed(0))
+CONTEXT = 64
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.qkv, self.head = nn.Embedding(50, 16), nn.Linear(16, 48), nn.Linear(16, 50)
+
+    def heads(self, ids):
+        return self.qkv(self.embed(ids)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+
+    def hidden(self, ids, mixed=None):
+        mixed = F.scaled_dot_product_attention(*self.heads(ids), is_causal=True) if mixed is None else mixed
+        return self.embed(ids) + mixed.transpose(1, 2).flatten(2)
+
+    def plain(self, ids, mixed=None):
+        return self.head(self.hidden(ids, mixed))
+
+
+class OnlyALoss(Plain):
+    def forward(self, input_ids, target_ids):
+        return F.cross_entropy(self.plain(input_ids).flatten(0, 1), target_ids.flatten())
+
+
+class ShiftsItsLogits(Plain):
+    def forward(self, ids, labels):
+        logits = self.plain(ids)[:, :-1].contiguous()
+        return {"loss": F.cross_entropy(logits.view(-1, 50), labels[:, 1:].reshape(-1))}
+
+
+class ShiftsItsIds(Plain):
+    def forward(self, ids):
+        return F.cross_entropy(self.plain(ids[:, :-1]).transpose(1, 2), ids[:, 1:])
+
+
+class LossAndHiddenStates(Plain):
+    def forward(self, ids, targets):
+        hidden = self.hidden(ids)
+        return None if targets is None else nn.CrossEntropyLoss()(self.head(hidden).mT, targets), hidden
+
+
+class HeadLeftToTheLoss(Plain):
+    def forward(self, ids):
+        return self.hidden(ids)
+
+
+class OneFlatSequence(Plain):
+    def forward(self, ids, targets):
+        assert ids.ndim == 1
+        return F.cross_entropy(self.plain(ids[None]).view(-1, 50), targets)
+
+
+class WholeChunks(Plain):
+    def forward(self, ids):
+        assert ids.size(1) % 16 == 0
+        return self.plain(ids)
+
+
+class NeedsAMask(Plain):
+    def forward(self, ids, mask):
+        q, k, v = self.heads(ids)
+        return self.plain(ids, (q @ k.mT / 8**0.5).masked_fill(mask == 0, -torch.inf).softmax(-1) @ v)
+
+
+class WrittenForAGpu(Plain):
+    def forward(self, ids):
+        return self.plain(ids.cuda()).bfloat16() + torch.zeros(50, device="cuda")
+
+
+class CacheByPositions(Plain):
+    def __init__(self):
+        super().__init__()
+        self.keys, self.values = torch.zeros(2, 8, 2, CONTEXT, 8)
+
+    def forward(self, tokens, input_pos):
+        q, k, v = self.heads(tokens)
+        self.keys[: len(q), :, input_pos], self.values[: len(q), :, input_pos] = k, v
+        allowed = input_pos[:, None] >= torch.arange(CONTEXT)
+        return self.plain(
+            tokens, F.scaled_dot_product_attention(q, self.keys[: len(q)], self.values[: len(q)], allowed)
+        )
+
+
+class CacheByStart(Plain):
+    def __init__(self):
+        super().__init__()
+        self.keys, self.values = torch.zeros(2, 4, CONTEXT, 2, 8)
+
+    def forward(self, tokens, start_pos):
+        (batch, length), (q, k, v) = tokens.shape, self.heads(tokens)
+        end = start_pos + length
+        self.keys[:batch, start_pos:end], self.values[:batch, start_pos:end] = k.transpose(1, 2), v.transpose(1, 2)
+        k, v = (cache[:batch, :end].transpose(1, 2) for cache in (self.keys, self.values))
+        return self.plain(tokens, F.scaled_dot_product_attention(q, k, v, is_causal=True))
+
+
+class CacheToSetUp(Plain):
+    def setup_caches(self, max_batch_size, max_seq_length):
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.zeros(max_batch_size, 2, max_seq_length, 8))
+        self.causal = torch.ones(max_seq_length, max_seq_length).tril().bool()
+
+    def forward(self, idx, input_pos=None):
+        q, k, v = self.heads(idx)
+        k, v = self.keys.index_copy_(2, input_pos, k), self.values.index_copy_(2, input_pos, v)
+        scores = (q @ k.mT / 8**0.5).masked_fill(~self.causal[None, None, input_pos], -torch.inf)
+        return self.plain(idx, scores.softmax(-1) @ v)
+
+
+class Flex(Plain):
+    def __init__(self):
+        super().__init__()
+        self.slopes, self.attend = nn.Parameter(torch.tensor([0.1, 0.3])), flex_attention
+
+    def forward(self, ids):
+        length = ids.size(1)
+        mask = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < 9), None, None, length, length, device="cpu")
+        return Plain.plain(self, ids, self.attend(*self.heads(ids), self.score, mask))
+
+    def score(self, score, batch, head, query, key):
+        return 2 * (score / 2).tanh() - self.slopes[head] * (query - key)
+
+    plain = forward
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn, self.head = nn.Embedding(50, 16), nn.LSTM(16, 12, 2), nn.Linear(12, 50)
+
+    def plain(self, ids):
+        return self.head(self.rnn(self.embed(ids.T))[0]).transpose(0, 1)
+
+
+class NeedsHidden(Recurrent):
+    def init_hidden(self, bsz):
+        return torch.zeros(2, bsz, 12), torch.zeros(2, bsz, 12)
+
+    def forward(self, ids, hidden):
+        x, hidden = self.rnn(self.embed(ids), hidden)
+        return self.head(x).flatten(0, 1), hidden
+
+
+class UnpacksItsState(Recurrent):
+    def forward(self, ids, state):
+        x, state = self.rnn(self.embed(ids.T), (state[0].detach(), state[1].detach()))
+        return self.head(x.transpose(0, 1)), state
+
+
+class OnePositionACall(NeedsHidden):
+    def forward(self, ids, hidden):
+        x, hidden = self.rnn(self.embed(ids).view(1, ids.size(0), -1), hidden)
+        return self.head(x.view(ids.size(0), -1)), hidden
+
+
+class KeepsItsState(Recurrent):
+    state = None
+
+    def forward(self, ids):
+        x, self.state = self.rnn(self.embed(ids.T), self.state)
+        return self.head(x.transpose(0, 1))
+
+
+KINDS = [*Plain.__subclasses__(), *Recurrent.__subclasses__(), OnePositionACall]
+FLEX_IS_SLOW = [pytest.param(kind, marks=[pytest.mark.slow] * (kind is Flex)) for kind in KINDS]
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+
+def made(kind):
+    torch.manual_seed(0)
+    return kind().eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("kind", FLEX_IS_SLOW)
+def test_the_wrapper_gives_the_models_logits(kind):
+    model = made(kind)
+    wrapper = load(model, LoadOptions(context=CONTEXT)).module
+    ids = IDS[:1] if kind is OneFlatSequence else IDS
+    expected = model.plain(ids)
+    for length in (21, 1, 16):
+        torch.testing.assert_close(wrapper(ids[:, :length]), expected[:, :length])
+    assert bool(wrapper.convention.caches) == kind.__name__.startswith("Cache")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind in Plain.__subclasses__() if kind is not WholeChunks])
+def test_it_exports_with_a_cache(kind, tmp_path):
+    model = made(kind)
+    assert export(model, tmp_path / "model.onnx", context=CONTEXT).cache != "none"
+    assert_close(kvport.load(tmp_path / "model.onnx").logits(IDS[0].tolist()), np.asarray(model.plain(IDS[:1])[0]))
+
+
+def test_padding_that_would_change_the_text_is_refused():
+    model = made(WholeChunks)
+    model.plain = lambda ids: model.head(model.embed(ids) + model.embed(ids).mean(1, keepdim=True))
+    with pytest.raises(LoadError, match=r"(?s)AssertionError.*--script"):
+        load(model, LoadOptions(context=CONTEXT))
+
+
+def test_a_table_of_positions_gives_the_context():
+    class Placed(OnlyALoss):
+        def hidden(self, ids, mixed=None):
+            return super().hidden(ids) + self.place(torch.arange(ids.size(1)))
+
+    model = made(Placed)
+    model.place = nn.Embedding(37, 16)
+    assert load(model).context_length == 37
