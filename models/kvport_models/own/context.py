@@ -12,7 +12,7 @@ CONTEXT_NAMES = (
     *("context_length", "context_size", "context_window", "context_len", "ctx_len", "n_ctx", "n_positions"),
     *("max_positions", "sequence_length", "sequence_len", "seq_length", "seq_len", "max_len", "max_length"),
 )
-_IN_TRAINING = ("seqlen", "bptt", "chunk_len")
+_IN_SCRIPTS = ("bptt", *CONTEXT_NAMES, "seqlen", "chunk_len")
 _OF_A_SAMPLE = ("max_len", "max_length")
 """In a script that samples, these say how much to write."""
 _PROBE = 5
@@ -39,7 +39,7 @@ def in_settings(module: nn.Module, settings: Mapping[str, Any]) -> Found | None:
 def in_variables(variables: list[tuple[str, Any]], is_training: bool) -> Iterator[Found]:
     """Those of a script that have a usual name, the likeliest first."""
     numbers = [(name, value) for name, value in variables if type(value) is int and value > 1]
-    for usual in (*CONTEXT_NAMES, *_IN_TRAINING):
+    for usual in _IN_SCRIPTS:
         for name, value in numbers if is_training or usual not in _OF_A_SAMPLE else ():
             if name.rpartition(".")[2].lower() == usual:
                 yield Found(value, f"the script's `{name}`")

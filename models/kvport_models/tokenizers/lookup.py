@@ -47,7 +47,7 @@ def resolve(source: object) -> Vocabulary:
     if hasattr(source, "serialized_model_proto"):
         return sentence_pieces.from_model(source.serialized_model_proto(), "a SentencePiece object")
     if (ids := plain.ids_in(source)) is not None:
-        return plain.from_ids(ids, f"a {type(source).__name__} of symbols")
+        return plain.from_ids(ids, "a table of symbols")
     if hasattr(source, "special_tokens_map"):
         return huggingface.from_transformers(source, f"a {type(source).__name__}")
     raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}")

@@ -212,6 +212,18 @@ def test_padding_that_would_change_the_text_is_refused():
         load(model, LoadOptions(context=CONTEXT))
 
 
+def test_single_positions_are_not_mistaken_for_a_batch():
+    class OnePosition(CacheByStart):
+        def forward(self, tokens, start_pos):
+            assert tokens.size(1) == 1, "one token at a time"
+            return super().forward(tokens, start_pos)
+
+    model = made(OnePosition)
+    model.keys, model.values = torch.zeros(2, 99, CONTEXT, 2, 8)
+    with pytest.raises(LoadError, match="one token at a time"):
+        load(model, LoadOptions(context=CONTEXT))
+
+
 def test_a_table_of_positions_gives_the_context():
     class Placed(OnlyALoss):
         def hidden(self, ids, mixed=None):

@@ -199,7 +199,7 @@ class _Search:
         convention = replace(convention, head=self._unused_head(convention, ids))
         if convention.chunk > 1 or any(MASK.fullmatch(name) and self._is_used(name) for name in self.others):
             _require_causal(Adapter(self.model, convention), ids)
-        if self.state_name:
+        if self.state_name or convention.layout != "batch_first":
             _require_memory(Adapter(self.model, convention), ids)
         return convention
 
@@ -210,7 +210,7 @@ class _Search:
         heads = {
             name: module
             for name, module in self.model.named_modules()
-            if isinstance(module, nn.Linear) and module.in_features == width and module.out_features in sizes
+            if isinstance(module, nn.Linear) and module.weight.shape[1] == width and len(module.weight) in sizes
         }
         if width in sizes or not heads:
             return None

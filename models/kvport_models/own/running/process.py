@@ -1,6 +1,7 @@
 """Puts back what a script changes in the process, which may be the caller's own program."""
 
 import atexit
+import builtins
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +52,7 @@ def leaving_no_trace(argv: Sequence[str]) -> Iterator[None]:
         stack.callback(setattr, sys, "stderr", sys.stderr)
         stack.callback(_restore_environment, dict(os.environ))
         stack.enter_context(replaced(atexit, "register", _register_at_exit))
+        stack.enter_context(replaced(builtins, "input", partial(_answer, iter(["0", ""]))))
         stack.enter_context(_children_print_to_stderr())
         sys.argv = list(argv)
         os.environ.update(_QUIET)
@@ -68,6 +71,16 @@ def _restore_environment(saved: dict[str, str]) -> None:
     for name in os.environ.keys() - saved.keys():
         del os.environ[name]
     os.environ.update(saved)
+
+
+def _answer(answers: Iterator[str], original: Any, *args: Any) -> str:
+    """With nobody to ask, "0" serves as a prompt and as a menu's first choice, and an empty line ends a list."""
+    try:
+        return original(*args)
+    except EOFError:
+        if (answer := next(answers, None)) is None:
+            raise
+        return answer
 
 
 def _register_at_exit(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:

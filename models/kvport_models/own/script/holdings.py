@@ -47,8 +47,8 @@ def holdings_of(frames: list[FrameType]) -> Holdings:
 
 def find_tokenizer(holdings: Holdings, width: int) -> Vocabulary | None:
     """A tokenizer object that fits a model of `width` logits; else a table of symbols; the closest in size."""
-    tables = [(name, ids) for name, value in holdings if (ids := _table(name, value, width))]
-    tables.sort(key=lambda table: -len(table[1]))
+    mappings_first = sorted(holdings, key=lambda holding: not isinstance(holding[1], dict))
+    tables = [(name, ids) for name, value in mappings_first if (ids := _table(name, value, width))]
     objects = [(name, value) for name, value in holdings if _is_tokenizer(value)]
     for candidates in (objects, tables):
         fitting = []
