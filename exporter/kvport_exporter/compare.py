@@ -27,6 +27,8 @@ class Verdict:
     max_kl: float
     greedy_agreed: int
     greedy_steps: int
+    stand_in: str | None
+    """The note that kvport's own code stood in for the user's."""
 
     @property
     def failures(self) -> list[str]:
@@ -55,4 +57,12 @@ def compare(harness: Harness, source: str, loading: dict[str, Any], text: Path |
     tolerance = (manifest.parity.tolerance if manifest.parity else TOLERANCE) if manifest.precision == "fp32" else None
     agreed, steps = greedy_agreement(harness, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
     quality = measure_quality(harness, original, samples)
-    return Verdict(min(error, 99.0), tolerance, quality, manifest.max_kl if max_kl is None else max_kl, agreed, steps)
+    return Verdict(
+        min(error, 99.0),
+        tolerance,
+        quality,
+        manifest.max_kl if max_kl is None else max_kl,
+        agreed,
+        steps,
+        loaded.stand_in,
+    )

@@ -85,7 +85,12 @@ def _flags(options: Mapping[str, Any]) -> dict[str, list[str]]:
         if isinstance(value, Mapping):
             value = [f"{key}={inner}" for key, inner in value.items()]
         values = value if isinstance(value, list | tuple) else [value]
-        typed = ["" if one is True else str(one) for one in values if one is not None and one is not False]
+        typed = [_typed(one) for one in values if one is not None and one is not False]
         if typed and name != "script_args":
             flags[_FLAGS.get(name, "--" + name.replace("_", "-"))] = typed
     return flags
+
+
+def _typed(value: object) -> str:
+    """A tokenizer object has no spelling."""
+    return "" if value is True else str(value) if isinstance(value, str | int | float | os.PathLike) else "FILE"

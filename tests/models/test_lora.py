@@ -12,7 +12,7 @@ from kvport_models import LoadError, LoadOptions, describe, load
 from tiny_transformers import tiny_model
 
 IDS = torch.tensor([[3, 9, 4, 11, 5], [9, 2, 6, 5, 3]])
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture
@@ -97,3 +97,21 @@ def test_an_adapter_that_does_not_fit(changes, reason, tune, tmp_path):
     assert describe(config.parent)["family"] == "lora"
     with pytest.raises(LoadError, match=reason):
         load(config.parent)
+
+
+@pytest.mark.usefixtures("own_imports")
+def test_a_script_that_loads_an_adapter_or_trains_one(tune, tmp_path):
+    tuned = tune()
+    start = "import peft, torch, transformers as t\nbase = t.AutoModelForCausalLM.from_pretrained('../base')\n"
+    (tmp_path / "sample.py").write_text(
+        start + "peft.PeftModel.from_pretrained(base, 'checkpoint-3').generate(torch.tensor([[5, 6]]))"
+    )
+    assert_loads(tmp_path / "sample.py", tuned)
+    (tmp_path / "train.py").write_text(
+        start + "model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules='all-linear'))\n"
+        "data = [{'input_ids': [5, 6], 'labels': [5, 6]}]\n"
+        "t.Trainer(model, t.TrainingArguments('.', use_cpu=True), train_dataset=data).train()"
+    )
+    assert_loads(tmp_path / "run", tuned, script=tmp_path / "train.py")
+    with pytest.raises(LoadError, match=r"initial values: \S+lora_A"):
+        load(tmp_path / "train.py")

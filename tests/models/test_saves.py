@@ -4,7 +4,9 @@ import json
 import os
 import pickle
 import shutil
+import sys
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -12,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 from kvport.text.tokenizers import load_tokenizer
-from kvport_models import LoadError, LoadOptions, load
+from kvport_models import LoadError, LoadOptions, describe, load, tokenizers
 from tiny_transformers import tiny_model
 
 IDS = torch.tensor([[3, 9, 4, 11, 5], [9, 2, 6, 5, 3]])
@@ -204,3 +206,27 @@ def test_other_kinds_of_model_are_named(kind, reason, tmp_path):
     safetensors.torch.save_file({"w": torch.ones(2, 2)}, tmp_path / "model.safetensors")
     with pytest.raises(LoadError, match=f"is {reason}.*decoder-only"):
         load(tmp_path)
+
+
+def test_only_transformers_models_need_the_library(base, cases, monkeypatch):
+    for name in ("transformers", "peft"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert load(cases / "nanogpt-char").vocabulary.size == 37
+    assert tokenizers.find([cases / "rtn-int8" / "base"]).spec["kind"] == "tokenizers"
+    with pytest.raises(LoadError, match=r'needs transformers.*pip install ".\[export\]"'):
+        load(base)
+
+
+@pytest.mark.parametrize("wanted", [{}, {"revision": "v2", "subfolder": "last"}])
+def test_a_place_in_a_hub_repository(wanted, base, tmp_path, monkeypatch):
+    asked = set()
+
+    def download(name, filename, revision, subfolder):
+        asked.add((name, revision, subfolder))
+        if not (base / filename).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(filename)
+        return base / filename
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert describe("owner/name", LoadOptions(**wanted))["family"] == "transformers"
+    assert asked == {("owner/name", wanted.get("revision"), wanted.get("subfolder"))}

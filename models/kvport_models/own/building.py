@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import torch
 from torch import nn
 
 from kvport_models import hub, lora
@@ -44,7 +45,7 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, arou
     _prepare(module)
     model = module.get_base_model() if lora.is_peft(module) else module
     is_library = is_pretrained(model) and hasattr(model, "generation_config") and not options.model
-    built = _pretrained(model, options) if is_library else _custom(model, options, around)
+    built = (_pretrained(model, options) if is_library else None) or _custom(model, options, around)
     if adapter:
         notes.append(lora.apply(adapter, model, built.module))
     elif lora.is_peft(module):
@@ -77,10 +78,16 @@ def _prepare(module: nn.Module) -> None:
             inner.config.use_cache = False
 
 
-def _pretrained(model: Any, options: LoadOptions) -> Built:
+def _pretrained(model: Any, options: LoadOptions) -> Built | None:
+    """None for a class of the user's that does not take the library's arguments."""
     if getattr(model.config, "is_encoder_decoder", False):
         pretrained.require_decoder(model.config, f"This {type(model).__name__}")
     built = pretrained.with_conventions(model, model.generation_config.to_diff_dict(), options, [])
+    try:
+        with torch.no_grad():
+            built.module(torch.zeros(1, 2, dtype=torch.long))
+    except (TypeError, AttributeError):
+        return None
     if origin := model.name_or_path:
         name = hub.name_of(origin)
         built.find_tokenizer = pretrained.Base(Path(origin), hub.Repository(name) if name else None).find_tokenizer

@@ -140,7 +140,8 @@ def _from_json(data: bytes, path: Path) -> Vocabulary:
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid UTF-8 JSON ({error}). Copy or download it again.") from error
     keys = content if isinstance(content, dict) else {}
-    if isinstance(keys.get("char_to_id"), dict):
+    table = keys.get("char_to_id")
+    if isinstance(table, dict) and (len(table) < 2 or all(code.isdecimal() for code in table)):
         return characters.from_code_point_table(content["char_to_id"], str(path))
     if "chars" in keys and not isinstance(keys["chars"], int):
         return characters.from_list(content["chars"], str(path))

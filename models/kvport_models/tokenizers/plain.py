@@ -10,7 +10,7 @@ from kvport_models.errors import LoadError
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import characters, huggingface
 
-_TABLE_KEYS = ("stoi", "itos", "vocab", "char2idx", "word2idx")
+_TABLE_KEYS = ("stoi", "itos", "vocab", "char_to_id", "char_to_idx", "char2idx", "token_to_id", "word2idx")
 _SPECIAL = re.compile(r"<[^<>\s]+>|\[[A-Za-z]+\]")
 _UNKNOWN = ("<unk>", "[unk]")
 _END = ("<eos>", "</s>", "[eos]")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from kvport.cli.describe import aligned, quality
+from kvport.cli.describe import aligned, labelled, quality
 from kvport.cli.extras import require
 from kvport.cli.options import model_options
 from kvport.cli.plugins import plugin
@@ -56,6 +56,7 @@ def check(
         failures = found.failures
         record |= {**asdict(found), "quality": found.quality.model_dump()}
         limit = "quantized, so judged by KL" if found.tolerance is None else f"limit {found.tolerance:.0e}"
+        rows[:0] = [labelled(found.stand_in)] if found.stand_in else []
         rows += [
             ("Parity", f"largest logit error {found.logit_error:.1e} ({limit})"),
             ("Quality", quality(found.quality, found.max_kl)),

@@ -25,10 +25,10 @@ def summary(facts: "Facts") -> str:
     if facts.quality:
         rows.append(("Quality", quality(facts.quality, facts.max_kl)))
     first = [note for note in facts.notes if _ASSUMED in note]
-    return aligned([*map(_labelled, first), *rows, *(("Note", note) for note in facts.notes if note not in first)])
+    return aligned([*map(labelled, first), *rows, *(("Note", note) for note in facts.notes if note not in first)])
 
 
-def _labelled(note: str) -> tuple[str, str]:
+def labelled(note: str) -> tuple[str, str]:
     return ("Warning", note.removeprefix("Warning: ")) if note.startswith("Warning: ") else ("Code", note)
 
 

@@ -20,6 +20,8 @@ def require(extra: str, purpose: str) -> None:
         raise KvportError(
             f"{purpose} needs the `{extra}` extra ({missing[0]} is not installed). "
             f"Run: {packages_command(extra)}\nOr, in a clone of kvport: {install_command(extra)}"
+            + "\nThe extra `export-core` is lighter, without transformers and peft."
+            * (extra == "export")
         )
 
 

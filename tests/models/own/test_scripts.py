@@ -242,3 +242,20 @@ def test_export_and_check_by_command(trained):
     assert run("check", "net.onnx", script(LOAD + SAMPLE), "--", "--width=8").exit_code == 0
     assert run("check", "net.onnx", script(LOAD + "net.gain.data *= 2\n" + SAMPLE)).exit_code == 1
     assert "unexpected extra" in run("export", "net.pt", "a.pt", "b.pt").stderr
+
+
+def test_a_forward_pass_inside_the_optimizers_step(trained):
+    """As Lightning runs it."""
+    code = "torch.optim.SGD(net.parameters()).step(lambda: net(data[:, :5], data[:, 1:6])[1].backward())"
+    assert_same(load("net.pt", LoadOptions(script=script(code))), trained)
+
+
+def test_a_batch_as_one_dict(trained):
+    code = """
+class Packed(Net):
+    def forward(self, batch):
+        return {"loss": super().forward(batch["tokens"], batch["labels"])[1]}
+
+Packed()({"labels": data[:, 1:6], "tokens": data[:, :5]})
+"""
+    assert_same(load("net.pt", LoadOptions(script=script(code))), trained)

@@ -18,7 +18,7 @@ from kvport_models.own.calling.arguments import MASK, STATE, TARGETS, Argument, 
 from kvport_models.own.calling.static_cache import find_caches, set_up
 from kvport_models.own.devices import OnCpu
 
-_WAY_OUT = "Wrap it in a module whose forward(ids) returns logits of shape [batch, length, vocabulary]."
+_WAY_OUT = "Wrap it in a module whose forward(ids) returns logits [batch, length, vocabulary], for --model to name."
 _BATCH, _LENGTH = 2, 3
 _MAX_CALLS = 16
 """Combinations of arguments."""

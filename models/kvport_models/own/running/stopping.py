@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from kvport_models import lora
 from kvport_models.own.calling import FirstCall
 from kvport_models.own.calling.arguments import is_ids
 from kvport_models.own.running.patching import replaced
@@ -52,11 +53,11 @@ def stopping(
             at_training()
         stop()
 
-    try:
+    try:  # A step may run the forward pass itself, as a closure. Without gradients it changes nothing.
         with (
             replaced(nn.Module, "__call__", call),
             replaced(torch.autograd, "backward", train),
-            register_optimizer_step_pre_hook(train),
+            register_optimizer_step_post_hook(train),
         ):
             yield
     except BaseException:  # A script may fail in any way while it cleans up.
@@ -83,6 +84,8 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
     selves = [(frame, frame.f_locals.get("self")) for frame in reversed(frames)]
     owners = [(frame, owner) for frame, owner in selves if isinstance(owner, nn.Module) and not _passes_on(owner)]
     for frame, owner in owners:
+        if lora.is_peft(owner):  # Its `generate` calls only the model inside, which cannot merge the adapter.
+            return owner, _outermost(module, args, kwargs, [])[1]
         names, _, keywords, values = inspect.getargvalues(frame)
         arguments = {name: values[name] for name in names[1:] if name in values} | values.get(keywords or "", {})
         if frame.f_code.co_name == "forward" and _has_ids(arguments.values()):
@@ -93,7 +96,8 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
         return owners[0][1], FirstCall({})
     while _passes_on(module):
         module = next(module.children())
-    parameters = inspect.signature(module.forward).parameters.values()
+    called = cast(Any, module).get_base_model() if lora.is_peft(module) else module
+    parameters = inspect.signature(called.forward).parameters.values()
     names = [p.name for p in parameters if p.kind not in _VARIADIC] or ["ids"]
     return module, _first_call(dict(zip(names, args, strict=False)) | kwargs)
 
@@ -108,6 +112,6 @@ def _first_call(arguments: dict[str, Any]) -> FirstCall:
 def _passes_on(module: nn.Module) -> bool:
     """A library's wrapper, for parallelism or precision, that hands its arguments to the module inside."""
     file = getattr(sys.modules.get(type(module).__module__), "__file__", None)
-    if file is None or is_users(file) or next(module.children(), None) is None:
+    if file is None or is_users(file) or lora.is_peft(module) or next(module.children(), None) is None:
         return False
     return all(p.kind in _VARIADIC for p in inspect.signature(module.forward).parameters.values())

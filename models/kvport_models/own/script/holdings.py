@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -88,7 +89,9 @@ def _table(name: str, value: Any, width: int) -> dict[str, int] | None:
         is_symbols = len(value) == width and _NAMED_LIKE_SYMBOLS.search(name.rpartition(".")[2])
         ids = plain.ids_in(list(value)) if is_symbols else None
         return ids if ids and len(ids) == width else None
-    if not isinstance(value, dict) or not width / 2 < len(value) <= width or (ids := plain.ids_in(value)) is None:
+    # A subclass of dict may do anything when it is asked for a key.
+    fits = isinstance(value, dict) and width / 2 < dict.__len__(value) <= width
+    if not fits or (ids := plain.ids_in(dict(dict.items(value)))) is None:
         return None
     return ids if len(set(ids.values())) == len(ids) and 0 <= min(ids.values()) <= max(ids.values()) < width else None
 
@@ -106,6 +109,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         return
     parts: Mapping[Any, Any] = {}
     with suppress(AttributeError):
-        parts = value if isinstance(value, dict) else object.__getattribute__(value, "__dict__")
+        parts = (
+            dict(islice(dict.items(value), _SMALL_MAPPING + 1))
+            if isinstance(value, dict)
+            else object.__getattribute__(value, "__dict__")
+        )
     if len(parts) <= _SMALL_MAPPING:
         yield from ((key, inner) for key, inner in list(parts.items()) if isinstance(key, str))
