@@ -64,6 +64,9 @@ class Settings(BaseModel):
     chat_template_kwargs: dict[str, Any] = {}
     """A chat template's switches, such as `enable_thinking`."""
 
+    def __hash__(self) -> int:
+        return hash(tuple(value for _, value in self if not isinstance(value, dict)))
+
     @property
     def constrained(self) -> bool:
         return any(getattr(self, name) is not None for name in CONSTRAINTS)

@@ -49,3 +49,7 @@ def test_a_misspelt_name_gets_the_right_one():
 def test_importing_the_package_leaves_onnx_runtime_unloaded():
     code = "import sys, kvport; kvport.Settings, kvport.Result; print('onnxruntime' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_settings_can_be_a_key():
+    assert len({Settings(seed=1), Settings(seed=1), Settings(seed=1, logit_bias={1: 2})}) == 2

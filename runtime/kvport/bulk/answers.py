@@ -3,16 +3,16 @@
 import json
 from typing import Any
 
-from kvport.bulk.source import Record
+from kvport.bulk.source import InputRecord
 
 _OURS = ("completion", "finish_reason", "error")
 
 
-def completed(record: Record, text: str, finish_reason: str) -> bytes:
+def completed(record: InputRecord, text: str, finish_reason: str) -> bytes:
     return _encode(_kept(record, _OURS) | {"completion": text, "finish_reason": finish_reason})
 
 
-def failed(record: Record, message: str) -> bytes:
+def failed(record: InputRecord, message: str) -> bytes:
     return _encode(_kept(record, (*_OURS, "line")) | {"error": message, "line": record.line})
 
 
@@ -21,7 +21,7 @@ def error_in(answer: bytes) -> str | None:
     return error
 
 
-def belongs(answer: bytes, record: Record) -> bool:
+def belongs(answer: bytes, record: InputRecord) -> bool:
     """Whether the answer is one that this record could have given."""
     try:
         fields = json.loads(answer)
@@ -33,7 +33,7 @@ def belongs(answer: bytes, record: Record) -> bool:
         return False
 
 
-def _kept(record: Record, taken: tuple[str, ...]) -> dict[str, Any]:
+def _kept(record: InputRecord, taken: tuple[str, ...]) -> dict[str, Any]:
     """The record's fields. One whose name we need stays too, behind `input_`."""
     kept = {}
     for name, value in record.fields.items():

@@ -14,7 +14,7 @@ from typing import Any
 from kvport.backend.providers import is_cuda
 from kvport.backend.session import has_cuda
 from kvport.bulk.runner import JobSpec, Runner
-from kvport.bulk.source import Block
+from kvport.bulk.source import InputBlock
 from kvport.errors import KvportError
 
 LOCAL = "local"
@@ -34,14 +34,14 @@ class RayActor:
         return Runner(self._spec)
 
     def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
-        block = Block(*(int(item[name]) for name in Block._fields))
+        block = InputBlock(*(int(item[name]) for name in InputBlock._fields))
         try:
             return {"answers": b"".join(self._runner.run(block)), "error": ""}
         except KvportError as error:  # Raised, it would reach the user inside Ray's tracebacks.
             return {"answers": b"", "error": str(error)}
 
 
-def run_on_ray(spec: JobSpec, blocks: list[Block], address: str, workers: int | None) -> Iterator[bytes]:
+def run_on_ray(spec: JobSpec, blocks: list[InputBlock], address: str, workers: int | None) -> Iterator[bytes]:
     """The blocks' output lines, in order."""
     with ExitStack() as stack:
         log_level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")  # Failures reach us as exceptions.
@@ -76,7 +76,7 @@ def _connect(address: str, cpus_needed: int) -> None:
         raise KvportError(f"Cannot use the Ray address {address}: {error}") from error
 
 
-def _dataset(spec: JobSpec, blocks: list[Block], workers: int | None) -> Any:
+def _dataset(spec: JobSpec, blocks: list[InputBlock], workers: int | None) -> Any:
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from kvport.bulk.source import Record, parse
+from kvport.bulk.source import InputRecord, parse
 from kvport.errors import KvportError
 from kvport.settings import Settings
 from kvport.text.prompts import Messages, Prompt
@@ -20,7 +20,7 @@ _LOOKALIKES = (_REQUEST_FIELDS | Settings.model_fields.keys()) - _TOP_LEVEL - {"
 _SUSPECT = re.compile(f'"({"|".join([*_LOOKALIKES, "settings"])})"'.encode())
 
 
-def own_prompt(record: Record, settings: Settings) -> Prompt | Messages:
+def own_prompt(record: InputRecord, settings: Settings) -> Prompt | Messages:
     if record.error:
         raise KvportError(record.error)
     prompt, messages = record.fields.get("prompt"), record.fields.get("messages")
@@ -31,7 +31,7 @@ def own_prompt(record: Record, settings: Settings) -> Prompt | Messages:
     raise KvportError('The line needs a "prompt", as text or a list of token ids, or a list of "messages".')
 
 
-def own_settings(record: Record) -> dict[str, Any]:
+def own_settings(record: InputRecord) -> dict[str, Any]:
     top = {name: value for name, value in record.fields.items() if name in _TOP_LEVEL or name == "max_tokens"}
     return _renamed(top) | _renamed(record.fields["settings"] if _has_settings(record) else {})
 
@@ -43,7 +43,7 @@ def _renamed(given: dict[str, Any]) -> dict[str, Any]:
     return own
 
 
-def _has_settings(record: Record) -> bool:
+def _has_settings(record: InputRecord) -> bool:
     """A `settings` field is the data's own unless it names a setting, even if misspelt."""
     given = record.fields.get("settings")
     return isinstance(given, dict) and any(

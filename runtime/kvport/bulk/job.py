@@ -9,7 +9,7 @@ from typing import Any
 from kvport.bulk.cluster import run_on_ray
 from kvport.bulk.fields import unapplied_fields
 from kvport.bulk.runner import JobSpec, Runner
-from kvport.bulk.source import BLOCK_RECORDS, Block, Record, all_lines, read_block, survey
+from kvport.bulk.source import BLOCK_RECORDS, InputBlock, InputRecord, all_lines, read_block, survey
 from kvport.decode.seeds import fresh_seed
 from kvport.format.model_file import open_model_file
 from kvport.settings import Settings
@@ -45,7 +45,7 @@ class BatchJob:
             self._runner = Runner(self._spec)
             self.notices += [f"Device: {self._runner.engines.device}", *self._runner.engines.notices]
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[InputRecord]:
         return (record for block in self._blocks for record in read_block(self._spec.source, block))
 
     def answers(self, skip: int) -> Generator[bytes, None, None]:
@@ -54,7 +54,7 @@ class BatchJob:
             with closing(self._run(self._blocks[skip // BLOCK_RECORDS :])) as answers:
                 yield from islice(answers, skip % BLOCK_RECORDS, None)
 
-    def _run(self, blocks: list[Block]) -> Generator[bytes, None, None]:
+    def _run(self, blocks: list[InputBlock]) -> Generator[bytes, None, None]:
         if self._address is not None:
             yield from run_on_ray(self._spec, blocks, self._address, self._workers)
             return

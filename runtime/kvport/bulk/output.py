@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvport.bulk import answers
-from kvport.bulk.source import MAX_LINE_BYTES, Record
+from kvport.bulk.source import MAX_LINE_BYTES, InputRecord
 from kvport.errors import KvportError
 
 _MAX_ANSWER_BYTES = 64 * MAX_LINE_BYTES
@@ -21,7 +21,7 @@ class Output:
         self.failures = 0
         self.first_error: str | None = None
 
-    def resume(self, records: Iterator[Record]) -> None:
+    def resume(self, records: Iterator[InputRecord]) -> None:
         """Count the lines that are there, checking each against its record, and cut off one that is unfinished."""
         self._stream.seek(0)
         end = 0

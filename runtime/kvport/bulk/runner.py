@@ -7,7 +7,7 @@ from typing import Any
 
 from kvport.bulk import answers
 from kvport.bulk.fields import own_prompt, own_settings
-from kvport.bulk.source import Block, Record, read_block
+from kvport.bulk.source import InputBlock, InputRecord, read_block
 from kvport.decode.factory import EngineFactory
 from kvport.decode.seeds import nth_seed
 from kvport.errors import KvportError
@@ -40,7 +40,7 @@ class Runner:
         self._info = self.engines.info
         self._tokenizer = load_tokenizer(self._info.tokenizer)
 
-    def run(self, block: Block) -> Iterator[bytes]:
+    def run(self, block: InputBlock) -> Iterator[bytes]:
         """The block's output lines, in order, each as soon as those before it are done."""
         records = read_block(self._spec.source, block)
         done: dict[int, bytes] = {}
@@ -58,7 +58,7 @@ class Runner:
             yield done.pop(index)
 
     def _generations(
-        self, records: list[Record], first: int, running: dict[Generation, int], done: dict[int, bytes]
+        self, records: list[InputRecord], first: int, running: dict[Generation, int], done: dict[int, bytes]
     ) -> Iterator[Generation]:
         for index, record in enumerate(records):
             try:
@@ -69,7 +69,7 @@ class Runner:
                 running[generation] = index
                 yield generation
 
-    def _prepare(self, record: Record, seed: int) -> Generation:
+    def _prepare(self, record: InputRecord, seed: int) -> Generation:
         settings = Settings.resolve(dict(self._spec.settings) | {"seed": seed}, **own_settings(record))
         prompt = own_prompt(record, settings)
         ids = prompt_ids(prompt, self._tokenizer, self._info, settings.overflow)

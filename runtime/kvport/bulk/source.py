@@ -23,7 +23,7 @@ _OTHER_FORMATS = {
 }
 
 
-class Block(NamedTuple):
+class InputBlock(NamedTuple):
     """Where up to `BLOCK_RECORDS` records begin: in bytes, in lines from 1, and in records from 0."""
 
     offset: int
@@ -33,15 +33,15 @@ class Block(NamedTuple):
     checksum: int = 0
     """Of its `size` records when the job began."""
 
-    def extended(self, data: bytes) -> "Block":
+    def extended(self, data: bytes) -> "InputBlock":
         return self._replace(size=self.size + 1, checksum=zlib.crc32(data.strip(), self.checksum))
 
 
-_START = Block(0, 1, 0)
+_START = InputBlock(0, 1, 0)
 
 
 @dataclass(frozen=True)
-class Record:
+class InputRecord:
     """A line that is not blank. With an `error`, it is not a JSON object."""
 
     line: int
@@ -49,9 +49,9 @@ class Record:
     error: str | None = None
 
 
-def survey(path: Path) -> tuple[list[Block], int]:
+def survey(path: Path) -> tuple[list[InputBlock], int]:
     """The file's blocks, and how many records it has."""
-    blocks: list[Block] = []
+    blocks: list[InputBlock] = []
     for start, data in _lines(path, _START):
         if not blocks:
             _refuse_other_formats(path, data)
@@ -65,7 +65,7 @@ def all_lines(path: Path) -> Iterator[bytes]:
     return (data for _, data in _lines(path, _START))
 
 
-def read_block(path: Path, block: Block) -> list[Record]:
+def read_block(path: Path, block: InputBlock) -> list[InputRecord]:
     lines, now = list(islice(_lines(path, block), block.size)), block._replace(size=0, checksum=0)
     for _, data in lines:
         now = now.extended(data)
@@ -84,7 +84,7 @@ def _refuse_other_formats(path: Path, first_line: bytes) -> None:
             raise KvportError(f"{path} is {kind}. Give JSONL in UTF-8: {_EXAMPLE} on each line.")
 
 
-def _lines(path: Path, start: Block) -> Iterator[tuple[Block, bytes]]:
+def _lines(path: Path, start: InputBlock) -> Iterator[tuple[InputBlock, bytes]]:
     offset, line, record = start.offset, start.line, start.record
     try:
         with path.open("rb") as stream:  # Binary, so that an offset means the same in every process.
@@ -93,7 +93,7 @@ def _lines(path: Path, start: Block) -> Iterator[tuple[Block, bytes]]:
                 if len(data) > MAX_LINE_BYTES:
                     _skip_rest(stream, data)
                 if len(data) > MAX_LINE_BYTES or data.removeprefix(_BOM).strip():
-                    yield Block(offset, line, record), data
+                    yield InputBlock(offset, line, record), data
                     record += 1
                 offset, line = stream.tell(), line + 1
     except OSError as error:
@@ -105,17 +105,17 @@ def _skip_rest(stream: BinaryIO, data: bytes) -> None:
         data = stream.readline(MAX_LINE_BYTES)
 
 
-def parse(line: int, data: bytes) -> Record:
+def parse(line: int, data: bytes) -> InputRecord:
     if len(data) > MAX_LINE_BYTES:
-        return Record(line, {}, f"The line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
+        return InputRecord(line, {}, f"The line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
     try:
         fields = from_json(data.decode("utf-8-sig").strip())
     except UnicodeDecodeError:
         kind = "UTF-16, and not" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "not"
-        return Record(line, {}, f"The line is {kind} UTF-8. Save the file as UTF-8.")
+        return InputRecord(line, {}, f"The line is {kind} UTF-8. Save the file as UTF-8.")
     except ValueError as error:
         reason = str(error).replace("line 1 ", "")
-        return Record(line, {}, f"The line is not JSON: {reason}. Write one JSON object a line, in UTF-8.")
+        return InputRecord(line, {}, f"The line is not JSON: {reason}. Write one JSON object a line, in UTF-8.")
     if not isinstance(fields, dict):
-        return Record(line, {}, 'The line is not a JSON object. Write one such as {"prompt": "..."} on each line.')
-    return Record(line, fields)
+        return InputRecord(line, {}, 'The line is not a JSON object. Write one such as {"prompt": "..."} on each line.')
+    return InputRecord(line, fields)

@@ -11,6 +11,8 @@ from kvport.errors import KvportError
 from kvport.files import require_safe_output
 from kvport.text_input import read_text
 
+_FOLDER_FILES = ("*config.json", "tokenizer.json", "*.jinja")  # What a model's folder has beside its weights.
+
 
 def _inputs() -> list[Path]:
     inputs: list[Path] = click.get_current_context().meta.setdefault("kvport.inputs", [])
@@ -23,9 +25,9 @@ def read_input(path: Path) -> str:
 
 
 def require_own_output(output: Path, *inputs: Path | None) -> None:
-    """Refuse an output that is a checkpoint, a model, or any input. An input that is a folder stands for its files."""
+    """Refuse an output that is a checkpoint, a model, or any input."""
     given = [path for path in (*inputs, *_inputs()) if path is not None]
-    require_safe_output(output, *given, *(file for path in given if path.is_dir() for file in path.rglob("*")))
+    require_safe_output(output, *given, *(file for path in given for name in _FOLDER_FILES for file in path.glob(name)))
     with suppress(OSError, ValueError, AttributeError):  # No such file yet, or no standard input.
         if output.is_file() and os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno())):
             raise KvportError(f"Cannot write {output}: it is the standard input. Give the output a name of its own.")

@@ -25,7 +25,7 @@ class LogitsError(KvportError):
         )
 
 
-class Candidate(NamedTuple):
+class TokenCandidate(NamedTuple):
     token_id: int
     logprob: float
 
@@ -34,7 +34,7 @@ class Scores(NamedTuple):
     """The model's own log-probabilities at one position, before temperature, penalties and filters."""
 
     chosen: float
-    top: tuple[Candidate, ...]
+    top: tuple[TokenCandidate, ...]
 
 
 class Sampler:
@@ -163,4 +163,4 @@ def score(logits: np.ndarray, token: int, top: int) -> Scores:
     norm = peak + math.log(np.exp(logits - peak).sum())
     ids = top_ids(logits, min(top, len(logits))) if top else np.empty(0, np.intp)
     best = ids[np.argsort(-logits[ids], kind="stable")[:top]]
-    return Scores(float(logits[token]) - norm, tuple(Candidate(int(i), float(logits[i]) - norm) for i in best))
+    return Scores(float(logits[token]) - norm, tuple(TokenCandidate(int(i), float(logits[i]) - norm) for i in best))

@@ -123,7 +123,7 @@ class Routes:
         self._authorize(request)
         service, body = self._service, await read_body(request, ChatBody)
         settings, n = service.settings(body.settings(), {"max_new_tokens": service.limits.max_tokens}), body.n or 1
-        prompt, settings, form = await asyncio.to_thread(chat_task, service, body, settings)
+        prompt, settings, form = await chat_task(service, body, settings)
         top = (body.top_logprobs or 0) if body.logprobs else None
         job = await service.start(request, [prompt], settings, n=n, top=top, streamed=bool(body.stream))
         return await _respond(ChatReply(service, job, n=n, logprobs=bool(body.logprobs), form=form), body)

@@ -211,6 +211,10 @@ class ChatBody(OpenAIBody, Conversed):
         return super().settings() | {"max_new_tokens": limit}
 
     @property
+    def involves_tools(self) -> bool:
+        return bool(self.offered_tools()) or any(one.role == "tool" or one.tool_calls for one in self.messages)
+
+    @property
     def requires_call(self) -> bool:
         return self.tool_choice not in (None, "auto", "none")
 

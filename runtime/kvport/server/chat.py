@@ -1,5 +1,6 @@
 """From a chat request to its prompt, its settings, and what to look for in its answers."""
 
+import asyncio
 from typing import NamedTuple
 
 from kvport.server.bodies import ChatBody
@@ -21,10 +22,16 @@ class ChatTask(NamedTuple):
     form: AnswerForm
 
 
-def chat_task(service: Service, body: ChatBody, settings: Settings) -> ChatTask:
+async def chat_task(service: Service, body: ChatBody, settings: Settings) -> ChatTask:
+    if service.reasoning or body.involves_tools:  # These run the template.
+        return await asyncio.to_thread(_task, service, body, settings)
+    return _task(service, body, settings)
+
+
+def _task(service: Service, body: ChatBody, settings: Settings) -> ChatTask:
     messages, tools = [message.for_template() for message in body.messages], body.offered_tools()
     variables, form = settings.chat_template_kwargs, AnswerForm()
-    if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+    if body.involves_tools:
         messages, own, calls = with_tools(ChatTemplate.of(service.info), messages, tools)
         variables = variables | own
         if tools:

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvport.decode.sampling import Candidate
+from kvport.decode.sampling import TokenCandidate
 from kvport.decode.sequence import FinishReason, Sequence
 from kvport.text.stops import StopFilter
 
@@ -46,7 +46,7 @@ class Event(NamedTuple):
     text: str
     """What can be shown now. Half a character, or the possible start of a stop string, comes with a later event."""
     logprob: float | None = None
-    top: tuple[Candidate, ...] = ()
+    top: tuple[TokenCandidate, ...] = ()
     notice: str | None = None
     result: Result | None = None
 

@@ -20,6 +20,7 @@ HEADER = '%llguidance {"no_forcing": true}\n'
 # One line with optional spaces: where any whitespace is allowed, a small model can write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_PATTERNS_TRIED = 100
 _DATA = ("const", "enum", "default", "examples")
 
 Schema = dict[str, Any]
@@ -32,7 +33,7 @@ class Grammar(NamedTuple):
     schema: Schema | None = None
 
     def failure(self, verb: str, error: str) -> KvportError:
-        cause = (_bad_pattern(self.schema) if self.schema and verb == "used" else None) or _cause(error)
+        cause = (_bad_pattern(self.schema, error) if self.schema and verb == "used" else None) or _cause(error)
         return KvportError(f"The {self.name} cannot be {verb}: {cause}. Correct or simplify it.")
 
 
@@ -109,13 +110,18 @@ def _regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def _bad_pattern(schema: Schema) -> str | None:
+def _bad_pattern(schema: Schema, failure: str) -> str | None:
+    """llguidance does not say where a pattern stands. Those that its message quotes are tried first."""
+    places: dict[str, str] = {}
     for place, part in subschemas(schema):
         of_names = part.get("patternProperties")
-        for pattern in (part.get("pattern"), *(of_names if isinstance(of_names, dict) else ())):
-            if isinstance(pattern, str) and (error := _error(f"start: {_regex(pattern)}")):
-                shown = pattern if len(pattern) <= 100 else reprlib.repr(pattern)
-                return f"the pattern {shown} of {place or 'its top level'} does not compile ({_cause(error)})"
+        patterns = (part.get("pattern"), *(of_names if isinstance(of_names, dict) else ()))
+        places |= {pattern: place or "its top level" for pattern in patterns if isinstance(pattern, str)}
+    quoted = failure.partition(HEADER.strip())[0][:2000]
+    for pattern in sorted(places, key=lambda pattern: pattern[:40] not in quoted)[:_PATTERNS_TRIED]:
+        if error := _error(f"start: {_regex(pattern)}"):
+            shown = pattern if len(pattern) <= 100 else reprlib.repr(pattern)
+            return f"the pattern {shown} of {places[pattern]} does not compile ({_cause(error)})"
     return None
 
 

@@ -6,17 +6,17 @@ from toy import chaotic
 
 
 def lengths(record):
-    return [row["length"] for row in record["results"]]
+    return [timing["length"] for timing in record["results"]]
 
 
 @pytest.mark.parametrize("case", ["nanogpt-char", "cognet-char"])
 def test_a_context_shorter_than_every_default_length(cli, exported, case):
     record = cli.record("bench", exported(case), "--repeats", 1, "--device", "cpu")
-    (row,) = record["results"]
-    assert (record["device"], row.pop("error")) == ("cpu", None)
+    (timing,) = record["results"]
+    assert (record["device"], timing.pop("error")) == ("cpu", None)
     assert record["parameters"] > 0
-    assert all(value > 0 for value in row.values())
-    assert row["tokens_per_second"] * row["latency_ms"] == pytest.approx(1000 * row["length"])
+    assert all(value > 0 for value in timing.values())
+    assert timing["tokens_per_second"] * timing["latency_ms"] == pytest.approx(1000 * timing["length"])
 
 
 def test_lengths(cli, toy):
@@ -40,5 +40,5 @@ def test_running_out_of_memory_is_reported_in_its_row(cli, toy):
         return chaotic(tokens)
 
     toy(small)
-    rows = cli.text("bench", "m", "--lengths", "256,128").splitlines()[-2:]
-    assert ["out of memory" in row for row in rows] == [True, False]
+    lines = cli.text("bench", "m", "--lengths", "256,128").splitlines()[-2:]
+    assert ["out of memory" in line for line in lines] == [True, False]

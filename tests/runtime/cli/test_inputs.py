@@ -19,7 +19,7 @@ CHECKPOINT = Path(__file__).parents[2] / "data" / "checkpoints" / "nanogpt-char"
         "run m.onnx --start FILE:in.json --output in.json",
         "run m.onnx --prompt 3 --json-schema in.json --output in.json",
         "run m.onnx --prompt 3 --grammar in.json --output in.json",
-        "run . --prompt 3 --output in.json",
+        "run . --prompt 3 --output config.json",
         "batch m.onnx in.jsonl --overwrite ckpt.pt",
         "batch m.onnx in.jsonl --json-schema in.json --overwrite in.json",
     ],
@@ -27,7 +27,7 @@ CHECKPOINT = Path(__file__).parents[2] / "data" / "checkpoints" / "nanogpt-char"
 def test_the_output_is_refused(cli, exported, command):
     os.link(shutil.copyfile(exported("nanogpt-char"), "m.onnx"), "hard-link")
     shutil.copyfile(CHECKPOINT, "ckpt.pt")
-    for name in ("in.json", "in.jsonl"):
+    for name in ("in.json", "in.jsonl", "config.json"):
         Path(name).write_text('{"prompt": "3"}', encoding="utf-8")
     before = (victim := Path(command.split()[-1])).read_bytes()
     assert "Cannot write" in cli.error(*command.split())

@@ -25,7 +25,7 @@ def endless_run(path):
 def test_help_loads_no_heavy_library(command):
     line = [sys.executable, "-X", "importtime", "-m", "kvport", *command, "--help"]
     done = subprocess.run(line, capture_output=True, text=True, check=True)
-    imported = {row.rpartition("|")[2].strip().partition(".")[0] for row in done.stderr.splitlines()}
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "click" in imported
     assert imported.isdisjoint({"onnxruntime", "torch", "numpy", "matplotlib"})
 

@@ -44,7 +44,7 @@ class HuggingFaceTokenizer(Tokenizer):
         added = self.encode("")
         if not added:
             return []
-        encoding = self._tokenizer.encode("a 0")
+        encoding = self._tokenizer.encode(self._name(added[0]) if added[0] in self._added else "a 0")
         return added[: len(list(takewhile(lambda origin: origin is None, encoding.sequence_ids)))]
 
     def encode_continuation(self, text: str) -> list[int]:

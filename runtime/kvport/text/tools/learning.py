@@ -2,7 +2,7 @@
 
     The sample:  name Nzme, arguments {"kzone": "vzone", "kztwo": "vztwo"}
     Rendered:    <call>Nzme({"kzone": "vzone", "kztwo": "vztwo"})</call>
-    Learned:     head "<call>", parts [ToolName, Fixed "(", JsonArguments], tail ")</call>"
+    Learned:     head "<call>", parts [ToolName, FixedText "(", JsonArguments], tail ")</call>"
 
 A second call shows what stands between two. A format is used only if it reads a harder sample back unchanged.
 """
@@ -22,7 +22,7 @@ from kvport.text.tools.syntax import (
     DECODER,
     CallId,
     CallPart,
-    Fixed,
+    FixedText,
     JsonArguments,
     JsonCall,
     TaggedArguments,
@@ -108,7 +108,7 @@ def _learn(writer: _Writer) -> CallFormat | None:
     parts = [spans[0].part]
     for before, span in pairwise(spans):
         gap = one[before.end : span.start]
-        parts += [CallId(gap)] if isinstance(span.part, CallId) else [Fixed(gap), span.part]
+        parts += [CallId(gap)] if isinstance(span.part, CallId) else [FixedText(gap), span.part]
     single = CallFormat(one[: spans[0].start], parts, None, one[spans[-1].end :])
     several = replace(single, between=two[spans[-1].end : len(two) - len(one) + spans[0].start])
     if single.trigger is None and not isinstance(parts[0], JsonCall):

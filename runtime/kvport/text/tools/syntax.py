@@ -87,7 +87,7 @@ class CallPart(Protocol):
     def rule(self, rules: Rules, name: str, schema: Schema) -> str: ...
 
 
-class Fixed(NamedTuple):
+class FixedText(NamedTuple):
     text: str
 
     def read(self, scanner: Scanner, call: ToolCall) -> None:
