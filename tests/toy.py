@@ -52,7 +52,7 @@ def plain_greedy(scorer, prompt, count, context=10**9):
 
 
 def toy_session(scorer=chaotic, **facts):
-    """Stands in for a `Session`. `passes` gets the new tokens per row of every call of every cache on it."""
+    """Stands in for a `Session`. `passes` gets the new tokens per slot of every call of every cache on it."""
     standard = {
         "source": "toy",
         "family": "toy",
@@ -65,30 +65,36 @@ def toy_session(scorer=chaotic, **facts):
     }
     manifest = Manifest(**standard | facts)
     return SimpleNamespace(
-        manifest=manifest, device="cpu", notices=[], explain=lambda error: error, scorer=scorer, passes=[]
+        manifest=manifest,
+        device="cpu",
+        notices=[],
+        explain=lambda error: error,
+        out_of_memory=MemoryError,
+        scorer=scorer,
+        passes=[],
     )
 
 
 class ToyCache(Cache):
     def __init__(self, session):
         super().__init__(session)
-        self.rows = set()
+        self.slots = set()
 
     def add(self):
-        self.rows.add(row := super().add())
-        return row
+        self.slots.add(slot := super().add())
+        return slot
 
-    def remove(self, row):
-        self.rows.remove(row)
+    def remove(self, slot):
+        self.slots.remove(slot)
 
-    def save(self, row):
-        return Snapshot(list(row.tokens), [np.zeros(len(row.tokens) * (BYTES_PER_TOKEN - 8), np.uint8)])
+    def save(self, slot):
+        return Snapshot(list(slot.tokens), [np.zeros(len(slot.tokens) * (BYTES_PER_TOKEN - 8), np.uint8)])
 
-    def _extend(self, rows, tokens, keep):
+    def _extend(self, slots, tokens, keep):
         self.session.passes.append([len(new) for new in tokens])
         logits = []
-        for row, new in zip(rows, tokens, strict=True):
-            row.tokens.extend(new)
-            ends = range(len(row.tokens) - (keep or len(new)) + 1, len(row.tokens) + 1)
-            logits.append(np.stack([self.session.scorer(row.tokens[:end]) for end in ends]))
+        for slot, new in zip(slots, tokens, strict=True):
+            slot.tokens.extend(new)
+            ends = range(len(slot.tokens) - (keep or len(new)) + 1, len(slot.tokens) + 1)
+            logits.append(np.stack([self.session.scorer(slot.tokens[:end]) for end in ends]))
         return logits

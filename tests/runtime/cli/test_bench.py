@@ -33,7 +33,7 @@ def test_every_run_reads_its_whole_prompt(cli, toy):
     assert model.passes == ([[100]] + [[1]] * 32) * 3
 
 
-def test_running_out_of_memory_is_reported_in_its_row(cli, toy):
+def test_running_out_of_memory_is_reported_in_its_line(cli, toy):
     def small(tokens):
         if len(tokens) > 200:
             raise MemoryError

@@ -51,6 +51,7 @@ def test_each_token_after_the_first_is_scored_also_past_the_context(toy, facts):
     assert model.score("a") == []
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_causal_never_sees_the_token_to_predict(exported):
     model = kvport.load(exported("cognet-char"))
     ids = model.tokenizer.encode("The baker")

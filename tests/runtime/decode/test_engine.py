@@ -57,7 +57,7 @@ def test_sequences_that_come_and_go_at_random_each_equal_the_plain_loop(seed):
         count = one.settings.max_new_tokens if one.done else len(output(one))
         assert one.error is None
         assert output(one) == plain_greedy(scorer, one.tokens[: one.prompt_length], count, context=200)
-    assert len(bench.cache.rows) <= 1
+    assert len(bench.cache.slots) <= 1
 
 
 def test_rows_share_a_pass_until_they_finish():
@@ -110,7 +110,7 @@ def test_without_reuse_nothing_is_taken_or_left():
     bench = Bench()
     bench.run(text_of(100))
     assert bench.run(text_of(100), reuse=False).reused == 0
-    assert not bench.cache.rows
+    assert not bench.cache.slots
 
 
 def test_without_a_cache_a_prompt_is_read_whole_and_never_shared():

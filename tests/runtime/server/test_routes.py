@@ -13,7 +13,9 @@ import openai
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 
+from kvport.cli import main
 from kvport.format.model_file import open_model_file
 from kvport.format.sealing import seal
 from servers import served, wait_until
@@ -271,3 +273,12 @@ def test_the_tokenizers_routes(server, original):
     assert [server.http.post(path, json={"tokens": [-1]}).status_code for path in ("/tokenize", "/detokenize")] == [
         400
     ] * 2
+
+
+@pytest.mark.slow
+def test_the_flags_for_origins_and_reasoning(chat_model, tmp_path):
+    with served(chat_model, tmp_path / "log", "--allow-origin", "HTTPS://App.test:443/", "--reasoning") as server:
+        answer = server.http.get("/health", headers={"Origin": "https://app.test"})
+    assert answer.headers["access-control-allow-origin"] == "https://app.test"
+    assert "--reasoning does nothing" in (tmp_path / "log").read_text(encoding="utf-8")
+    assert "not an origin" in CliRunner().invoke(main, ["serve", "m", "--allow-origin", "http://app.test/a"]).stderr

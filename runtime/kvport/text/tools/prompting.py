@@ -19,7 +19,6 @@ _INSTRUCTIONS = (
     'To call one, answer with nothing but a line of JSON: {{"name": "the tool\'s name", "arguments": {{...}}}}. '
     "Write one such line for each call. You will then get the results."
 )
-_AFTER_RESULTS = "If that is all you need, now answer my question in a plain sentence."
 
 
 def with_tools(template: ChatTemplate, messages: list[Json], tools: list[Json]) -> tuple[list[Json], Json, CallFormat]:
@@ -76,8 +75,7 @@ def _in_plain_form(template: ChatTemplate, messages: list[Json], tools: list[Jso
     for role, group in groupby(messages, key=lambda message: "user" if message["role"] == "tool" else message["role"]):
         turns = list(group)
         if any(message["role"] == "tool" for message in turns):  # Many templates want the roles to alternate.
-            cue = [_AFTER_RESULTS] if turns[-1]["role"] == "tool" else []
-            plain.append({"role": role, "content": "\n".join([*map(_plain_text, turns), *cue])})
+            plain.append({"role": role, "content": "\n".join(map(_plain_text, turns))})
         else:
             plain += [{**message, "content": _plain_text(message), "tool_calls": None} for message in turns]
     if not tools:
