@@ -11,6 +11,7 @@ from chats import OVER, STYLES, Script, babbling, chat_session
 from servers import served_toy
 
 SCHEMA = {
+    "$id": "urn:tool:tide",
     "type": "object",
     "properties": {
         "port": {"type": "string"},

@@ -29,8 +29,8 @@ CALL = '<call>{"arguments":{"a":"</call>"},"name":"f"}</call>'
         ("mistral 3", "[CALLS]f[ARGS]{}[CALLS]f[ARGS]{}", ("", "", [{}, {}])),
         (
             "qwen coder",
-            "<call><f=f><p=a>\n 1\n</p><p=b>2</p><p=c>True</p></f></call>",
-            ("", "", [{"a": " 1", "b": "2", "c": True}]),
+            "<call><f=f><p=a>\n 1\n</p><p=b>2</p><p=c d>True</p></f></call>",
+            ("", "", [{"a": " 1", "b": "2", "c d": True}]),
         ),
         ("qwen coder", "<call>\n<f=f>\n<p=a>\n1\n</p>\n<p", None),
     ],

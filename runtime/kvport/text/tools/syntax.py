@@ -145,6 +145,7 @@ class JsonCall(NamedTuple):
 
     def rule(self, rules: Rules, name: str, schema: Schema) -> str:
         arguments = copy.deepcopy(_closed(schema))
+        arguments.pop("$id", None)  # References are about to start from the whole call.
         for _, part in subschemas(arguments):
             if isinstance(target := part.get("$ref"), str) and target.partition("/")[0] == "#":
                 part["$ref"] = f"#/properties/{self.arguments_key}{target[1:]}"
@@ -176,7 +177,7 @@ class TaggedArguments(NamedTuple):
         start = scanner.position
         try:
             scanner.expect(self.opening)
-            key = scanner.take(_NAME)[1]
+            key = scanner.take(re.compile(rf"\s*([^\n{re.escape(self.middle.strip()[:1])}]+)"))[1].rstrip()
             scanner.expect(self.middle)
         except MismatchError:
             scanner.position = start
