@@ -1,5 +1,6 @@
 """A source becomes a model that is ready to export."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -85,7 +86,11 @@ def _adapted(checkpoint: Checkpoint, options: LoadOptions, name: str) -> tuple[s
     def find_tokenizer() -> Vocabulary | None:
         on_hub = checkpoint.repository and checkpoint.repository.download("tokenizer_config.json")
         own = pretrained.Base(checkpoint.folder, checkpoint.repository if on_hub else None, checkpoint.above)
-        return own.find_tokenizer() or find_in_base()
+        found = own.find_tokenizer()
+        if found and found.chat_template:
+            return found
+        in_base = find_in_base()
+        return replace(found, chat_template=in_base.chat_template) if found and in_base else found or in_base
 
     built.find_tokenizer = find_tokenizer
     return family, built

@@ -54,6 +54,7 @@ def test_it_generates_without_the_export_libraries(run):
     [
         "check model.onnx",
         "inspect model.onnx",
+        "edit model.onnx new.onnx --default top_k=5",
         "analyze model.onnx --prompt The",
         "chat model.onnx --max-new-tokens 3",
         "bench model.onnx --lengths 16 --repeats 1",

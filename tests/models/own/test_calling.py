@@ -48,6 +48,13 @@ class ShiftsItsIds(Plain):
         return F.cross_entropy(self.plain(ids[:, :-1]).transpose(1, 2), ids[:, 1:])
 
 
+class OwnLossAfterAnother(Plain):
+    def forward(self, ids, y):
+        hidden = self.hidden(ids)
+        auxiliary = F.cross_entropy(hidden[..., :4].flatten(0, 1), y.flatten() % 4)
+        return auxiliary - self.head(hidden).log_softmax(-1).gather(-1, y[..., None]).mean()
+
+
 class LossAndHiddenStates(Plain):
     def forward(self, ids, targets):
         hidden = self.hidden(ids)

@@ -85,7 +85,9 @@ class Adapter(nn.Module):
         call = partial(self._call, Pass(self.model, shaped, batch, length))
         if self.convention.logits == "returned":
             return _candidates(call())
-        return _candidates(entering_loss(call, shaped if self.convention.logits == "in_loss_unshifted" else None))
+        unshifted = shaped if self.convention.logits == "in_loss_unshifted" else None
+        tables = {module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)}
+        return _candidates(entering_loss(call, unshifted, tables))
 
     def _step_by_step(self, ids: Tensor) -> list[Tensor]:
         logits = []

@@ -1,13 +1,13 @@
 """Takes the logits that enter the loss, from a forward pass that returns nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 _LAYOUT = frozenset("__getitem__ view reshape flatten transpose permute movedim contiguous squeeze float to".split())
+_CLASS_AXES = {"cross_entropy": 1, "nll_loss": 1, "log_softmax": -1}
 _SOURCE = "kvport_source"
 
 
@@ -15,13 +15,14 @@ class _Reached(BaseException):
     """Not an Exception, which the model's own code might catch."""
 
 
-def entering_loss(forward: Callable[[], Any], unshifted: Tensor | None) -> list[Tensor]:
+def entering_loss(forward: Callable[[], Any], unshifted: Tensor | None, vocabularies: Collection[int]) -> list[Tensor]:
     """What enters the loss, and the tensor that it was only cut or reshaped from, as in `logits[:, :-1]`.
 
     A trainer's wrapper may read `ids[:, :-1]` and keep the last id as a target. Of `unshifted` it gets every id.
+    A loss whose classes are far from all the `vocabularies`, such as a router's, is passed over.
     """
     try:
-        with _Watcher(unshifted):
+        with _Watcher(unshifted, vocabularies):
             forward()
     except _Reached as reached:
         entering = reached.args[0]
@@ -30,20 +31,29 @@ def entering_loss(forward: Callable[[], Any], unshifted: Tensor | None) -> list[
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, unshifted: Tensor | None) -> None:
+    def __init__(self, unshifted: Tensor | None, vocabularies: Collection[int]) -> None:
         super().__init__()
         self.unshifted = unshifted
+        self.vocabularies = vocabularies
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if func in (F.cross_entropy, F.nll_loss):
+        name = getattr(func, "__name__", "")
+        if name in _CLASS_AXES and self._is_vocabulary(args[0].shape[_CLASS_AXES[name]]):
             raise _Reached(args[0])
         if func is Tensor.__getitem__ and args[0] is self.unshifted and _drops_last(args[1]):
             self.unshifted = None
             return args[0]
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in _LAYOUT and args and isinstance(result, Tensor) and result is not args[0]:
+        if name in _LAYOUT and args and isinstance(result, Tensor) and result is not args[0]:
             setattr(result, _SOURCE, getattr(args[0], _SOURCE, args[0]))
         return result
+
+    def _is_vocabulary(self, classes: int) -> bool:
+        """A head may be padded."""
+        if not isinstance(classes, int):  # A symbolic length.
+            return False
+        near = (0.9 * size <= classes <= max(1.1 * size, size + -size % 128) for size in self.vocabularies)
+        return not self.vocabularies or any(near)
 
 
 def _drops_last(index: Any) -> bool:

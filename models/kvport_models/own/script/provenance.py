@@ -30,10 +30,11 @@ class Provenance(TorchFunctionMode):
             _mark(args[0], len(args) > 1 and _is_marked(args[-1 if name == "__setitem__" else 1]))
         elif name in _DRAWN or name in _CONSTANT:
             _mark(result, name in _DRAWN)
-        elif args and isinstance(result, Tensor) and result is not args[0] and name not in ("__get__", "grad"):
+        elif args and isinstance(result, Tensor | tuple) and result is not args[0] and name not in ("__get__", "grad"):
             sources = args[0] if name in ("cat", "stack") else args if name in _ARITHMETIC else args[:1]
             if any(map(_is_marked, sources)):
-                _mark(result, True)
+                for part in result if isinstance(result, tuple) else (result,):
+                    _mark(part, True)
         return result
 
 
