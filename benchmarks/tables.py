@@ -102,7 +102,7 @@ def small() -> Table:
     table = _each_peer(SMALL, OURS)
     int8, (genai, llama_cpp) = _ours(SMALL, "int8"), _peers(SMALL, "int4")
     # The targets are on the model's own text. The KL column shows what they give on the evaluation text.
-    fast, close = (_ours(SMALL, "int4", f"--target-kl {target}") for target in (0.2, 0.04))
+    fast, close = (_ours(SMALL, "int4", f"--target-kl {target}") for target in (0.2, 0.05))
     figures = [
         *_both("At genai int4's KL or better, over it", fast, genai),
         *_both("At Q4_K_M's KL or better, over it", close, llama_cpp),
