@@ -23,6 +23,7 @@ class Binding:
         self._keep = np.zeros(1, np.int64)
         self._ids = self._positions = self._mask = np.empty((count, 0), np.int64)
         self._inputs: dict[str, ort.OrtValue] = {}
+        self._step_logits: np.ndarray | None = None
 
     def bind_state(self, names: tuple[str, str], shape: tuple[int, ...], past: Buffer, present: Buffer) -> None:
         for bind, name, buffer in ((self._io.bind_input, names[0], past), (self._io.bind_output, names[1], present)):
@@ -34,10 +35,14 @@ class Binding:
         self._feed(tokens, pasts, keep)
         if "attention_mask" in self._session.input_names:
             self._feed_mask(pasts, len(tokens[0]))
-        logits = np.empty((self._count, keep, self._session.logits_width), np.float32)
-        self._io.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        is_step = self._count == keep == 1  # Copying one position's logits is quicker than binding a new array.
+        logits = self._step_logits if is_step else None
+        if logits is None:
+            logits = np.empty((self._count, keep, self._session.logits_width), np.float32)
+            self._io.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+            self._step_logits = logits if is_step else None
         self._session.run_bound(self._io)
-        return logits
+        return logits.copy() if is_step else logits
 
     def _feed(self, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> None:
         length = len(tokens[0])

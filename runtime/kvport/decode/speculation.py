@@ -18,7 +18,7 @@ MAX_GUESSES = 24
 # Every cost here is a share of the model's pass over one token.
 TOKEN_COST: dict[Precision, float] = {"fp32": 0.08, "fp16": 0.08, "int8": 0.17, "int4": 0.22}
 """What one more token adds to a pass. Measured on CPUs; only the trade-off rests on it."""
-_RECURRENCE_COST = 0.15  # A recurrence takes its tokens in turn.
+_RECURRENCE_COST = 0.2  # A recurrence takes its tokens in turn.
 _REREADING = 1.5  # Fixed-size state reads the right guesses again after a wrong one.
 
 _TRIAL_GUESSES = 3
