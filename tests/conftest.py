@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["KVPORT_STRICT"] = "1"
 
 CASES = Path(__file__).parent / "data" / "checkpoints"
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from kvport.format.manifest import Quality
 from kvport.harness import Harness
+from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.options import split_options
-from kvport_exporter.verify.parity import TOLERANCE, Verifier, errors_by_position
+from kvport_exporter.verify.parity import Verifier
 from kvport_exporter.verify.quality import greedy_agreement, measure_quality
 from kvport_exporter.verify.samples import own_text, text_windows
 from kvport_models import load

@@ -1,5 +1,6 @@
 """Why an export stops, or steps down."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,11 @@ class ParityError(ExportError):
 
 class Unsupported(ExportError):
     """This way of exporting cannot express the model. A slower way may."""
+
+
+def bugs_are_fatal() -> bool:
+    """Under the tests, a mistake of kvport's own must not turn into a slower file."""
+    return bool(os.environ.get("KVPORT_STRICT"))
 
 
 @contextmanager

@@ -6,20 +6,22 @@ from pathlib import Path
 
 from kvport.errors import ModelFileError
 from kvport.format.manifest import Manifest
+from kvport.format.versions import oldest_runtime
 from kvport.harness import Harness
 from kvport_exporter.capture.original import Original
-from kvport_exporter.capture.probe import probe
-from kvport_exporter.errors import ExportError, ParityError, Unsupported
+from kvport_exporter.errors import ExportError, ParityError, Unsupported, bugs_are_fatal
 from kvport_exporter.ir.node import Node
 from kvport_exporter.onnx.builder import Target
 from kvport_exporter.onnx.model import lower
 from kvport_exporter.onnx.writer import Draft, write
+from kvport_exporter.options import ExportOptions
 from kvport_exporter.plans import Candidate, Planner
 from kvport_exporter.verify.parity import Verifier
 from kvport_models import LoadedModel
 from kvport_models.packed import PackedLinear
 
 Progress = Callable[[str], None]
+_OUR_BUG = "a faster way met a bug in kvport"
 
 
 @dataclass
@@ -29,13 +31,14 @@ class Written:
     logits: Node
     manifest: Manifest
     draft: Draft
+    threads: int | None = None
 
     @classmethod
-    def write(cls, logits: Node, manifest: Manifest, path: Path, target: Target) -> "Written":
+    def write(cls, logits: Node, manifest: Manifest, path: Path, target: Target, threads: int | None) -> "Written":
         lowered = lower(logits, manifest.cached, target)
         facts = {"states": lowered.states, "operators": lowered.operators, "packed": lowered.packed}
-        written = cls(logits, manifest, write(lowered, path, len(manifest.model_dump_json().encode())))
-        written.record(**facts)
+        written = cls(logits, manifest, write(lowered, path, len(manifest.model_dump_json().encode())), threads)
+        written.record(**facts, oldest_runtime=oldest_runtime(lowered.model.graph.node, manifest.activations))
         return written
 
     def record(self, **facts: object) -> None:
@@ -43,53 +46,66 @@ class Written:
         self.draft.seal(self.manifest)
 
     def open(self) -> Harness:
-        return Harness(self.draft.path, device="cpu")
+        return Harness(self.draft.path, device="cpu", threads=self.threads)
 
 
 def write_verified(
-    loaded: LoadedModel, original: Original, path: Path, target: Target, progress: Progress
+    loaded: LoadedModel, original: Original, path: Path, target: Target, options: ExportOptions, progress: Progress
 ) -> tuple[Written, Harness]:
     verifier = Verifier(original)
+    planner = Planner(original, [*loaded.vocabulary.start_ids, *loaded.vocabulary.eos_ids], options.cache == "auto")
     failures: dict[str, str] = {}
-    changes = probe(original)
     progress("Tracing")
-    for plan in Planner(original, changes).plans():
+    for plan in planner.plans():
         try:
-            progress(f"Building the graph {plan.name}")
             candidate = plan.build()
-            written = Written.write(
-                candidate.logits, _manifest(loaded, original, candidate, list(failures)), path, target
-            )
+            progress(f"Writing the graph {plan.name}")
+            manifest = _manifest(loaded, original, candidate, list(failures))
+            written = Written.write(candidate.logits, manifest, path, target, options.threads)
             progress("Verifying against the original")
-            return written, _verified(written, verifier, candidate.tolerance)
+            return written, _verified(written, verifier, candidate)
         except (Unsupported, ParityError, ModelFileError) as error:
+            plan.failure = error
             failures.setdefault(str(error).replace(str(path), "the graph"), plan.name)
-        except (RuntimeError, LookupError, ValueError, TypeError) as error:
-            # A graph that one of our passes did not foresee. A slower plan has fewer of them.
-            failures.setdefault(f"a step of the exporter failed with {type(error).__name__}: {error}", plan.name)
+        except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
+            if bugs_are_fatal():
+                raise
+            plan.failure = error  # A slower plan has fewer passes, and may not meet it.
+            failures.setdefault(f"{_OUR_BUG} ({type(error).__name__}: {error})", plan.name)
+        plan.failure.__traceback__ = None  # It would keep the file's session open.
     reasons = "".join(f"\n  {name}: {reason}" for reason, name in failures.items())
-    raise ExportError(f"No way of exporting this model agrees with the original, so nothing was written.{reasons}")
+    raise ExportError(
+        f"No way of exporting this model agrees with the original, so nothing was written.{reasons}\n"
+        "Change the line that is named, or try the same command with a smaller --context."
+    )
 
 
-def _verified(written: Written, verifier: Verifier, tolerance: float) -> Harness:
+def _verified(written: Written, verifier: Verifier, candidate: Candidate) -> Harness:
     harness = written.open()
-    written.manifest = written.manifest.model_copy(update={"parity": verifier.verify(harness, tolerance)})
+    parity = verifier.verify(harness, candidate.tolerance, candidate.chosen)
+    written.manifest = written.manifest.model_copy(update={"parity": parity})
     return harness
 
 
 def _manifest(loaded: LoadedModel, original: Original, candidate: Candidate, reasons: list[str]) -> Manifest:
-    vocabulary = loaded.vocabulary
+    vocabulary, cached = loaded.vocabulary, candidate.cache != "none"
     notes = [*loaded.notes, *candidate.notes]
-    if candidate.cached and not candidate.batched and reasons:
-        notes.append(f"Rows run one at a time. With several, {reasons[0]}.")
+    if cached and not candidate.batched and reasons:
+        notes.append(f"Sequences run one at a time. With several, {reasons[0]}.")
+    if cached and not candidate.is_fused and reasons:
+        notes.append(f"Nothing is fused. With fusions, {reasons[-1]}.")
+    notes += [
+        f"This file is slower than it should be, as {why}. Please report that." for why in reasons if _OUR_BUG in why
+    ]
     return Manifest(
         source=loaded.source,
         family=loaded.family,
         parameters=_count_parameters(loaded),
         context_length=candidate.context,
         vocab_size=original.vocab_size,
-        cache="kv" if candidate.cached else "none",
-        cache_reason=None if candidate.cached else reasons[0],
+        cache=candidate.cache,
+        cache_reason=None if cached else next(iter(reasons), "--cache none was given"),
+        unbounded=candidate.unbounded,
         fixed_window=candidate.fixed_window,
         batched=candidate.batched,
         findings=candidate.findings,
@@ -101,6 +117,8 @@ def _manifest(loaded: LoadedModel, original: Original, candidate: Candidate, rea
         defaults=loaded.defaults,
         fused=candidate.fused,
         notes=notes,
+        proven=candidate.proven,
+        assumed=candidate.assumed,
     )
 
 

@@ -1,10 +1,12 @@
 """An export from a loaded model to a sealed file: verify in float32, quantize if asked, and measure."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from kvport.format.manifest import Manifest, Quality
 from kvport.harness import Harness
 from kvport.settings import Settings
+from kvport_exporter.capture.agreement import TOLERANCE
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ParityError
 from kvport_exporter.float_file import Progress, Written, write_verified
@@ -12,9 +14,8 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.onnx.builder import Target
 from kvport_exporter.onnx.folder import require_plain_cache
 from kvport_exporter.options import ExportOptions
-from kvport_exporter.passes.quantize.half import in_half, require_half_range
+from kvport_exporter.passes.quantize.half import require_half_range
 from kvport_exporter.passes.quantize.weights import quantize
-from kvport_exporter.verify.parity import TOLERANCE
 from kvport_exporter.verify.quality import measure_quality
 from kvport_exporter.verify.samples import Samples, as_batches, own_text, text_windows
 from kvport_models import LoadedModel
@@ -33,7 +34,7 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
     # Other runtimes would sample a head's padding, and one of them needs an end token even where the model has none.
     vocabulary = original.vocab_size if options.layout == "folder" else None
     target = Target(options.standard_ops or options.float_on_cuda, options.device == "cuda", vocabulary)
-    written, harness = write_verified(loaded, original, path, target, progress)
+    written, harness = write_verified(loaded, original, path, target, options, progress)
     if options.layout == "folder":
         require_plain_cache(written.manifest)
     calibration = _calibration(harness, original, options, progress)
@@ -43,7 +44,13 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
         logits = _smaller(written, options, calibration, held_out, progress)
         progress("Writing the file")
         facts = {"precision": precision, "activations": "float16" if options.half_activations else "float32"}
-        written = Written.write(logits, written.manifest.model_copy(update=facts), path, target)
+        written = Written.write(
+            logits,
+            written.manifest.model_copy(update=facts),
+            path,
+            replace(target, half=options.half_activations),
+            options.threads,
+        )
         harness = written.open()
     progress("Measuring quality")
     quality = _acceptable(measure_quality(harness, original, held_out), options)
@@ -71,7 +78,6 @@ def _smaller(
     if options.half_activations:
         progress("Checking the range of activations")
         require_half_range(logits, as_batches(held_out, written.manifest))
-        logits = in_half(logits)
     return logits
 
 

@@ -1,160 +1,160 @@
 """The ways to export a model, fastest first. Slower is allowed, and wrong is not."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-import torch
+import numpy as np
 
 from kvport.format.manifest import Findings
-from kvport_exporter.capture import Trace, Tracer
-from kvport_exporter.capture.original import Original
-from kvport_exporter.capture.probe import Changes
+from kvport_exporter.candidate import Candidate, tolerance_for, with_cache, without_cache
+from kvport_exporter.capture.original import Original, OriginalFails
+from kvport_exporter.capture.probe import Changes, probe
+from kvport_exporter.capture.trace import Trace
+from kvport_exporter.capture.tracer import Tracer
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir import ops
-from kvport_exporter.ir.node import Node, walk
-from kvport_exporter.ir.packed import Packed
-from kvport_exporter.ir.simplify import simplify
-from kvport_exporter.onnx.model import can_lower
-from kvport_exporter.passes.cache.rewrite import add_cache
-from kvport_exporter.passes.cache.roles import find_roles
-from kvport_exporter.passes.cache.states import as_states
-from kvport_exporter.passes.cache.uncached import with_tables
-from kvport_exporter.passes.fuse.activations import KNOWN, fuse_activations
-from kvport_exporter.passes.fuse.attention import fuse_attention
-from kvport_exporter.passes.fuse.head import keep_last_positions
-from kvport_exporter.passes.fuse.norms import fuse_norms
-from kvport_exporter.passes.fuse.single_heads import join_single_heads
-from kvport_exporter.verify.parity import MAX_LENGTH, ROUNDED_TOLERANCE, TOLERANCE
+from kvport_exporter.ir.graph import walk_outside_bodies
+from kvport_exporter.ir.sizes import BATCH
+from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pair
+from kvport_exporter.passes.cache.regions import Unrecognised
+from kvport_exporter.verify.inputs import chosen_tokens, coverage
+from kvport_exporter.verify.parity import PathDiffers
 
 MAX_WINDOW = 4096
+MIN_CONTEXT = 16
+"""A shorter context than this is not offered in place of the model's own."""
+
+Traced = Callable[[], Trace]
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A fused graph that has yet to be verified."""
-
-    logits: Node
-    context: int
-    cached: bool
-    batched: bool
-    fixed_window: bool
-    findings: Findings
-    tolerance: float
-    notes: list[str] = field(default_factory=list)
-    unfused_attention: int = 0
-
-    @property
-    def fused(self) -> dict[str, int]:
-        nodes = walk(self.logits)
-        counts = Counter(node.op for node in nodes)
-        attention = [node for node in nodes if node.op is ops.attention]
-        return {
-            "attention": len(attention),
-            "attention_unfused": self.unfused_attention,
-            "packed_qkv": sum(len(node.args[0]) == 1 for node in attention),
-            "rotary": sum(bool(node.args[2]) for node in attention),
-            "norms": counts[ops.norm],
-            "activations": sum(counts[activation] for activation in KNOWN),
-        }
-
-
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     name: str
     build: Callable[[], Candidate]
+    failure: Exception | None = None
+    """Set by whoever tries the plan. It decides which plans follow."""
 
 
 class Planner:
-    def __init__(self, original: Original, changes: Changes) -> None:
-        self._context = original.context
-        self._changes = changes
-        kinds = (True, False) if changes.row_alone is not None else (False,)
+    def __init__(self, original: Original, special: list[int], wants_cache: bool) -> None:
+        self._original = original
+        self._special = special
+        self._wants_cache = wants_cache
+        self._changes = probe(original)
+        kinds = (True, False) if self._changes.alone is not None else (False,)
         self._tracers = {batched: Tracer(original.module, original.context, batched) for batched in kinds}
+        self._probed = cache(self._probe_with)
 
     def plans(self) -> Iterator[Plan]:
-        for cached, name in ((True, "with a cache"), (False, "without a cache")):
-            for batched, tracer in self._tracers.items():
-                rows = "" if batched else ", one row at a time"
-                for trace in self._whole_context(tracer):
-                    yield Plan(name + rows, partial(self._candidate, trace, batched, cached))
-        if self._context <= MAX_WINDOW:
-            yield Plan(
-                "as a fixed window", partial(self._candidate, self._tracers[False].fixed_window, False, False, True)
+        yield from self._for_context(None)
+        if self._original.context <= MAX_WINDOW:
+            yield Plan("as a fixed window", self._fixed_window)
+        for context in self._shorter_contexts():
+            yield from self._for_context(context)
+
+    def _for_context(self, context: int | None) -> Iterator[Plan]:
+        """With no `context`, the model's whole one."""
+        unrecognised = []
+        for how, traced in self._traces(context) if self._wants_cache else ():
+            failure = yield from self._fused_or_not(f"with a cache{how}", partial(self._cached, traced, context, False))
+            if isinstance(failure, Unrecognised):
+                unrecognised.append((how, traced))
+        for how, traced in unrecognised:
+            yield from self._fused_or_not(
+                f"with steps that run again{how}", partial(self._cached, traced, context, True)
             )
-        batched, tracer = next(iter(self._tracers.items()))
-        if tracer.changes_path:
-            for cached in (True, False):
-                yield Plan("with a shorter context", partial(self._candidate, tracer.any_length, batched, cached))
+        for how, traced in self._traces(context):
+            yield from self._fused_or_not(f"without a cache{how}", partial(self._uncached, traced, context))
 
-    def _whole_context(self, tracer: Tracer) -> list[Callable[[], Trace]]:
-        if not tracer.changes_path:
-            return [tracer.any_length]
-        # Either path may serve every length. The short one is trusted only as far as verification goes.
-        if self._context > MAX_LENGTH:
-            return [tracer.long_path]
-        return [tracer.long_path, lambda: Trace(tracer.any_length().logits, self._context)]
+    def _fused_or_not(self, name: str, build: Callable[[bool], Candidate]) -> Generator[Plan, None, Exception | None]:
+        yield (plan := Plan(name, partial(build, True)))
+        if not isinstance(plan.failure, Unsupported | PathDiffers):
+            yield Plan(f"{name}, unfused", partial(build, False))
+        return plan.failure
 
-    def _candidate(self, traced: Callable[[], Trace], batched: bool, cached: bool, window: bool = False) -> Candidate:
-        trace = traced()
-        tolerance = ROUNDED_TOLERANCE if _rounds(trace.logits) else TOLERANCE
-        findings = self._changes.findings(tolerance)
-        if (cached or window) and not findings.incremental:
-            raise Unsupported(_not_incremental(findings, trace.logits))
-        notes = self._notes(trace, batched)
-        logits = simplify(fuse_activations(fuse_norms(trace.logits)))
-        declined: list[str] = []
-        if cached:
-            logits, positions = add_cache(logits, trace.context)
-            logits, declined = fuse_attention(logits, positions, trace.context)
-            logits = simplify(join_single_heads(as_states(logits, positions.shape[0])))
-            notes += [f"Attention keeps standard operators, as {why}." for why in dict.fromkeys(declined)]
-        else:
-            logits = with_tables(logits, trace.context, can_lower)
-        shared = batched and findings.row_independent
-        return Candidate(
-            keep_last_positions(logits),
-            trace.context,
-            cached,
-            shared,
-            window,
-            findings,
-            tolerance,
-            notes,
-            len(declined),
+    def _traces(self, context: int | None) -> Iterator[tuple[str, Traced]]:
+        for batched, tracer in self._tracers.items():
+            how = ", one sequence at a time" * (not batched) + f", up to {context} tokens" * bool(context)
+            yield from ((how, traced) for traced in tracer.traces()[: 1 if context else None])
+
+    def _shorter_contexts(self) -> list[int]:
+        """Each ends before a path that the graph of short prompts does not hold: the last few of them, and the first."""
+        for tracer in self._tracers.values():
+            with suppress(Unsupported):
+                trace = tracer.traces()[0]()
+                ends = {
+                    int(np.argmax(path.lengths)) - 1 for path in trace.others if path.lengths[MIN_CONTEXT + 1 :].any()
+                }
+                longest = coverage(trace, trace.context).context
+                usable = sorted(
+                    (end for end in {*ends, longest} if MIN_CONTEXT <= end <= longest and end < self._original.context),
+                    reverse=True,
+                )
+                return list(dict.fromkeys(usable[:2] + usable[-1:]))
+        return []
+
+    def _cached(self, traced: Traced, context: int | None, rerun: bool, fuse: bool) -> Candidate:
+        trace, plain = self._plain(traced(), context)
+        _require_incremental(plain.findings, trace)
+        return with_cache(plain, trace, rerun, fuse)
+
+    def _uncached(self, traced: Traced, context: int | None, fuse: bool) -> Candidate:
+        trace, plain = self._plain(traced(), context)
+        flow = flow_of(trace.logits)
+        sees_whole_text = flow.whole_text_test(
+            [node for node in walk_outside_bodies(trace.logits) if node in flow.inside]
         )
+        if sees_whole_text or any(path.in_table for path in trace.others):  # No probe could show that it never matters.
+            plain = replace(plain, findings=plain.findings.model_copy(update={"length_independent": False}))
+        return without_cache(replace(plain, batched=plain.batched and trace.logits not in flow.across), fuse)
 
-    def _notes(self, trace: Trace, batched: bool) -> list[str]:
-        notes = []
-        if trace.context < self._context:
-            notes.append(
-                f"The model computes differently past {trace.context:,} tokens, so that is this file's context."
+    def _fixed_window(self) -> Candidate:
+        trace, plain = self._plain(self._tracers[False].fixed_window(), None)
+        _require_incremental(plain.findings, trace)
+        return replace(without_cache(plain, fuse=True), fixed_window=True)
+
+    def _plain(self, trace: Trace, context: int | None) -> tuple[Trace, Candidate]:
+        covered = coverage(trace, context or trace.context)
+        if covered.cut_at:
+            raise Unsupported(
+                f"{covered.cut_at} takes another path past {covered.context:,} tokens, which cannot be verified"
             )
-        if lines := self._tracers[batched].assumptions:
-            notes.append(
-                f"The code at {', '.join(lines)} looks at values that depend on the tokens. The file always takes "
-                "the path that does more work, which verification found to agree."
-            )
-        return notes
+        chosen = replace(chosen_tokens(trace.logits, self._special, self._original.vocab_size), lengths=covered.lengths)
+        tolerance = tolerance_for(trace.logits)
+        findings = self._probed(chosen.compared).findings(tolerance)
+        notes, proven = [], list(trace.proven)
+        if covered.context < self._original.context:
+            places = "".join(f" ({path.place})" for path in trace.others if path.lengths[covered.context + 1])
+            change = f"The model computes differently past {covered.context:,} tokens{places}"
+            notes.append(f"{change}, so that is this file's context.")
+        if not covered.assumed:
+            proven.insert(0, f"The model's code takes the graph's steps at every length up to {covered.context:,}.")
+        batched = trace.logits.shape[0] == BATCH and findings.row_independent
+        plain = Candidate(trace.logits, covered.context, findings, tolerance, chosen, batched)
+        plain = replace(plain, notes=notes, proven=proven, assumed=covered.assumed + trace.assumed)
+        return replace(trace, context=covered.context), plain
+
+    def _probe_with(self, compared: tuple[int, ...]) -> Changes:
+        with suppress(OriginalFails):
+            if compared:
+                return self._changes.worst(probe(self._original, compared))
+        return self._changes
 
 
-def _rounds(logits: Node) -> bool:
-    def rounds(node: Node) -> bool:
-        if node.is_constant:
-            return isinstance(node.value, Packed)
-        stepped = node.op in (torch.round, torch.floor, torch.ceil) and node.dtype.is_floating_point
-        return node.dependent and (stepped or node.dtype in (torch.float16, torch.bfloat16))
-
-    return any(map(rounds, walk(logits)))
-
-
-def _not_incremental(findings: Findings, logits: Node) -> str:
-    reason = (
-        "its logits depend on the length" if findings.causal else "it is not causal: later tokens change earlier logits"
-    )
-    try:
-        find_roles(logits)
-    except Unsupported as where:
-        return f"{reason}; {where}"
-    return reason
+def _require_incremental(findings: Findings, trace: Trace) -> None:
+    if trace.forks:
+        raise Unsupported(f"{', '.join(trace.forks)} branches on the tokens, so a later one may change earlier logits")
+    if not findings.incremental:
+        reason = (
+            "its logits depend on the length"
+            if findings.causal
+            else "it is not causal: later tokens change earlier logits"
+        )
+        inside = flow_of(trace.logits).inside
+        mixers = [
+            node
+            for node in walk_outside_bodies(trace.logits)
+            if node in inside and not any(map(is_pair, (node, *node.inputs)))
+        ]
+        raise Unsupported(f"{reason}; positions first meet at {first_mixer(mixers).place}" if mixers else reason)

@@ -34,14 +34,13 @@ FUSED = [
     "ExpertsBySplit",
 ]
 UNFUSED = ["KeysFirst", "AlibiBaddbmm", "MasksPadding", "KeyPaddingMask", "RelativeBias", "RunningMean"]
-UNCACHED = {
-    "Convolution": "pad at styles.py",
-    "TokenShift": "pad at styles.py",
-    "Lstm": "lstm at styles.py",
-    "CumulativeScan": "cumsum at styles.py",
-    "FourierConvolution": "fft_rfft at styles.py",
-    "LoopOverPositions": "change with the length",
-    "Bidirectional": "not causal",
+STATEFUL = {
+    "Convolution": {"window"},
+    "TokenShift": {"window", "growing"},
+    "Lstm": {"recurrent"},
+    "CumulativeScan": {"recurrent"},
+    "FourierConvolution": {"growing"},
+    "LoopOverPositions": {"recurrent"},
 }
 
 
@@ -64,12 +63,20 @@ def test_attention_gets_a_cache(name, tmp_path):
         assert_close(in_pieces(path, IDS[0], sizes), logits_of(original, IDS)[0])
 
 
-@pytest.mark.parametrize("name", UNCACHED)
-def test_other_mixing_steps_down_and_says_why(name, tmp_path):
+@pytest.mark.parametrize("name", STATEFUL)
+def test_other_mixing_gets_state(name, tmp_path):
     original, path, report = through_checkpoint(name, tmp_path)
-    assert report.cache == "none"
-    assert UNCACHED[name] in report.cache_reason
-    assert report.fixed_window == (name == "LoopOverPositions")
+    assert (report.cache, report.batched, report.notes) == ("state", True, [])
+    assert {state.kind for state in report.states} == STATEFUL[name]
+    for sizes in ([40], [1], [3, 1, 8]):
+        assert_close(in_pieces(path, IDS[0], sizes), logits_of(original, IDS)[0])
+
+
+@pytest.mark.parametrize("name", [*STATEFUL, "Bidirectional"])
+def test_without_a_cache(name, tmp_path):
+    original, path, report = through_checkpoint(name, tmp_path, cache="none" if name in STATEFUL else "auto")
+    assert (report.cache, report.fixed_window, report.states) == ("none", False, [])
+    assert ("--cache none" if name in STATEFUL else "not causal") in report.cache_reason
     for length in (1, 9, 40):
         assert_close(kvport.load(path).logits(IDS[0, :length]), logits_of(original, IDS[:, :length])[0])
 
@@ -146,13 +153,13 @@ def test_a_live_module_is_left_as_it_was(tmp_path):
     assert all(torch.equal(value, weights[name]) for name, value in original.state_dict().items())
 
 
-def test_state_space_stand_in_gets_a_window(tmp_path, monkeypatch):
+def test_state_space_stand_in_gets_state(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(MODELS), *sys.path])
     config = importlib.import_module("taoTrain.config").ModelConfig(hidden_dim=8, num_layers=2, max_seq_length=20)
     original = importlib.import_module("taoTrain.models").get_model(config, torch.device("cpu")).eval()
     torch.save({"model_state": original.state_dict(), "config": {"model": config.model_dump()}}, tmp_path / "ckpt.pt")
     recipe = {"model": "taoTrain.models:get_model", "model_config": "taoTrain.config:ModelConfig"}
-    assert export(tmp_path, tmp_path / "model.onnx", **recipe).fixed_window
+    assert export(tmp_path, tmp_path / "model.onnx", **recipe).cache == "state"
     ids = torch.tensor(IDS[:, :9])
     expected = original(input_ids=ids, attention_mask=torch.ones_like(ids), labels=None)["logits"]
     assert_close(kvport.load(tmp_path / "model.onnx").logits(IDS[0, :9]), expected[0].detach().numpy())

@@ -48,7 +48,7 @@ def test_odd_widths_experts_and_routers(options, tmp_path):
 
 
 def test_a_fixed_window_can_be_calibrated(tmp_path):
-    report = export(STYLES["LoopOverPositions"](block_size=8), tmp_path / "model.onnx", precision="int4")
+    report = export(STYLES["LoopOverPrefixes"](block_size=8), tmp_path / "model.onnx", precision="int4")
     assert report.fixed_window
     assert 0 < report.quality.kl < 0.02
 

@@ -10,9 +10,11 @@ import torch
 
 import kvport
 from kvport.format.model_file import open_model_file
-from kvport_exporter import export, plans
-from kvport_exporter.ir import build, ops
-from kvport_exporter.ir.node import rewrite
+from kvport_exporter import candidate, export
+from kvport_exporter.ir.graph import rewrite
+from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.ops import Constant
+from kvport_exporter.ir.stateful import Attention
 from kvport_exporter.onnx import writer
 from parity import assert_close, stock_logits
 
@@ -31,31 +33,27 @@ def earlier(tmp_path):
 
 
 def damage(monkeypatch, rule):
-    cut = plans.keep_last_positions
-    monkeypatch.setattr(plans, "keep_last_positions", lambda logits: cut(rewrite(logits, rule)))
+    cut = candidate.keep_last_positions
+    monkeypatch.setattr(candidate, "keep_last_positions", lambda logits: cut(rewrite(logits, rule)))
 
 
 def test_a_damaged_graph_fails_and_says_where(earlier, monkeypatch):
     def slightly_off(node):
-        if node.op is ops.norm:
-            return node.but(args=(node.args[0], build.constant(node.args[1].value * 1.001), *node.args[2:]))
-        return None
+        return node.replace(weight=Constant(node.weight.value * 1.001)) if isinstance(node, Linear) else None
 
     damage(monkeypatch, slightly_off)
     with pytest.raises(kvport.KvportError, match=r"nothing was written.\n.*differs from the original from position 0"):
         export(CASE, earlier)
 
 
-def test_a_damaged_cache_steps_down_and_says_so(tmp_path, monkeypatch):
+def test_a_damaged_fusion_steps_down_and_says_so(tmp_path, monkeypatch):
     def forgetful(node):
-        if node.op is ops.attention:
-            return node.but(args=(node.args[0], replace(node.args[1], window=25), node.args[2]))
-        return None
+        return node.replace(weighting=replace(node.weighting, window=25)) if isinstance(node, Attention) else None
 
     damage(monkeypatch, forgetful)
     report = export(CASE, tmp_path / "model.onnx")
-    assert report.cache == "none"
-    assert "from position 25 on" in report.cache_reason
+    assert (report.cache, report.fused["attention"]) == ("kv", 0)
+    assert "from position 25 on" in " ".join(report.notes)
     assert_close(stock_logits(tmp_path / "model.onnx", EXPECTED["input_ids"]), EXPECTED["logits"])
 
 

@@ -16,17 +16,17 @@ FUSED = (
     "phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm"
 ).split()
 UNFUSED = ["bloom", "mpt", "gpt_oss", "llama4_text"]
-UNCACHED = ["lfm2", "mamba", "rwkv"]
+STATEFUL = ["lfm2", "mamba", "rwkv"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize("kind", FUSED + UNFUSED + UNCACHED)
+@pytest.mark.parametrize("kind", FUSED + UNFUSED + STATEFUL)
 def test_tiny_model(kind, tmp_path):
     original = tiny_model(kind)
     original.save_pretrained(tmp_path / "source")
     report = export(tmp_path / "source", tmp_path / "model.onnx", tokenizer="none", context=CONTEXT)
-    assert report.cache == ("none" if kind in UNCACHED else "kv")
-    assert report.fused["attention"] == (2 if kind in FUSED else 0)
+    assert report.cache == ("state" if kind in STATEFUL else "kv")
+    assert report.fused["attention"] == (2 if kind in FUSED else kind == "lfm2")
     ids = np.random.default_rng(3).integers(VOCABULARY, size=(1, CONTEXT))
     with torch.no_grad():
         expected = original(torch.tensor(ids), use_cache=False).logits[0].numpy()

@@ -374,6 +374,14 @@ class LoopOverPositions(Stack):
         return torch.stack(states, 1)
 
 
+class LoopOverPrefixes(Stack):
+    """Each turn works on a longer slice, so no one body serves all."""
+
+    def mix(self, layer, x):
+        value = layer(x)[..., : self.width]
+        return torch.stack([value[:, : step + 1].amax(1) for step in range(x.shape[1])], 1)
+
+
 class Bidirectional(Stack):
     def mix(self, layer, x):
         q, k, v = (part.transpose(1, 2) for part in self.heads(layer, x))

@@ -1,48 +1,57 @@
-"""Rules for complex tensors, which ONNX lacks. `graph.real_parts` later splits them in two."""
+"""Rules for complex tensors, which ONNX lacks. `ir/real_parts.py` later splits them in two."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from kvport_exporter.capture.rules import rule
-from kvport_exporter.capture.tensor import record
+from kvport_exporter.capture.rules import axis_of, record, rule
+from kvport_exporter.ir.ops import Fourier, Unary
 
-rule("real")(lambda z: record(torch.real, z) if z.is_complex() else z)
-rule("imag")(lambda z: record(torch.imag, z))
+rule("real")(lambda z: record(Unary, "real", z) if z.is_complex() else z)
+rule("imag")(lambda z: record(Unary, "imag", z))
 rule("view_as_complex")(lambda x: torch.complex(x[..., 0], x[..., 1]))
 rule("view_as_real")(lambda z: torch.stack([torch.real(z), torch.imag(z)], -1))
 rule("polar")(lambda size, angle: torch.complex(size * angle.cos(), size * angle.sin()))
 rule("conj _conj conj_physical")(lambda z: torch.complex(torch.real(z), -torch.imag(z)) if z.is_complex() else z)
+rule("angle")(lambda z: torch.atan2(torch.imag(z), torch.real(z)) if z.is_complex() else (z < 0) * torch.pi)
 
 
-def _angles(times: int, frequencies: int, period: int) -> Tensor:
-    return (torch.arange(times)[:, None] * torch.arange(frequencies) % period) * (2 * math.pi) / period
+@rule("atan2")
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    slope = torch.where((x == 0) & (y == 0), 0.0, y / x).atan()
+    return torch.where(x >= 0, slope, torch.where(y >= 0, slope + torch.pi, slope - torch.pi))
 
 
-def _scaled(x: Tensor, period: int, norm: str | None, inverse: bool) -> Tensor:
-    if norm == "ortho":
-        return x / math.sqrt(period)
-    return x / period if inverse != (norm == "forward") else x
+def _transform(x: Tensor, period: int, dim: int, norm: str | None, inverse: bool) -> Tensor:
+    """Of `x`, cut or filled with zeros to the period."""
+    axis = axis_of(x, dim)
+    pairs = torch.view_as_real(x) if x.is_complex() else torch.stack([x, torch.zeros_like(x)], -1)
+    padded = functional.pad(pairs, [0, 0] * (x.ndim - axis) + [0, period - x.shape[axis]])
+    result: Tensor = record(Fourier, padded, axis, inverse)
+    power = {"ortho": 0.5, "forward": 1}.get(norm or "", 0)
+    return torch.view_as_complex(result * period ** (power if inverse else -power) if power else result)
+
+
+def _period(n: int | None, default: int) -> int:
+    return default if n is None else n
+
+
+rule("fft_fft")(lambda x, n=None, dim=-1, norm=None: _transform(x, _period(n, x.shape[dim]), dim, norm, False))
+rule("fft_ifft")(lambda x, n=None, dim=-1, norm=None: _transform(x, _period(n, x.shape[dim]), dim, norm, True))
 
 
 @rule("fft_rfft")
 def _rfft(x: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
-    """As a product with the Fourier matrix."""
-    period = n or x.shape[dim]
-    signal = x.movedim(dim, -1)[..., :period]
-    angles = _angles(signal.shape[-1], period // 2 + 1, period)
-    real, imaginary = (_scaled(signal @ wave, period, norm, False) for wave in (angles.cos(), -angles.sin()))
-    return torch.complex(real, imaginary).movedim(-1, dim)
+    period = _period(n, x.shape[dim])
+    return _transform(x, period, dim, norm, False).narrow(dim, 0, period // 2 + 1)
 
 
 @rule("fft_irfft")
 def _irfft(z: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
-    period = n or 2 * (z.shape[dim] - 1)
+    """Each frequency that has a mirror image counts twice, and the real part is kept."""
+    period = _period(n, 2 * (z.shape[dim] - 1))
     spectrum = z.movedim(dim, -1)[..., : period // 2 + 1]
-    frequencies = torch.arange(spectrum.shape[-1])[:, None]
-    mirrored = torch.where(frequencies * 2 % period == 0, 1.0, 2.0)
-    angles = _angles(period, spectrum.shape[-1], period).T
-    signal = torch.real(spectrum) @ (angles.cos() * mirrored) - torch.imag(spectrum) @ (angles.sin() * mirrored)
-    return _scaled(signal, period, norm, True).movedim(-1, dim)
+    doubled = spectrum * torch.where(torch.arange(spectrum.shape[-1]) * 2 % period == 0, 1.0, 2.0)
+    return torch.real(_transform(doubled, period, -1, norm, True)).movedim(-1, dim)

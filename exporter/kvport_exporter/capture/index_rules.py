@@ -1,31 +1,36 @@
 """Rules for operators that take their positions from a tensor."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.rules import as_type, axis_of, rule
-from kvport_exporter.capture.tensor import record
-from kvport_exporter.ir import ops
+from kvport_exporter.capture.frames import source_line
+from kvport_exporter.capture.layout_rules import expand, narrow
+from kvport_exporter.capture.reading import READER
+from kvport_exporter.capture.rules import as_type, axis_of, record, rule
+from kvport_exporter.capture.tensor import node_of
+from kvport_exporter.ir.ops import AlongAxis, Cast, Gather, Layout, Lookup, Narrow, Put, Scatter, Take, chooses
+from kvport_exporter.ir.sizes import broadcast, counts_in, product
 
 Indices = Sequence[Tensor | None]
 
 
 @rule("embedding")
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return record(ops.take, weight, 0, indices.long())
+    return record(Take, weight, 0, indices.long())
 
 
 @rule("index_select")
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return record(ops.take, x, axis_of(x, dim), index.long().reshape(-1))
+    return record(Take, x, axis_of(x, dim), index.long().reshape(-1))
 
 
 @rule("gather")
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return record(ops.gather, x, axis_of(x, dim), index.long())
+    return record(Gather, x, axis_of(x, dim), index.long())
 
 
 @rule("scatter")
@@ -33,8 +38,11 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None
     if reduce not in (None, "add"):
         return NotImplemented
     values = as_type(source, x.dtype)
-    values = values[tuple(slice(size) for size in index.shape)] if values.ndim else values.expand(index.shape)
-    return record(ops.scatter, x, axis_of(x, dim), index.long(), values, reduce == "add")
+    for axis, (size, wanted) in enumerate(zip(node_of(values).shape, node_of(index).shape, strict=False)):
+        if size != wanted and not counts_in(size) and not counts_in(wanted):
+            values = narrow(values, axis, 0, index.shape[axis])
+    spread = values if values.ndim else values.expand(index.shape)
+    return record(Scatter, x, axis_of(x, dim), index.long(), spread, reduce == "add")
 
 
 @rule("scatter_add")
@@ -66,16 +74,17 @@ def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return
     """The experts that any token chose: take them all."""
     if return_inverse or return_counts or not (count := _choices(x)):
         return NotImplemented
+    READER.get().skipped_experts.add(source_line())
     return torch.arange(count), x.new_zeros(0), x.new_zeros(0)
 
 
 def _choices(x: Any) -> int:
     """How many things there were to choose from, if `x` holds the indices of the best."""
     node = x.node
-    while node.op in ops.LAYOUT or node.op in (ops.cast, ops.narrow, ops.take, ops.gather):
-        node = node.args[0]
-    chooses = node.op is ops.top_indices or (node.op is ops.reduce and node.args[2].startswith("arg"))
-    return node.args[0].shape[node.args[1]] if chooses and node.dependent else 0
+    while isinstance(node, Layout | Cast | Narrow | Take | Gather):
+        node = node.x
+    count = node.x.shape[node.axis] if isinstance(node, AlongAxis) and chooses(node) else 0
+    return count if isinstance(count, int) else 0
 
 
 @rule("one_hot")
@@ -88,9 +97,9 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
     chosen = _by_axis(indices)
     first = min(chosen)
     if len(chosen) == 1:
-        return record(ops.take, x, first, chosen[first])
+        return record(Take, x, first, chosen[first])
     address = _address(chosen)
-    found = record(ops.lookup, x.movedim(list(chosen), list(range(len(chosen)))), address)
+    found = record(Lookup, x.movedim(list(chosen), list(range(len(chosen)))), address)
     return found.movedim(*_placement(chosen, address.ndim - 1))
 
 
@@ -98,20 +107,23 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
 def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
     values = as_type(values, x.dtype)
     *skipped, mask = indices
-    if mask is not None and mask.dtype == torch.bool and all(one is None for one in skipped) and values.numel() == 1:
+    is_number = product(node_of(values).shape) == 1
+    if mask is not None and mask.dtype == torch.bool and all(one is None for one in skipped) and is_number:
         spread = mask.reshape(mask.shape + (1,) * (x.ndim - len(skipped) - mask.ndim))
         return torch.where(spread, x + values.reshape(()) if accumulate else values.reshape(()), x)
     chosen = _by_axis(indices)
     axes, front = list(chosen), list(range(len(chosen)))
     target, address = x.movedim(axes, front), _address(chosen)
     source, destination = _placement(chosen, address.ndim - 1)
-    values = values.expand(record(ops.lookup, target, address).movedim(source, destination).shape).movedim(
+    values = values.expand(record(Lookup, target, address).movedim(source, destination).shape).movedim(
         destination, source
     )
     if not accumulate:
-        return record(ops.put, target, address, values).movedim(front, axes)
+        return record(Put, target, address, values).movedim(front, axes)
     # ONNX Runtime's ScatterND shares out repeated indices among threads, and its ScatterElements does not.
-    flat = sum(address[..., axis] % target.shape[axis] * target.shape[axis + 1 : len(axes)].numel() for axis in front)
+    flat = sum(
+        address[..., axis] % target.shape[axis] * math.prod(target.shape[axis + 1 : len(axes)]) for axis in front
+    )
     rows = target.flatten(0, len(axes) - 1)
     added = _index_add(rows, 0, flat.reshape(-1), values.reshape(-1, *rows.shape[1:]))  # type: ignore[union-attr]
     return added.reshape(target.shape).movedim(front, axes)
@@ -134,3 +146,9 @@ def _placement(chosen: dict[int, Tensor], rank: int) -> tuple[list[int], list[in
     """The index's axes stand where the indexed ones stood if those were adjacent, and otherwise first."""
     first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     return list(range(rank)), list(range(first, first + rank))
+
+
+@rule("broadcast_tensors")
+def _broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    shape = broadcast(*(node_of(x).shape for x in tensors))
+    return [expand(x, shape) for x in tensors]

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.rules import rule
-from kvport_exporter.capture.tensor import TRACED_LENGTH, Traced, record
-from kvport_exporter.ir import build, ops
-from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.packed import from_groups
-from kvport_models.packed import packed_linear
+from kvport_exporter.capture.rules import record, rule
+from kvport_exporter.capture.tensor import GUARDS, node_of
+from kvport_exporter.ir.layers import Conv, PackedCall
+from kvport_exporter.ir.ops import Constant, Matmul
+from kvport_exporter.ir.sizes import LENGTH, has
+from kvport_exporter.ir.stateful import RecurrentLayer, Result
 
 
 @rule("matmul mm bmm mv dot")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if b.ndim == 1:
         return matmul(a, b[:, None]).squeeze(-1)
-    return matmul(a[None], b).squeeze(-2) if a.ndim == 1 else record(ops.matmul, a, b)
+    return matmul(a[None], b).squeeze(-2) if a.ndim == 1 else record(Matmul, a, b)
 
 
 @rule("addmm baddbmm")
@@ -35,23 +35,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product + bias
 
 
-@rule("packed_linear")
-def _packed_linear(x: Traced, codes: Traced, scales: Traced, zeros: Traced, groups: Traced, bits: int) -> Tensor:
-    return record(packed_linear_call, x, codes, scales, zeros, groups, bits)
-
-
-def packed_linear_call(*args: Any) -> Tensor:
-    return packed_linear(*args)
-
-
-def unpack_call(node: Node) -> Node | None:
-    """Turn a recorded packed linear layer, whose operands are constants by now, into a linear one of packed weights."""
-    if node.op is not packed_linear_call:
-        return None
-    x, codes, scales, zeros, groups, bits = node.args
-    packed, columns = from_groups(codes.value, scales.value, zeros.value, groups.value, bits)
-    x = x if columns is None else build.take(x, x.rank - 1, build.constant(columns))
-    return build.linear(x, build.constant(packed), None)
+rule("packed_linear")(partial(record, PackedCall))
 
 
 @rule("einsum")
@@ -96,7 +80,7 @@ def _contract(a: Tensor, left: str, b: Tensor, right: str, later: str) -> tuple[
         )
     rows = _positions_last([label for label in outer if label not in right], a, left)[-1:]
     columns = [label for label in outer if label not in left]
-    is_weight = isinstance(b, Traced) and b.node.is_constant
+    is_weight = isinstance(node_of(b), Constant)
     columns = columns if is_weight else _positions_last(columns, b, right)[-1:]
     batch = [[label] for label in outer if label not in rows + columns]
     product = matmul(_arranged(a, left, [*batch, rows, inner]), _arranged(b, right, [*batch, inner, columns]))
@@ -105,7 +89,8 @@ def _contract(a: Tensor, left: str, b: Tensor, right: str, later: str) -> tuple[
 
 
 def _positions_last(chosen: list[str], x: Tensor, labels: str) -> list[str]:
-    return sorted(chosen, key=lambda label: x.shape[labels.index(label)] == TRACED_LENGTH.get())
+    sizes, length = dict(zip(labels, node_of(x).shape, strict=True)), GUARDS.get().sizes[LENGTH]
+    return sorted(chosen, key=lambda label: (has(sizes[label], LENGTH), sizes[label] == length))
 
 
 def _arranged(x: Tensor, labels: str, groups: list[list[str]]) -> Tensor:
@@ -194,13 +179,13 @@ def _convolution(
         return NotImplemented
     if weight.shape[2:].numel() == groups == max(stride) == 1 and not any(padding):
         return _linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
-    each = [list(sizes) * ((x.ndim - 2) // len(sizes)) for sizes in (stride, padding, dilation)]
-    y = record(ops.conv, x, weight, *each, groups)
+    each = [list(map(int, sizes)) * ((x.ndim - 2) // len(sizes)) for sizes in (stride, padding, dilation)]
+    y = record(Conv, x, weight, *each, int(groups))
     return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
 def _recurrent(
-    kind: str,
+    kind: Any,
     x: Tensor,
     initial: Any,
     parameters: Sequence[Tensor],
@@ -222,18 +207,14 @@ def _recurrent(
             weights += [weights[0].new_zeros(len(weights[0]))] * (4 - each)
             state = [part[index : index + 1] for part in (initial if kind == "lstm" else [initial])]
             turn = [0] * (index % directions)
-            y, cell = (_layer(kind, x.flip(turn), weights, state, output) for output in (0, 2))
+            results = record(RecurrentLayer, x.flip(turn), kind, weights, state)
+            y, cell = record(Result, results, 0), record(Result, results, len(state) - 1)
             outputs.append(y.flip(turn))
             lasts.append(y[-1:])
             cells.append(cell)
         x = torch.cat(outputs, -1)
     result = (x.transpose(0, 1) if batch_first else x, torch.cat(lasts))
-    return (*result, torch.cat(cells)) if kind == "lstm" else result
-
-
-def _layer(kind: str, x: Tensor, weights: list[Tensor], state: list[Tensor], output: int) -> Tensor:
-    shape = (1 if output else x.shape[0], *state[0].shape[1:])
-    return record(ops.recurrent, x, kind, weights, state, output, shape=shape)
+    return (*result, torch.cat([*cells])) if kind == "lstm" else result
 
 
 for _kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):

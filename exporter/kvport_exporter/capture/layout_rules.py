@@ -3,25 +3,43 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.rules import as_type, axis_of, rule
-from kvport_exporter.capture.tensor import Traced, record
-from kvport_exporter.ir import ops
+from kvport_exporter.capture.reading import READER
+from kvport_exporter.capture.rules import as_type, axis_of, record, rule
+from kvport_exporter.capture.symbols import unwrap
+from kvport_exporter.capture.tensor import GUARDS, Traced, holds, node_of, shape_of
+from kvport_exporter.ir.ops import Arange, Concat, Expand, Narrow, Permute, Reshape, Take
+from kvport_exporter.ir.sizes import BATCH, Size, counts_in, plain, product, quotient, resolve
+
+_NO_END = 1 << 62
 
 
 @rule("view reshape _unsafe_view")
-def reshape(x: Tensor, shape: Sequence[int]) -> Any:
-    if isinstance(shape, torch.dtype):
+def reshape(x: Any, sizes: Any) -> Any:
+    if isinstance(sizes, torch.dtype):
         return NotImplemented
-    rest = x.numel() // max(math.prod(size for size in shape if size != -1), 1)
-    sizes = tuple(rest if size == -1 else size for size in shape)
-    if math.prod(sizes) != x.numel():
-        raise RuntimeError(f"shape {list(shape)} is invalid for input of size {x.numel()}")
-    return record(ops.reshape, x, sizes, shape=sizes)
+    shape, total = shape_of(sizes), product(x.node.shape)
+    if -1 in shape:
+        rest = _left_over(total, product(tuple(size for size in shape if size != -1)) or 1)
+        shape = tuple(rest if size == -1 else size for size in shape)
+    difference = plain(product(shape) - total)
+    if not counts_in(difference) and resolve(difference, {**GUARDS.get().sizes, BATCH: 2}):
+        raise RuntimeError(f"shape {list(shape)} is invalid for input of shape {list(x.node.shape)}")
+    return Traced(Reshape(x.node, shape), x)
+
+
+def _left_over(total: Size, part: Size) -> Size:
+    """Sizes that a loop made are plain numbers, so a formula may divide them only at the length of this run."""
+    rest = quotient(total, part)
+    if isinstance(part, int) or plain(rest * part) == total or counts_in(part) or not GUARDS.get().escapes:
+        return rest
+    length = {symbol: size for symbol, size in GUARDS.get().sizes.items() if symbol != BATCH}
+    return quotient(resolve(total, length), resolve(part, length))
 
 
 @rule("alias detach lift_fresh contiguous resolve_conj resolve_neg")
@@ -45,21 +63,20 @@ def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 
 
 @rule("unsqueeze")
-def _unsqueeze(x: Tensor, dim: int) -> Tensor:
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
     axis = dim % (x.ndim + 1)
-    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    return reshape(x, (*node_of(x).shape[:axis], 1, *node_of(x).shape[axis:]))
 
 
 @rule("squeeze")
 def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     chosen = range(x.ndim) if dim is None else [axis_of(x, one) for one in ([dim] if isinstance(dim, int) else dim)]
-    return reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
+    return reshape(x, [size for axis, size in enumerate(node_of(x).shape) if size != 1 or axis not in chosen])
 
 
 @rule("permute")
-def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:
-    order = tuple(axis_of(x, dim) for dim in dims)
-    return record(ops.permute, x, order, shape=tuple(x.shape[axis] for axis in order))
+def _permute(x: Any, dims: Sequence[int]) -> Tensor:
+    return Traced(Permute(x.node, tuple(axis_of(x, dim) for dim in dims)), x)
 
 
 @rule("transpose t")
@@ -71,9 +88,11 @@ def _transpose(x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
 
 
 @rule("expand")
-def _expand(x: Tensor, size: Sequence[int], implicit: bool = False) -> Tensor:
-    shape = tuple(x.shape[axis - len(size)] if one == -1 else one for axis, one in enumerate(size))
-    return record(ops.expand, x, shape)
+def expand(x: Any, sizes: Sequence[Size], implicit: bool = False) -> Tensor:
+    own = (1,) * (len(sizes) - x.ndim) + x.node.shape
+    shape = tuple(size if old == 1 and size != -1 else old for size, old in zip(shape_of(sizes), own, strict=True))
+    source = READER.get().sized(x.node, shape)
+    return Traced(Expand(source, shape), x if source is x.node else None)
 
 
 @rule("repeat")
@@ -84,36 +103,69 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
 
 
 @rule("slice")
-def narrow(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
+def narrow(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     axis = axis_of(x, dim)
-    first, stop, _ = slice(start, end, step).indices(x.shape[axis])
-    shape = (*x.shape[:axis], len(range(first, stop, step)), *x.shape[axis + 1 :])
-    return record(ops.narrow, x, axis, first, max(stop, first), step, shape=shape)
+    size, first, stop = x.node.shape[axis], unwrap(start) or 0, unwrap(end)
+    if stop is None or (isinstance(stop, int) and stop >= _NO_END):
+        stop = size
+    if (first, stop, step) == (0, size, 1):
+        return x
+    if any(map(counts_in, (size, first, stop))):
+        if step != 1:
+            return NotImplemented
+        return Traced(READER.get().between(x.node, axis, first, stop))
+    first, stop = _within(first, size), _within(stop, size)
+    return Traced(Narrow(x.node, axis, first, first if holds("lt", stop, first) else stop, int(step)), x)
+
+
+def _within(bound: Size, size: Size) -> Size:
+    if holds("lt", bound, 0):
+        return 0 if holds("lt", bound + size, 0) else plain(bound + size)
+    return size if holds("gt", bound, size) else bound
+
+
+@rule("narrow")
+def _narrow(x: Tensor, dim: int, start: Any, length: int) -> Tensor:
+    start = start.item() if isinstance(start, Tensor) else start
+    start = start + x.shape[dim] if isinstance(start, int) and start < 0 else start
+    return narrow(x, dim, start, start + length)
 
 
 @rule("select")
-def _select(x: Tensor, dim: int, index: int) -> Tensor:
-    first = range(x.shape[dim])[index]
-    return narrow(x, dim, first, first + 1).squeeze(dim)
+def select(x: Any, dim: int, index: Any) -> Tensor:
+    axis, first = axis_of(x, dim), unwrap(index)
+    size = x.node.shape[axis]
+    if counts_in(first) or counts_in(size):
+        return record(Take, x, axis, as_type(index, torch.int64))
+    if not -(limit := resolve(size, GUARDS.get().sizes)) <= resolve(first, GUARDS.get().sizes) < limit:
+        raise IndexError(f"index {index} is out of bounds for an axis of size {limit}")
+    first = plain(first + size) if holds("lt", first, 0) else first
+    return _squeeze(Traced(Narrow(x.node, axis, first, plain(first + 1)), x), axis)
 
 
 @rule("split split_with_sizes unsafe_split")
-def _split(x: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
-    if isinstance(sizes, int):
-        sizes = [sizes] * math.ceil(x.shape[dim] / sizes)
-    return [narrow(x, dim, sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]
+def _split(x: Any, sizes: Any, dim: int = 0) -> list[Tensor]:
+    if not isinstance(sizes, Sequence):
+        count = int(-(-x.shape[dim] // sizes))
+        sizes = [*[sizes] * (count - 1), x.shape[dim] - sizes * (count - 1)]
+    axis, bounds = axis_of(x, dim), list(map(plain, accumulate(shape_of(sizes), initial=0)))
+    if any(map(counts_in, [*bounds, x.node.shape[axis]])):
+        return [narrow(x, dim, start, stop) for start, stop in pairwise(bounds)]
+    return [Traced(Narrow(x.node, axis, start, stop), x) for start, stop in pairwise(bounds)]
 
 
 @rule("unbind")
 def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
-    return [_select(x, dim, index) for index in range(x.shape[dim])]
+    return [select(x, dim, index) for index in range(x.shape[dim])]
 
 
 @rule("cat")
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    parts = [as_type(tensor, dtype) for tensor in tensors if tensor.shape != (0,)] or [tensors[0]]
-    return record(ops.concat, parts, axis_of(parts[0], dim))
+    parts = [as_type(tensor, dtype) for tensor in tensors if node_of(tensor).shape != (0,)] or [
+        as_type(tensors[0], dtype)
+    ]
+    return record(Concat, parts, axis_of(parts[0], dim))
 
 
 @rule("stack")
@@ -125,9 +177,17 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     for index, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         axis = x.ndim - 1 - index
-        left, right = (x.new_full((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]), value) for n in (before, after))
-        x = _cat([left, narrow(x, axis, max(-before, 0), x.shape[axis] + min(after, 0)), right], axis)
+        left, right = ((*x.shape[:axis], n if n >= 0 else 0, *x.shape[axis + 1 :]) for n in (before, after))
+        x = _cat([x.new_full(left, value), x, x.new_full(right, value)], axis)
+        x = narrow(x, axis, 0 if before >= 0 else -before, x.shape[axis] + (0 if after >= 0 else after))
     return x
+
+
+@rule("roll")
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    for shift, dim in zip(shifts, dims, strict=False):
+        x = x.index_select(dim, (torch.arange(x.shape[dim]) - shift) % x.shape[dim])
+    return x if dims else NotImplemented
 
 
 @rule("flip")
@@ -141,12 +201,13 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     axis = axis_of(x, dimension)
     starts = torch.arange((x.shape[axis] - size) // step + 1) * step
-    return record(ops.take, x, axis, starts[:, None] + torch.arange(size)).movedim(axis + 1, -1)
+    return record(Take, x, axis, starts[:, None] + torch.arange(size)).movedim(axis + 1, -1)
 
 
 @rule("full")
 def _full(size: Sequence[int], value: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    default = {bool: torch.bool, int: torch.int64}.get(type(value), torch.float32)
+    whole = isinstance(value, int | torch.SymInt)
+    default = torch.bool if isinstance(value, bool) else torch.int64 if whole else torch.float32
     return as_type(value, dtype or default).expand(size).clone()
 
 
@@ -173,10 +234,14 @@ rule("zero")(lambda x: _full_like(x, 0))
 
 
 @rule("arange")
-def _arange(*bounds: float, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    steps: Tensor = record(ops.arange, max(math.ceil((end - start) / step), 0))
-    whole = all(isinstance(bound, int) for bound in bounds)
+    whole = all(isinstance(bound, int | torch.SymInt) for bound in bounds)
+    count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    if counts_in(unwrap(count)):
+        steps = torch.ones(count, dtype=torch.int64).cumsum(0) - 1
+    else:
+        steps = record(Arange, count if count >= 0 else 0)
     return as_type(
         (steps if whole else steps.double()) * step + start, dtype or (torch.int64 if whole else torch.float32)
     )
@@ -192,4 +257,6 @@ rule("triu")(lambda x, diagonal=0: torch.where(_above_diagonal(x) >= diagonal, x
 
 @rule("eye")
 def _eye(rows: int, columns: int | None = None, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    return as_type(torch.arange(rows)[:, None] == torch.arange(columns or rows), dtype or torch.float32)
+    return as_type(
+        torch.arange(rows)[:, None] == torch.arange(rows if columns is None else columns), dtype or torch.float32
+    )

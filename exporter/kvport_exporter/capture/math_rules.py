@@ -1,26 +1,28 @@
 """Rules for elementwise operators and reductions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.rules import as_type, axis_of, rule
-from kvport_exporter.capture.tensor import record
-from kvport_exporter.ir import ops
-from kvport_exporter.ir.node import Op
+from kvport_exporter.capture.rules import as_type, axis_of, common_type, record, rule
+from kvport_exporter.capture.tensor import Traced, node_of
+from kvport_exporter.ir import build, ops
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Binary, Cumsum, Reduce, Softmax, TopIndices, Unary, Where
+from kvport_exporter.ir.stateful import Argument, Result, Scan
 
 Dims = int | Sequence[int] | None
 
 
 def _common_type(args: Sequence[Any]) -> torch.dtype:
-    return torch.result_type(*args) if len(args) == 2 else args[0].dtype
+    return common_type(*args) if len(args) == 2 else args[0].dtype
 
 
-def elementwise(op: Op, *args: Any, **options: Any) -> Any:
+def elementwise(op: str, *args: Any, **options: Any) -> Any:
     if options:
         return NotImplemented
     dtype = torch.bool if op in ops.LOGIC else _common_type(args)
@@ -28,23 +30,23 @@ def elementwise(op: Op, *args: Any, **options: Any) -> Any:
         dtype = torch.float32
     if dtype == torch.bool and op in ops.ARITHMETIC:
         return elementwise(op, *(as_type(arg, torch.int64) for arg in args)).bool()
-    return record(op, *(as_type(arg, dtype) for arg in args))
+    return record(Unary if len(args) == 1 else Binary, op, *(as_type(arg, dtype) for arg in args))
 
 
-def _bitwise(op: Op, *args: Any) -> Any:
+def _bitwise(op: str, *args: Any) -> Any:
     return elementwise(op, *args) if _common_type(args) == torch.bool else NotImplemented
 
 
-_PLAIN: list[Op] = [*ops.FLOAT_MATH, *ops.ARITHMETIC, *ops.COMPARISONS, *ops.LOGIC, torch.complex, ops.silu]
-for _op in _PLAIN:
-    rule(_op.__name__)(partial(elementwise, _op))
+for _name in (*ops.FLOAT_MATH, *ops.ARITHMETIC, *ops.COMPARISONS, *ops.LOGIC, "complex", "silu"):
+    rule(_name)(partial(elementwise, _name))
 for _name in ("and", "or", "xor", "not"):
-    rule(f"bitwise_{_name} __{_name}__")(partial(_bitwise, getattr(torch, f"logical_{_name}")))
+    rule(f"bitwise_{_name} __{_name}__")(partial(_bitwise, f"logical_{_name}"))
 
-rule("add")(lambda a, b, alpha=1: elementwise(torch.add, a, b if alpha == 1 else b * alpha))
-rule("sub")(lambda a, b, alpha=1: elementwise(torch.sub, a, b if alpha == 1 else b * alpha))
-rule("rsub")(lambda a, b, alpha=1: elementwise(torch.sub, b, a if alpha == 1 else a * alpha))
-rule("ne")(lambda a, b: ~elementwise(torch.eq, a, b))
+rule("add")(lambda a, b, alpha=1: elementwise("add", a, b if alpha == 1 else b * alpha))
+rule("sub")(lambda a, b, alpha=1: elementwise("sub", a, b if alpha == 1 else b * alpha))
+rule("rsub")(lambda a, b, alpha=1: elementwise("sub", b, a if alpha == 1 else a * alpha))
+rule("ne")(lambda a, b: ~elementwise("eq", a, b))
+rule("isfinite")(lambda x: ~(x.isnan() | x.isinf()) if x.is_floating_point() else x == x)
 rule("rsqrt")(lambda x: x.sqrt().reciprocal())
 # In float32, the 1 would swallow a small x.
 rule("log1p")(lambda x: (x.double() + 1).log().to(torch.result_type(x, 1.0)))
@@ -54,31 +56,31 @@ rule("log2")(lambda x: x.log() / math.log(2))
 rule("log10")(lambda x: x.log() / math.log(10))
 rule("erfc")(lambda x: 1 - x.erf())
 rule("trunc")(lambda x: x.sign() * x.abs().floor())
-rule("gelu")(lambda x, approximate="none": record(ops.gelu_tanh if approximate == "tanh" else ops.gelu, x))
+rule("gelu")(lambda x, approximate="none": record(Unary, "gelu_tanh" if approximate == "tanh" else "gelu", x))
 rule("masked_fill")(lambda x, mask, value: torch.where(mask, as_type(value, x.dtype), x))
-rule("clamp_min")(partial(elementwise, torch.maximum))
-rule("clamp_max")(partial(elementwise, torch.minimum))
+rule("clamp_min")(partial(elementwise, "maximum"))
+rule("clamp_max")(partial(elementwise, "minimum"))
 
 
 @rule("div")
 def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":
-        return elementwise(torch.floor_divide, a - torch.fmod(a, b), b)
-    return elementwise(torch.floor_divide if rounding_mode else torch.div, a, b)
+        return elementwise("floor_divide", a - torch.fmod(a, b), b)
+    return elementwise("floor_divide" if rounding_mode else "div", a, b)
 
 
 @rule("where")
 def _where(condition: Tensor, *choices: Any) -> Any:
     if not choices:
         return condition.nonzero().unbind(1)
-    dtype = torch.result_type(*choices)
-    return record(torch.where, condition.bool(), *(as_type(choice, dtype) for choice in choices))
+    dtype = common_type(*choices)
+    return record(Where, condition.bool(), *(as_type(choice, dtype) for choice in choices))
 
 
 @rule("clamp")
 def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    x = x if low is None else elementwise(torch.maximum, x, low)
-    return x if high is None else elementwise(torch.minimum, x, high)
+    x = x if low is None else elementwise("maximum", x, low)
+    return x if high is None else elementwise("minimum", x, high)
 
 
 @rule("rrelu")
@@ -95,7 +97,7 @@ def _reduce(kind: str, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype
     axes = _axes(x, dim)
     y = as_type(x, dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
     for axis in reversed(axes):
-        y = record(ops.reduce, y, axis, kind)
+        y = record(Reduce, y, axis, kind)
     y = as_type(y, x.dtype) if kind in ("amax", "amin") else y
     return y if keepdim else y.squeeze(axes)
 
@@ -112,7 +114,7 @@ rule("all")(lambda x, dim=None, keepdim=False: _reduce("amin", x.bool(), dim, ke
 
 def _extreme(kind: str, x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     if isinstance(dim, Tensor):
-        return elementwise(getattr(torch, f"{kind}imum"), x, dim)
+        return elementwise(f"{kind}imum", x, dim)
     values = _reduce(f"a{kind}", x, dim, keepdim)
     return values if dim is None else (values, _reduce(f"arg{kind}", x, dim, keepdim))
 
@@ -151,29 +153,38 @@ def _norm(x: Tensor, ord: float | None = 2, dim: Dims = None, keepdim: bool = Fa
 
 @rule("softmax _softmax _safe_softmax")
 def _softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return record(ops.softmax, as_type(x, dtype or x.dtype), axis_of(x, dim))
+    return record(Softmax, as_type(x, dtype or x.dtype), axis_of(x, dim))
 
 
 @rule("cumsum")
 def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    return record(ops.cumsum, as_type(x, dtype or (x.dtype if x.is_floating_point() else torch.int64)), axis_of(x, dim))
+    return record(Cumsum, as_type(x, dtype or (x.dtype if x.is_floating_point() else torch.int64)), axis_of(x, dim))
+
+
+def _accumulate(x: Tensor, dim: int, start: float, combine: Callable[[Node, Node], Node]) -> Tensor:
+    steps = node_of(x.movedim(dim, 0))
+    step, state = (Argument(f"accumulated {name}", steps.shape[1:], x.dtype) for name in ("step", "state"))
+    update = combine(state, step)
+    scan = Scan((steps,), (build.full(state.shape, start, x.dtype),), (step,), (state,), (update,), (update,))
+    return Traced(Result(scan, 0)).movedim(0, dim)
 
 
 @rule("cumprod")
 def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    sign = 1 - 2 * ((x < 0).cumsum(dim) % 2)
-    return (
-        as_type((sign * x.double().abs().log().cumsum(dim).exp()), dtype or x.dtype)
-        if x.is_floating_point()
-        else NotImplemented
-    )
+    return _accumulate(as_type(x, dtype or (x.dtype if x.is_floating_point() else torch.int64)), dim, 1, build.mul)
 
 
-@rule("logcumsumexp")
-def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    steps = torch.arange(x.shape[dim])
-    earlier = torch.where(steps <= steps[:, None], x.movedim(dim, -1)[..., None, :], -math.inf)
-    return earlier.logsumexp(-1).movedim(-1, dim)
+def _running_extreme(kind: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    sign, whole = 1 if kind == "maximum" else -1, not x.is_floating_point()
+    wide = x.long() if whole else x
+    values = _accumulate(wide, dim, -sign * (1 << 62 if whole else math.inf), partial(Binary, kind))
+    places = torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - 1 - axis_of(x, dim)))
+    return as_type(values, x.dtype), _accumulate((wide == values) * places, dim, 0, partial(Binary, "maximum"))
+
+
+rule("cummax")(partial(_running_extreme, "maximum"))
+rule("cummin")(partial(_running_extreme, "minimum"))
+rule("logcumsumexp")(lambda x, dim: _accumulate(x, dim, -math.inf, build.log_add_exp))
 
 
 @rule("logsumexp")
@@ -185,7 +196,7 @@ def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 
 @rule("topk")
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
-    indices = record(ops.top_indices, x, axis_of(x, dim), k, largest)
+    indices = record(TopIndices, x, axis_of(x, dim), k, largest)
     return x.gather(dim, indices), indices
 
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kvport_exporter.capture.recorder import preserved, source_line
+from kvport_exporter.capture.frames import source_line
+from kvport_exporter.capture.recorder import preserved
 from kvport_exporter.errors import ExportError
 
 
@@ -32,10 +33,10 @@ class Original:
             raise OriginalFails("The original model gives NaN or infinite logits: its weights or settings are broken.")
         return logits.numpy()
 
-    def random_ids(self, rows: int, length: int, seed: int = 0) -> np.ndarray:
+    def random_ids(self, batch: int, length: int, seed: int = 0) -> np.ndarray:
         generator = np.random.default_rng([seed, length])
-        ids = generator.integers(self.vocab_size, size=(rows, length))
-        ids[:, 0] = generator.choice(self._first_ids, rows)
+        ids = generator.integers(self.vocab_size, size=(batch, length))
+        ids[:, 0] = generator.choice(self._first_ids, batch)
         return ids
 
     @cached_property

@@ -1,13 +1,14 @@
 """Finding out what kind of model this is, by running it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvport.format.manifest import Findings
+from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.errors import ExportError
-from kvport_exporter.verify.parity import TOLERANCE, errors_by_position
 
 _LENGTH = 24
 
@@ -18,20 +19,31 @@ class Changes:
 
     later_tokens_changed: float
     later_tokens_removed: float
-    row_alone: float | None
-    """None if the model cannot take two rows."""
+    alone: float | None
+    """Without the other sequence of a batch. None if the model cannot take two."""
 
     def findings(self, tolerance: float) -> Findings:
         return Findings(
             causal=self.later_tokens_changed <= TOLERANCE,  # Same shapes, so even rounded activations repeat exactly.
             length_independent=self.later_tokens_removed <= tolerance,
-            row_independent=self.row_alone is not None and self.row_alone <= tolerance,
+            row_independent=self.alone is not None and self.alone <= tolerance,
+        )
+
+    def worst(self, other: "Changes") -> "Changes":
+        alone = None if self.alone is None or other.alone is None else max(self.alone, other.alone)
+        return Changes(
+            max(self.later_tokens_changed, other.later_tokens_changed),
+            max(self.later_tokens_removed, other.later_tokens_removed),
+            alone,
         )
 
 
-def probe(original: Original) -> Changes:
+def probe(original: Original, tokens: Sequence[int] = ()) -> Changes:
+    """`tokens` take every other place of the random texts, before and after each cut."""
     length = min(original.context, _LENGTH)
     ids = original.random_ids(2, length)
+    if tokens:
+        ids[0, 1::2], ids[1, 2::2] = (np.resize(tokens, count) for count in (length // 2, (length - 1) // 2))
     first = original.logits(ids[:1])
 
     def change(logits: np.ndarray, count: int) -> float:

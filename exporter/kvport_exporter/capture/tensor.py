@@ -1,38 +1,42 @@
 """The tensors that a model sees while it is traced. They have a shape and a node, and no values."""
 
-import math
-from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from kvport_exporter.capture.guards import Guards
+from kvport_exporter.capture.symbols import unwrap, wrap
+from kvport_exporter.capture.torch_internals import no_torch_function, outside_tracing, wrapper_subclass
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir import build, ops
+from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import evaluate
-from kvport_exporter.ir.node import Node, Op, map_leaves
+from kvport_exporter.ir.node import ORIGIN, Node, map_leaves
+from kvport_exporter.ir.ops import Concat, Constant, Layout, Narrow, Permute, Reshape, Take
+from kvport_exporter.ir.sizes import Shape, Size, is_symbolic, plain, product
 
-ORIGIN: ContextVar[str] = ContextVar("origin", default="")
-"""The operator and source line being recorded."""
-TRACED_LENGTH: ContextVar[int] = ContextVar("traced_length")
+GUARDS: ContextVar[Guards] = ContextVar("guards")
+"""Of the run that is being recorded."""
 
 
 class Traced(Tensor):
     """Writing to one gives it a new node, and a view passes that on to its base, so the graph has no mutation."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
-    _node: Node
+    _node: Any
     _base_tensor: "Traced | None"
+    _guards: Guards
 
     @staticmethod
     def __new__(cls, node: Node, base: "Traced | None" = None) -> "Traced":
-        tensor = Tensor._make_wrapper_subclass(cls, node.shape, dtype=node.dtype, device=torch.device("cpu"))
-        tensor._node, tensor._base_tensor = node, base
+        """With a `base`, the node is a layout or a slice of the base's."""
+        guards = GUARDS.get()
+        shape, strides = _sizes_and_strides(node.shape, guards)
+        tensor = wrapper_subclass(cls, shape, strides, dtype=node.dtype, device=_CPU, storage_size=0)
+        tensor._node, tensor._base_tensor, tensor._guards = node, base, guards
         return tensor
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -41,82 +45,89 @@ class Traced(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only after the trace, by a table that the model kept in a global cache."""
-        real = map_leaves(args, lambda leaf: leaf.compute() if isinstance(leaf, Traced) else leaf)
-        return func(*real, **(kwargs or {}))
+
+        def real(leaf: Any) -> Any:
+            return leaf.compute() if isinstance(leaf, Traced) else int(leaf) if isinstance(leaf, torch.SymInt) else leaf
+
+        return func(*map_leaves(args, real), **(kwargs or {}))
 
     @property
     def node(self) -> Node:
         base = self._base_tensor
-        if base is not None and base.node is not self._node.args[0]:
-            self._node = self._node.but(args=(base.node, *self._node.args[1:]))
+        if base is not None and base.node is not self._node.x:
+            self._node = self._node.replace(x=base.node)
         return self._node
 
     def write(self, value: Node) -> None:
-        base = self._base_tensor
-        if base is None:
+        if self._base_tensor is None:
             self._node = value
         else:
-            base.write(_written_back(self.node, value))
+            self._base_tensor.write(_written_back(self.node, value))  # type: ignore[arg-type]
 
     def compute(self) -> Tensor:
-        with _disable_current_modes():
-            return evaluate(self.node, {})
+        with outside_tracing():
+            return evaluate(self.node, self._guards.sizes)
 
 
-def record(op: Op, *args: Any, shape: tuple[int, ...] | None = None) -> Traced:
-    """Apply a primitive. Only the first argument of a layout primitive can be aliased."""
-    nodes = map_leaves(args, lambda leaf: leaf.node if isinstance(leaf, Traced) else leaf)
-    if shape is None:
-        shape, dtype = infer(op, map_leaves(nodes, lambda leaf: blank(leaf) if isinstance(leaf, Node) else leaf))
-    else:
-        dtype = args[0].dtype
-    aliased = op in ops.LAYOUT or op is ops.narrow
-    return Traced(Node(op, nodes, shape, dtype, ORIGIN.get()), args[0] if aliased else None)
+_CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Blank:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+@lru_cache(maxsize=1024)
+def _sizes_and_strides(shape: Shape, guards: Guards) -> tuple[list, list]:
+    strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [wrap(size, guards) for size in shape], [wrap(stride, guards) for stride in strides]
 
 
-def blank(node: Node) -> Blank:
-    return Blank(node.shape, node.dtype)
+def node_of(x: Any) -> Node:
+    """For rules, whose tensors are all traced."""
+    return x.node
 
 
-def on_meta(function: Callable[..., Any], args: tuple) -> Any:
-    def empty(leaf: Any) -> Any:
-        if isinstance(leaf, torch.device):
-            return torch.device("meta")
-        return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, Blank) else leaf
-
-    with _disable_current_modes():
-        return function(*map_leaves(args, empty))
+def shape_of(sizes: Any) -> Shape:
+    return tuple(map(unwrap, sizes))
 
 
-@lru_cache(maxsize=1 << 14)
-def infer(op: Op, args: tuple) -> tuple[tuple[int, ...], torch.dtype]:
-    """Layers repeat, so torch's slow shape rules run once for each distinct call."""
-    result = on_meta(op, args)
-    return tuple(result.shape), result.dtype
+def holds(comparison: str, a: Size, b: Size) -> bool:
+    difference = plain(a - b)
+    if is_symbolic(difference):
+        return GUARDS.get().test(comparison, difference)
+    return getattr(float(difference), f"__{comparison}__")(0)
 
 
-def _written_back(view: Node, value: Node) -> Node:
+def _written_back(view: Layout | Narrow, value: Node) -> Node:
     """The base of `view`, once `value` is in the view's place."""
-    base = view.args[0]
-    if view.op is ops.permute:
-        inverse = tuple(sorted(range(view.rank), key=view.args[1].__getitem__))
-        return Node(ops.permute, (value, inverse), base.shape, base.dtype, ORIGIN.get())
-    if view.op is not ops.narrow:
-        if math.prod(view.shape) != math.prod(base.shape):
+    base = view.x
+    if isinstance(view, Permute):
+        return Permute(value, tuple(sorted(range(view.rank), key=view.order.__getitem__)))
+    if not isinstance(view, Narrow):
+        if not isinstance(view, Reshape) and product(view.shape) != product(base.shape):
             raise Unsupported(f"{ORIGIN.get()} writes to a broadcast tensor")
-        return Node(ops.reshape, (value, base.shape), base.shape, base.dtype, ORIGIN.get())
-    _, axis, start, stop, step = view.args
-    size = base.shape[axis]
-    if step == 1:
-        parts = (build.narrow(base, axis, 0, start), value, build.narrow(base, axis, stop, size))
-        return Node(ops.concat, (parts, axis), base.shape, base.dtype, ORIGIN.get())
-    with _disable_current_modes():
+        return Reshape(value, base.shape)
+    axis, size = view.axis, base.shape[view.axis]
+    if view.step == 1:
+        return Concat((*_parts(base, axis, 0, view.start), value, *_parts(base, axis, view.stop, size)), axis)
+    size, start, stop = (int(wrap(one, GUARDS.get())) for one in (size, view.start, view.stop))
+    with outside_tracing():
         order = torch.arange(size)
-        order[start:stop:step] = size + torch.arange(view.shape[axis])
-    return build.take(build.concat([base, value], axis), axis, build.constant(order))
+        order[start : stop : view.step] = size + torch.arange(len(range(start, stop, view.step)))
+    return Take(Concat((base, value), axis), axis, Constant(order))
+
+
+def _parts(x: Node, axis: int, start: Size, stop: Size) -> list[Node]:
+    """A slice as whole parts of `x` where it can be, so that a loop's writes end as one concatenation."""
+    parts = list(x.parts) if isinstance(x, Concat) and x.axis == axis else [x]
+    whole: list[Node] = []
+    while len(parts) > 1 and isinstance(size := parts[0].shape[axis], int):
+        if _at_least(start, size):
+            start, stop = start - size, stop - size
+            del parts[0]
+        elif start == 0 and (_at_least(stop, size) or stop == sum(part.shape[axis] for part in parts)):
+            stop -= size
+            whole.append(parts.pop(0))
+        else:
+            break
+    return whole if start == stop else [*whole, build.narrow(build.concat(parts, axis), axis, start, stop)]
+
+
+def _at_least(size: Size, number: int) -> bool:
+    return isinstance(size, int) and size >= number

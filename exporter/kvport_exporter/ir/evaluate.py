@@ -9,48 +9,44 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir import ops
-from kvport_exporter.ir.node import Node, map_leaves, walk
-from kvport_exporter.ir.sizes import BATCH, KEPT, LENGTH, TOTAL, Size, resolve, resolve_shape
+from kvport_exporter.ir.graph import children_first, walk
+from kvport_exporter.ir.node import Node, Values
+from kvport_exporter.ir.ops import Between, Ids, Layout, NonZero, Positions
+from kvport_exporter.ir.sizes import BATCH, KEPT, LENGTH, SPAN, TOTAL, Size, counts_in, resolve, resolve_shape
 
 MAX_ELEMENTS = 1 << 29
 """The largest tensor that is computed on the way to a table."""
+TOLERANCE = 1e-6
+"""Measurements are in float64, but the constants inside them were rounded to float32."""
 
-Step = Callable[[Node, tuple], Tensor]
+Step = Callable[[Node, Values], Any]
+"""Computes one node, and may watch or change what goes in and out. It is not shown the nodes of a body."""
 
 
-def apply(node: Node, args: tuple) -> Tensor:
-    return node.op(*args)
-
-
-def in_float64(node: Node, args: tuple) -> Tensor:
-    """A step that keeps float32 rounding out of a measurement."""
-    if node.op is ops.cast and node.dtype == torch.float32:
-        return args[0].double()
-    if node.op in (ops.linear, ops.matmul, ops.norm):
-        args = map_leaves(args, lambda leaf: leaf.double() if isinstance(leaf, Tensor) else leaf)
-    result = node.op(*args)
-    return result.double() if result.dtype == torch.float32 and node.inputs else result
+def apply(node: Node, value: Values) -> Any:
+    return node.compute(value)
 
 
 class Evaluation:
     """Node by node. Each value is dropped after its last use. `given` stands in for those nodes and all before them."""
 
-    def __init__(self, output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor]) -> None:
-        self.values = dict(given)
-        self.order = [
-            node for node in walk(output, lambda node: () if node in given else node.inputs) if node not in given
-        ]
+    def __init__(
+        self, output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor], wide: bool = False
+    ) -> None:
+        """`wide` computes in float64 what the graph computes in float32."""
+        self.values: dict[Node, Any] = dict(given)
+        reached = walk(output, lambda node: () if node in given else node.operands)
+        self.order = [node for node in reached if node not in given]
         self._output = output
-        self._sizes = dict(sizes)
-        self._uses = Counter(source for node in self.order for source in node.inputs)
+        self._sizes = {SPAN: sizes[LENGTH], **sizes} if LENGTH in sizes else dict(sizes)
+        self._wide = wide
+        self._uses = Counter(source for node in self.order for source in node.operands)
+        self._bodies: dict[tuple[Node, ...], list[Node]] = {}
 
     def compute(self, node: Node, step: Step = apply) -> None:
         _check_size(node, self._sizes)
-        self.values[node] = step(node, map_leaves(node.args, self._argument))
-        if node.op is ops.nonzero and not isinstance(node.shape[0], int):
-            self._sizes[node.shape[0]] = len(self.values[node])
-        for source in node.inputs:
+        self._keep(node, step(node, self))
+        for source in node.operands:
             self._uses[source] -= 1
             if not self._uses[source]:
                 del self.values[source]
@@ -58,27 +54,73 @@ class Evaluation:
     def finish(self, step: Step = apply) -> Tensor:
         for node in self.order:
             self.compute(node, step)
-        return self.values.pop(self._output)
+        return self(self._output)
 
-    def _argument(self, leaf: Any) -> Any:
-        return self.values[leaf] if isinstance(leaf, Node) else resolve(leaf, self._sizes)
+    def __call__(self, node: Node) -> Tensor:
+        value = self.values[node]
+        return value.to(self.dtype(value.dtype))
+
+    def stored(self, node: Node) -> Any:
+        return self.values[node]
+
+    def size(self, size: Size) -> Any:
+        return resolve(size, self._sizes)
+
+    def dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return _WIDER.get(dtype, dtype) if self._wide else dtype
+
+    def body(self, results: tuple[Node, ...], arguments: Mapping[Node, Tensor]) -> list[Tensor]:
+        def inside(node: Node) -> bool:
+            return node not in arguments and not node.unbound.isdisjoint(arguments)
+
+        if results not in self._bodies:
+            reached = children_first(results, lambda node: node.operands if inside(node) else ())
+            self._bodies[results] = list(filter(inside, reached))
+        self.values.update(arguments)
+        for node in self._bodies[results]:
+            self._keep(node, node.compute(self))
+        return [self(node) for node in results]
+
+    def _keep(self, node: Node, value: Any) -> None:
+        self.values[node] = value
+        if isinstance(node, NonZero | Between) and counts_in(node.count):
+            self._sizes[node.count] = value.shape[node.axis if isinstance(node, Between) else 0]
 
 
-def evaluate(
-    output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor] | None = None, step: Step = apply
-) -> Tensor:
-    return Evaluation(output, sizes, given or {}).finish(step)
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+
+
+def evaluate(output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor] | None = None) -> Tensor:
+    return Evaluation(output, sizes, given or {}).finish()
+
+
+def measure(output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor]) -> Tensor:
+    """In float64, which keeps rounding out of what a pass learns about a region."""
+    return Evaluation(output, sizes, given, wide=True).finish().double()
+
+
+def noise(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    return found.shape == expected.shape and torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE)
+
+
+def whole_sequences(batch: int, length: int) -> dict[Size, int]:
+    """The sizes of a pass with no past."""
+    return {BATCH: batch, **dict.fromkeys((LENGTH, TOTAL, KEPT), length)}
 
 
 def on_tokens(logits: Node, ids: Tensor) -> Evaluation:
-    """A whole model's pass over ids [rows, length], with no past."""
-    inputs = {ops.ids: ids, ops.positions: torch.arange(ids.shape[1]).expand_as(ids)}
-    sizes = {BATCH: len(ids), **dict.fromkeys((LENGTH, TOTAL, KEPT), ids.shape[1])}
-    return Evaluation(logits, sizes, {node: inputs[node.op] for node in walk(logits) if node.op in inputs})
+    """A whole model's pass over ids [batch, length], with no past."""
+    inputs: dict[type, Tensor] = {Ids: ids, Positions: torch.arange(ids.shape[1]).expand_as(ids)}
+    given = {node: inputs[type(node)] for node in walk(logits) if type(node) in inputs}
+    return Evaluation(logits, whole_sequences(*ids.shape), given)
 
 
 def _check_size(node: Node, sizes: Mapping[Size, int]) -> None:
-    if node.dependent or not node.inputs or node.op is ops.expand or all(isinstance(size, int) for size in node.shape):
+    if node.dependent or isinstance(node, Layout) or all(isinstance(size, int) for size in node.shape):
         return
     shape = resolve_shape(node.shape, sizes)
     if math.prod(size for size in shape if isinstance(size, int)) > MAX_ELEMENTS:

@@ -1,207 +1,422 @@
-"""The primitives, each defined by what it computes in torch. One that works along an axis takes it second."""
+"""The general operators that a model is recorded as. `layers.py` and `stateful.py` have the larger ones."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvport_exporter.ir.node import Node, Values, map_leaves
 from kvport_exporter.ir.packed import Packed
+from kvport_exporter.ir.sizes import Shape, Size, broadcast, plain, quotient, resized
+
+Typed = tuple[Shape, torch.dtype]
 
 
-def ids() -> Tensor:
-    raise LookupError("The token ids are an input.")
+class Ids(Node):
+    """The input: token ids [batch, length]."""
+
+    sizes: Shape
+
+    def infer(self) -> Typed:
+        self.__dict__["dependent"] = True
+        return self.sizes, torch.int64
 
 
-def positions() -> Tensor:
-    raise LookupError("The positions are an input.")
+class Positions(Node):
+    """The input of a cached graph: each new token's place in its sequence, [batch, length]."""
+
+    sizes: Shape
+
+    def infer(self) -> Typed:
+        return self.sizes, torch.int64
 
 
-def constant(value: Tensor | Packed) -> Tensor:
-    return value.dequantize() if isinstance(value, Packed) else value
+class Constant(Node):
+    value: Any
+    """A tensor or a packed matrix."""
+
+    def infer(self) -> Typed:
+        return tuple(self.value.shape), torch.float32 if isinstance(self.value, Packed) else self.value.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return self.value.dequantize() if isinstance(self.value, Packed) else self.value
 
 
-def scalar(value: complex, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(value, dtype=dtype)
+class Scalar(Node):
+    """A Python number, or a formula in the sizes."""
+
+    number: Size
+    element: torch.dtype
+
+    def infer(self) -> Typed:
+        return (), self.element
+
+    def compute(self, value: Values) -> Tensor:
+        return torch.tensor(value.size(self.number), dtype=self.element)
 
 
-def arange(count: int) -> Tensor:
-    return torch.arange(count)
+class Arange(Node):
+    count: Size
+
+    def infer(self) -> Typed:
+        return (self.count,), torch.int64
+
+    def compute(self, value: Values) -> Tensor:
+        return torch.arange(value.size(self.count))
 
 
-def opaque(operator: Callable[..., Any], args: tuple, keywords: tuple, output: int | None) -> Tensor:
+class Dimension(Node):
+    """The size of an axis that holds a count."""
+
+    x: Node
+    axis: int
+
+    def infer(self) -> Typed:
+        return (), torch.int64
+
+    def compute(self, value: Values) -> Tensor:
+        return torch.tensor(value.stored(self.x).shape[self.axis])
+
+
+class After(Node):
+    """`x` unchanged. It makes a tensor that is sized by a count wait for the node that finds the count."""
+
+    x: Node
+    source: Node
+
+    def infer(self) -> Typed:
+        return self.x.shape, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x)
+
+
+class Opaque(Node):
     """Any other torch operator. It can be evaluated into a table, but not lowered."""
-    result = operator(*args, **dict(keywords))
-    return result if output is None else result[output]
+
+    operator: Any
+    arguments: tuple
+    keywords: tuple
+    output: int | None
+    sizes: Shape
+    element: torch.dtype
+
+    def infer(self) -> Typed:
+        return self.sizes, self.element
+
+    def compute(self, value: Values) -> Tensor:
+        arguments, keywords = map_leaves(
+            (self.arguments, self.keywords), lambda leaf: value(leaf) if isinstance(leaf, Node) else value.size(leaf)
+        )
+        result = self.operator(*arguments, **dict(keywords))
+        return result if self.output is None else result[self.output]
 
 
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x.reshape(shape)
+class Elementwise(Node):
+    """The inputs broadcast, and already have one type (but for the condition of `Where`)."""
 
 
-def permute(x: Tensor, order: Sequence[int]) -> Tensor:
-    return x.permute(*order) if order else x
+FLOAT_MATH = frozenset("div exp log sqrt reciprocal sin cos tan atan tanh sigmoid erf".split())
+ARITHMETIC = frozenset(
+    "add sub mul pow maximum minimum remainder fmod floor_divide neg abs sign relu round floor ceil".split()
+)
+COMPARISONS = frozenset("eq lt le gt ge isnan isinf".split())
+LOGIC = frozenset("logical_and logical_or logical_xor logical_not".split())
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
 
 
-def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x.expand(shape)
+class Unary(Elementwise):
+    kind: str
+    """The name of torch's function, or of one of ACTIVATIONS."""
+    x: Node
+
+    def infer(self) -> Typed:
+        real = self.x.dtype.to_real() if self.kind in ("real", "imag", "abs") else self.x.dtype
+        return self.x.shape, torch.bool if self.kind in COMPARISONS else real
+
+    def compute(self, value: Values) -> Tensor:
+        return (ACTIVATIONS.get(self.kind) or getattr(torch, self.kind))(value(self.x))
 
 
-def narrow(x: Tensor, axis: int, start: int, stop: int, step: int) -> Tensor:
-    return x[(slice(None),) * axis + (slice(start, stop, step),)]
+class Binary(Elementwise):
+    kind: str
+    """The name of torch's function."""
+    a: Node
+    b: Node
+
+    def infer(self) -> Typed:
+        dtype = self.a.dtype.to_complex() if self.kind == "complex" else self.a.dtype
+        return broadcast(self.a.shape, self.b.shape), torch.bool if self.kind in COMPARISONS else dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return getattr(torch, self.kind)(value(self.a), value(self.b))
 
 
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return torch.cat(list(parts), axis)
+class Where(Elementwise):
+    condition: Node
+    chosen: Node
+    other: Node
+
+    def infer(self) -> Typed:
+        return broadcast(self.condition.shape, self.chosen.shape, self.other.shape), self.chosen.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return torch.where(value(self.condition), value(self.chosen), value(self.other))
 
 
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype)
+class Cast(Elementwise):
+    x: Node
+    to: torch.dtype
+
+    def infer(self) -> Typed:
+        return self.x.shape, self.to
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).to(value.dtype(self.to))
 
 
-def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    return x[(slice(None),) * axis + (index.reshape(-1),)].reshape(x.shape[:axis] + index.shape + x.shape[axis + 1 :])
+class Layout(Node):
+    """The same elements, arranged or repeated."""
+
+    x: Node
 
 
-def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    return x.gather(axis, index)
+class Reshape(Layout):
+    to: Shape
+
+    def infer(self) -> Typed:
+        return self.to, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value.stored(self.x).reshape([value.size(size) for size in self.to])
 
 
-def scatter(x: Tensor, axis: int, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
-    return x.scatter_add(axis, index, values) if accumulate else x.scatter(axis, index, values)
+class Expand(Layout):
+    to: Shape
+
+    def infer(self) -> Typed:
+        return self.to, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).expand([value.size(size) for size in self.to])
 
 
-def lookup(x: Tensor, index: Tensor) -> Tensor:
-    """The last axis of `index` addresses the leading axes of `x`."""
-    return x[index.unbind(-1)]
+class Permute(Layout):
+    order: tuple[int, ...]
+
+    def infer(self) -> Typed:
+        return tuple(self.x.shape[axis] for axis in self.order), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value.stored(self.x).permute(self.order)
 
 
-def put(x: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    return x.index_put(index.unbind(-1), values)
+class AlongAxis(Node):
+    """Works along one axis of `x`, and alike at every place on the others."""
+
+    x: Node
+    axis: int
+
+    def infer(self) -> Typed:
+        return self.x.shape, self.x.dtype
+
+    def index(self, along: Any) -> tuple:
+        return (slice(None),) * self.axis + (along,)
 
 
-def nonzero(x: Tensor) -> Tensor:
-    return x.nonzero()
+class Narrow(AlongAxis):
+    start: Size
+    stop: Size
+    step: int = 1
+
+    def infer(self) -> Typed:
+        count = plain(self.stop - self.start)
+        count = count if self.step == 1 else quotient(count + self.step - 1, self.step)
+        return resized(self.x.shape, self.axis, count), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        start, stop = value.size(self.start), value.size(self.stop)
+        return value.stored(self.x).narrow(self.axis, start, stop - start)[self.index(slice(None, None, self.step))]
 
 
-def reduce(x: Tensor, axis: int, kind: str) -> Tensor:
-    """Keeps the axis. `kind` is sum, mean, prod, amax, amin, argmax or argmin."""
-    return getattr(torch, kind)(x, axis, keepdim=True)
+class Between(AlongAxis):
+    """A slice, as in Python, between bounds that depend on the ids."""
+
+    start: Node
+    stop: Node
+    count: Size
+
+    def infer(self) -> Typed:
+        return resized(self.x.shape, self.axis, self.count), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x)[self.index(slice(int(value(self.start)), int(value(self.stop))))]
 
 
-def softmax(x: Tensor, axis: int) -> Tensor:
-    return x.softmax(axis)
+class Take(AlongAxis):
+    """The axis gives way to those of `indices`, as in an embedding."""
+
+    indices: Node
+
+    def infer(self) -> Typed:
+        return resized(self.x.shape, self.axis, *self.indices.shape), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        x, indices = value.stored(self.x), value(self.indices)
+        return x[self.index(indices.reshape(-1))].reshape(resized(x.shape, self.axis, *indices.shape))
 
 
-def cumsum(x: Tensor, axis: int) -> Tensor:
-    return x.cumsum(axis)
+class Gather(AlongAxis):
+    indices: Node
+
+    def infer(self) -> Typed:
+        return self.indices.shape, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).gather(self.axis, value(self.indices))
 
 
-def top_indices(x: Tensor, axis: int, count: int, largest: bool) -> Tensor:
-    return x.sort(dim=axis, descending=largest, stable=True).indices.narrow(axis, 0, count)
+class Scatter(AlongAxis):
+    indices: Node
+    values: Node
+    accumulate: bool
+
+    def compute(self, value: Values) -> Tensor:
+        scatter = torch.scatter_add if self.accumulate else torch.scatter
+        return scatter(value(self.x), self.axis, value(self.indices), value(self.values))
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+class Reduce(AlongAxis):
+    """Keeps the axis."""
+
+    kind: Literal["sum", "mean", "prod", "amax", "amin", "argmax", "argmin"]
+
+    def infer(self) -> Typed:
+        return resized(self.x.shape, self.axis, 1), torch.int64 if self.kind.startswith("arg") else self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        x = value(self.x)
+        if not x.shape[self.axis] and self.kind in ("amax", "amin"):  # Of no tokens, as behind a router.
+            return x.new_full(resized(x.shape, self.axis, 1), self.kind == "amin")
+        return getattr(torch, self.kind)(x, self.axis, keepdim=True)
+
+
+class Softmax(AlongAxis):
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).softmax(self.axis)
+
+
+class Cumsum(AlongAxis):
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).cumsum(self.axis, dtype=value.dtype(self.dtype))
+
+
+class TopIndices(AlongAxis):
+    count: Size
+    largest: bool
+
+    def infer(self) -> Typed:
+        return resized(self.x.shape, self.axis, self.count), torch.int64
+
+    def compute(self, value: Values) -> Tensor:
+        order = value(self.x).sort(dim=self.axis, descending=self.largest, stable=True).indices
+        return order.narrow(self.axis, 0, value.size(self.count))
+
+
+class Fourier(AlongAxis):
+    """The discrete transform of complex numbers that are held as pairs on the last axis."""
+
+    inverse: bool
+
+    def compute(self, value: Values) -> Tensor:
+        transform = torch.fft.ifft if self.inverse else torch.fft.fft
+        return torch.view_as_real(transform(torch.complex(*value(self.x).unbind(-1)), dim=self.axis))
+
+
+class Concat(Node):
+    parts: tuple[Node, ...]
+    axis: int
+
+    def infer(self) -> Typed:
+        total = sum(part.shape[self.axis] for part in self.parts)
+        return resized(self.parts[0].shape, self.axis, total), self.parts[0].dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return torch.cat([value(part) for part in self.parts], self.axis)
+
+
+class Lookup(Node):
+    """The last axis of `indices` addresses the leading axes of `x`."""
+
+    x: Node
+    indices: Node
+
+    def infer(self) -> Typed:
+        return self.indices.shape[:-1] + self.x.shape[self.indices.shape[-1] :], self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value.stored(self.x)[value(self.indices).unbind(-1)]
+
+
+class Put(Node):
+    """The opposite of `Lookup`."""
+
+    x: Node
+    indices: Node
+    values: Node
+
+    def infer(self) -> Typed:
+        return self.x.shape, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).index_put(value(self.indices).unbind(-1), value(self.values))
+
+
+class NonZero(Node):
+    x: Node
+    count: Size
+
+    def infer(self) -> Typed:
+        return (self.count, self.x.rank), torch.int64
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).nonzero()
+
+
+class Matmul(Node):
     """Both have at least two axes."""
-    return a @ b
+
+    a: Node
+    b: Node
+
+    def infer(self) -> Typed:
+        return (*broadcast(self.a.shape[:-2], self.b.shape[:-2]), self.a.shape[-2], self.b.shape[-1]), self.a.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.a) @ value(self.b)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A product with a constant matrix [out, in], which is what quantization packs."""
-    return functional.linear(x, weight, bias)
+def kind_of(node: Node) -> str:
+    """Which function or reduction the node is, or nothing for other operators."""
+    return node.kind if isinstance(node, Unary | Binary | Reduce) else ""
 
 
-def conv(x: Tensor, weight: Tensor, stride: tuple, padding: tuple, dilation: tuple, groups: int) -> Tensor:
-    return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+def number_in(node: Node) -> float | None:
+    """The value of a constant of one real element."""
+    if isinstance(node, Scalar) and isinstance(node.number, int | float):
+        return node.number
+    if isinstance(node, Constant) and all(size == 1 for size in node.shape) and not node.dtype.is_complex:
+        return node.value.item()
+    return None
 
 
-def recurrent(x: Tensor, kind: str, weights: Sequence[Tensor], initial: Sequence[Tensor], output: int) -> Tensor:
-    """One layer and direction over [length, batch, width]. `output` 0 is every hidden state, and 2 the last cell."""
-    state = list(initial) if kind == "lstm" else initial[0]
-    return getattr(torch, kind)(x, state, list(weights), True, 1, 0.0, False, False, False)[output]
-
-
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Tensor:
-    """Over the last axis: layer norm if `centred`, and otherwise RMS norm, which has no bias."""
-    if centred:
-        return functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon)
-    return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
-
-
-def gelu(x: Tensor) -> Tensor:
-    return functional.gelu(x)
-
-
-def gelu_tanh(x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh")
-
-
-def silu(x: Tensor) -> Tensor:
-    return functional.silu(x)
-
-
-def remember(x: Tensor, axis: int, role: str) -> Tensor:
-    """The new positions, with the earlier ones in front. In torch there never are any."""
-    return x
-
-
-def keep_last(x: Tensor, count: int) -> Tensor:
-    return x[:, -count:]
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Causal softmax attention, where each run of `heads / kv_heads` query heads shares its keys and values."""
-
-    heads: int
-    kv_heads: int
-    width: int
-    scale: float
-    softcap: float | None
-    window: int | None
-    """How many keys a query sees, its own among them."""
-
-
-def attention(operands: Sequence[Tensor], form: Attention, rotary: Sequence[Tensor]) -> Tensor:
-    """Over rows [batch, length, heads × width]: queries, keys and values apart, or packed in one.
-
-    `rotary` is empty, or cosines and sines [context, n] that turn each channel i < n with channel i + n.
-    """
-    split = torch.cat(list(operands), -1).unflatten(-1, (-1, form.width)).transpose(1, 2)
-    q, k, v = split.split([form.heads, form.kv_heads, form.kv_heads], 1)
-    length = q.shape[2]
-    if rotary:
-        q, k = (_rotate(x, rotary[0][:length], rotary[1][:length]) for x in (q, k))
-    k, v = (x.repeat_interleave(form.heads // form.kv_heads, 1) for x in (k, v))
-    weights = attention_weights(q @ k.transpose(2, 3), torch.arange(length), form.scale, form.softcap, form.window)
-    return (weights @ v).transpose(1, 2).flatten(2)
-
-
-def attention_weights(
-    products: Tensor, rows: Tensor, scale: float, softcap: float | None, window: int | None
-) -> Tensor:
-    scores = torch.tanh(products * (scale / softcap)) * softcap if softcap else products * scale
-    distance = rows[:, None] - torch.arange(scores.shape[-1])
-    return scores.masked_fill((distance < 0) | (distance >= (window or scores.shape[-1])), -torch.inf).softmax(-1)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b, rest = x.split([cos.shape[1], cos.shape[1], x.shape[-1] - 2 * cos.shape[1]], -1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos, rest], -1)
-
-
-def _named(names: str) -> frozenset[Callable[..., Tensor]]:
-    return frozenset(getattr(torch, name) for name in names.split())
-
-
-FLOAT_MATH = _named("div exp log sqrt reciprocal sin cos tan atan tanh sigmoid erf")
-ARITHMETIC = _named("add sub mul pow maximum minimum remainder fmod floor_divide neg abs sign relu round floor ceil")
-COMPARISONS = _named("eq lt le gt ge isnan isinf")
-LOGIC = _named("logical_and logical_or logical_xor logical_not")
-COMPLEX_PARTS = _named("complex real imag")
-ELEMENTWISE = FLOAT_MATH | ARITHMETIC | COMPARISONS | LOGIC | COMPLEX_PARTS | {torch.where, cast, gelu, gelu_tanh, silu}
-"""Their tensor arguments broadcast, and already have one type (but for the condition of `where`)."""
-LAYOUT = frozenset({reshape, permute, expand})
-ALONG_AXIS = frozenset({narrow, concat, take, gather, scatter, reduce, softmax, cumsum, top_indices})
+def chooses(node: Node) -> bool:
+    """Whether the node holds the indices of the best of several things, as a router's choice does."""
+    return node.dependent and (isinstance(node, TopIndices) or kind_of(node).startswith("arg"))

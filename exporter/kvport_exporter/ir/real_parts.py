@@ -1,9 +1,13 @@
 """Rewriting complex arithmetic as arithmetic on real and imaginary parts."""
 
-import torch
+from collections.abc import Callable
+from functools import partial
 
-from kvport_exporter.ir import build, ops
-from kvport_exporter.ir.node import Node, rewrite
+from kvport_exporter.ir import build
+from kvport_exporter.ir.build import add, div, mul, sub
+from kvport_exporter.ir.graph import rewrite
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Binary, Cast, Concat, Cumsum, Layout, Matmul, Narrow, Take, Unary, Where, kind_of
 
 Parts = tuple[Node, Node]
 
@@ -14,56 +18,49 @@ def without_complex(output: Node) -> Node:
 
     def rule(node: Node) -> Node | None:
         if node.dtype.is_complex:
-            parts[node] = _split(node, parts)
-        elif node.op in (torch.real, torch.imag):
-            return parts[node.args[0]][node.op is torch.imag]
-        elif node.op is torch.abs and node.args[0] in parts:
-            return build.elementwise(torch.sqrt, _squared_size(parts[node.args[0]]))
+            parts[node] = _split(node, parts) or (Unary("real", node), Unary("imag", node))
+        elif isinstance(node, Unary) and node.x in parts:
+            real, imaginary = parts[node.x]
+            return {"real": real, "imag": imaginary, "abs": Unary("sqrt", _squared_size(parts[node.x]))}.get(node.kind)
+        elif isinstance(node, Cast) and node.x in parts:
+            return build.cast(parts[node.x][0], node.to)
         return None
 
     return rewrite(output, rule)
 
 
-def _split(node: Node, parts: dict[Node, Parts]) -> Parts:
-    real = node.dtype.to_real()
-    if node.op is torch.complex:
-        return build.expand(node.args[0], node.shape), build.expand(node.args[1], node.shape)
-    if node.op is ops.cast:
-        x = node.args[0]
-        a, b = parts.get(x) or (x, build.expand(build.constant(torch.zeros(())), x.shape))
-        return build.cast(a, real), build.cast(b, real)
-    if node.op in (torch.mul, ops.matmul):
-        return _product(node, parts[node.args[0]], parts[node.args[1]])
-    if node.op is torch.div:
-        c, d = divisor = parts[node.args[1]]
-        a, b = _product(
-            Node(torch.mul, (), node.shape, real), parts[node.args[0]], (c, build.elementwise(torch.neg, d))
-        )
-        return build.elementwise(torch.div, a, _squared_size(divisor)), build.elementwise(
-            torch.div, b, _squared_size(divisor)
-        )
-    if node.op is torch.exp:
-        size, angle = build.elementwise(torch.exp, parts[node.args[0]][0]), parts[node.args[0]][1]
-        a, b = (build.elementwise(torch.mul, size, build.elementwise(wave, angle)) for wave in (torch.cos, torch.sin))
-        return a, b
-    summing = node.op is ops.reduce and node.args[2] in ("sum", "mean")
-    if summing or node.op in _PARTWISE:
+def _split(node: Node, parts: dict[Node, Parts]) -> Parts | None:
+    match node:
+        case Binary(kind="complex"):
+            return build.expand(node.a, node.shape), build.expand(node.b, node.shape)
+        case Cast():
+            real, imaginary = parts.get(node.x) or (node.x, build.full(node.shape, 0))
+            return build.cast(real, node.to.to_real()), build.cast(imaginary, node.to.to_real())
+        case Matmul():
+            return _product(Matmul, parts[node.a], parts[node.b])
+        case Binary(kind="mul"):
+            return _product(partial(Binary, "mul"), parts[node.a], parts[node.b])
+        case Binary(kind="div"):
+            c, d = parts[node.b]
+            real, imaginary = _product(partial(Binary, "mul"), parts[node.a], (c, Unary("neg", d)))
+            return div(real, _squared_size((c, d))), div(imaginary, _squared_size((c, d)))
+        case Unary(kind="exp"):
+            size, angle = Unary("exp", parts[node.x][0]), parts[node.x][1]
+            return mul(size, Unary("cos", angle)), mul(size, Unary("sin", angle))
+    linear = kind_of(node) in ("sum", "mean", "add", "sub", "neg")
+    if linear or isinstance(node, Layout | Narrow | Concat | Take | Cumsum | Where):
         return _on_part(node, parts, 0), _on_part(node, parts, 1)
-    a, b = (Node(part, (node,), node.shape, real, node.origin) for part in (torch.real, torch.imag))
-    return a, b
-
-
-_PARTWISE = ops.LAYOUT | {ops.narrow, ops.concat, ops.take, ops.cumsum, torch.add, torch.sub, torch.neg, torch.where}
+    return None
 
 
 def _on_part(node: Node, parts: dict[Node, Parts], index: int) -> Node:
-    return node.with_inputs(lambda x: parts[x][index] if x in parts else x).but(dtype=node.dtype.to_real())
+    return node.with_inputs(lambda x: parts[x][index] if x in parts else x)
 
 
-def _product(node: Node, left: Parts, right: Parts) -> Parts:
-    ac, ad, bc, bd = (node.but(args=(x, y), dtype=x.dtype) for x in left for y in right)
-    return build.elementwise(torch.sub, ac, bd), build.elementwise(torch.add, ad, bc)
+def _product(times: Callable[[Node, Node], Node], left: Parts, right: Parts) -> Parts:
+    ac, ad, bc, bd = (times(x, y) for x in left for y in right)
+    return sub(ac, bd), add(ad, bc)
 
 
 def _squared_size(parts: Parts) -> Node:
-    return build.elementwise(torch.add, *(build.elementwise(torch.mul, part, part) for part in parts))
+    return add(*(mul(part, part) for part in parts))

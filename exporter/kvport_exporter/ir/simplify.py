@@ -1,24 +1,45 @@
 """Bringing a graph to one spelling: constants folded, repeats shared, idle steps gone."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir import build, ops
+from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import evaluate
-from kvport_exporter.ir.node import Node, leaves, rewrite
-from kvport_exporter.ir.sizes import is_symbolic
+from kvport_exporter.ir.graph import rewrite
+from kvport_exporter.ir.layers import Linear, PackedCall
+from kvport_exporter.ir.node import Node, leaves
+from kvport_exporter.ir.ops import (
+    Binary,
+    Cast,
+    Concat,
+    Constant,
+    Expand,
+    Ids,
+    Matmul,
+    Narrow,
+    Permute,
+    Positions,
+    Reshape,
+    Take,
+)
+from kvport_exporter.ir.packed import from_groups
+from kvport_exporter.ir.sizes import is_symbolic, plain
+from kvport_exporter.ir.stateful import Argument, Several
+
+Simplification = Callable[[Node], Node | None]
 
 
-def simplify(output: Node) -> Node:
-    shared = _Shared()
+def simplify(output: Node, simplifications: Sequence[Simplification] | None = None) -> Node:
+    shared = Shared()
+    chosen = SIMPLIFICATIONS if simplifications is None else simplifications
 
     def rule(node: Node) -> Node:
         if node in shared.settled:
             return node
-        simpler = next(filter(None, (simplification(node) for simplification in _SIMPLIFICATIONS)), None)
+        simpler = next(filter(None, (simplification(node) for simplification in chosen)), None)
         return shared.canonical(node) if simpler is None else settle(simpler)
 
     def settle(node: Node) -> Node:
@@ -27,107 +48,135 @@ def simplify(output: Node) -> Node:
     return rewrite(output, rule)
 
 
-class _Shared:
+class Shared:
     """One node for each distinct computation, and for each distinct constant, as tied weights need."""
 
     def __init__(self) -> None:
         self.settled: set[Node] = set()
-        self._computed: dict[Hashable, Node] = {}
-        self._constants: dict[Hashable, list[Node]] = defaultdict(list)
+        self._computed: dict[tuple, Node] = {}
+        self._constants: dict[Hashable, list[Constant]] = defaultdict(list)
 
     def canonical(self, node: Node) -> Node:
-        if node.is_constant and isinstance(node.value, Tensor):
+        found: Node
+        if isinstance(node, Constant) and isinstance(node.value, Tensor):
             alike = self._constants[_fingerprint(node.value)]
-            found = next((other for other in alike if torch.equal(other.value, node.value)), node)
+            found = next((other for other in alike if same_tensor(other.value, node.value)), node)
             if found is node:
                 alike.append(node)
         else:
-            found = self._computed.setdefault((node.op, node.args, node.shape, node.dtype), node)
+            found = self._computed.setdefault((type(node), node.field_values), node)
         self.settled.add(found)
         return found
 
 
+def same_tensor(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) or torch.equal(a, b)
+
+
 def _fingerprint(value: Tensor) -> Hashable:
-    corner = value[tuple(slice(-3, None) for _ in value.shape)]
+    corner = value[tuple(slice(-3 if value.ndim < 4 else -1, None) for _ in value.shape)]
     return value.shape, value.dtype, str(corner.tolist())
 
 
 def _fold(node: Node) -> Node | None:
-    if node.is_constant or node.op in (ops.ids, ops.positions):
+    if isinstance(node, Constant | Ids | Positions | Argument | Several) or node.dependent:
         return None
-    if all(source.is_constant for source in node.inputs) and not any(map(is_symbolic, leaves(node.args))):
-        return build.constant(evaluate(node, {}).resolve_conj().resolve_neg())
+    sources = node.inputs[0].operands if node.inputs and isinstance(node.inputs[0], Several) else node.inputs
+    if all(isinstance(source, Constant) for source in sources) and not any(map(is_symbolic, leaves(node.field_values))):
+        return Constant(evaluate(node, {}).resolve_conj().resolve_neg())
     return None
 
 
-def _drop_idle(node: Node) -> Node | None:
-    if node.op in (ops.reshape, ops.expand, ops.narrow, ops.cast):
-        x = node.args[0]
-        return x if (x.shape, x.dtype) == (node.shape, node.dtype) else None
-    if node.op is ops.concat:
-        parts = [part for part in node.args[0] if part.shape[node.args[1]] != 0] or node.args[0][:1]
-        return build.concat(parts, node.args[1], node.origin) if len(parts) < max(len(node.args[0]), 2) else None
-    if node.op in (torch.mul, torch.div, torch.add, torch.sub):
-        x, other = node.args
-        neutral = 1 if node.op in (torch.mul, torch.div) else 0
-        return x if other.is_constant and x.shape == node.shape and bool((other.value == neutral).all()) else None
+def drop_idle_layout(node: Node) -> Node | None:
+    if isinstance(node, Reshape | Expand | Narrow | Cast):
+        return node.x if (node.x.shape, node.x.dtype) == (node.shape, node.dtype) else None
+    if isinstance(node, Concat):
+        parts = [part for part in node.parts if part.shape[node.axis] != 0] or node.parts[:1]
+        if len(parts) < max(len(node.parts), 2):
+            return parts[0] if len(parts) == 1 else node.replace(parts=tuple(parts))
     return None
 
 
-def _merge_layout(node: Node) -> Node | None:
-    if node.op is ops.reshape and node.args[0].op is ops.reshape:
-        return build.reshape(node.args[0].args[0], node.shape)
-    if node.op is not ops.permute:
-        return None
-    x, order = node.args
-    if x.op is ops.permute:
-        return build.permute(x.args[0], [x.args[1][axis] for axis in order])
-    moved = [axis for axis in order if x.shape[axis] != 1]
-    return build.reshape(x, node.shape) if moved == sorted(moved) else None
+def _drop_idle_arithmetic(node: Node) -> Node | None:
+    if isinstance(node, Binary) and node.kind in ("mul", "div", "add", "sub") and isinstance(node.b, Constant):
+        neutral = 1 if node.kind in ("mul", "div") else 0
+        return node.a if node.a.shape == node.shape and bool((node.b.value == neutral).all()) else None
+    return None
 
 
-def _read_back(node: Node) -> Node | None:
-    """A slice that is exactly one part of a concatenation, as when a model writes to a buffer and reads it again."""
-    if node.op is not ops.narrow or node.args[0].op is not ops.concat:
+def merge_layout(node: Node) -> Node | None:
+    if isinstance(node, Reshape) and isinstance(node.x, Reshape):
+        return build.reshape(node.x.x, node.shape)
+    if not isinstance(node, Permute):
         return None
-    joined, axis, start, stop, step = node.args
-    parts, joined_axis = joined.args
-    if joined_axis != axis:
+    if isinstance(node.x, Permute):
+        return build.permute(node.x.x, [node.x.order[axis] for axis in node.order])
+    moved = [axis for axis in node.order if node.x.shape[axis] != 1]
+    return build.reshape(node.x, node.shape) if moved == sorted(moved) else None
+
+
+def read_back(node: Node) -> Node | None:
+    """A slice that is whole parts of a concatenation, as when a model writes to a buffer and reads it again."""
+    if not (isinstance(node, Narrow) and isinstance(node.x, Concat)) or (node.x.axis, node.step) != (node.axis, 1):
         return None
-    offset = 0
-    for part in parts:
-        if (start, stop, step) == (offset, offset + part.shape[axis], 1):
-            return part
-        offset += part.shape[axis]
+    offsets = [0]
+    for part in node.x.parts:
+        offsets.append(plain(offsets[-1] + part.shape[node.axis]))
+    if node.start in offsets and node.stop in offsets and node.start != node.stop:
+        return build.concat(node.x.parts[offsets.index(node.start) : offsets.index(node.stop)], node.axis)
     return None
 
 
 def _as_linear(node: Node) -> Node | None:
     """A product with a constant matrix, however it was written."""
-    if node.op is not ops.matmul or node.dtype != torch.float32:
+    if not isinstance(node, Matmul) or node.dtype != torch.float32:
         return None
-    x, weight = node.args
-    if not weight.is_constant or any(size != 1 for size in weight.shape[:-2]):
+
+    def matrix(x: Node) -> Tensor | None:
+        is_matrix = isinstance(x, Constant) and all(size == 1 for size in x.shape[:-2])
+        return x.value.reshape(x.shape[-2:]) if is_matrix else None  # type: ignore[attr-defined]
+
+    if (weight := matrix(node.b)) is not None:
+        return build.reshape(Linear(node.a, Constant(weight.T)), node.shape)
+    if (weight := matrix(node.a)) is not None and node.b.dependent and is_symbolic(node.b.shape[-1]):
+        last = node.b.rank - 1
+        product = Linear(build.move(node.b, last, last - 1), Constant(weight))
+        return build.reshape(build.move(product, last, last - 1), node.shape)
+    return None
+
+
+def _unpack(node: Node) -> Node | None:
+    if not isinstance(node, PackedCall):
         return None
-    matrix = build.constant(weight.value.reshape(weight.shape[-2:]).T)
-    return build.reshape(build.linear(x, matrix, None), node.shape)
+    codes, scales, zeros, groups = (evaluate(x, {}) for x in (node.codes, node.scales, node.zeros, node.groups))
+    packed, columns = from_groups(codes, scales, zeros, groups, node.bits)
+    return Linear(node.x if columns is None else Take(node.x, node.x.rank - 1, Constant(columns)), Constant(packed))
 
 
 def _around_linear(node: Node) -> Node | None:
     """Move reshapes of the leading axes after a linear layer, and a bias into it."""
-    if node.op is ops.linear:
-        x, weight, bias = node.args
-        if x.op is ops.reshape and x.args[0].shape[-1:] == x.shape[-1:]:
-            return build.reshape(build.linear(x.args[0], weight, bias), node.shape)
-    if node.op is torch.add:
-        bias, y = sorted(node.args, key=lambda arg: not arg.is_constant)
-        layer = y.args[0] if y.op is ops.reshape else y
-        fits = bias.is_constant and y.shape == node.shape and bias.shape[-1:] == y.shape[-1:] == layer.shape[-1:]
-        if fits and layer.op is ops.linear and layer.args[2] is None and bias.value.numel() == y.shape[-1]:
-            return build.reshape(
-                build.linear(layer.args[0], layer.args[1], build.constant(bias.value.flatten())), node.shape
-            )
+    if isinstance(node, Linear) and isinstance(node.x, Reshape) and node.x.x.shape[-1:] == node.x.shape[-1:]:
+        return build.reshape(node.replace(x=node.x.x), node.shape)
+    if isinstance(node, Binary) and node.kind == "add":
+        bias, y = (node.a, node.b) if isinstance(node.a, Constant) else (node.b, node.a)
+        layer = y.x if isinstance(y, Reshape) else y
+        if not (isinstance(bias, Constant) and isinstance(layer, Linear) and layer.bias is None):
+            return None
+        fits = y.shape == node.shape and bias.shape[-1:] == y.shape[-1:] == layer.shape[-1:]
+        if fits and bias.value.numel() == y.shape[-1]:
+            return build.reshape(layer.replace(bias=Constant(bias.value.flatten())), node.shape)
     return None
 
 
-_SIMPLIFICATIONS = (_fold, _drop_idle, _merge_layout, _read_back, _as_linear, _around_linear)
+SIMPLIFICATIONS: tuple[Simplification, ...] = (
+    _unpack,
+    _fold,
+    drop_idle_layout,
+    _drop_idle_arithmetic,
+    merge_layout,
+    read_back,
+    _as_linear,
+    _around_linear,
+)

@@ -1,10 +1,13 @@
-"""Sizes that are known only when the graph runs."""
+"""Sizes that are known only when the graph runs: formulas in the batch size, the length and counts."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+import operator
+from collections.abc import Callable, Mapping
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
+import numpy as np
 import sympy
+from sympy.codegen.cfunctions import log2
 
 Size: TypeAlias = Any
 """An int, or a sympy expression of the symbols below."""
@@ -18,17 +21,32 @@ def symbol(name: str) -> Size:
 BATCH = symbol("batch_size")
 LENGTH = symbol("sequence_length")
 """The positions that a pass computes: all of them, or with a cache the new ones."""
+SPAN = symbol("span")
+"""The same number as LENGTH, in steps that already handle their own past. Later passes leave those alone."""
 TOTAL = symbol("total_sequence_length")
 KEPT = symbol("kept_length")
 """The last positions, whose logits are wanted."""
+
+
+def count_symbol(number: int, real: bool = False) -> Size:
+    """A number that depends on the ids, such as how many tokens chose an expert."""
+    return sympy.Symbol(f"count_{number}", **{"real" if real else "integer": True})
 
 
 def is_symbolic(size: Any) -> bool:
     return isinstance(size, sympy.Expr)
 
 
+def symbols(size: Size) -> frozenset[Size]:
+    return _symbols(size) if is_symbolic(size) else frozenset()
+
+
+def counts_in(size: Size) -> list[Size]:
+    return [part for part in symbols(size) if part.name.startswith("count_")]
+
+
 def has(size: Size, part: Size) -> bool:
-    return is_symbolic(size) and part in symbols(size)
+    return part in symbols(size)
 
 
 def axes_with(shape: Shape, part: Size) -> list[int]:
@@ -36,10 +54,8 @@ def axes_with(shape: Shape, part: Size) -> list[int]:
 
 
 def plain(size: Size) -> Size:
-    """A Python number where no symbol is left."""
-    if not is_symbolic(size) or symbols(size):
-        return size
-    return int(size) if size.is_Integer else float(size)
+    """In one spelling, and a Python number where no symbol is left."""
+    return _plain(size) if is_symbolic(size) else size
 
 
 def resolve(size: Size, values: Mapping[Size, Size]) -> Size:
@@ -52,22 +68,80 @@ def resolve_shape(shape: Shape, values: Mapping[Size, Size]) -> Shape:
     return tuple(resolve(size, values) for size in shape)
 
 
+@lru_cache(maxsize=1 << 14)
 def product(shape: Shape) -> Size:
-    total: Size = 1
-    for size in shape:
-        total = total * size
-    return plain(total)
+    return plain(reduce(operator.mul, shape, 1))
 
 
+@lru_cache(maxsize=1 << 14)
 def quotient(size: Size, part: Size) -> Size:
-    return plain(sympy.sympify(size) / part)
+    """Rounded down."""
+    if not is_symbolic(size) and not is_symbolic(part):
+        return size // part
+    return plain(sympy.floor(sympy.cancel(sympy.sympify(size) / part)))
 
 
-@lru_cache(maxsize=4096)
-def symbols(size: Size) -> frozenset[Size]:
-    return frozenset(size.free_symbols if is_symbolic(size) else ())
+@lru_cache(maxsize=1 << 12)
+def is_multiple(size: Size, part: Size) -> bool:
+    """Whether `size` is `part` times a whole number, with or without the batch size."""
+    if not has(size, part):
+        return False
+    factor = plain(size / part)
+    return isinstance(plain(factor / BATCH) if has(factor, BATCH) else factor, int)
 
 
-@lru_cache(maxsize=4096)
+def values_of(size: Size, values: Mapping[Size, Any]) -> Any:
+    """For symbols that stand for whole arrays of numbers, such as every length of a context."""
+    if not is_symbolic(size) or size.is_number:
+        return float(size)
+    if size.is_Symbol:
+        return values[size]
+    if size.func in (sympy.floor, sympy.ceiling):  # As one division, since 3 · (1 / 3) need not be 1.
+        above, below = (values_of(part, values) for part in size.args[0].as_numer_denom())
+        return (np.floor if size.func is sympy.floor else np.ceil)(above / below)
+    parts = [values_of(part, values) for part in size.args]
+    return _IN_NUMPY[size.func](*parts) if len(parts) == 1 else reduce(_IN_NUMPY[size.func], parts)
+
+
+_IN_NUMPY: dict[Any, Callable[..., Any]] = {
+    sympy.Add: np.add,
+    sympy.Mul: np.multiply,
+    sympy.Pow: np.float_power,
+    sympy.Min: np.minimum,
+    sympy.Max: np.maximum,
+    sympy.Abs: np.abs,
+    sympy.log: np.log,
+    sympy.exp: np.exp,
+    log2: np.log2,
+}
+
+
+@lru_cache(maxsize=1 << 14)
+def _symbols(size: Size) -> frozenset[Size]:
+    return frozenset(size.free_symbols)
+
+
+@lru_cache(maxsize=1 << 14, typed=True)
+def _plain(size: Size) -> Size:
+    size = sympy.expand(size, power_base=False, power_exp=False, log=False)
+    if size.free_symbols:
+        return size
+    return int(size) if size.is_Integer else float(size)
+
+
+@lru_cache(maxsize=1 << 14)
 def _substitute(size: Size, values: tuple[tuple[Size, Size], ...]) -> Size:
-    return plain(size.subs(values, simultaneous=True))
+    return plain(size.xreplace({part: sympy.sympify(value) for part, value in values}))
+
+
+def resized(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    return (*shape[:axis], *map(plain, sizes), *shape[axis + 1 :])
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """A formula never counts as 1. Of two spellings of one size, the one with no count wins."""
+    if all(shape == shapes[0] or not shape for shape in shapes):
+        return shapes[0]
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(min(sizes, key=lambda size: (size == 1, len(counts_in(size)))) for sizes in columns)

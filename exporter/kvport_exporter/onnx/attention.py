@@ -1,23 +1,22 @@
-"""Attention and its state. Position p of a row is always kept in slot p, so past and present can be one buffer."""
+"""Attention and its state. Position p of a sequence is always kept in slot p, so past and present can be one buffer."""
 
 import torch
 
-from kvport_exporter.ir import ops
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL
-from kvport_exporter.onnx.basic import lowers
+from kvport_exporter.ir.stateful import Attention, Remember
 from kvport_exporter.onnx.builder import MICROSOFT, Builder
+from kvport_exporter.onnx.registry import lowers
 
 
-@lowers(ops.attention)
-def _attention(
-    b: Builder, node: Node, operands: tuple[Node, ...], form: ops.Attention, rotary: tuple[Node, ...]
-) -> str:
-    names = [b.value(operand, node.dtype) for operand in operands]
-    tables = [b.value(table, node.dtype) for table in rotary]
+@lowers(Attention)
+def _attention(b: Builder, node: Attention) -> str:
+    dtype = b.dtype(node)
+    names = [b.value(x, dtype) for x in node.projections]
+    tables = [b.value(table, dtype) for table in node.rotary]
     if b.target.standard_ops:
-        return _in_standard_operators(b, node, names, form, rotary)
-    key, value = (b.state(role, form.kv_heads, form.width, node.dtype) for role in ("key", "value"))
+        return _in_standard_operators(b, node, names)
+    key, value = (b.growing_state(role, node.kv_heads, node.width, dtype, node) for role in ("key", "value"))
     lengths = b.op("ReduceSum", "attention_mask", b.size(1), keepdims=0)
     last, total = (b.cast(name, torch.int32) for name in (b.op("Sub", lengths, b.literal(1)), b.scalar(TOTAL)))
     inputs = [*(*names, "", "")[:3], key.input, value.input, last, total, *tables]
@@ -26,30 +25,29 @@ def _attention(
         inputs,
         [None, key.output, value.output],
         MICROSOFT,
-        num_heads=form.heads,
-        kv_num_heads=form.kv_heads,
-        scale=form.scale,
-        softcap=form.softcap,
-        local_window_size=form.window,
-        do_rotary=int(bool(rotary)),
+        num_heads=node.heads,
+        kv_num_heads=node.kv_heads,
+        scale=node.weighting.scale,
+        softcap=node.weighting.softcap,
+        local_window_size=node.weighting.window,
+        do_rotary=int(bool(tables)),
     )[0]
 
 
-def _in_standard_operators(
-    b: Builder, node: Node, names: list[str], form: ops.Attention, rotary: tuple[Node, ...]
-) -> str:
-    groups, each, width, dtype = form.kv_heads, form.heads // form.kv_heads, form.width, node.dtype
+def _in_standard_operators(b: Builder, node: Attention, names: list[str]) -> str:
+    form, rotary = node.weighting, node.rotary
+    groups, each, width, dtype = node.kv_heads, node.heads // node.kv_heads, node.width, b.dtype(node)
     if len(names) == 1:
-        sizes = b.literal([form.heads * width, groups * width, groups * width])
+        sizes = b.literal([node.heads * width, groups * width, groups * width])
         names = b.several("Split", [names[0], sizes], [None] * 3, axis=2)
     q, k, v = (
         b.op("Transpose", b.reshape(name, (BATCH, LENGTH, heads, width)), perm=[0, 2, 1, 3])
-        for name, heads in zip(names, (form.heads, groups, groups), strict=True)
+        for name, heads in zip(names, (node.heads, groups, groups), strict=True)
     )
     if rotary:
         q, k = (_rotated(b, x, width, rotary, dtype) for x in (q, k))
     k, v = (
-        b.op("Unsqueeze", _with_past(b, x, role, groups, width, dtype), b.size(2))
+        b.op("Unsqueeze", _with_past(b, x, role, groups, width, node), b.size(2))
         for x, role in ((k, "key"), (v, "value"))
     )
     q = b.op(
@@ -80,18 +78,19 @@ def _visible(b: Builder, window: int | None) -> str:
     return earlier if window is None else b.op("And", earlier, b.op("Less", distance, b.literal(window)))
 
 
-@lowers(ops.remember)
-def _remember(b: Builder, node: Node, x: Node, axis: int, role: str) -> str:
-    """`as_states` has laid it out as [rows, heads, length, width]."""
-    return _with_past(b, b.value(x, node.dtype), role, x.shape[1], x.shape[3], node.dtype)
+@lowers(Remember)
+def _remember(b: Builder, node: Remember) -> str:
+    """`as_states` has laid it out as [batch, heads, length, width]."""
+    return _with_past(b, b.value(node.x), node.role, node.shape[1], node.shape[3], node)
 
 
-def _with_past(b: Builder, new: str, role: str, heads: int, width: int, dtype: torch.dtype) -> str:
-    state = b.state(role, heads, width, dtype)
+def _with_past(b: Builder, new: str, role: str, heads: int, width: int, node: Node) -> str:
+    dtype = b.dtype(node)
+    state = b.growing_state(role, heads, width, dtype, node)
     missing = b.op("Max", b.op("Sub", b.size(TOTAL), b.dimension(state.input, 2)), b.size(0))
     room = b.op("Pad", state.input, b.op("Concat", b.literal([0] * 6), missing, b.size(0), axis=0))
     slots = b.op("Expand", b.reshape("position_ids", (BATCH, 1, LENGTH, 1)), b.shape((BATCH, heads, LENGTH, width)))
     b.several("ScatterElements", [room, slots, new], [state.output], axis=2)
-    # A shorter row's unused slots may hold anything, and a weight of zero does not cancel a NaN.
+    # A shorter sequence's unused slots may hold anything, and a weight of zero does not cancel a NaN.
     used = b.reshape(b.cast("attention_mask", torch.bool), (BATCH, 1, TOTAL, 1))
     return b.op("Where", used, b.narrow(state.output, 2, 0, TOTAL), b.literal(0.0, dtype))

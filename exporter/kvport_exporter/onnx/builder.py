@@ -1,19 +1,23 @@
 """An ONNX graph under construction."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx
 import sympy
 import torch
 from onnx import helper
+from sympy.codegen.cfunctions import log2
 from torch import Tensor
 
 from kvport.format.manifest import State
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant
 from kvport_exporter.ir.sizes import Shape, Size, is_symbolic
 
 MICROSOFT = "com.microsoft"
@@ -45,6 +49,14 @@ class Target:
     cuda: bool = False
     vocabulary: int | None = None
     """If given, the logits are for these ids and one more that is ruled out, whatever the width of the head."""
+    half: bool = False
+    """Activations are float16. What does not depend on the ids stays float32 until it is used: float16 cannot count
+    past 2,048."""
+
+    @property
+    def has_recurrent_kernels(self) -> bool:
+        """For convolutions and linear attention with a state. Only the CPU's float32 ones were run."""
+        return not (self.standard_ops or self.cuda or self.half)
 
 
 class Builder:
@@ -57,12 +69,33 @@ class Builder:
         """Each is made when it is written, so that one transposed copy exists at a time."""
         self.sizes: dict[str, int] = {}
         self.states: list[State] = []
-        self.names: dict[Node, str] = {}
+        self.names: dict[Node, Any] = {}
+        """A list of names, for an operator with several results."""
         self.matrices: set[Node] = set()
         """The constants that linear layers multiply by."""
-        self.packed: dict[Node, str] = {}
+        self.packed: dict[Constant, str] = {}
         self.symbols: dict[Size, Callable[[], str]] = {}
         self._shared: dict[Hashable, Any] = {}
+        self._stored: dict[Hashable, str] = {}
+        self._made = 0
+
+    def dtype(self, node: Node) -> torch.dtype:
+        """The type that the node is computed in."""
+        return torch.float16 if self.target.half and node.dependent and node.dtype == torch.float32 else node.dtype
+
+    @contextmanager
+    def body(self) -> Iterator[list[onnx.NodeProto]]:
+        """Collects the operators of a subgraph, which may use those made so far, and which later ones may not use."""
+        outer = self.nodes, self._shared
+        self.nodes, self._shared = [], dict(self._shared)
+        try:
+            yield self.nodes
+        finally:
+            self.nodes, self._shared = outer
+
+    def new_name(self, kind: str) -> str:
+        self._made += 1
+        return f"{kind}_{self._made - 1}"
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._shared:
@@ -77,7 +110,7 @@ class Builder:
         self, kind: str, inputs: Any, outputs: list[str | None], domain: str = "", **attributes: Any
     ) -> list[str]:
         """An output given as None gets a name."""
-        name = f"{kind}_{len(self.nodes)}"
+        name = self.new_name(kind)
         names = [f"{name}.{index}" if output is None else output for index, output in enumerate(outputs)]
         given = list(inputs)
         while given and not given[-1]:
@@ -86,9 +119,11 @@ class Builder:
         return names
 
     def stored(self, key: Hashable, nbytes: int, make: Callable[[], Tensor]) -> str:
-        return self.once(("stored", key), lambda: self._store(f"w{len(self.initializers)}", nbytes, make))
+        if key not in self._stored:
+            self._stored[key] = self._store(f"w{len(self.initializers)}", nbytes, make)
+        return self._stored[key]
 
-    def part_of(self, packed: Node, part: str, nbytes: int, make: Callable[[], Tensor]) -> str:
+    def part_of(self, packed: Constant, part: str, nbytes: int, make: Callable[[], Tensor]) -> str:
         """The codes, scales and zeros of one matrix share a name."""
         return self._store(f"{self.packed.setdefault(packed, f'matrix{len(self.packed)}')}.{part}", nbytes, make)
 
@@ -104,14 +139,14 @@ class Builder:
         """The node's name, in the type asked for. An absent optional input has the empty name."""
         if node is None:
             return ""
-        wanted = dtype or node.dtype
-        if node.is_constant and wanted != torch.bfloat16:
+        wanted = dtype or self.dtype(node)
+        if isinstance(node, Constant) and wanted != torch.bfloat16:
             return self.stored(
                 (node, wanted), node.value.numel() * wanted.itemsize, lambda: converted(node.value, wanted)
             )
-        if node.is_constant:
+        if isinstance(node, Constant):
             return self.cast(self.value(node, torch.float32), wanted)
-        return self.names[node] if wanted == node.dtype else self.cast(self.names[node], wanted)
+        return self.names[node] if wanted == self.dtype(node) else self.cast(self.names[node], wanted)
 
     def cast(self, name: str, dtype: torch.dtype) -> str:
         return self.op("Cast", name, to=onnx_type(dtype))
@@ -122,9 +157,19 @@ class Builder:
             return self.literal([float(size) if dtype.is_floating_point else int(size)], dtype)
         if size.is_Symbol:
             if size not in self.symbols:
-                raise Unsupported("a size follows the length by no formula that could be found")
+                raise Unsupported("a tensor is sized by a count before the count is known")
             return self.symbols[size]() if dtype == torch.int64 else self.cast(self.symbols[size](), dtype)
-        kind = {sympy.Add: "Add", sympy.Mul: "Mul", sympy.Pow: "Pow", sympy.log: "Log"}[size.func]
+        is_whole = size.func in (sympy.Add, sympy.Mul, sympy.Min, sympy.Max) and all(x.is_integer for x in size.args)
+        is_whole |= size.is_Pow and size.exp.is_Integer and size.exp > 0 and bool(size.base.is_integer)
+        if dtype == torch.int64 and not is_whole:
+            return self.cast(self.op("Round", self.size(size, torch.float64)), dtype)
+        if size.func in (sympy.floor, sympy.ceiling):
+            fraction = self.op("Div", *(self.size(part, dtype) for part in size.args[0].as_numer_denom()))
+            return self.op("Floor" if size.func is sympy.floor else "Ceil", fraction)
+        if size.func is log2:  # Rounded, so that a power of two gives a whole number.
+            bits = self.op("Round", self.size(sympy.log(size.args[0]) * (2**30 / math.log(2)), dtype))
+            return self.op("Div", bits, self.size(2**30, dtype))
+        kind = size.func.__name__.title()
         result, *rest = (self.size(part, dtype) for part in size.args)
         for part in rest:
             result = self.op(kind, result, part)
@@ -147,18 +192,21 @@ class Builder:
     def narrow(self, name: str, axis: int, start: Size, stop: Size, step: int = 1) -> str:
         return self.op("Slice", name, *map(self.size, (start, stop, axis, step)))
 
-    def state(self, role: str, heads: int, width: int, dtype: torch.dtype) -> State:
+    def growing_state(self, role: str, heads: int, width: int, dtype: torch.dtype, node: Node) -> State:
         index = sum(state.input.endswith(role) for state in self.states)
-        kind: Literal["float16", "float32"] = "float16" if dtype == torch.float16 else "float32"
-        self.states.append(
-            State(
-                input=f"past_key_values.{index}.{role}",
-                output=f"present.{index}.{role}",
-                heads=heads,
-                width=width,
-                dtype=kind,
-            )
-        )
+        past = "past" if role == "input" else "past_key_values"
+        names = {"input": f"{past}.{index}.{role}", "output": f"present.{index}.{role}"}
+        return self._declare(node, dtype, **names, heads=heads, width=width)
+
+    def fixed_state(self, kind: str, shape: Shape, dtype: torch.dtype, node: Node, in_place: bool = False) -> State:
+        """`kind` is window or recurrent, and `shape` that of one sequence's."""
+        name = f"{sum(state.kind == kind for state in self.states)}.{'conv' if kind == 'window' else kind}"
+        names = {"input": f"past.{name}", "output": f"present.{name}"}
+        return self._declare(node, dtype, **names, kind=kind, shape=shape, in_place=in_place)
+
+    def _declare(self, node: Node, dtype: torch.dtype, **facts: Any) -> State:
+        line = node.origin.rpartition(" at ")[2] or None
+        self.states.append(State.model_validate({**facts, "dtype": str(dtype).removeprefix("torch."), "origin": line}))
         return self.states[-1]
 
 

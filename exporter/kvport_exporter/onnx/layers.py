@@ -1,54 +1,56 @@
-"""Linear layers, embeddings and norms."""
+"""Linear layers, embeddings, convolutions and norms."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvport_exporter.ir import ops
-from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.layers import Conv, KeepLast, Linear, Norm
+from kvport_exporter.ir.ops import Binary, Constant, Take
 from kvport_exporter.ir.packed import Packed
-from kvport_exporter.onnx.basic import lowers
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, converted
+from kvport_exporter.onnx.registry import lowers
 
 _INT8_KERNEL = 4  # MatMulNBits' accuracy_level that rounds activations to 8 bits.
 
 
-@lowers(ops.linear)
-def _linear(b: Builder, node: Node, x: Node, weight: Node, bias: Node | None) -> str:
-    name, packed = b.value(x, node.dtype), weight.value
+@lowers(Linear)
+def _linear(b: Builder, node: Linear) -> str:
+    weight, bias, dtype = node.weight, node.bias, b.dtype(node)
+    name, packed = b.value(node.x, dtype), weight.value
     if isinstance(packed, Packed) and not b.target.standard_ops:
         rows, width = packed.shape
-        inputs = name, *_stored_packed(b, weight, node.dtype), "", b.value(bias, node.dtype)
+        inputs = name, *_stored_packed(b, weight, dtype), "", b.value(bias, dtype)
         level = 0 if packed.exact_activations or b.target.cuda else _INT8_KERNEL
         attributes = {"K": width, "N": rows, "bits": packed.bits, "block_size": packed.block, "accuracy_level": level}
         return b.op("MatMulNBits", *inputs, domain=MICROSOFT, **attributes)
-    product = b.op("MatMul", name, _stored_transposed(b, weight, node.dtype))
-    return product if bias is None else b.op("Add", product, b.value(bias, node.dtype))
+    product = b.op("MatMul", name, _stored_transposed(b, weight, dtype))
+    return product if bias is None else b.op("Add", product, b.value(bias, dtype))
 
 
-@lowers(ops.take)
-def _take(b: Builder, node: Node, x: Node, axis: int, index: Node) -> str:
-    if x.is_constant and isinstance(x.value, Packed) and not b.target.standard_ops:
-        return _packed_rows(b, node, x, index)
-    if x not in b.matrices and not (x.is_constant and isinstance(x.value, Packed)):
-        return b.op("Gather", b.value(x, node.dtype), b.value(index), axis=axis)
+@lowers(Take)
+def _take(b: Builder, node: Take) -> str:
+    x, axis, index, dtype = node.x, node.axis, node.indices, b.dtype(node)
+    if not isinstance(x, Constant) or not (x in b.matrices or isinstance(x.value, Packed)):
+        return b.op("Gather", b.value(x, dtype), b.value(index), axis=axis)
+    if isinstance(x.value, Packed) and not b.target.standard_ops:
+        return _packed_rows(b, node, x)
     # A tied embedding reads the columns of the matrix that the head multiplies by.
-    columns = b.op("Gather", _stored_transposed(b, x, node.dtype), b.value(index), axis=1 - axis)
+    columns = b.op("Gather", _stored_transposed(b, x, dtype), b.value(index), axis=1 - axis)
     return b.op(
         "Transpose", columns, perm=[*range(1, node.rank), 0] if axis == 0 else [node.rank - 1, *range(node.rank - 1)]
     )
 
 
-def _packed_rows(b: Builder, node: Node, table: Node, index: Node) -> str:
-    packed = table.value
-    codes, scales, zeros = _stored_packed(b, table, node.dtype)
+def _packed_rows(b: Builder, node: Take, table: Constant) -> str:
+    packed, index, dtype = table.value, node.indices, b.dtype(node)
+    codes, scales, zeros = _stored_packed(b, table, dtype)
     attributes = {"bits": packed.bits, "block_size": packed.block, "gather_axis": 0, "quantize_axis": 1}
     inputs = b.reshape(codes, (len(packed.codes), -1)), b.value(index), scales, zeros
     rows = b.op("GatherBlockQuantized", *inputs, domain=MICROSOFT, **attributes)
     return rows if packed.width == packed.codes.shape[1] else b.narrow(rows, index.rank, 0, packed.width)
 
 
-def _stored_transposed(b: Builder, weight: Node, dtype: torch.dtype) -> str:
+def _stored_transposed(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
     if isinstance(weight.value, Packed):
         return _dequantized(b, weight, dtype)
     return b.stored(
@@ -56,7 +58,7 @@ def _stored_transposed(b: Builder, weight: Node, dtype: torch.dtype) -> str:
     )
 
 
-def _stored_packed(b: Builder, weight: Node, dtype: torch.dtype) -> tuple[str, str, str]:
+def _stored_packed(b: Builder, weight: Constant, dtype: torch.dtype) -> tuple[str, str, str]:
     packed: Packed = weight.value
     blocks = packed.codes.unflatten(1, (-1, packed.block))
     codes = b.part_of(weight, "codes", blocks.numel() * packed.bits // 8, lambda: _pack(blocks, packed.bits))
@@ -70,7 +72,7 @@ def _stored_packed(b: Builder, weight: Node, dtype: torch.dtype) -> tuple[str, s
     )
 
 
-def _stored_scales(b: Builder, weight: Node, dtype: torch.dtype) -> str:
+def _stored_scales(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
     """As float16 where that loses nothing. The cast is done once, when the file is loaded."""
     scales: Tensor = weight.value.scales
     stored = torch.float16 if torch.equal(scales.half().float(), scales) else dtype
@@ -84,7 +86,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
     return codes if bits == 8 else even[..., 0::2] | even[..., 1::2] << 4
 
 
-def _dequantized(b: Builder, weight: Node, dtype: torch.dtype) -> str:
+def _dequantized(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
     """In standard operators, from a byte for each code. ONNX Runtime works this out once, when it loads the file.
 
     It would turn DequantizeLinear into its own kernel, which rounds the activations unasked.
@@ -99,30 +101,42 @@ def _dequantized(b: Builder, weight: Node, dtype: torch.dtype) -> str:
     return b.op("Transpose", b.narrow(rows, 1, 0, packed.width), perm=[1, 0])
 
 
-@lowers(ops.norm)
-def _norm(b: Builder, node: Node, x: Node, weight: Node, bias: Node | None, epsilon: float, centred: bool) -> str:
+@lowers(Conv)
+def _conv(b: Builder, node: Conv) -> str:
+    inputs = b.value(node.x, b.dtype(node)), b.value(node.weight, b.dtype(node))
+    return b.op("Conv", *inputs, strides=node.stride, pads=node.padding * 2, dilations=node.dilation, group=node.groups)
+
+
+@lowers(KeepLast)
+def _keep_last(b: Builder, node: KeepLast) -> str:
+    return b.op("Slice", b.value(node.x), b.op("Neg", "logits_to_keep"), b.size(1 << 62), b.size(1))
+
+
+@lowers(Norm)
+def _norm(b: Builder, node: Norm) -> str:
     if node in b.names:
         return b.names[node]
-    name, scale = b.value(x, node.dtype), b.value(weight, node.dtype)
-    if centred:
-        return b.op("LayerNormalization", name, scale, b.value(bias, node.dtype), axis=-1, epsilon=epsilon)
+    x, bias, epsilon, dtype = node.x, node.bias, node.epsilon, b.dtype(node)
+    name, scale = b.value(x, dtype), b.value(node.weight, dtype)
+    if node.centred:
+        return b.op("LayerNormalization", name, scale, b.value(bias, dtype), axis=-1, epsilon=epsilon)
     if not b.target.standard_ops:
         return b.op("SimplifiedLayerNormalization", name, scale, axis=-1, epsilon=epsilon, stash_type=1)
     wide = b.value(x, torch.float32)  # Squares overflow float16.
     mean = b.op("Add", b.op("ReduceMean", b.op("Mul", wide, wide), b.size(-1)), b.literal(epsilon, torch.float32))
     normal = b.op("Div", wide, b.op("Sqrt", mean))
-    return b.op("Mul", normal if node.dtype == torch.float32 else b.cast(normal, node.dtype), scale)
+    return b.op("Mul", normal if dtype == torch.float32 else b.cast(normal, dtype), scale)
 
 
-def adds_residual(norm: Node) -> bool:
-    total = norm.args[0]
-    return total.op is torch.add and total.rank == 3 and all(x.shape == total.shape for x in total.args)
+def adds_residual(norm: Norm) -> bool:
+    total = norm.x
+    is_sum = isinstance(total, Binary) and total.kind == "add" and not total.unbound
+    return is_sum and total.rank == 3 and all(x.shape == total.shape for x in total.inputs)
 
 
-def lower_residual_norm(b: Builder, norm: Node) -> str:
+def lower_residual_norm(b: Builder, norm: Norm) -> str:
     """The sum and its norm in one operator. Names the norm, and gives the sum."""
-    total, weight, bias, epsilon, centred = norm.args
-    kind = "SkipLayerNormalization" if centred else "SkipSimplifiedLayerNormalization"
-    inputs = [b.value(x, norm.dtype) for x in (*total.args, weight, bias)]
-    b.names[norm], _, _, name = b.several(kind, inputs, [None, "", "", None], MICROSOFT, epsilon=epsilon)
+    kind = "SkipLayerNormalization" if norm.centred else "SkipSimplifiedLayerNormalization"
+    inputs = [b.value(x, b.dtype(norm)) for x in (*norm.x.inputs, norm.weight, norm.bias)]
+    b.names[norm], _, _, name = b.several(kind, inputs, [None, "", "", None], MICROSOFT, epsilon=norm.epsilon)
     return name

@@ -1,6 +1,6 @@
 """Lowering a whole graph, with the signature that other runtimes expect."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,16 +10,15 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 from kvport.format.manifest import PackedMatrix, State
-from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir import ops
-from kvport_exporter.ir.node import Node, walk
-from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, is_symbolic
-from kvport_exporter.onnx import attention, layers  # noqa: F401
-from kvport_exporter.onnx.basic import LOWERINGS
-from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target
+from kvport_exporter.ir.graph import walk, walk_outside_bodies
+from kvport_exporter.ir.layers import Linear, Norm
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL
+from kvport_exporter.onnx import attention, basic, layers, recurrence, windows  # noqa: F401
+from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
+from kvport_exporter.onnx.registry import lower_node
 
 OPSET, IR_VERSION = 21, 10
-_INPUTS = {ops.ids: "input_ids", ops.positions: "position_ids"}
 
 
 @dataclass(frozen=True)
@@ -33,36 +32,32 @@ class Lowered:
 
     @property
     def operators(self) -> list[str]:
-        return sorted({node.op_type for node in self.model.graph.node})
+        return sorted(set(_operators(self.model.graph)))
 
 
-def can_lower(node: Node) -> bool:
-    return (node.op in LOWERINGS or node.op in _INPUTS or node.is_constant) and not node.dtype.is_complex
+def _operators(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from _operators(attribute.g)
 
 
 def lower(logits: Node, cached: bool, target: Target) -> Lowered:
-    nodes = walk(logits)
+    nodes = walk_outside_bodies(logits)
     b = Builder(target)
-    b.matrices = {node.args[1] for node in nodes if node.op is ops.linear}
+    b.matrices = {node.weight for node in walk(logits) if isinstance(node, Linear)}
     b.symbols = {
         BATCH: partial(b.dimension, "input_ids", 0),
-        LENGTH: partial(b.dimension, "input_ids", 1),
+        **dict.fromkeys((LENGTH, SPAN), partial(b.dimension, "input_ids", 1)),
         TOTAL: partial(b.dimension, "attention_mask", 1),
     }
-    norms = [node for node in nodes if node.op is ops.norm and layers.adds_residual(node)]
-    norm_of = {} if target.standard_ops else {norm.args[0]: norm for norm in norms}
+    norms = [node for node in nodes if isinstance(node, Norm) and layers.adds_residual(node)]
+    norm_of = {} if target.standard_ops else {norm.x: norm for norm in norms}
     for node in nodes:
-        if not can_lower(node):
-            raise Unsupported(f"{node.origin or node.op.__name__} has no ONNX operator")
-        if node.op in _INPUTS:
-            b.names[node] = _INPUTS[node.op]
-        elif node in norm_of:
+        if node in norm_of:
             b.names[node] = layers.lower_residual_norm(b, norm_of[node])
-        elif not node.is_constant:
-            b.names[node] = LOWERINGS[node.op](b, node, *node.args)
-        for axis, size in enumerate(node.shape):
-            if is_symbolic(size) and size.is_Symbol:
-                b.symbols.setdefault(size, partial(b.dimension, b.names[node], axis))
+        else:
+            lower_node(b, node)
     scores = b.value(logits, torch.float32)
     if target.vocabulary:
         pads, floor = b.literal([0, 0, 0, 0, 0, 1]), b.literal(torch.finfo(torch.float32).min, torch.float32)
@@ -98,9 +93,10 @@ def _model(b: Builder, logits: Node, cached: bool) -> onnx.ModelProto:
             declare("position_ids", TensorProto.INT64, BATCH, LENGTH),
         ]
     for state in b.states:
-        kind = TensorProto.FLOAT16 if state.dtype == "float16" else TensorProto.FLOAT
-        inputs.append(declare(state.input, kind, BATCH, state.heads, "past_sequence_length", state.width))
-        outputs.append(declare(state.output, kind, BATCH, state.heads, "present_sequence_length", state.width))
+        kind = onnx_type(getattr(torch, state.dtype))
+        for ports, name, when in ((inputs, state.input, "past"), (outputs, state.output, "present")):
+            shape = (state.heads, f"{when}_sequence_length", state.width) if state.grows else state.shape
+            ports.append(declare(name, kind, BATCH, *shape))
     inputs.append(declare("logits_to_keep", TensorProto.INT64, 1))
     keep_all = helper.make_tensor("logits_to_keep", TensorProto.INT64, [1], [0])
     opsets = [helper.make_opsetid("", OPSET)] + [helper.make_opsetid(MICROSOFT, 1)] * (not b.target.standard_ops)

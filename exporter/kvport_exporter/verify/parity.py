@@ -1,6 +1,6 @@
 """Proving a file against the original, through the real runtime, in every way that the runtime will use it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
@@ -9,16 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from kvport.format.manifest import Parity
-from kvport.harness import Harness
+from kvport.harness import Harness, Slot
+from kvport_exporter.capture.agreement import errors_by_position
 from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.errors import ParityError
+from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
 
-TOLERANCE = 1e-4
-ROUNDED_TOLERANCE = 1e-2
-"""For a source that rounds its own activations or holds packed weights, where a last bit can flip a code."""
-MAX_LENGTH = 1024
 _SHORT = 21
-_RULED_OUT = np.float32(-1e4)  # How models mask a token.
+_REPEATS = 160
+_FIRST_TOKENS = 4
+
+Ids = tuple[int, ...]
 
 
 class Comparison(NamedTuple):
@@ -26,16 +27,12 @@ class Comparison(NamedTuple):
     found: np.ndarray
     expected: np.ndarray
     first_position: int = 0
+    place: str = ""
+    """The line of the model's code that this length was chosen for."""
 
 
-def errors_by_position(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """For logits [positions, vocabulary], as a share of the largest expected. Tokens that both rule out agree."""
-    errors, largest = np.empty(len(found)), 1e-30
-    for position, rows in enumerate(zip(found, expected, strict=True)):
-        row, wanted = (np.maximum(one, _RULED_OUT) for one in rows)
-        errors[position] = np.abs(row - wanted).max()
-        largest = max(largest, float(np.abs(wanted).max(where=wanted > _RULED_OUT, initial=0)))
-    return np.nan_to_num(errors / largest, nan=np.inf, posinf=np.inf)
+class PathDiffers(ParityError):
+    """The file is wrong only at a length where the model's code takes another path."""
 
 
 class Verifier:
@@ -43,72 +40,114 @@ class Verifier:
 
     def __init__(self, original: Original) -> None:
         self._original = original
-        self._case = cache(self._new_case)
+        self._expected = cache(lambda ids: original.logits([list(ids)])[0])
 
-    def verify(self, harness: Harness, tolerance: float) -> Parity:
-        worst = 0.0
-        for how, found, expected, first in self.comparisons(harness):
+    def verify(self, harness: Harness, tolerance: float, chosen: Chosen) -> Parity:
+        worst, longest = 0.0, 0
+        for how, found, expected, first, place in self.comparisons(harness, chosen):
             if found.shape != expected.shape:
                 raise ParityError(f"{how} gives logits of shape {found.shape}, and the original {expected.shape}")
             errors = errors_by_position(found, expected)
-            worst = max(worst, float(errors.max()))
+            worst, longest = max(worst, float(errors.max())), max(longest, len(found))
             if worst > tolerance:
-                raise ParityError(
+                raise (PathDiffers if place else ParityError)(
                     f"{how} differs from the original from position {first + np.argmax(errors > tolerance)} on, "
                     f"by up to {worst:.1e} of the largest logit (the limit is {tolerance:.0e})"
+                    + f"; {place} acts on that length"
+                    * bool(place)
                 )
-        return Parity(error=worst, tolerance=tolerance, verified_length=_longest(harness))
+        return Parity(error=worst, tolerance=tolerance, verified_length=longest)
 
-    def comparisons(self, harness: Harness) -> Iterator[Comparison]:
-        longest = _longest(harness)
+    def comparisons(self, harness: Harness, chosen: Chosen | None = None) -> Iterator[Comparison]:
+        """Short ones first. Where the original itself fails on a rare input, there is nothing to agree with."""
+        manifest, chosen = harness.manifest, chosen or Chosen()
+        longest = min(manifest.context_length, MAX_LENGTH)
         short = min(_SHORT, longest)
+        yield self._in_pieces(harness, f"a prompt of {short} tokens", self._random(short))
         for length in sorted({1, 2, 3} & set(range(short))):
-            with suppress(OriginalFails):  # Some models need a few tokens. Then there is nothing to agree with.
-                yield self._in_pieces(harness, f"a prompt of {length} tokens", length, [])
-        yield self._in_pieces(harness, f"a prompt of {short} tokens", short, [])
-        if harness.manifest.cached:
-            yield self._in_pieces(harness, "decoding token by token", short, list(range(1, short)))
-            yield self._in_pieces(harness, "a prompt in chunks", short, [2, 7, 8, 11, 19])
+            with suppress(OriginalFails):
+                yield self._in_pieces(harness, f"a prompt of {length} tokens", self._random(length))
+        if manifest.cached:
+            yield self._in_pieces(harness, "decoding token by token", self._random(short), range(short))
+            yield self._in_pieces(harness, "a prompt in chunks", self._random(short), [2, 7, 8, 11, 19])
+            yield from self._going_back(harness, short)
         elif longest > 4 * short:
-            yield self._in_pieces(harness, f"a prompt of {longest // 3} tokens", longest // 3, [])
-        if harness.manifest.batched:
-            yield from (self._ragged(harness, short) if harness.manifest.cached else self._together(harness, short))
-        steps = [longest - 2, longest - 1] if harness.manifest.cached else []
-        yield self._in_pieces(harness, f"a prompt of {longest} tokens", longest, steps)
+            yield self._in_pieces(harness, f"a prompt of {longest // 3} tokens", self._random(longest // 3))
+        if manifest.batched:
+            yield from (self._ragged(harness, short) if manifest.cached else self._together(harness, short))
+        for how, ids in self._rare_texts(chosen, longest):
+            with suppress(OriginalFails):
+                yield self._in_pieces(harness, how, ids, [1, 2, 5, 6, len(ids) - 1])
+        places = dict(chosen.lengths)
+        for length in sorted({longest, *places}):
+            ids = (
+                self._random(length)
+                if length == longest
+                else tuple(chosen.mixed_into(np.array(self._random(length))).tolist())
+            )
+            with suppress(*[OriginalFails] * (length != longest)):
+                case = self._in_pieces(harness, f"a prompt of {length} tokens", ids, [length - 2, length - 1])
+                yield case._replace(place=places.get(length, ""))
 
-    def _new_case(self, length: int, seed: int) -> tuple[list[int], np.ndarray]:
-        ids = self._original.random_ids(1, length, seed)
-        return ids[0].tolist(), self._original.logits(ids)[0]
+    def _rare_texts(self, chosen: Chosen, longest: int) -> Iterator[tuple[str, Ids]]:
+        length = min(max(6 * len(chosen.tokens), _SHORT), longest)
+        mixed = tuple(chosen.mixed_into(np.array(self._random(length, seed=2))).tolist())
+        if chosen.tokens:
+            yield "a text with the model's special and loudest tokens", mixed
+        for first in dict.fromkeys(chosen.compared[:_FIRST_TOKENS] + chosen.special[:1]):
+            yield f"a text that starts with token {first}", (first, *mixed[1:_SHORT])
+        for token in chosen.compared[:_FIRST_TOKENS] or mixed[:1]:
+            yield f"token {token} repeated", (mixed[0], *[token] * (min(_REPEATS, longest) - 1))
 
-    def _in_pieces(self, harness: Harness, how: str, length: int, cuts: list[int]) -> Comparison:
-        ids, expected = self._case(length, 1)
-        sequences = harness.open_cache()
-        row = sequences.add()
-        found = np.empty((length, harness.manifest.vocab_size), np.float32)
-        for start, stop in pairwise([0, *(cut for cut in cuts if 0 < cut < length), length]):
-            found[start:stop] = sequences.extend([row], [ids[start:stop]], 0)[0]
+    def _random(self, length: int, seed: int = 1) -> Ids:
+        return tuple(self._original.random_ids(1, length, seed)[0].tolist())
+
+    def _in_pieces(self, harness: Harness, how: str, ids: Ids, cuts: Iterable[int] = ()) -> Comparison:
+        expected, cache = self._expected(ids), harness.open_cache()
+        slot = cache.add()
+        found = np.empty((len(ids), harness.manifest.vocab_size), np.float32)
+        inside = sorted({cut for cut in cuts if 0 < cut < len(ids) and harness.manifest.cached})
+        for start, stop in pairwise([0, *inside, len(ids)]):
+            found[start:stop] = cache.extend([slot], [list(ids[start:stop])], 0)[0]
         return Comparison(how, found, expected)
 
+    def _going_back(self, harness: Harness, length: int) -> Iterator[Comparison]:
+        ids, other, half = self._random(length), list(self._random(length, seed=2)), length // 2
+        cache = harness.open_cache()
+        slot, neighbour = cache.add(), cache.add()
+
+        def rest(how: str, slot: Slot) -> Comparison:
+            start = len(slot.tokens)
+            return Comparison(how, cache.extend([slot], [list(ids[start:])], 0)[0], self._expected(ids)[start:], start)
+
+        if half:
+            cache.extend([slot, neighbour], [list(ids[:half]), other])
+            saved = cache.save(slot)
+            cache.mark(slot)
+            cache.extend([slot], [other[half:]])
+            cache.rewind(slot, half)
+            yield rest("going back", slot)
+            cache.restore(neighbour, saved, half)
+            yield rest("a restored prefix", neighbour)
+            cache.remove(slot)
+            yield rest("a reused slot", cache.add())
+
     def _ragged(self, harness: Harness, length: int) -> Iterator[Comparison]:
-        cases = [self._case(length, seed) for seed in (1, 2, 3)]
+        texts = [self._random(length, seed) for seed in (1, 2, 3)]
         steps = min(3, length - 1)
         starts = [length - steps, 1, (length - steps + 1) // 2]
-        sequences = harness.open_cache()
-        rows = [sequences.add() for _ in cases]
-        sequences.extend(rows, [ids[:start] for (ids, _), start in zip(cases, starts, strict=True)])
+        cache = harness.open_cache()
+        slots = [cache.add() for _ in texts]
+        cache.extend(slots, [list(ids[:start]) for ids, start in zip(texts, starts, strict=True)])
         for _ in range(steps):
-            found = sequences.extend(rows, [[ids[len(row.tokens)]] for (ids, _), row in zip(cases, rows, strict=True)])
-            for (_, expected), row, logits in zip(cases, rows, found, strict=True):
-                position = len(row.tokens) - 1
-                yield Comparison("a ragged batch", logits, expected[position : position + 1], position)
+            found = cache.extend(slots, [[ids[len(slot.tokens)]] for ids, slot in zip(texts, slots, strict=True)])
+            for ids, slot, logits in zip(texts, slots, found, strict=True):
+                position = len(slot.tokens) - 1
+                yield Comparison("a ragged batch", logits, self._expected(ids)[position : position + 1], position)
 
     def _together(self, harness: Harness, length: int) -> Iterator[Comparison]:
-        cases = [self._case(length, seed) for seed in (1, 2, 3)]
-        sequences = harness.open_cache()
-        found = sequences.extend([sequences.add() for _ in cases], [ids for ids, _ in cases], 0)
-        for (_, expected), logits in zip(cases, found, strict=True):
-            yield Comparison("a batch", logits, expected)
-
-
-def _longest(harness: Harness) -> int:
-    return min(harness.manifest.context_length, MAX_LENGTH)
+        texts = [self._random(length, seed) for seed in (1, 2, 3)]
+        cache = harness.open_cache()
+        found = cache.extend([cache.add() for _ in texts], list(map(list, texts)), 0)
+        for ids, logits in zip(texts, found, strict=True):
+            yield Comparison("a batch", logits, self._expected(ids))

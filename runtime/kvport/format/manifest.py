@@ -143,6 +143,10 @@ class Facts(Frozen):
     quality: Quality | None = None
     max_kl: float = 0.01
     notes: list[str] = []
+    proven: list[str] = []
+    """What holds on every input, since the export showed it from the model's code."""
+    assumed: list[str] = []
+    """What the export could only try on some inputs."""
 
     @property
     def cached(self) -> bool:

@@ -1,19 +1,23 @@
 """Turning two products around a causal softmax into one attention operator, with its projections packed."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir import build, ops
-from kvport_exporter.ir.node import Node, region, signature, substitute, walk
+from kvport_exporter.ir import build
+from kvport_exporter.ir.evaluate import agree
+from kvport_exporter.ir.graph import region, signature, substitute, walk
+from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant, Ids, Matmul, Take
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, axes_with, has, product, quotient
-from kvport_exporter.passes.fuse.heads import Operand, Wiring, one_projection, sample_positions, select_columns
-from kvport_exporter.passes.fuse.measure import agree
-from kvport_exporter.passes.fuse.weighting import Weighting, recognise_weighting
+from kvport_exporter.ir.stateful import Attention, Remember, Weighting
+from kvport_exporter.passes.fuse.heads import Operand, Wiring, one_projection, select_columns
+from kvport_exporter.passes.fuse.weighting import recognise_weighting
 
 ALIGNMENT = 8
 """GroupQueryAttention takes head widths in multiples of this, and twice this when it rotates. Zeros fill the gap."""
@@ -22,9 +26,10 @@ ALIGNMENT = 8
 def fuse_attention(logits: Node, positions: Node, context: int) -> tuple[Node, list[str]]:
     """Also gives the reason for each attention that keeps its standard operators."""
     fuser = _Fuser(positions, context)
-    replacements, declined = {}, []
+    replacements: dict[Node, Node] = {}
+    declined = []
     for node in walk(logits):
-        if node.op is ops.matmul and any(x.op is ops.remember and x.args[2] == "value" for x in node.inputs):
+        if isinstance(node, Matmul) and any(isinstance(x, Remember) and x.role == "value" for x in node.inputs):
             try:
                 replacements[node] = fuser.fuse(node)
             except Unsupported as reason:
@@ -47,9 +52,11 @@ class _Fuser:
         self._context = context
         self._weightings: dict[Hashable, Weighting | None] = {}
         self._wirings: dict[Hashable, Wiring | None] = {}
-        self._tables: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        self._tables: dict[Hashable, tuple[Constant, ...]] = {}
+        self._alike: dict[tuple[Wiring, Wiring], bool] = {}
+        self._turns: dict[Wiring, tuple[Tensor, Tensor]] = {}
 
-    def fuse(self, mixed: Node) -> Node:
+    def fuse(self, mixed: Matmul) -> Node:
         products, weighting = self._weighting(mixed)
         query, key, value = self._operands(products, mixed)
         q, k, v = self._follow(query), self._follow(key), self._follow(value)
@@ -70,27 +77,22 @@ class _Fuser:
         packed = one_projection(choices)
         operands = (packed,) if packed else tuple(select_columns(*choice) for choice in choices)
         scale = weighting.scale * q.wiring.gain * k.wiring.gain
-        form = ops.Attention(len(order), len(shared), len(channels), scale, weighting.softcap, weighting.window)
-        shape = (query.shape[0], LENGTH, form.heads * form.width)
-        fused = Node(ops.attention, (operands, form, rotary), shape, mixed.dtype, mixed.origin)
-        heads = build.narrow(build.reshape(fused, (*shape[:2], form.heads, form.width)), 3, 0, value.shape[3])
+        fused = Attention(operands, rotary, len(order), len(shared), len(channels), replace(weighting, scale=scale))
+        split = build.reshape(fused.at(mixed.origin), (*fused.shape[:2], fused.heads, fused.width))
+        heads = build.narrow(split, 3, 0, value.shape[3])
         if not torch.equal(order, order.sort().values):
-            heads = build.take(heads, 2, build.constant(order.argsort()))
+            heads = Take(heads, 2, Constant(order.argsort()))
         return build.reshape(build.permute(heads, (0, 2, 1, 3)), mixed.shape)
 
-    def _weighting(self, mixed: Node) -> tuple[Node, Weighting]:
-        weights, values = mixed.args
-        steps, stops = region(weights, lambda node: node.dependent and node.op not in _PRODUCERS)
+    def _weighting(self, mixed: Matmul) -> tuple[Matmul, Weighting]:
+        weights = mixed.a
+        steps, stops = region(weights, lambda node: node.dependent and not isinstance(node, _PRODUCERS))
         sources = [stop for stop in stops if stop.dependent]
-        if len(sources) != 1 or sources[0].op is not ops.matmul or values.op is not ops.remember:
+        if len(sources) != 1 or not isinstance(products := sources[0], Matmul) or not isinstance(mixed.b, Remember):
             raise Unsupported("its weights do not come from one product of queries and keys")
-        products = sources[0]
         laid_out = products.shape[-2:] == weights.shape[-2:] == (LENGTH, TOTAL) and mixed.dtype == torch.float32
-        if (
-            not laid_out
-            or products.args[1].op is not ops.remember
-            or len({product(x.shape[:-2]) for x in (products, weights, mixed)}) > 1
-        ):
+        same_heads = len({product(x.shape[:-2]) for x in (products, weights, mixed)}) == 1
+        if not (laid_out and same_heads and isinstance(products.b, Remember)):
             raise Unsupported("its scores are not laid out as heads, queries, keys")
         key = signature(steps, sources)
         if key not in self._weightings:
@@ -99,21 +101,17 @@ class _Fuser:
             raise Unsupported("its weights are not a causal softmax of scaled products alone")
         return products, weighting
 
-    def _operands(self, products: Node, mixed: Node) -> tuple[Node, Node, Node]:
-        keys = products.args[1].args[0]
-        keys = build.move(keys, keys.rank - 1, keys.rank - 2)
-        return (
-            self._as_heads(products.args[0], products),
-            self._as_heads(keys, products),
-            self._as_heads(mixed.args[1].args[0], mixed),
-        )
+    def _operands(self, products: Matmul, mixed: Matmul) -> tuple[Node, Node, Node]:
+        assert isinstance(products.b, Remember) and isinstance(mixed.b, Remember)
+        keys = build.move(products.b.x, products.b.rank - 1, products.b.rank - 2)
+        return self._as_heads(products.a, products), self._as_heads(keys, products), self._as_heads(mixed.b.x, mixed)
 
     def _as_heads(self, x: Node, result: Node) -> Node:
-        rows, leading = self._positions.shape[0], result.shape[:-2]
-        if not x.dependent or (rows == BATCH and not has(next((size for size in leading if size != 1), 1), BATCH)):
-            raise Unsupported("its heads come before its rows")
+        batch, leading = self._positions.shape[0], result.shape[:-2]
+        if not x.dependent or (batch == BATCH and not has(next((size for size in leading if size != 1), 1), BATCH)):
+            raise Unsupported("its heads come before its sequences")
         every = build.expand(x, (*leading, *x.shape[-2:]))
-        return build.reshape(every, (rows, quotient(product(leading), rows), *x.shape[-2:]))
+        return build.reshape(every, (batch, quotient(product(leading), batch), *x.shape[-2:]))
 
     def _follow(self, node: Node) -> _Traced:
         try:
@@ -134,10 +132,16 @@ class _Fuser:
     def _rotate_alike(self, q: _Traced, k: _Traced) -> bool:
         if not torch.equal(q.wiring.partner, k.wiring.partner):
             return False
-        rows = sample_positions(self._context)
-        return not k.wiring.rotates or all(map(agree, q.operand.turns(q.wiring, rows), k.operand.turns(k.wiring, rows)))
+        if k.wiring.rotates and (q.wiring, k.wiring) not in self._alike:
+            self._alike[q.wiring, k.wiring] = all(map(agree, self._all_turns(q), self._all_turns(k)))
+        return self._alike.get((q.wiring, k.wiring), True)
 
-    def _channel_order(self, k: _Traced, value_width: int) -> tuple[Tensor, tuple[Node, ...]]:
+    def _all_turns(self, one: _Traced) -> tuple[Tensor, Tensor]:
+        if one.wiring not in self._turns:
+            self._turns[one.wiring] = one.operand.turns(one.wiring, torch.arange(self._context))
+        return self._turns[one.wiring]
+
+    def _channel_order(self, k: _Traced, value_width: int) -> tuple[Tensor, tuple[Constant, ...]]:
         """Any order of channels gives the same products, so every pairing becomes the one that the kernel knows."""
         partner = k.wiring.partner
         every = torch.arange(len(partner))
@@ -151,45 +155,33 @@ class _Fuser:
         if not len(leads):
             return channels, ()
         if k.wiring not in self._tables:
-            cos, sin = k.operand.turns(k.wiring, torch.arange(self._context))
-            self._tables[k.wiring] = (
-                functional.pad(cos[:, leads].float(), gap),
-                functional.pad(-sin[:, leads].float(), gap),
-            )
-        return channels, tuple(map(build.constant, self._tables[k.wiring]))
+            cos, sin = self._all_turns(k)
+            self._tables[k.wiring] = tuple(Constant(functional.pad(x[:, leads].float(), gap)) for x in (cos, -sin))
+        return channels, self._tables[k.wiring]
 
     def without_repeated_heads(self, mixed: Node) -> dict[Node, Node]:
         """For attention that stays in standard operators: cache grouped heads before they are repeated."""
-        _, stops = region(
-            mixed,
-            lambda node: (
-                node.dependent
-                and node.op is not ops.remember
-                and (node is mixed or bool(axes_with(node.shape, TOTAL)) or node.op not in _PRODUCERS)
-            ),
-        )
-        replacements = {}
-        for state in stops:
+
+        def inside(node: Node) -> bool:
+            has_keys = node is mixed or bool(axes_with(node.shape, TOTAL)) or not isinstance(node, _PRODUCERS)
+            return node.dependent and not isinstance(node, Remember) and has_keys
+
+        replacements: dict[Node, Node] = {}
+        for state in region(mixed, inside)[1]:
             if (
-                state.op is ops.remember
-                and state.rank == 4
-                and state.args[1] > 1
-                and state.shape[0] == self._positions.shape[0]
+                isinstance(state, Remember)
+                and (state.rank, state.shape[0]) == (4, self._positions.shape[0])
+                and state.axis > 1
             ):
-                x, axis, role = state.args
-                columns = self._follow(build.move(x, axis, 2)).wiring.columns
+                columns = self._follow(build.move(state.x, state.axis, 2)).wiring.columns
                 distinct, which = columns.unique(dim=0, return_inverse=True)
                 if len(distinct) < len(columns):
                     first = torch.stack([(which == group).nonzero()[0, 0] for group in range(len(distinct))])
-                    once = state.but(
-                        args=(build.take(x, 1, build.constant(first)), axis, role),
-                        shape=build.resized(state.shape, 1, len(first)),
-                    )
-                    replacements[state] = build.take(once, 1, build.constant(which))
+                    replacements[state] = Take(state.replace(x=Take(state.x, 1, Constant(first))), 1, Constant(which))
         return replacements
 
 
-_PRODUCERS = (ops.matmul, ops.linear, ops.remember, ops.ids)
+_PRODUCERS = (Matmul, Linear, Remember, Ids)
 
 
 def _padded(columns: Tensor) -> Tensor:

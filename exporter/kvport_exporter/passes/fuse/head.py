@@ -1,8 +1,9 @@
 """Computing logits for the last positions only."""
 
-from kvport_exporter.ir import ops
-from kvport_exporter.ir.node import Node, users, walk
-from kvport_exporter.ir.sizes import KEPT
+from kvport_exporter.ir.graph import users, walk
+from kvport_exporter.ir.layers import KeepLast, Linear, Norm
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant, Elementwise, Narrow, Reduce, Softmax
 
 
 def keep_last_positions(logits: Node) -> Node:
@@ -15,24 +16,24 @@ def keep_last_positions(logits: Node) -> Node:
     kept: dict[Node, Node] = {}
 
     def cut(x: Node) -> Node:
-        if x not in kept and not x.is_constant:
-            kept[x] = Node(ops.keep_last, (x, KEPT), (x.shape[0], KEPT, *x.shape[2:]), x.dtype)
+        if x not in kept and not isinstance(x, Constant):
+            kept[x] = KeepLast(x)
         return kept.get(x, x)
 
     for node in reversed(tail):
-        kept[node] = node.with_inputs(cut).but(shape=(node.shape[0], KEPT, node.shape[2]))
+        kept[node] = node.with_inputs(cut)
     return cut(logits)
 
 
 def _works_on_each_position(node: Node, logits: Node) -> bool:
-    def is_rows(x: Node) -> bool:
+    def is_tokens(x: Node) -> bool:
         return x.rank == 3 and x.shape[:2] == logits.shape[:2]
 
-    if not is_rows(node) or node.is_constant:
+    if not is_tokens(node) or isinstance(node, Constant):
         return False
-    if node.op in (ops.linear, ops.norm):
+    if isinstance(node, Linear | Norm):
         return True
-    on_channels = node.op in (ops.narrow, ops.reduce, ops.softmax) and node.args[1] == 2
-    return (node.op in ops.ELEMENTWISE or on_channels) and all(
-        all(size == 1 for size in x.shape[:-1]) if x.is_constant else is_rows(x) for x in node.inputs
+    on_channels = isinstance(node, Narrow | Reduce | Softmax) and node.axis == 2
+    return (isinstance(node, Elementwise) or on_channels) and all(
+        all(size == 1 for size in x.shape[:-1]) if isinstance(x, Constant) else is_tokens(x) for x in node.inputs
     )

@@ -1,7 +1,10 @@
 """Tracing attention's queries, keys and values back to the columns that they were cut from, and their rotation.
 
 Between a projection and the product, code only rearranges, scales and rotates channels. Feeding that part known
-numbers shows which column reaches which channel of which head, however the code is written.
+numbers shows which column reaches which channel of which head, however the code is written:
+
+    q = rotate(linear(x)[..., :64].view(B, T, 4, 16).transpose(1, 2)) / 4
+    columns[h, j] = 16 h + j,   gain = 1 / 4,   partner[j] = (j + 8) % 16,   and a table of cosines and sines
 """
 
 from dataclasses import dataclass
@@ -9,12 +12,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir import build, ops
-from kvport_exporter.ir.build import TokenLayout
-from kvport_exporter.ir.node import Node, region
+from kvport_exporter.ir import build
+from kvport_exporter.ir.evaluate import agree, measure, noise
+from kvport_exporter.ir.graph import region
+from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.layout import TokenLayout
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Concat, Constant, Layout, Narrow, Take, kind_of
 from kvport_exporter.ir.packed import select_rows
-from kvport_exporter.ir.sizes import BATCH, LENGTH, product
-from kvport_exporter.passes.fuse.measure import agree, measure, noise
+from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, axes_with
+from kvport_exporter.ir.stateful import Argument
 
 _ELEMENTS = 1 << 21
 
@@ -37,7 +44,7 @@ class Wiring:
 
 
 class Operand:
-    """[rows, heads, length, width], as a function of `sources`, whose channels side by side are the columns."""
+    """[batch, heads, length, width], as a function of `sources`, whose channels side by side are the columns."""
 
     def __init__(self, node: Node, positions: Node, follow: bool = True) -> None:
         self.node = node
@@ -45,7 +52,7 @@ class Operand:
         self.sources = [stop for stop in stops if stop.dependent]
         self._positions = positions
         self._layouts = [TokenLayout(source.shape, node.shape[0]) for source in self.sources]
-        self.widths = [product(layout.channels) for layout in self._layouts]
+        self.widths = [layout.width for layout in self._layouts]
 
     def wiring(self, context: int) -> Wiring | None:
         """None if the steps do anything else."""
@@ -78,10 +85,14 @@ class Operand:
     def _explained_by(self, wiring: Wiring, context: int) -> bool:
         if not torch.equal(wiring.partner[wiring.partner], torch.arange(len(wiring.partner))):
             return False
-        positions = sample_positions(context)
-        x = noise(len(positions), sum(self.widths))
+        has_tables = any(not x.dependent and not isinstance(x, Constant) for step in self.steps for x in step.inputs)
+        every = torch.arange(context if has_tables else 1)
+        return all(self._explained_at(wiring, part) for part in every.split(max(_ELEMENTS // sum(self.widths), 1)))
+
+    def _explained_at(self, wiring: Wiring, positions: Tensor) -> bool:
+        x = noise(sum(self.widths)).expand(len(positions), -1)
         cos, sin = (table[:, None] for table in self.turns(wiring, positions))
-        own, other = x[:, wiring.columns], x[:, wiring.columns[:, wiring.partner]]
+        own, other = x[0, wiring.columns], x[0, wiring.columns[:, wiring.partner]]
         alone = wiring.partner == torch.arange(len(wiring.partner))
         # A rotation gives a pair one cosine and opposite sines, and leaves the other channels as they are.
         cos, sin = torch.where(alone, 1.0, cos[..., wiring.partner]), -sin[..., wiring.partner]
@@ -92,43 +103,37 @@ class Operand:
         sizes = {BATCH: 1, LENGTH: len(positions)}
         given = {self._positions: positions[None]}
         for source, layout, part in zip(self.sources, self._layouts, x.split(self.widths, 1), strict=True):
-            rows = Node(ops.ids, (), (layout.rows, LENGTH, part.shape[1]), source.dtype)
-            given[source] = measure(layout.from_rows(rows), sizes, {rows: part[None]})
+            tokens = Argument("tokens", (layout.batch, LENGTH, part.shape[1]), source.dtype)
+            given[source] = measure(layout.from_tokens(tokens), sizes, {tokens: part[None]})
         return measure(self.node, sizes, given)[0].transpose(0, 1)
 
     def parts(self) -> list[tuple[Node, TokenLayout]]:
         return list(zip(self.sources, self._layouts, strict=True))
 
 
-def sample_positions(context: int) -> Tensor:
-    return torch.linspace(0, context - 1, 48).round().long()
-
-
 def _rearranges(node: Node) -> bool:
-    if not node.dependent or node.dtype != torch.float32 or not node.inputs:
+    if not node.dependent or node.dtype != torch.float32 or any(axes_with(x.shape, SPAN) for x in node.inputs):
         return False
     dependent = [source.dependent for source in node.inputs]
-    if node.op in (torch.mul, torch.div):
-        return dependent == [True, False] or (dependent == [False, True] and node.op is torch.mul)
-    if node.op in (torch.add, torch.sub, ops.concat):
+    if kind_of(node) in ("mul", "div"):
+        return dependent == [True, False] or (dependent == [False, True] and kind_of(node) == "mul")
+    if kind_of(node) in ("add", "sub") or isinstance(node, Concat):
         return all(dependent)
-    return (
-        node.op in ops.LAYOUT
-        or node.op in (ops.narrow, torch.neg)
-        or (node.op is ops.take and node.args[2].is_constant)
-    )
+    picks = isinstance(node, Take) and isinstance(node.indices, Constant)
+    return isinstance(node, Layout | Narrow) or kind_of(node) == "neg" or picks
 
 
 def one_projection(choices: list[tuple[Operand, Tensor]]) -> Node | None:
     """The chosen columns of the operands as one linear layer, if they all come from layers on one input."""
-    layers = list(dict.fromkeys(source for operand, _ in choices for source in operand.sources))
-    if any(layer.op is not ops.linear or layer.args[0] is not layers[0].args[0] for layer in layers):
+    sources = dict.fromkeys(source for operand, _ in choices for source in operand.sources)
+    layers = [source for source in sources if isinstance(source, Linear)]
+    if len(layers) < len(sources) or len({layer.x for layer in layers}) > 1:
         return None
-    x = layers[0].args[0]
+    x = layers[0].x
     layout = TokenLayout(x.shape, choices[0][0].node.shape[0])
-    if product(layout.channels) != x.shape[-1]:
+    if layout.width != x.shape[-1]:
         return None
-    numbers = dict(
+    numbers: dict[Node, Tensor] = dict(
         zip(
             layers,
             torch.arange(sum(layer.shape[-1] for layer in layers)).split([layer.shape[-1] for layer in layers]),
@@ -141,21 +146,21 @@ def one_projection(choices: list[tuple[Operand, Tensor]]) -> Node | None:
             for operand, columns in choices
         ]
     )
-    weight = select_rows([layer.args[1].value for layer in layers], rows)
+    weight = select_rows([layer.weight.value for layer in layers], rows)
     if weight is None:
         return None
-    return build.linear(layout.to_rows(x), build.constant(weight), build.stacked_bias(layers, rows))
+    return Linear(layout.to_tokens(x), Constant(weight), build.stacked_bias(layers, rows))
 
 
 def select_columns(operand: Operand, columns: Tensor) -> Node:
-    """As rows [batch, length, columns]. Column −1 is zeros."""
+    """As [batch, length, columns]. Column −1 is zeros."""
     if projection := one_projection([(operand, columns)]):
         return projection
-    parts = [layout.to_rows(source) for source, layout in operand.parts()]
+    parts = [layout.to_tokens(source) for source, layout in operand.parts()]
     if columns.min() < 0:
-        parts.append(build.expand(build.constant(torch.zeros(())), (*parts[0].shape[:2], 1)))
+        parts.append(build.full((*parts[0].shape[:2], 1), 0))
     joined = build.concat(parts, 2)
     first = int(columns[0])
     if torch.equal(columns, first + torch.arange(len(columns))):
         return build.narrow(joined, 2, first, first + len(columns))
-    return build.take(joined, 2, build.constant(columns))
+    return Take(joined, 2, Constant(columns))

@@ -6,12 +6,17 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir import build, ops
-from kvport_exporter.ir.node import Node, region, substitute, users, walk
+from kvport_exporter.ir import build
+from kvport_exporter.ir.evaluate import agree, measure, noise
+from kvport_exporter.ir.graph import region, substitute, users, walk
+from kvport_exporter.ir.layers import Norm, normalized
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant, Elementwise, Expand, Reduce, Reshape, kind_of, number_in
 from kvport_exporter.ir.sizes import is_symbolic, resolve_shape
-from kvport_exporter.passes.fuse.measure import agree, measure, noise
+from kvport_exporter.ir.thresholds import is_threshold
 
 _NO_EPSILON = 1e-30  # Stands in for none. It changes no float32 result but that of an all-zero row.
+_FLOOR = 1e-8
 
 
 def fuse_norms(logits: Node) -> Node:
@@ -30,16 +35,17 @@ def fuse_norms(logits: Node) -> Node:
 
 
 def _sums_channels(node: Node) -> bool:
-    if node.op is not ops.reduce or node.args[2] not in ("sum", "mean") or node.dtype != torch.float32:
+    if not isinstance(node, Reduce) or node.kind not in ("sum", "mean") or node.dtype != torch.float32:
         return False
-    x = node.args[0]
-    return node.args[1] == x.rank - 1 and not is_symbolic(x.shape[-1])
+    return node.axis == node.rank - 1 and not is_symbolic(node.x.shape[-1])
 
 
 def _possible_inputs(reduction: Node) -> list[Node]:
     """What is summed, and the tensors of which that is an elementwise function."""
-    chain = [reduction.args[0]]
-    while chain[-1].op in ops.ELEMENTWISE and len(sources := {x for x in chain[-1].inputs if not x.is_constant}) == 1:
+    chain = list(reduction.inputs)
+    while isinstance(chain[-1], Elementwise):
+        if len(sources := {x for x in chain[-1].inputs if not isinstance(x, Constant)}) != 1:
+            break
         chain.append(sources.pop())
     return [x for x in chain[:3] if x.shape == chain[0].shape and x.dtype == torch.float32]
 
@@ -51,45 +57,44 @@ def _furthest_norm(x: Node, used_by: dict[Node, list[Node]]) -> tuple[Node, Node
     for source in reached:  # Grows as it goes, in an order that puts inputs first.
         for node in used_by[source]:
             waiting[node] += 1
-            if waiting[node] == len({one for one in node.inputs if not _is_per_channel(one)}) and _stays_in_row(
+            if waiting[node] == len({one for one in node.inputs if not _is_per_channel(one)}) and _stays_in_token(
                 node, x
             ):
                 reached.append(node)
-                if node.op is ops.reduce or summed.intersection(node.inputs):
+                if isinstance(node, Reduce) or summed.intersection(node.inputs):
                     summed.add(node)
     ends = [node for node in reversed(reached) if node in summed and node.shape == x.shape and node.dtype == x.dtype]
     return next(((end, norm) for end in ends if (norm := _recognise(end, x))), None)
 
 
 def _is_per_channel(node: Node) -> bool:
-    return node.is_constant and all(size == 1 for size in node.shape[:-1])
+    return isinstance(node, Constant) and all(size == 1 for size in node.shape[:-1])
 
 
-def _stays_in_row(node: Node, x: Node) -> bool:
-    if node.op is ops.reshape:
+def _stays_in_token(node: Node, x: Node) -> bool:
+    """A threshold stays out, as it may act where no sample falls. A floor under the divisor only keeps 0 / 0 away."""
+    if isinstance(node, Reshape):
         return node.shape in (x.shape[:-1], (*x.shape[:-1], 1)) and x.shape[-1] != 1
-    return node.op in ops.ELEMENTWISE or _sums_channels(node) or (node.op is ops.expand and node.shape == x.shape)
+    if is_threshold(node):
+        return kind_of(node) == "maximum" and any(0 < (number_in(limit) or 0) <= _FLOOR for limit in node.inputs)
+    return isinstance(node, Elementwise) or _sums_channels(node) or (isinstance(node, Expand) and node.shape == x.shape)
 
 
 def _recognise(end: Node, x: Node) -> Node | None:
     sizes = {part: 2 for size in x.shape if is_symbolic(size) for part in size.free_symbols}
     shape = resolve_shape(x.shape, sizes)
     rows, width = math.prod(shape[:-1]), shape[-1]
-    count = rows * math.ceil(12 / rows)
+    count = rows * math.ceil(16 / rows)
     # Faint rows show the epsilon and where it is added; rows off centre show whether the mean is removed.
-    inputs = (noise(count, width) + noise(count, 1)) * torch.logspace(-4, 1, count, dtype=torch.float64)[:, None]
+    inputs = (noise(count, width) + noise(count, 1)) * torch.logspace(-4, 5, count, dtype=torch.float64)[:, None]
     outputs = torch.cat(
         [measure(end, sizes, {x: part.reshape(shape)}).reshape(rows, width) for part in inputs.split(rows)]
     )
-    small = [
-        float(one.value)
-        for one in region(end, lambda node: node is not x)[0]
-        if one.is_constant and one.value.numel() == 1
-    ]
+    small = [number_in(one) or 0 for one in region(end, lambda node: node is not x)[0]]
     epsilons = [value / share for value in small if 0 < value < 0.1 for share in (1, width)]
     for centred in (False, True):
         for epsilon in [*epsilons, _NO_EPSILON]:
-            if affine := _fit(ops.norm(inputs, torch.ones(width).double(), None, epsilon, centred), outputs):
+            if affine := _fit(normalized(inputs, torch.ones(width).double(), None, epsilon, centred), outputs):
                 return _norm(x, *affine, epsilon, centred)
     return None
 
@@ -103,7 +108,6 @@ def _fit(normal: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _norm(x: Node, weight: Tensor, bias: Tensor, epsilon: float, centred: bool) -> Node:
-    shift = None if bias.abs().max() < 1e-9 else build.constant(bias.float())
-    args = (x, build.constant(weight.float()), shift if centred else None, epsilon, centred)
-    norm = Node(ops.norm, args, x.shape, x.dtype, x.origin)
-    return norm if centred or shift is None else build.elementwise(torch.add, norm, shift)
+    shift = None if bias.abs().max() < 1e-9 else Constant(bias.float())
+    norm = Norm(x, Constant(weight.float()), shift if centred else None, epsilon, centred)
+    return norm if centred or shift is None else build.add(norm, shift)

@@ -1,29 +1,29 @@
 """Recognising the steps between attention's two products as a causal softmax."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir import ops
+from kvport_exporter.ir.evaluate import agree, measure, noise
+from kvport_exporter.ir.graph import region
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, product, resolve, resolve_shape
-from kvport_exporter.passes.fuse.measure import agree, measure, noise
+from kvport_exporter.ir.stateful import Weighting
+from kvport_exporter.ir.thresholds import is_threshold
+from kvport_exporter.passes.fuse.distance import depends_on_distance_alone
 
 _ELEMENTS = 1 << 22
 _MIN_ROWS = 32
-
-
-@dataclass(frozen=True)
-class Weighting:
-    scale: float
-    softcap: float | None
-    window: int | None
+_MAX_SCORES = 1 << 29
+"""How many scores are checked, at most, for a mask that is not known to be the same along each diagonal."""
 
 
 def recognise_weighting(weights: Node, products: Node, positions: Node, context: int) -> Weighting | None:
     """Read the scale, cap and window from a few rows, then require them to explain rows across the whole context."""
     heads = resolve(product(products.shape[:-2]), {BATCH: 1})
+    steps, stops = region(weights, lambda node: node.dependent and node is not products)
+    is_regular = all(depends_on_distance_alone(table, positions) for table in stops if not table.dependent)
+    if any(map(is_threshold, steps)) or (not is_regular and heads * context**2 > _MAX_SCORES):
+        return None
 
     def run(rows: Tensor, values: Tensor) -> Tensor:
         sizes = {BATCH: 1, LENGTH: len(rows), TOTAL: values.shape[-1]}
@@ -39,9 +39,10 @@ def recognise_weighting(weights: Node, products: Node, positions: Node, context:
         return None
     seen = int(run(torch.tensor([context - 1]), torch.zeros(heads, 1, context).double())[0].count_nonzero())
     form = Weighting(scale, limit if 0 < limit < torch.inf else None, seen if 0 < seen < context else None)
-    for rows in _rows(context, heads, seen).split(max(_ELEMENTS // (heads * context), 1)):
+    checked = _rows(context, heads, seen) if is_regular else torch.arange(context)
+    for rows in checked.split(max(_ELEMENTS // (heads * context), 1)):
         values = (noise(heads, len(rows), 1) * 3 * noise(context).roll(int(rows[0]))) / scale
-        found, expected = run(rows, values), ops.attention_weights(values, rows, scale, form.softcap, form.window)
+        found, expected = run(rows, values), form.weights(values, rows)
         if not agree(found, expected) or not torch.equal(found > 0, expected > 0):
             return None
     return form

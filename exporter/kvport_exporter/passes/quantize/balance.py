@@ -6,23 +6,26 @@ The fast kernel rounds each block of activations to 8 bits, so one loud channel 
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir import build, ops
+from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import on_tokens
-from kvport_exporter.ir.node import Node, users, walk
+from kvport_exporter.ir.graph import users, walk
+from kvport_exporter.ir.layers import Linear, Norm
+from kvport_exporter.ir.node import Node, Values
+from kvport_exporter.ir.ops import Binary, Constant, Take
 
 _LIMIT = 32.0
 
 
-def balance(logits: Node, batches: list[Tensor], matrices: list[Node]) -> Node:
+def balance(logits: Node, batches: list[Tensor], matrices: list[Constant]) -> Node:
     """The same function. Only where the node before can absorb the scale, so that no operator is added."""
     used_by = users(logits)
     loudness = _loudness(logits, batches)
-    columns: dict[Node, Tensor] = {}  # Factors for the columns of these layers' weights,
-    outputs: dict[Node, Tensor] = {}  # and divisors for these nodes' outputs.
+    columns: dict[Linear, Tensor] = {}  # Factors for the columns of these layers' weights,
+    outputs: dict[Linear | Norm, Tensor] = {}  # and divisors for these nodes' outputs.
     for x, level in loudness.items():
-        layers, absorber = used_by[x], _absorber(x, used_by)
-        if absorber and all(_owns_matrix(layer, matrices, used_by) for layer in layers):
-            weight_level = torch.stack([layer.args[1].value.norm(dim=0) for layer in layers]).norm(dim=0)
+        layers = [user for user in used_by[x] if isinstance(user, Linear) and _owns_matrix(user, matrices, used_by)]
+        if (absorber := _absorber(x, used_by)) and len(layers) == len(used_by[x]):
+            weight_level = torch.stack([layer.weight.value.norm(dim=0) for layer in layers]).norm(dim=0)
             ratio = ((level + 1e-3 * level.mean()) / (weight_level + 1e-3 * weight_level.mean())).sqrt()
             outputs[absorber] = (ratio / ratio.median()).nan_to_num(1, 1).clamp(1 / _LIMIT, _LIMIT)
             columns.update(dict.fromkeys(layers, outputs[absorber]))
@@ -33,50 +36,47 @@ def _loudness(logits: Node, batches: list[Tensor]) -> dict[Node, Tensor]:
     """Each channel's typical share of its token, for the input of every linear layer."""
     shares: dict[Node, Tensor] = {}
 
-    def step(node: Node, args: tuple) -> Tensor:
-        if node.op is ops.linear and node.dependent:
-            squares = args[0].flatten(0, -2).square()
-            share = (squares / squares.sum(1, keepdim=True).clamp(min=1e-30)).sum(0)
-            shares[node.args[0]] = shares.get(node.args[0], 0) + share
-        return node.op(*args)
+    def step(node: Node, value: Values) -> Tensor:
+        if isinstance(node, Linear) and node.dependent:
+            squares = value(node.x).flatten(0, -2).square()
+            shares[node.x] = shares.get(node.x, 0) + (squares / squares.sum(1, keepdim=True).clamp(min=1e-30)).sum(0)
+        return node.compute(value)
 
     for ids in batches:
         on_tokens(logits, ids).finish(step)
     return {x: share.sqrt() for x, share in shares.items()}
 
 
-def _absorber(x: Node, used_by: dict[Node, list[Node]]) -> Node | None:
+def _absorber(x: Node, used_by: dict[Node, list[Node]]) -> Linear | Norm | None:
     """A norm, or the linear factor of a gated product."""
-    if x.op is ops.norm:
+    if isinstance(x, Norm):
         return x
-    factors = x.args if x.op is torch.mul and x.args[0] is not x.args[1] else ()
-    linear = (one for one in factors if one.op is ops.linear and one.shape == x.shape and used_by[one] == [x])
-    return next(
-        (one for one in linear if isinstance(one.args[1].value, Tensor) and used_by[one.args[1]] == [one]), None
-    )
+    factors = x.inputs if isinstance(x, Binary) and x.kind == "mul" and x.a is not x.b else ()
+    linear = (one for one in factors if isinstance(one, Linear) and one.shape == x.shape and used_by[one] == [x])
+    return next((one for one in linear if isinstance(one.weight.value, Tensor) and used_by[one.weight] == [one]), None)
 
 
-def _owns_matrix(layer: Node, matrices: list[Node], used_by: dict[Node, list[Node]]) -> bool:
+def _owns_matrix(layer: Linear, matrices: list[Constant], used_by: dict[Node, list[Node]]) -> bool:
     """A matrix that several layers share has no one set of inputs. An embedding that shares it is scaled back."""
-    if layer.op is not ops.linear or not isinstance(layer.args[1].value, Tensor):
-        return False
-    return all(user is layer or (user.op is ops.take and layer.args[1] in matrices) for user in used_by[layer.args[1]])
+    sharing = [user for user in used_by[layer.weight] if user is not layer]
+    is_float = isinstance(layer.weight.value, Tensor)
+    return is_float and all(isinstance(user, Take) and layer.weight in matrices for user in sharing)
 
 
-def _rescaled(logits: Node, columns: dict[Node, Tensor], outputs: dict[Node, Tensor]) -> Node:
-    weights = {}
-    for node in dict.fromkeys([*columns, *outputs]):
-        divisor = outputs.get(node, torch.ones(1))
-        scaled = node.args[1].value * columns.get(node, 1) / (divisor[:, None] if node.op is ops.linear else divisor)
-        weights[node] = build.constant(scaled), node.args[2] and build.constant(node.args[2].value / divisor)
-    tied = {layer.args[1]: (weights[layer][0], factors) for layer, factors in columns.items()}
+def _rescaled(logits: Node, columns: dict[Linear, Tensor], outputs: dict[Linear | Norm, Tensor]) -> Node:
+    weights: dict[Node, dict[str, Constant | None]] = {}
+    for layer in dict.fromkeys([*columns, *outputs]):
+        divisor = outputs.get(layer, torch.ones(1))
+        factor = columns.get(layer, 1) / divisor[:, None] if isinstance(layer, Linear) else 1 / divisor
+        bias = layer.bias and Constant(layer.bias.value / divisor)
+        weights[layer] = {"weight": Constant(layer.weight.value * factor), "bias": bias}
+    tied: dict[Node, Linear] = {layer.weight: layer for layer in columns}
     done: dict[Node, Node] = {}
     for node in walk(logits):
         new = node.with_inputs(done.__getitem__)
         if node in weights:
-            new = new.but(args=(new.args[0], *weights[node], *new.args[3:]))
-        elif node.op is ops.take and node.args[0] in tied:
-            table, factors = tied[node.args[0]]
-            new = build.elementwise(torch.div, build.take(table, 0, new.args[2]), build.constant(factors))
+            new = new.replace(**weights[node])
+        elif isinstance(node, Take) and node.x in tied:
+            new = build.div(new.replace(x=weights[tied[node.x]]["weight"]), Constant(columns[tied[node.x]]))
         done[node] = new
     return done[logits]

@@ -6,10 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir import ops
 from kvport_exporter.ir.evaluate import Evaluation, on_tokens
+from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant
 from kvport_exporter.ir.packed import Packed
+from kvport_exporter.ir.sizes import counts_in
 from kvport_exporter.passes.quantize.rounding import block_for, to_nearest, with_compensation
 from kvport_exporter.passes.quantize.sensitivity import Sensitivity, measure_sensitivity
 
@@ -18,20 +20,20 @@ PROMOTED_SHARE = 0.1
 
 
 def calibrate(
-    logits: Node, matrices: list[Node], batches: list[Tensor], progress: Callable[[str], None]
-) -> dict[Node, Packed]:
+    logits: Node, matrices: list[Constant], batches: list[Tensor], progress: Callable[[str], None]
+) -> dict[Constant, Packed]:
     """All batches advance through the graph together, so only one layer's inputs are held at a time."""
     sensitivity = measure_sensitivity(logits, batches, progress)
     passes = [on_tokens(logits, ids) for ids in batches]
-    remaining = Counter(node.args[1] for node in passes[0].order if node.op is ops.linear and node.args[1] in matrices)
+    remaining = Counter(node.weight for node in passes[0].order if isinstance(node, Linear) and node.weight in matrices)
     moments: dict[Node, Tensor] = {}
     outputs: dict[Node, Tensor] = {}
-    packed: dict[Node, Packed] = {}
-    harm: dict[Node, float] = {}
+    packed: dict[Constant, Packed] = {}
+    harm: dict[Constant, float] = {}
     for node in passes[0].order:
         if len(packed) == len(matrices):
             break
-        if node.op is ops.linear and (matrix := node.args[1]) in remaining:
+        if isinstance(node, Linear) and (matrix := node.weight) in remaining:
             moments[matrix] = moments.get(matrix, 0) + _moments(node, passes, sensitivity)
             outputs[matrix] = outputs.get(matrix, 0) + sensitivity.by_output.get(node, torch.zeros(node.shape[-1]))
             remaining[matrix] -= 1
@@ -46,13 +48,13 @@ def calibrate(
     return packed | {matrix: to_nearest(matrix.value, 8, packed[matrix].block) for matrix in _most_harmed(harm)}
 
 
-def _moments(layer: Node, passes: list[Evaluation], sensitivity: Sensitivity) -> Tensor:
+def _moments(layer: Linear, passes: list[Evaluation], sensitivity: Sensitivity) -> Tensor:
     """The sum of x xᵀ, each token weighted by how much the predictions depend on this layer's output for it."""
-    total = torch.zeros(layer.args[1].shape[1], layer.args[1].shape[1])
+    total = torch.zeros(layer.weight.shape[1], layer.weight.shape[1])
     for one, weights in zip(passes, sensitivity.by_token[layer], strict=True):
-        x = one.values[layer.args[0]].flatten(0, -2)
+        x = one.values[layer.x].flatten(0, -2)
         # Behind a router, earlier rounding sends other tokens here than those that were weighed.
-        routed = any(getattr(size, "name", "").startswith("routed") for size in layer.shape)
+        routed = any(map(counts_in, layer.shape))
         total.addmm_(x.T, x * (weights.mean().nan_to_num() if routed else weights[:, None]))
     return total
 
@@ -66,7 +68,7 @@ def _round(weight: Tensor, moments: Tensor, outputs: Tensor) -> tuple[Packed, fl
     return packed, float(((error @ moments) * error).sum(1) @ outputs / outputs.sum().clamp(min=1e-30)) / weight.numel()
 
 
-def _most_harmed(harm: dict[Node, float]) -> list[Node]:
+def _most_harmed(harm: dict[Constant, float]) -> list[Constant]:
     budget = PROMOTED_SHARE * sum(matrix.value.numel() for matrix in harm)
     chosen = []
     for matrix in sorted(harm, key=harm.__getitem__, reverse=True):

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir import ops
 from kvport_exporter.ir.evaluate import on_tokens
-from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.node import Node, Values
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ def measure_sensitivity(logits: Node, batches: list[Tensor], progress: Callable[
         found.by_token[layer][-1] = squares.sum(1)
         found.by_output[layer] = found.by_output.get(layer, 0) + squares.sum(0)
 
-    def step(node: Node, args: tuple) -> Tensor:
-        result = node.op(*args)
-        if node.op is ops.linear and node.dependent:
+    def step(node: Node, value: Values) -> Tensor:
+        result = node.compute(value)
+        if isinstance(node, Linear) and node.dependent:
             found.by_token[node].append(torch.zeros(result.shape[:-1].numel()))
             result.requires_grad_().register_hook(partial(note, node))
         return result

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from kvport_exporter.ir import build
-from kvport_exporter.ir.node import Node, substitute, walk
+from kvport_exporter.ir.graph import substitute, walk
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.passes.quantize.balance import balance
 from kvport_exporter.passes.quantize.calibrated import calibrate
@@ -31,6 +32,8 @@ def quantize(logits: Node, bits: int, batches: list[torch.Tensor], progress: Cal
         block = block_for(matrix.shape[1], bits) if matrix in body else BLOCK
         packed[matrix] = to_nearest(matrix.value, own_bits, block)
     for node in walk(logits):
-        if node.is_constant and isinstance(node.value, Packed):  # It arrived packed, and may now take the fast kernel.
+        if isinstance(node, Constant) and isinstance(
+            node.value, Packed
+        ):  # It arrived packed, and may now take the fast kernel.
             packed[node] = replace(node.value, exact_activations=False)
-    return substitute(logits, {matrix: build.constant(weights) for matrix, weights in packed.items()})
+    return substitute(logits, {matrix: Constant(weights) for matrix, weights in packed.items()})

@@ -1,0 +1,114 @@
+"""What one run of a model asked about its sizes, and so at which lengths it would have run alike.
+
+if 60 < ids.shape[1] < 200: ...      at length 17:  holds up to 60
+for t in range(ids.shape[1]): ...    the length escapes as a plain number:  exact at 17 alone
+"""
+
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from kvport_exporter.capture.frames import asking_frame, loops_in, source_line, user_frame
+from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, has, resolve, values_of
+
+Lengths = np.ndarray
+"""A set of lengths: a bool for each from 0, which is never in it, to the context."""
+Tests = dict[tuple[str, str], set[Size]]
+"""What was compared with zero, by source line and comparison."""
+
+_SOME_COUNT = 3
+
+
+class Guards:
+    """The batch size is answered as 1: each sequence of a batch must get what the model gives it alone."""
+
+    def __init__(self, length: int, context: int, earlier: Tests) -> None:
+        """`earlier` is what the model's earlier runs tested."""
+        self.sizes = {BATCH: 1, LENGTH: length}
+        self.holds: Lengths = np.arange(context + 1) > 0
+        """Where every test comes out as it did here."""
+        self.exact: Lengths = self.holds.copy()
+        """Where also every number that escaped is the same."""
+        self.lines: list[str] = []
+        """Of the tests that narrowed `holds`."""
+        self.tests: Tests = defaultdict(set)
+        self.escapes: dict[str, Size] = {}
+        self.escaped_in: list[FrameType] = []
+        self.ask: Callable[[str, Size], bool]
+        """Answers tests on numbers that depend on the ids."""
+        self._earlier = earlier
+        self._loops: dict[FrameType, set[range]] = defaultdict(set)
+
+    def test(self, comparison: str, difference: Size) -> bool:
+        frame, compare = asking_frame(), getattr(operator, comparison)
+        if counts := counts_in(difference):
+            if frame:
+                return self.ask(comparison, difference)
+            return compare(resolve(difference, {**self.sizes, **dict.fromkeys(counts, _SOME_COUNT)}), 0)
+        # Torch's operators take shortcuts for sizes of 1. Their general way is right for those too.
+        is_shortcut = frame is None and comparison in ("eq", "ne")
+        batch, length = 1 + is_shortcut, self.sizes[LENGTH]
+        if not has(difference, LENGTH):
+            return compare(resolve(difference, {BATCH: batch}), 0)
+        outcomes = _outcomes(comparison, difference, batch, len(self.holds))
+        answer = bool(outcomes[length])
+        same = outcomes == answer
+        same[1] |= is_shortcut
+        if frame and (loop := loops_in(frame.f_code).get(frame.f_lineno)) and loop.is_while:
+            self.escape(difference)
+        elif not same[1:].all():
+            self._narrow(same, (source_line(), comparison), difference, answer == (comparison == "eq"))
+        return answer
+
+    def _narrow(self, same: Lengths, test: tuple[str, str], difference: Size, equal: bool) -> None:
+        """After an escape, the length may be compared with a number that came from it. That is no other path."""
+        is_new = difference not in self._earlier.get(test, ())
+        pinned = test in self._earlier or (equal and test[1] in ("eq", "ne"))
+        self.tests[test].add(difference)
+        if self.escapes and (self.in_loop() or (is_new and pinned)):
+            self.exact &= same
+        else:
+            self.require(same)
+
+    def require(self, same: Lengths) -> None:
+        if (self.holds & ~same).any():
+            self.lines.append(source_line())
+        self.holds &= same
+        self.exact &= same
+
+    def escape(self, size: Size) -> Any:
+        frame = user_frame()
+        self.escaped_in.append(frame)
+        if counts_in(size):
+            raise Unsupported(f"{source_line()} needs a Python number that depends on the tokens")
+        loop = loops_in(frame.f_code).get(frame.f_lineno)
+        self._loops[frame].add(range(frame.f_lineno, (loop.last_line if loop else frame.f_lineno) + 1))
+        self.escapes.setdefault(source_line(), size)
+        if has(size, BATCH):
+            raise Unsupported(f"{source_line()} needs the batch size as a Python number")
+        self.exact &= _outcomes("eq", size - resolve(size, self.sizes), 1, len(self.holds))
+        self.exact[self.sizes[LENGTH]] = True
+        return resolve(size, self.sizes)
+
+    def in_loop(self) -> bool:
+        """Whether the run is inside a loop whose number of turns follows the length."""
+        frame: FrameType | None = sys._getframe(1) if self._loops else None
+        while frame:
+            if frame in self._loops and any(frame.f_lineno in lines for lines in self._loops[frame]):
+                return True
+            frame = frame.f_back
+        return False
+
+
+@lru_cache(maxsize=64)
+def _outcomes(comparison: str, difference: Size, batch: int, count: int) -> Lengths:
+    with np.errstate(all="ignore"):
+        values = values_of(difference, {BATCH: batch, LENGTH: np.arange(count, dtype=np.float64)})
+    return np.broadcast_to(getattr(operator, comparison)(values, 0), count)

@@ -1,0 +1,229 @@
+"""Rolling a Python loop over positions back into one `Scan`.
+
+    h0 = a * zeros + x[:, 0]
+    h1 = a * h0 + x[:, 1]          becomes     Scan(sequences=[x], initial=[zeros], updates=[a * state + step])
+    ...
+    stack([h0, h1, ...], 1)
+
+The nodes that one line of the loop made, one for each turn, are a *strand*. The parts of the stack are the first, and
+their inputs give the others. A strand is the same node on every turn, or slices of one tensor, or the same operator on
+other strands. What is none of these at its start, as [zeros, h0, h1, ...] is, is carried.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from kvport_exporter.ir import build
+from kvport_exporter.ir.graph import children_first, rewrite, walk
+from kvport_exporter.ir.node import Node, map_leaves
+from kvport_exporter.ir.ops import Arange, Binary, Concat, Narrow, Take, Unary, Where, number_in
+from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, read_back, simplify
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, has, is_symbolic, resized, resolve
+from kvport_exporter.ir.stateful import Argument, Result, Scan
+
+MIN_TURNS = 6
+Strand = tuple[Any, ...]
+"""A node for each turn, or None where that turn's is not needed."""
+
+
+class _NoLoop(Exception):
+    pass
+
+
+def roll_loops(output: Node, length: int) -> tuple[Node, int]:
+    """For a run at `length`, before constants are folded. Also gives the number of loops."""
+    loops = 0
+
+    def size_here(size: Size) -> Size:
+        return resolve(size, {LENGTH: length})
+
+    def flatten(node: Node) -> Node | None:
+        if not isinstance(node, Concat):
+            return None
+        nested = [x.parts if isinstance(x, Concat) and x.axis == node.axis else (x,) for x in node.parts]
+        parts = tuple(part for group in nested for part in group)
+        kept = tuple(part for part in parts if size_here(part.shape[node.axis]) != 0)
+        parts = kept if len(kept) == length else parts
+        return None if parts == node.parts else node.replace(parts=parts)
+
+    def rule(node: Node) -> Node | None:
+        nonlocal loops
+        if not (isinstance(node, Concat) and len(node.parts) == size_here(node.shape[node.axis]) == length):
+            return None
+        try:
+            rolled = _Loop(f"loop {loops}", length).roll(node)
+        except _NoLoop:
+            return None
+        loops += 1
+        return rolled
+
+    plain = simplify(output, (drop_idle_layout, merge_layout, read_back, flatten))
+    return (rewrite(plain, rule) if length >= MIN_TURNS else plain), loops
+
+
+class _Loop:
+    def __init__(self, name: str, turns: int) -> None:
+        self._name = name
+        self._turns = turns
+        self._middle = turns // 2
+        self._strands: dict[Hashable, Strand] = {}
+        self._built: dict[Hashable, Node] = {}
+        self._steps: dict[Argument, Node] = {}
+        self._initial: dict[Argument, Node] = {}
+        self._updates: dict[Argument, Node] = {}
+        self._pending: list[tuple[Argument, Strand]] = []
+
+    def roll(self, stack: Concat) -> Node:
+        output = self._build(stack.parts)
+        while self._pending:
+            state, strand = self._pending.pop()
+            self._updates[state] = build.expand(self._build(strand), state.shape)
+        if not self._steps:
+            raise _NoLoop
+        states = tuple(self._initial)
+        scan = Scan(
+            sequences=tuple(self._steps.values()),
+            initial=tuple(self._initial.values()),
+            steps=tuple(self._steps),
+            states=states,
+            updates=tuple(self._updates[state] for state in states),
+            outputs=(build.reshape(output, resized(output.shape, stack.axis)),),
+        )
+        return build.move(Result(scan.at(stack.origin), 0), 0, stack.axis)
+
+    def _key(self, strand: Strand) -> Hashable:
+        """Strands that differ only in which ends are needed are one."""
+        key = strand[self._middle : self._middle + 2]
+        if None in key:
+            raise _NoLoop
+        self._strands.setdefault(key, strand)
+        return key
+
+    def _build(self, strand: Strand) -> Node:
+        for key in children_first([self._key(strand)], lambda key: map(self._key, self._inputs(key))):
+            if key not in self._built:
+                self._built[key] = self._node(key)
+        return self._built[self._key(strand)]
+
+    def _inputs(self, key: Hashable) -> list[Strand]:
+        strand = self._regular(self._strands[key]) if key not in self._built else None
+        if strand is None or self._is_leaf(strand):
+            return []
+        count = len(strand[self._middle].inputs)
+        return [tuple(node and node.inputs[place] for node in strand) for place in range(count)]
+
+    def _regular(self, strand: Strand) -> Strand | None:
+        """The turns that do the same: all, or all but a first that is treated apart. None for a carried strand."""
+        if self._is_leaf(strand) or _alike(strand):
+            return strand
+        if self._newest_position(strand[self._middle]) < self._middle:
+            return None
+        if self._is_leaf(rest := (None, *strand[1:])) or _alike(rest):
+            return rest
+        raise _NoLoop
+
+    def _is_leaf(self, strand: Strand) -> bool:
+        nodes = list(filter(None, strand))
+        offset = _slice_offset(strand)
+        return len(set(nodes)) == 1 or (offset is not None and offset >= 0) or None not in map(number_in, nodes)
+
+    def _newest_position(self, node: Node) -> int:
+        def is_position(x: Node) -> bool:
+            if not isinstance(x, Narrow) or is_symbolic(x.start) or is_symbolic(x.stop):
+                return False
+            return has(x.x.shape[x.axis], LENGTH) or x.x.shape[x.axis] == self._turns
+
+        reached = walk(node, lambda x: () if is_position(x) or isinstance(x, Scan) else x.inputs)
+        return max((x.start for x in reached if isinstance(x, Narrow) and is_position(x)), default=-1)
+
+    def _node(self, key: Hashable) -> Node:
+        whole = self._strands[key]
+        typical, strand = whole[self._middle], self._regular(whole)
+        if strand is None:
+            state = self._state(whole[0] or build.full((), 0, typical.dtype), typical)
+            self._pending.append((state, (*whole[1:], None)))
+            return state
+        if self._is_leaf(strand):
+            node = self._leaf(strand)
+        else:
+            inputs = iter([self._built[self._key(one)] for one in self._inputs(key)])
+            node = typical.with_fields(
+                map_leaves(typical.field_values, lambda leaf: next(inputs) if isinstance(leaf, Node) else leaf)
+            )
+        return node if strand is whole else self._apart_at_first(whole[0], node)
+
+    def _state(self, initial: Node, like: Node) -> Argument:
+        state = Argument(f"{self._name} state {len(self._initial)}", like.shape, like.dtype)
+        self._initial[state] = build.expand(initial, like.shape)
+        return state
+
+    def _apart_at_first(self, first: Node, later: Node) -> Node:
+        shape = [size if has(size, BATCH) else 1 for size in later.shape]
+        flag = build.full(shape if any(map(is_symbolic, shape)) else later.shape, 1)
+        is_first, kept = self._state(flag, flag), self._state(first, later)
+        self._updates |= {is_first: build.mul(is_first, 0), kept: kept}
+        return Where(build.cast(is_first, torch.bool), kept, later)
+
+    def _leaf(self, strand: Strand) -> Node:
+        typical = strand[self._middle]
+        if len(set(filter(None, strand))) == 1:
+            return typical
+        if (offset := _slice_offset(strand)) is None:
+            return build.reshape(self._step(build.cast(_progression(strand), typical.dtype)), typical.shape)
+        x, axis, width = typical.x, typical.axis, typical.stop - typical.start
+        if width > 1:
+            starts = build.reshape(Arange(LENGTH), (LENGTH, 1))
+            x = Take(x, axis, build.add(build.add(starts, Arange(width)), offset))
+        elif resolve(x.shape[axis], {LENGTH: self._turns}) != self._turns:
+            x = build.narrow(x, axis, offset, offset + LENGTH)
+        elif offset:
+            raise _NoLoop
+        return build.reshape(self._step(build.move(x, axis, 0)), typical.shape)
+
+    def _step(self, sequence: Node) -> Argument:
+        step = Argument(f"{self._name} step {len(self._steps)}", sequence.shape[1:], sequence.dtype)
+        self._steps[step] = sequence
+        return step
+
+
+def _alike(strand: Strand) -> bool:
+    def form(node: Node) -> tuple:
+        return type(node), node.dtype, map_leaves(node.field_values, lambda x: None if isinstance(x, Node) else x)
+
+    nodes = list(filter(None, strand))
+    return all(node.inputs for node in nodes) and len(set(map(form, nodes))) == 1
+
+
+def _slice_offset(strand: Strand) -> int | None:
+    """For slices of one tensor that move on by one each turn, where that of turn 0 would start."""
+    slices = [(turn, node) for turn, node in enumerate(strand) if node]
+    if not all(isinstance(node, Narrow) and node.step == 1 and isinstance(node.start, int) for _, node in slices):
+        return None
+    forms = {(node.x, node.axis, node.start - turn, node.stop - node.start) for turn, node in slices}
+    return slices[0][1].start - slices[0][0] if len(forms) == 1 else None
+
+
+_CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (
+    (lambda value: value, lambda line: line),
+    (lambda value: 1 / value if value else math.nan, lambda line: Unary("reciprocal", line)),
+    (lambda value: math.log(value) if value > 0 else math.nan, lambda line: Unary("exp", line)),
+    (lambda value: value * value, lambda line: Unary("sqrt", line)),
+)
+
+
+def _progression(strand: Strand) -> Node:
+    """Python numbers that follow the turn, such as t + 1, 1 / (t + 1) or 0.9 ** t, for all positions."""
+    for straighten, restore in _CURVES:
+        values = {turn: straighten(number_in(node) or 0) for turn, node in enumerate(strand) if node}
+        first, last = min(values), max(values)
+        slope = (values[last] - values[first]) / (last - first)
+        start = values[first] - slope * first
+        if all(math.isclose(value, start + slope * turn, abs_tol=1e-9) for turn, value in values.items()):
+            turns = build.cast(Arange(LENGTH), torch.float64)
+            return restore(
+                Binary("add", build.mul(turns, round(slope, 12)), build.number(round(start, 12), torch.float64))
+            )
+    raise _NoLoop

@@ -1,0 +1,240 @@
+"""What a model gets when it reads a tensor's values into Python."""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch import Tensor
+
+from kvport_exporter.capture.facts import Numbering, is_routed, special_answer
+from kvport_exporter.capture.frames import source_line, user_frame
+from kvport_exporter.capture.guards import Guards
+from kvport_exporter.capture.lengths import follows_length, survey_table
+from kvport_exporter.capture.merge import fit
+from kvport_exporter.capture.symbols import wrap
+from kvport_exporter.capture.tensor import Traced
+from kvport_exporter.capture.torch_internals import outside_tracing
+from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir import build
+from kvport_exporter.ir.evaluate import evaluate
+from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.node import Node, leaves
+from kvport_exporter.ir.ops import After, Between, Binary, Cumsum, Dimension, NonZero, Scalar, Unary
+from kvport_exporter.ir.sizes import (
+    BATCH,
+    LENGTH,
+    Shape,
+    Size,
+    count_symbol,
+    counts_in,
+    is_symbolic,
+    plain,
+    product,
+    resolve,
+)
+
+_MAX_NUMBERS = 4096
+_FUNCTIONS = {sympy.floor: "floor", sympy.ceiling: "ceil", sympy.Abs: "abs", sympy.log: "log", sympy.exp: "exp"}
+_OPERATORS = {sympy.Add: "add", sympy.Mul: "mul", sympy.Pow: "pow", sympy.Min: "minimum", sympy.Max: "maximum"}
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+@dataclass(frozen=True)
+class Question:
+    """A branch on the ids."""
+
+    key: int
+    """The same for the same condition, in any run."""
+    condition: Node
+    answer: bool
+    line: str
+    site: Hashable
+    """The instruction that asked."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What a run is told to answer."""
+
+    numbering: Numbering
+    by_key: Mapping[int, bool]
+    by_site: Mapping[Hashable, bool]
+
+
+class Reader:
+    """A number that depends on the ids is read as a symbol, which turns back into its node wherever it is used."""
+
+    def __init__(self, guards: Guards, answers: Answers) -> None:
+        self.questions: dict[int, Question] = {}
+        self.skipped_experts: set[str] = set()
+        """The lines that would skip an expert which no token chose. They never do."""
+        self._guards = guards
+        self._answers = answers
+        self._numbers: dict[Size, Node] = {}
+        self._sized_by: dict[Size, Node] = {}
+        self._symbols = 0
+        guards.ask = self._compare
+
+    def item(self, x: Traced) -> Any:
+        if product(x.node.shape) != 1 and any(size != 1 for size in x.shape):
+            raise RuntimeError("A tensor of more than one element has no single value.")
+        node = build.reshape(x.node, ())
+        if not node.dependent:
+            return self._from_table(node)
+        if node.dtype == torch.bool:
+            return self.ask(node)
+        symbol = self._new_symbol(node.dtype.is_floating_point)
+        self._numbers[symbol] = node
+        return wrap(symbol, self._guards, float if node.dtype.is_floating_point else int)
+
+    def values(self, x: Traced, convert: Callable[[Any], Any], from_array: Callable[[np.ndarray], Any]) -> Any:
+        """All of them. `convert` takes a real tensor, and `from_array` an array of symbols."""
+        node = x.node
+        if not node.dependent:
+            if follows_length(node):
+                self._guards.escape(LENGTH)
+            with outside_tracing():
+                return convert(x.compute())
+        if is_symbolic(count := product(node.shape)) or count > _MAX_NUMBERS:
+            return _Unread(source_line())
+        if isinstance(node, Cumsum) and node.rank == 1:  # As sums of the counts, so that differences are counts again.
+            return from_array(self.values(Traced(node.x), convert, np.cumsum))
+        numbers, flat = np.empty(count, object), build.reshape(node, (count,))
+        numbers[:] = [self.item(Traced(build.narrow(flat, 0, index, index + 1))) for index in range(count)]
+        return from_array(numbers.reshape(node.shape))
+
+    def nonzero(self, mask: Traced) -> Tensor:
+        if not mask.node.dependent:
+            count = self.item(mask.bool().sum())  # type: ignore[arg-type]
+            return Traced(NonZero(mask.node, getattr(getattr(count, "node", None), "expr", count)))
+        if self._lists_experts(mask.node):
+            self.skipped_experts.add(source_line())
+            return torch.ones_like(mask).nonzero()
+        node = NonZero(mask.node, self._new_symbol())
+        self._sized_by[node.count], self._numbers[node.count] = node, Dimension(node, 0)
+        return Traced(node)
+
+    def _lists_experts(self, mask: Node) -> bool:
+        """A mask with no place for each token, which says whether any token chose each of a few things."""
+        length = self._guards.sizes[LENGTH]
+        if any(is_symbolic(size) or (length > 1 and size % length == 0 and self._is_concrete) for size in mask.shape):
+            return False
+        return special_answer(build.cast(mask, torch.bool)) is False
+
+    @property
+    def _is_concrete(self) -> bool:
+        return self._guards.exact.sum() == 1
+
+    def between(self, x: Node, axis: int, start: Size, stop: Size) -> Node:
+        size = plain(stop - start)
+        is_own = is_symbolic(size) and size in self._numbers
+        node = Between(x, axis, self.as_node(start), self.as_node(stop), size if is_own else self._new_symbol())
+        self._sized_by.setdefault(node.count, node)
+        self._numbers.setdefault(node.count, Dimension(node, axis))
+        return node
+
+    def sized(self, x: Node, shape: Shape) -> Node:
+        """`x`, made to wait for the counts that it is about to be sized by."""
+        own = {count for size in x.shape for count in counts_in(size)}
+        for count in sorted({count for size in shape for count in counts_in(size)} - own, key=str):
+            if count not in self._sized_by:
+                raise Unsupported(f"{source_line()} sizes a tensor by a number that depends on the tokens")
+            x = After(x, self._sized_by[count])
+        return x
+
+    def as_node(self, number: Size, dtype: torch.dtype = torch.int64) -> Node:
+        if not counts_in(number):
+            return Scalar(number, dtype)
+        is_whole = number.is_integer and number.is_polynomial()
+        return build.cast(self._computed(number, torch.int64 if is_whole else torch.float64), dtype)
+
+    def _computed(self, number: Size, dtype: torch.dtype) -> Node:
+        if not counts_in(number):
+            return Scalar(plain(number), dtype)
+        if number.is_Symbol:
+            return build.cast(self._numbers[number], dtype)
+        if number.func in (sympy.floor, sympy.ceiling):
+            fraction = Binary("div", *(self._computed(part, dtype) for part in number.args[0].as_numer_denom()))
+            return Unary(_FUNCTIONS[number.func], fraction)
+        parts = [self._computed(part, dtype) for part in number.args]
+        if number.func in _FUNCTIONS:
+            return Unary(_FUNCTIONS[number.func], parts[0])
+        if number.func not in _OPERATORS:
+            raise Unsupported(f"{source_line()} applies {number.func} to a number that depends on the tokens")
+        return reduce(lambda a, b: Binary(_OPERATORS[number.func], a, b), parts)
+
+    def _compare(self, comparison: str, difference: Size) -> bool:
+        limit, varying = difference.as_independent(*counts_in(difference), as_Add=True)
+        if varying.could_extract_minus_sign():
+            comparison, limit, varying = _MIRRORED[comparison], -limit, -varying
+        dtype = torch.int64 if difference.is_integer else torch.float64
+        test = Binary(comparison.replace("ne", "eq"), self.as_node(varying, dtype), Scalar(plain(-limit), dtype))
+        return self.ask(test) != (comparison == "ne")
+
+    def ask(self, condition: Node) -> bool:
+        """Unless told otherwise, the answer that holds for more than one special input."""
+        special, frame = special_answer(condition), user_frame()
+        if special is not None and is_routed(condition):
+            self.skipped_experts.add(source_line())
+            return not special
+        key, site = self._answers.numbering(condition), (frame.f_code, frame.f_lasti)
+        answer = self._answers.by_key.get(key, self._answers.by_site.get(site, special is False))
+        return self.questions.setdefault(key, Question(key, condition, answer, source_line(), site)).answer
+
+    def _from_table(self, node: Node) -> Any:
+        """A formula if one fits at all lengths. Otherwise the run holds where the number is the same."""
+        guards, context = self._guards, len(self._guards.holds) - 1
+        with outside_tracing():
+            value = evaluate(node, guards.sizes).item()
+            if not any(is_symbolic(leaf) for one in walk(node) for leaf in leaves(one.field_values)):
+                return value
+            key = self._answers.numbering(node)
+            surveys = self._answers.numbering.surveys
+            if key not in surveys:
+                formula = None if node.dtype == torch.bool else _formula_of(node, context)
+                surveys[key] = formula, formula is None and survey_table(node, context, lambda found, _: found.item())
+        formula, classes = surveys[key]
+        if formula is not None:
+            return wrap(formula, guards, type(value))
+        if node.dtype == torch.bool or classes.max() < 4:
+            guards.require(classes == classes[guards.sizes[LENGTH]])
+        else:
+            guards.escape(LENGTH)
+        return value
+
+    def _new_symbol(self, real: bool = False) -> Size:
+        self._symbols += 1
+        return count_symbol(self._symbols, real)
+
+
+READER: ContextVar[Reader] = ContextVar("reader")
+
+
+def _formula_of(node: Node, context: int) -> Size | None:
+    points = [{BATCH: batch, LENGTH: min(length, context)} for batch, length in ((1, 11), (2, 13), (5, 17), (3, 23))]
+    try:
+        formula = fit(tuple(evaluate(node, point).item() for point in points), points)
+    except (RuntimeError, IndexError):
+        return None
+    if formula is None:
+        return None
+    fits = survey_table(node, context, lambda found, n: found.item() == resolve(formula, {BATCH: 1, LENGTH: n}))
+    return None if fits.any() else formula
+
+
+class _Unread:
+    """Values that may be kept or printed, as attention maps are, and not used."""
+
+    def __init__(self, line: str) -> None:
+        self._line = line
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise Unsupported(f"{self._line} reads values that depend on the tokens into Python, and works with them there")
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __bool__ = __array__ = __contains__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

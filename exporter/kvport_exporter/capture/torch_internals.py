@@ -1,0 +1,38 @@
+"""Every private name of torch that the tracer needs."""
+
+from typing import Any
+
+import torch
+
+from kvport_exporter.errors import ExportError
+
+NEWEST_TRIED = "2.13"
+
+try:
+    from torch._C import DisableTorchFunction
+    from torch._C import _disabled_torch_function_impl as no_torch_function
+    from torch._decomp import decomposition_table
+    from torch.fx.experimental import symbolic_shapes as _gives_symint_its_arithmetic  # noqa: F401
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
+
+    wrapper_subclass = torch.Tensor._make_wrapper_subclass
+except (ImportError, AttributeError) as error:
+    raise ExportError(
+        f"torch {torch.__version__} lacks a name that the exporter needs ({error}). "
+        f"The newest release tried is {NEWEST_TRIED}: pip install 'torch=={NEWEST_TRIED}.*'"
+    ) from error
+
+__all__ = [
+    "DisableTorchFunction",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "no_torch_function",
+    "outside_tracing",
+    "wrapper_subclass",
+    "writes_to_a_tensor",
+]
+
+
+def writes_to_a_tensor(operator: Any) -> bool:
+    return operator._schema.is_mutable

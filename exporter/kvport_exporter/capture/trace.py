@@ -1,0 +1,44 @@
+"""What tracing gives: a graph, and at which lengths it is known to be what the model's code does."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvport_exporter.capture.guards import Lengths
+from kvport_exporter.ir.node import Node
+
+
+@dataclass(frozen=True)
+class OtherPath:
+    """Lengths at which the code takes other steps than the graph. They often give the same logits."""
+
+    lengths: Lengths
+    place: str
+    """The line that chooses it."""
+    differs: bool = False
+    """No samples could show that it agrees: it has thresholds of its own, or could not be traced."""
+    more_turns: bool = False
+    """It is the graph's own path with more turns of a loop."""
+    in_table: bool = False
+    """The graph has both sides, as a tensor that is computed from the length. Only a cache must choose one."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    logits: Node
+    context: int
+    lengths: Lengths
+    others: list[OtherPath] = field(default_factory=list)
+    looped: frozenset[str] = frozenset()
+    """The origins of the nodes that were made inside a loop over the length."""
+    escapes: list[str] = field(default_factory=list)
+    """The lines that took the length as a plain number. What they do with it was tried, and is not proven."""
+    forks: list[str] = field(default_factory=list)
+    """The lines of the branches on the ids that have both sides in the graph."""
+    proven: list[str] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+
+    def length_near(self, wanted: int) -> int:
+        """Of the graph's own lengths, the longest up to `wanted`, or else the shortest."""
+        own = np.flatnonzero(self.lengths[: self.context + 1])
+        return int(own[max(int(np.searchsorted(own, wanted, "right")) - 1, 0)])

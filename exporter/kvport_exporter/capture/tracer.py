@@ -1,0 +1,263 @@
+"""From a module to graphs that together cover every length.
+
+The module runs on tensors that have no values, and whose batch size and length are symbols:
+
+    x = embed(ids) + table[: ids.shape[1]]          %1: [B, T, 32] = Take(x=weight[90, 32], axis=0, indices=%0)
+    if ids.shape[1] > 300:                          %2: [T, 32] = Narrow(x=weight[512, 32], axis=0, start=0, stop=T)
+        x = x * 2                                   %3: [B, T, 32] = Binary(kind=add, a=%1, b=%2)
+
+The run notes each test that the code makes on a size, so this graph is known to hold up to 300 tokens. The next run is
+at the first length that is left, 301, and so on until none is. Each is one *path* of the code.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+import sympy
+from torch import nn
+
+from kvport_exporter.capture.branches import Branches
+from kvport_exporter.capture.frames import was_raised_on_purpose
+from kvport_exporter.capture.guards import Guards, Lengths, Tests
+from kvport_exporter.capture.lengths import paths_in_tables, survey
+from kvport_exporter.capture.loops import roll_loops
+from kvport_exporter.capture.merge import Diverges, Point, merge
+from kvport_exporter.capture.reading import Answers
+from kvport_exporter.capture.recorder import MAX_OPERATIONS, Run, run
+from kvport_exporter.capture.shadows import Shadows
+from kvport_exporter.capture.trace import OtherPath, Trace
+from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.graph import rewrite, walk
+from kvport_exporter.ir.node import Node, leaves, map_leaves
+from kvport_exporter.ir.printing import after_pass
+from kvport_exporter.ir.real_parts import without_complex
+from kvport_exporter.ir.simplify import simplify
+from kvport_exporter.ir.sizes import BATCH, LENGTH, is_symbolic, plain, symbols, values_of
+from kvport_exporter.ir.thresholds import limits_in
+
+MAX_PATHS = 32
+_OWN_PATHS = 3
+# Primes, which the model's own sizes seldom are multiples of, and neighbours, which few sizes of chunk tell apart.
+_MERGED_LENGTHS: tuple[tuple[int, ...], ...] = ((17, 19, 23), (17, 18, 19), (37, 41, 43), (13, 14, 15))
+_BATCHES = (2, 5, 3)
+_SURVEYED_OPERATIONS = 30_000
+
+
+@dataclass
+class _Path:
+    lengths: Lengths
+    run: Run
+
+    @property
+    def place(self) -> str:
+        return ", ".join(dict.fromkeys(self.run.guards.lines[-2:]))
+
+
+class Tracer:
+    def __init__(self, module: nn.Module, context: int, batched: bool) -> None:
+        self._module = module
+        self._context = context
+        self._batched = batched
+        self._symbolic = True
+        """False for code that cannot work with symbols, and gets plain sizes."""
+        self._shadows = Shadows()
+        self._branches = Branches()
+        self._tests: Tests = {}
+        self._run = cache(self._new_run)
+
+    def traces(self) -> list[Callable[[], Trace]]:
+        """One for each of the likeliest paths: that of short prompts, and then those that serve most lengths."""
+        return self._traces
+
+    @cached_property
+    def _traces(self) -> list[Callable[[], Trace]]:
+        try:
+            first, *rest = (path for path in self._paths if path.run.logits)
+        except Unsupported as error:
+            return [partial(_raise, error)]
+        ranked = [first, *sorted(rest, key=lambda path: -path.lengths.sum())]
+        return [
+            cache(partial(self._trace, path)) for path in ranked[:_OWN_PATHS] if path is first or path.lengths.sum() > 3
+        ]
+
+    def fixed_window(self) -> Trace:
+        """Every loop unrolled for the whole context."""
+        own = next((path for path in self._paths if path.lengths[self._context]), None)
+        whole = self._run(self._context, 1)
+        if own is None or not whole.logits:
+            raise _failure(whole)
+        graph = rewrite(whole.logits, lambda node: node.with_sizes({LENGTH: self._context}))
+        return self._described(_finish(graph), own, own.lengths, [])
+
+    @cached_property
+    def _paths(self) -> list[_Path]:
+        paths = self._cover()
+        if not any(path.run.logits for path in paths) and not isinstance(paths[0].run.error, Unsupported):
+            self._symbolic, self._branches = False, Branches()
+            self._run.cache_clear()
+            paths = self._cover()
+        if not any(path.run.logits for path in paths):
+            raise _failure(paths[0].run)
+        return paths
+
+    def _cover(self) -> list[_Path]:
+        left, length = np.arange(self._context + 1) > 0, min(_MERGED_LENGTHS[0][0], self._context)
+        paths: list[_Path] = []
+        for _ in range(MAX_PATHS):
+            found = self._run(length, _BATCHES[0])
+            lengths = found.guards.holds & left
+            lengths[length] = True
+            if same := next((path for path in paths if self._same_graph(path.run, found)), None):
+                same.lengths |= lengths
+            else:
+                paths.append(_Path(lengths, found))
+            left &= ~lengths
+            if not left.any() or (found.error and len(paths) == 1 and not was_raised_on_purpose(found.error)):
+                break
+            length = int(left.argmax())
+        unseen = replace(found, logits=None, error=Unsupported("too many paths"))
+        return [*paths, _Path(left, unseen)] if left.any() else paths
+
+    def _same_graph(self, a: Run, b: Run) -> bool:
+        if not (a.logits and b.logits) or a.guards.escapes or b.guards.escapes:
+            return False
+        return self._branches.numbering(a.logits) == self._branches.numbering(b.logits)
+
+    def _new_run(self, length: int, batch: int, limit: int = MAX_OPERATIONS) -> Run:
+        """`batch` is for a batched run with plain sizes."""
+
+        def attempt(answers: Answers) -> Run:
+            guards = Guards(length, self._context, self._tests)
+            sizes = (BATCH, LENGTH) if self._symbolic else (batch, length)
+            if not self._symbolic:
+                guards.escapes["code that needs plain sizes"] = LENGTH
+                guards.exact = np.arange(self._context + 1) == length
+            with self._shadows.in_place():
+                result = run(self._module, (sizes[0] if self._batched else 1, sizes[1]), guards, answers, limit)
+            return attempt(answers) if self._shadows.cover(guards.escaped_in) else result
+
+        result = self._branches.explore(attempt)
+        for test, differences in result.guards.tests.items():
+            self._tests.setdefault(test, set()).update(differences)
+        return result
+
+    def _trace(self, own: _Path) -> Trace:
+        guards, graph = own.run.guards, own.run.logits
+        assert graph is not None
+        known = own.lengths & guards.exact if guards.escapes else own.lengths
+        if known.sum() < min(own.lengths.sum(), 8):
+            graph, known = self._generalised(own)
+        rest = own.lengths & ~known
+        more = [OtherPath(rest, ", ".join(guards.escapes), more_turns=bool(own.run.looped))] if rest.any() else []
+        return self._described(_finish(_on_path(graph, known)), own, known, more)
+
+    def _generalised(self, own: _Path) -> tuple[Node, Lengths]:
+        """The length escaped, so several runs are merged. Also gives the lengths that the graph then holds for."""
+        members = np.flatnonzero(own.lengths).tolist()
+        choices = [
+            lengths for lengths in _MERGED_LENGTHS if lengths[-1] <= members[-1] and own.lengths[[*lengths]].all()
+        ]
+        failures = []
+        for lengths in choices or [tuple(members[:23][-3:])]:
+            try:
+                return self._merged(own, lengths)
+            except Diverges as error:
+                failures.append(error)
+        raise failures[0]
+
+    def _merged(self, own: _Path, lengths: tuple[int, ...]) -> tuple[Node, Lengths]:
+        graphs, points, loops = map(list, zip(*map(self._rolled, lengths, _BATCHES), strict=True))
+        graph = merge(graphs, points)
+        if any(loops):
+            return graph, own.lengths
+        limit = own.run.operations + 100
+        longest = {lengths[-1]: graph}
+
+        def agrees(length: int) -> bool:
+            with suppress(Unsupported):
+                if own.lengths[length]:
+                    other, point, _ = self._rolled(length, _BATCHES[0], limit)
+                    longest[length] = merge([*graphs, other], [*points, point])
+                    longest.pop(min(longest))
+                    return True
+            return False
+
+        classes = survey(agrees, self._context, max(_SURVEYED_OPERATIONS // limit, 4), lengths[1:2])
+        return longest[max(longest)], own.lengths & (classes == classes[lengths[1]])
+
+    def _rolled(self, length: int, batch: int, limit: int = MAX_OPERATIONS) -> tuple[Node, Point, int]:
+        batch = batch if self._batched and not self._symbolic else _BATCHES[0]
+        found = self._run(length, batch) if limit == MAX_OPERATIONS else self._new_run(length, batch, limit)
+        if not found.logits:
+            raise Diverges(str(_failure(found)))
+        graph, loops = roll_loops(found.logits, length)
+        return graph, {BATCH: batch, LENGTH: length}, loops
+
+    def _described(self, graph: Node, own: _Path, known: Lengths, more: list[OtherPath]) -> Trace:
+        others = [self._other(path, own) for path in self._paths if path is not own and not _is_refused(path)]
+        taken = np.logical_or.reduce([path.lengths for path in self._paths if not _is_refused(path)])
+        context = int(np.flatnonzero(taken)[-1])
+        branches = self._branches
+        lines = {
+            "is a shortcut, which changes no result and is left out": branches.shortcuts,
+            "depends on the tokens, and the file holds both its sides": branches.forks,
+        }
+        guesses = {
+            "only skips experts that no token chose, as on the single tokens verified": own.run.reader.skipped_experts,
+            "never meets a NaN or an infinity": branches.assumed_finite,
+            "is a shortcut every time, as it is the first, the middle and the last time": branches.sampled,
+        }
+        proven, assumed = (
+            [f"The branch at {', '.join(sorted(places))} {what}." for what, places in table.items() if places]
+            for table in (lines, guesses)
+        )
+        others += [*more, *(OtherPath(*found, in_table=True) for found in paths_in_tables(graph, context))]
+        escapes, forks = list(own.run.guards.escapes), sorted(branches.forks)
+        return Trace(graph, context, known, others, frozenset(own.run.looped), escapes, forks, proven, assumed)
+
+    def _other(self, path: _Path, own: _Path) -> OtherPath:
+        if path.run.logits and own.run.logits:
+            differs = limits_in(walk(path.run.logits)) != limits_in(walk(own.run.logits))
+        else:
+            differs = isinstance(path.run.error, Unsupported)
+        return OtherPath(path.lengths, path.place or own.place, differs)
+
+
+def _raise(error: Unsupported) -> Trace:
+    raise error
+
+
+def _is_refused(path: _Path) -> bool:
+    """The model itself takes no such length, so there is nothing to agree with."""
+    return path.run.error is not None and was_raised_on_purpose(path.run.error)
+
+
+def _failure(failed: Run) -> Unsupported:
+    error = failed.error
+    if isinstance(error, Unsupported):
+        return error
+    failure = Unsupported(f"tracing {failed.guards.sizes[LENGTH]} tokens failed with {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+def _on_path(graph: Node, lengths: Lengths) -> Node:
+    """On a path that takes whole chunks only, floor(T / 64) is T / 64, so that 64 chunks are the length again."""
+    sizes = {leaf for node in walk(graph) for leaf in leaves(node.field_values) if is_symbolic(leaf)}
+    own = np.flatnonzero(lengths).astype(float)
+    rounded = {atom for size in sizes for atom in size.atoms(sympy.floor, sympy.ceiling) if symbols(atom) == {LENGTH}}
+    whole = {x: x.args[0] for x in rounded if np.abs(values_of(x - x.args[0], {LENGTH: own})).max() < 1e-9}
+
+    def rule(node: Node) -> Node:
+        return node.with_fields(
+            map_leaves(node.field_values, lambda x: plain(x.xreplace(whole)) if is_symbolic(x) else x)
+        )
+
+    return rewrite(graph, rule) if whole else graph
+
+
+def _finish(graph: Node) -> Node:
+    return after_pass("traced", simplify(without_complex(graph)))

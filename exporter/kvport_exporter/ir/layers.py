@@ -1,0 +1,92 @@
+"""Operators that hold a layer's weights."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvport_exporter.ir.node import Node, Values
+from kvport_exporter.ir.ops import Constant, Typed
+from kvport_exporter.ir.sizes import KEPT, quotient, resized
+
+
+class Linear(Node):
+    """A product with a constant matrix [out, in], which is what quantization packs."""
+
+    x: Node
+    weight: Constant
+    bias: Constant | None = None
+
+    def infer(self) -> Typed:
+        return (*self.x.shape[:-1], self.weight.shape[0]), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return functional.linear(value(self.x), value(self.weight), self.bias and value(self.bias))  # type: ignore[arg-type]
+
+
+class PackedCall(Node):
+    """A linear layer whose weights arrived as codes. It becomes a `Linear` once its other fields are constants."""
+
+    x: Node
+    codes: Node
+    scales: Node
+    zeros: Node
+    groups: Node
+    bits: int
+
+    def infer(self) -> Typed:
+        return (*self.x.shape[:-1], self.codes.shape[0]), self.x.dtype
+
+
+class Conv(Node):
+    x: Node
+    weight: Node
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def infer(self) -> Typed:
+        settings = zip(self.x.shape[2:], self.weight.shape[2:], self.stride, self.padding, self.dilation, strict=True)
+        sizes = [
+            quotient(size + 2 * pad - gap * (taps - 1) - 1 + step, step) for size, taps, step, pad, gap in settings
+        ]
+        return (self.x.shape[0], self.weight.shape[0], *sizes), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        settings = self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+        return torch.convolution(value(self.x), value(self.weight), None, *settings)
+
+
+class Norm(Node):
+    """Over the last axis: layer norm if `centred`, and otherwise RMS norm, which has no bias."""
+
+    x: Node
+    weight: Constant
+    bias: Constant | None
+    epsilon: float
+    centred: bool
+
+    def infer(self) -> Typed:
+        return self.x.shape, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        bias = None if self.bias is None else value(self.bias)
+        return normalized(value(self.x), value(self.weight), bias, self.epsilon, self.centred)
+
+
+def normalized(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Tensor:
+    if centred:
+        return functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon)
+    return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
+
+
+class KeepLast(Node):
+    """The last positions of [batch, length, ...], whose logits are wanted."""
+
+    x: Node
+
+    def infer(self) -> Typed:
+        return resized(self.x.shape, 1, KEPT), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x)[:, -value.size(KEPT) :]

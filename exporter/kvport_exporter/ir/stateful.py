@@ -1,0 +1,293 @@
+"""Operators that carry state from one pass to the next.
+
+In torch each one computes whole sequences, with no past. Its lowering adds the state.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvport_exporter.ir.graph import children_first
+from kvport_exporter.ir.node import Node, Values
+from kvport_exporter.ir.ops import Constant, Typed
+from kvport_exporter.ir.sizes import LENGTH, TOTAL, Shape, resized, resolve
+
+
+class Remember(Node):
+    """The new positions, with all the earlier ones in front."""
+
+    x: Node
+    axis: int
+    role: Literal["key", "value", "input"]
+
+    def infer(self) -> Typed:
+        return resized(self.x.shape, self.axis, resolve(self.x.shape[self.axis], {LENGTH: TOTAL})), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x)
+
+
+class LookBack(Node):
+    """[batch, length, channels] with the `count` positions before it in front. Before the start they are zeros."""
+
+    x: Node
+    count: int
+
+    def infer(self) -> Typed:
+        return resized(self.x.shape, 1, self.x.shape[1] + self.count), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return functional.pad(value(self.x), (0, 0, self.count, 0))
+
+
+class CausalConv(Node):
+    """Depthwise over [batch, length, channels], with zeros before the start. The weight is [channels, 1, taps]."""
+
+    x: Node
+    weight: Constant
+    bias: Constant | None
+    dilation: int
+    silu: bool = False
+
+    @property
+    def reach(self) -> int:
+        return (self.weight.shape[2] - 1) * self.dilation
+
+    def infer(self) -> Typed:
+        return self.x.shape, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        x, bias = functional.pad(value(self.x).mT, (self.reach, 0)), None if self.bias is None else value(self.bias)
+        y = functional.conv1d(x, value(self.weight), bias, dilation=self.dilation, groups=x.shape[1]).mT
+        return functional.silu(y) if self.silu else y
+
+
+class RunningSum(Node):
+    """Along the length of [batch, length, channels]."""
+
+    x: Node
+
+    def infer(self) -> Typed:
+        return self.x.shape, self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        return value(self.x).cumsum(1, dtype=value.dtype(self.dtype))
+
+
+class Several(Node):
+    """An operator with several results, which `Result` picks from. Its own shape is that of the first."""
+
+    @property
+    def results(self) -> list[Typed]:
+        raise NotImplementedError
+
+    def infer(self) -> Typed:
+        return self.results[0]
+
+
+class Result(Node):
+    of: Several
+    number: int
+
+    def infer(self) -> Typed:
+        return self.of.results[self.number]
+
+    def compute(self, value: Values) -> Tensor:
+        return value.stored(self.of)[self.number]
+
+
+class RecurrentLayer(Several):
+    """One layer and direction over [length, batch, width]. Gives every hidden state, and an LSTM's last cell."""
+
+    x: Node
+    kind: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"]
+    weights: tuple[Node, ...]
+    initial: tuple[Node, ...]
+    """Each [1, batch, width]."""
+    carried: bool = False
+    """Whether a pass starts where the one before it ended."""
+
+    @property
+    def results(self) -> list[Typed]:
+        hidden = (*self.x.shape[:2], self.initial[0].shape[2])
+        return [(hidden, self.x.dtype), *((cell.shape, cell.dtype) for cell in self.initial[1:])]
+
+    def compute(self, value: Values) -> list[Tensor]:
+        initial, weights = ([value(node) for node in nodes] for nodes in (self.initial, self.weights))
+        state = initial if self.kind == "lstm" else initial[0]
+        hidden, _, *cell = getattr(torch, self.kind)(value(self.x), state, weights, True, 1, 0.0, False, False, False)
+        return [hidden, *cell]
+
+
+class Argument(Node):
+    """What a scan hands to its body."""
+
+    name: str
+    """Its own, among the scans that enclose one another."""
+    sizes: Shape
+    element: torch.dtype
+
+    def infer(self) -> Typed:
+        self.__dict__.update(dependent=True, unbound=frozenset([self]))
+        return self.sizes, self.element
+
+
+class Scan(Several):
+    """A loop over the first axis of `sequences`. Its body is the nodes from the arguments to `updates` and `outputs`:
+
+        states = initial
+        for steps in zip(*sequences):
+            yield outputs(steps, states)
+            states = updates(steps, states)
+
+    The body may use any node outside it. Passes see its nodes like any others, so its layers are fused and quantized.
+    """
+
+    sequences: tuple[Node, ...]
+    initial: tuple[Node, ...]
+    steps: tuple[Argument, ...]
+    states: tuple[Argument, ...]
+    updates: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    carried: bool = False
+    """Whether a pass starts where the one before it ended."""
+
+    def infer(self) -> Typed:
+        self.__dict__["unbound"] = self.unbound.difference(self.steps, self.states)
+        self.__dict__["dependent"] = any(node.dependent for node in self.operands)
+        return super().infer()
+
+    @property
+    def results(self) -> list[Typed]:
+        return [((self.sequences[0].shape[0], *output.shape), output.dtype) for output in self.outputs]
+
+    def in_body(self, node: Node) -> bool:
+        return not (node.unbound.isdisjoint(self.steps) and node.unbound.isdisjoint(self.states))
+
+    @cached_property
+    def _reached(self) -> list[Node]:
+        return children_first(self.updates + self.outputs, lambda node: node.operands if self.in_body(node) else ())
+
+    @property
+    def body(self) -> list[Node]:
+        return [node for node in self._reached if self.in_body(node) and not isinstance(node, Argument)]
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        return (*self.sequences, *self.initial, *(node for node in self._reached if not self.in_body(node)))
+
+    def compute(self, value: Values) -> list[Tensor]:
+        states, outputs = [value(node) for node in self.initial], []
+        for steps in zip(*map(value, self.sequences), strict=False):
+            arguments: dict[Node, Tensor] = dict(zip(self.steps + self.states, (*steps, *states), strict=True))
+            results = value.body(self.updates + self.outputs, arguments)
+            states = results[: len(states)]
+            outputs.append(results[len(states) :])
+        return [torch.stack(column) for column in zip(*outputs, strict=True)]
+
+
+class LinearAttention(Node):
+    """A matrix S [key width, value width] for each head, which every position decays, writes to and reads:
+
+        S = exp(decay) · S
+        S = S + key ⊗ value                          or, by the delta rule,  S + rate · key ⊗ (value − key S)
+        output = scale · query S
+
+    All are [batch, length, heads × width]. A decay is one for each head or each key channel, and a rate one for each
+    head. Queries and keys may have fewer heads, each of which serves a run of the values' heads.
+    """
+
+    query: Node
+    key: Node
+    value: Node
+    decay: Node | None
+    rate: Node | None
+    heads: int
+    key_heads: int
+    scale: float
+
+    def infer(self) -> Typed:
+        return self.value.shape, self.value.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        q, k = (
+            value(x).unflatten(2, (self.key_heads, -1)).repeat_interleave(self.heads // self.key_heads, 2)
+            for x in (self.query, self.key)
+        )
+        decay, rate = (None if x is None else value(x).unflatten(2, (self.heads, -1)) for x in (self.decay, self.rate))
+        return self.scale * linear_attention(
+            q, k, value(self.value).unflatten(2, (self.heads, -1)), decay, rate
+        ).flatten(2)
+
+
+def linear_attention(q: Tensor, k: Tensor, v: Tensor, decay: Tensor | None, rate: Tensor | None) -> Tensor:
+    """All [batch, length, heads, width]."""
+    state, outputs = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]), []
+    for t in range(v.shape[1]):
+        state = state if decay is None else state * decay[:, t, :, :, None].exp()
+        written = (
+            v[:, t, :, None] if rate is None else rate[:, t, :, None] * (v[:, t, :, None] - k[:, t, :, None] @ state)
+        )
+        state = torch.addcmul(state, k[:, t, :, :, None], written)
+        outputs.append((q[:, t, :, None] @ state)[:, :, 0])
+    return torch.stack(outputs, 1)
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """How products of queries and keys become the weights of a causal softmax."""
+
+    scale: float
+    softcap: float | None = None
+    window: int | None = None
+    """How many keys a query sees, its own among them."""
+
+    def weights(self, products: Tensor, queries: Tensor) -> Tensor:
+        """For the queries at these positions."""
+        scores = (
+            torch.tanh(products * (self.scale / self.softcap)) * self.softcap if self.softcap else products * self.scale
+        )
+        distance = queries[:, None] - torch.arange(scores.shape[-1])
+        hidden = (distance < 0) | (distance >= (self.window or scores.shape[-1]))
+        return scores.masked_fill(hidden, -torch.inf).softmax(-1)
+
+
+class Attention(Node):
+    """Causal softmax attention, where each run of `heads / kv_heads` query heads shares its keys and values."""
+
+    projections: tuple[Node, ...]
+    """Each [batch, length, heads × width]: queries, keys and values apart, or packed in one."""
+    rotary: tuple[Constant, ...]
+    """Empty, or cosines and sines [context, n] that turn each channel i < n with channel i + n."""
+    heads: int
+    kv_heads: int
+    width: int
+    weighting: Weighting
+
+    def infer(self) -> Typed:
+        return (*self.projections[0].shape[:2], self.heads * self.width), self.projections[0].dtype
+
+    def compute(self, value: Values) -> Tensor:
+        split = torch.cat([value(x) for x in self.projections], -1).unflatten(-1, (-1, self.width)).transpose(1, 2)
+        q, k, v = split.split([self.heads, self.kv_heads, self.kv_heads], 1)
+        length = q.shape[2]
+        if self.rotary:
+            cos, sin = (value.stored(table)[:length] for table in self.rotary)
+            q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        k, v = (x.repeat_interleave(self.heads // self.kv_heads, 1) for x in (k, v))
+        return (self.weighting.weights(q @ k.mT, torch.arange(length)) @ v).transpose(1, 2).flatten(2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b, rest = x.split([cos.shape[1], cos.shape[1], x.shape[-1] - 2 * cos.shape[1]], -1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos, rest], -1)
+
+
+def has_fixed_state(node: Node) -> bool:
+    if isinstance(node, Scan | RecurrentLayer):
+        return node.carried
+    return isinstance(node, LookBack | CausalConv | RunningSum | LinearAttention)

@@ -1,0 +1,34 @@
+"""Steps that act only on some values. Samples can miss those values, so no pass judges such a step by samples."""
+
+from collections.abc import Iterable
+
+import torch
+
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import COMPARISONS, Binary, Constant, kind_of, number_in
+
+_HUGE = 1e30
+"""From here on a constant stands for infinity, and no number of a working model passes it."""
+_KINDS = (COMPARISONS - {"isnan", "isinf"}) | {"maximum", "minimum"}
+_STEPS = frozenset("relu sign round floor ceil floor_divide remainder fmod".split())
+
+
+def is_threshold(node: Node) -> bool:
+    """A comparison, clamp or rounding of values that depend on the ids."""
+    if not node.dependent or kind_of(node) not in _KINDS | _STEPS:
+        return False
+    limit = limit_of(node)
+    return limit is None or not limit.is_floating_point() or not bool((limit.abs() >= _HUGE).all())
+
+
+def limit_of(node: Node) -> torch.Tensor | None:
+    """The constant that a threshold compares with."""
+    if not isinstance(node, Binary):
+        return None
+    return next((x.value for x in (node.a, node.b) if isinstance(x, Constant)), None)
+
+
+def limits_in(nodes: Iterable[Node]) -> set[tuple[str, float]]:
+    """Each kind of threshold, with the number that it compares with. Those near zero only guard a division."""
+    limits = [(kind_of(node), number_in(source)) for node in nodes if is_threshold(node) for source in node.inputs]
+    return {(kind, limit) for kind, limit in limits if limit is not None and 1e-5 < abs(limit) < _HUGE}

@@ -1,0 +1,199 @@
+"""Operators that carry a value from each position to the next."""
+
+from typing import Any
+
+import torch
+from onnx import helper
+
+from kvport.format.manifest import State
+from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir import build
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant, Expand, Matmul, Reshape, Unary
+from kvport_exporter.ir.sizes import BATCH, Shape, axes_with, counts_in, is_multiple, product, quotient, resized
+from kvport_exporter.ir.stateful import Argument, LinearAttention, RecurrentLayer, Result, RunningSum, Scan
+from kvport_exporter.onnx.builder import MICROSOFT, Builder, onnx_type
+from kvport_exporter.onnx.registry import lower_as, lower_node, lowers
+from kvport_exporter.onnx.windows import kept_as
+
+
+class _Carried:
+    """A value of any shape, kept as a state that has the batch first. The state is zeros at a sequence's start."""
+
+    def __init__(self, b: Builder, node: Node, initial: Node, dtype: torch.dtype) -> None:
+        self._b, self._initial, self._dtype, self._kept = b, initial, dtype, kept_as(b, dtype)
+        shape, axes = initial.shape, axes_with(initial.shape, BATCH)
+        self._axis = axes[0] if axes else 0
+        self._split: Shape = resized(shape, axes[0], BATCH, quotient(shape[axes[0]], BATCH)) if axes else (1, *shape)
+        own = resized(self._split, self._axis)
+        if (
+            len(axes) > 1
+            or not all(isinstance(size, int) for size in own)
+            or not all(is_multiple(shape[axis], BATCH) for axis in axes)
+        ):
+            raise Unsupported(
+                f"{node.place} carries a value of shape {list(shape)}, which is not one for each sequence"
+            )
+        self._moves = product(own[: self._axis]) > 1
+        self._state: State = b.fixed_state(
+            "recurrent", tuple(size for size in own if size != 1) or (1,), self._kept, node
+        )
+
+    def start(self) -> str:
+        b, name = self._b, self._state.input
+        if not _is_zeros(self._initial):
+            is_new = b.op("Equal", b.narrow("position_ids", 1, 0, 1), b.literal(0))
+            is_new = b.reshape(is_new, (BATCH, *(1 for _ in self._state.shape)))
+            name = b.op("Where", is_new, self._batch_first(b.value(self._initial, self._kept)), name)
+        if self._moves:
+            name = b.reshape(name, (self._split[self._axis], *resized(self._split, self._axis)))
+            name = b.op("Transpose", name, perm=sorted(range(len(self._split)), key=self._order.__getitem__))
+        if self._moves or self._initial.shape != (BATCH, *self._state.shape):
+            name = b.reshape(name, self._initial.shape)
+        return name if self._kept == self._dtype else b.cast(name, self._dtype)
+
+    @property
+    def output(self) -> str | None:
+        """The name to give the last value, if it needs no more steps."""
+        is_ready = not self._moves and self._kept == self._dtype and self._initial.shape == (BATCH, *self._state.shape)
+        return self._state.output if is_ready else None
+
+    def finish(self, last: str) -> None:
+        if last != self._state.output:
+            last = self._batch_first(last if self._kept == self._dtype else self._b.cast(last, self._kept))
+            self._b.several("Identity", [last], [self._state.output])
+
+    @property
+    def _order(self) -> list[int]:
+        return [self._axis, *(axis for axis in range(len(self._split)) if axis != self._axis)]
+
+    def _batch_first(self, name: str) -> str:
+        b = self._b
+        name = b.op("Transpose", b.reshape(name, self._split), perm=self._order) if self._moves else name
+        return b.reshape(name, (BATCH, *self._state.shape))
+
+
+def _is_zeros(node: Node) -> bool:
+    node = node.x if isinstance(node, Expand) else node
+    return isinstance(node, Constant) and not node.value.any()
+
+
+@lowers(Scan)
+def _scan(b: Builder, node: Scan) -> list[str]:
+    pairs = list(zip(node.initial, node.states, strict=True))
+    carried = [_Carried(b, node, initial, b.dtype(state)) for initial, state in pairs if node.carried]
+    starts = [one.start() for one in carried] or [b.value(initial, b.dtype(state)) for initial, state in pairs]
+    sequences = [b.value(x, b.dtype(step)) for x, step in zip(node.sequences, node.steps, strict=True)]
+    lasts = [one.output for one in carried] or [None] * len(pairs)
+    outputs = [*lasts, *(None for _ in node.outputs)]
+    names = b.several("Scan", [*starts, *sequences], outputs, body=_body(b, node), num_scan_inputs=len(sequences))
+    for one, last in zip(carried, names, strict=False):
+        one.finish(last)
+    return names[len(pairs) :]
+
+
+def _body(b: Builder, scan: Scan) -> Any:
+    def declare(name: str, node: Node, dtype: torch.dtype) -> Any:
+        return helper.make_tensor_value_info(
+            name, onnx_type(dtype), [s if isinstance(s, int) else None for s in node.shape]
+        )
+
+    arguments, results = scan.states + scan.steps, scan.updates + scan.outputs
+    types = [*map(b.dtype, scan.states), *(b.dtype(Result(scan, number)) for number in range(len(scan.outputs)))]
+    b.names |= {argument: b.new_name("argument") for argument in arguments}
+    for node in scan.body:
+        if isinstance(node, Reshape | Expand) and not any(map(counts_in, node.to)):
+            b.shape(node.to)  # Outside, so that no turn works it out again.
+    with b.body() as nodes:
+        for node in scan.body:
+            lower_node(b, node)
+        names: list[str] = []
+        for result, dtype in zip(results, types, strict=True):
+            name = b.value(result, dtype)
+            is_own = name not in names and any(name in made.output for made in nodes)
+            names.append(name if is_own else b.several("Identity", [name], [None])[0])
+    inputs = [declare(b.names[argument], argument, b.dtype(argument)) for argument in arguments]
+    return helper.make_graph(nodes, b.new_name("body"), inputs, list(map(declare, names, results, types)))
+
+
+@lowers(RunningSum)
+def _running_sum(b: Builder, node: RunningSum) -> str:
+    """A float total is kept as two float32 numbers, the second being what the first rounds away."""
+    is_float = node.dtype.is_floating_point
+    wide, kept = (torch.float64, torch.float32) if is_float else (torch.int64, torch.int64)
+    state = b.fixed_state("recurrent", (1 + is_float, node.shape[2]), kept, node)
+    before = b.op("ReduceSum", b.cast(state.input, wide), b.size(1))
+    totals = b.op("Add", b.op("CumSum", b.value(node.x, wide), b.literal(1)), before)
+    parts = [b.cast(last := b.narrow(totals, 1, -1, 1 << 62), kept)]
+    if is_float:
+        rest = b.cast(b.op("Sub", last, b.cast(parts[0], wide)), kept)
+        parts.append(b.op("Where", b.op("IsNaN", rest), b.literal(0.0, kept), rest))
+    b.several("Concat", parts, [state.output], axis=1)
+    return b.cast(totals, b.dtype(node))
+
+
+_RECURRENT: dict[str, tuple[str, list[int], dict[str, Any]]] = {  # With ONNX's order of torch's gates.
+    "lstm": ("LSTM", [0, 3, 1, 2], {}),
+    "gru": ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
+    "rnn_tanh": ("RNN", [0], {}),
+    "rnn_relu": ("RNN", [0], {"activations": ["Relu"]}),
+}
+
+
+@lowers(RecurrentLayer)
+def _recurrent_layer(b: Builder, node: RecurrentLayer) -> list[str]:
+    (operator, gates, attributes), dtype = _RECURRENT[node.kind], b.dtype(node)
+    if not all(isinstance(weight, Constant) for weight in node.weights):
+        raise Unsupported(f"{node.place} has weights that change from pass to pass")
+    ordered = [x.value.unflatten(0, (len(gates), -1))[gates].flatten(0, 1).to(dtype) for x in node.weights]  # type: ignore[attr-defined]
+    tensors = [*ordered[:2], torch.cat(ordered[2:])]
+    stored = [b.stored((node.weights, index), one.nbytes, one[None].clone) for index, one in enumerate(tensors)]
+    carried = [_Carried(b, node, initial, dtype) for initial in node.initial if node.carried]
+    starts = [one.start() for one in carried] or [b.value(initial, dtype) for initial in node.initial]
+    inputs = [b.value(node.x, dtype), *stored, "", *starts]
+    every, *lasts = b.several(operator, inputs, [None] * (1 + len(starts)), hidden_size=node.shape[-1], **attributes)
+    for one, last in zip(carried, lasts, strict=False):
+        one.finish(last)
+    return [b.op("Squeeze", every, b.size(1)), *lasts[1:]]
+
+
+@lowers(LinearAttention)
+def _linear_attention(b: Builder, node: LinearAttention) -> str:
+    if not b.target.has_recurrent_kernels:
+        return lower_as(b, _as_scan(node))
+    shape = (node.heads, node.key.shape[2] // node.key_heads, node.value.shape[2] // node.heads)
+    state = b.fixed_state("recurrent", shape, torch.float32, node, in_place=True)
+    q, k, v, decay, rate = (b.value(x) for x in (node.query, node.key, node.value, node.decay, node.rate))
+    rule = "_".join(["gated"] * bool(decay) + ["delta"] * bool(rate)) or "linear"
+    settings = {"update_rule": rule, "q_num_heads": node.key_heads, "kv_num_heads": node.heads, "scale": node.scale}
+    return b.several(
+        "LinearAttention", [q, k, v, state.input, decay, rate], [None, state.output], MICROSOFT, **settings
+    )[0]
+
+
+def _as_scan(node: LinearAttention) -> Node:
+    batch, length, _ = node.shape
+    steps: dict[Argument, Node] = {}
+
+    def step(x: Node, heads: int, as_column: bool) -> Node:
+        width = x.shape[2] // heads
+        split = build.reshape(x, (batch, length, heads, 1, width))
+        every = build.expand(split, (batch, length, heads, node.heads // heads, width))
+        shape = (batch, node.heads, width, 1) if as_column else (batch, node.heads, 1, width)
+        argument = Argument(f"step {len(steps)}", shape, x.dtype)
+        steps[argument] = build.reshape(build.move(every, 1, 0), (length, *shape))
+        return argument
+
+    q, k, v = (
+        step(node.query, node.key_heads, False),
+        step(node.key, node.key_heads, True),
+        step(node.value, node.heads, False),
+    )
+    state = Argument("state", (batch, node.heads, k.shape[2], v.shape[3]), v.dtype)
+    decayed = state if node.decay is None else build.mul(state, step(Unary("exp", node.decay), node.heads, True))
+    if node.rate is not None:
+        v = build.mul(build.sub(v, Matmul(build.reshape(k, q.shape), decayed)), step(node.rate, node.heads, True))
+    update = build.add(decayed, build.mul(k, v))
+    initial = build.full(state.shape, 0)
+    scan = Scan(tuple(steps.values()), (initial,), tuple(steps), (state,), (update,), (Matmul(q, update),), True)
+    return build.mul(build.reshape(build.move(Result(scan.at(node.origin), 0), 0, 1), node.shape), node.scale)

@@ -1,0 +1,47 @@
+"""Which function writes which operator in ONNX."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Between, Constant, NonZero
+from kvport_exporter.ir.sizes import counts_in
+from kvport_exporter.onnx.builder import Builder
+
+Operator = TypeVar("Operator", bound=Node)
+Lowering = Callable[[Builder, Operator], Any]
+"""Gives the name of the result, or a list of names if there are several."""
+_LOWERINGS: dict[type[Node], Lowering] = {}
+
+
+def lowers(operator: type[Operator]) -> Callable[[Lowering[Operator]], Lowering[Operator]]:
+    def register(function: Lowering[Operator]) -> Lowering[Operator]:
+        _LOWERINGS[operator] = function
+        return function
+
+    return register
+
+
+def can_lower(node: Node) -> bool:
+    return (type(node) in _LOWERINGS or isinstance(node, Constant)) and not node.dtype.is_complex
+
+
+def lower_node(b: Builder, node: Node) -> None:
+    """Its operands already have names. A constant gets one where it is used, in the type that is wanted there."""
+    if not can_lower(node):
+        raise Unsupported(f"{node.place} has no ONNX operator")
+    if not isinstance(node, Constant):
+        b.names[node] = _LOWERINGS[type(node)](b, node)
+    if isinstance(node, NonZero | Between) and counts_in(node.count):
+        b.symbols[node.count] = partial(b.dimension, b.names[node], node.axis if isinstance(node, Between) else 0)
+
+
+def lower_as(b: Builder, equivalent: Node) -> Any:
+    """For an operator that is written as other operators of the graph, on nodes that already have names."""
+    for node in walk(equivalent, lambda node: () if node in b.names else node.operands):
+        if node not in b.names:
+            lower_node(b, node)
+    return b.names[equivalent]

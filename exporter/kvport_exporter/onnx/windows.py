@@ -1,0 +1,40 @@
+"""Operators whose state is the last few positions."""
+
+import torch
+
+from kvport_exporter.ir import build
+from kvport_exporter.ir.layers import Conv
+from kvport_exporter.ir.ops import Unary
+from kvport_exporter.ir.stateful import CausalConv, LookBack
+from kvport_exporter.onnx.builder import MICROSOFT, Builder
+from kvport_exporter.onnx.registry import lower_as, lowers
+
+
+def kept_as(b: Builder, dtype: torch.dtype) -> torch.dtype:
+    """Of the types that a state may have, the one that holds this."""
+    if dtype.is_floating_point:
+        return dtype if dtype == torch.float16 and b.target.half else torch.float32
+    return torch.int64
+
+
+@lowers(LookBack)
+def _look_back(b: Builder, node: LookBack) -> str:
+    dtype = kept_as(b, b.dtype(node))
+    state = b.fixed_state("window", (node.count, node.shape[2]), dtype, node)
+    joined = b.op("Concat", state.input, b.value(node.x, dtype), axis=1)
+    b.several("Slice", [joined, *map(b.size, (-node.count, 1 << 62, 1))], [state.output])
+    return joined if dtype == b.dtype(node) else b.cast(joined, b.dtype(node))
+
+
+@lowers(CausalConv)
+def _causal_conv(b: Builder, node: CausalConv) -> str:
+    channels, dtype = node.shape[2], b.dtype(node)
+    if not b.target.has_recurrent_kernels:
+        window = build.move(LookBack(node.x, node.reach).at(node.origin), 1, 2)
+        y = build.move(Conv(window, node.weight, (1,), (0,), (node.dilation,), channels), 1, 2)
+        y = y if node.bias is None else build.add(y, node.bias)
+        return lower_as(b, Unary("silu", y) if node.silu else y)
+    state = b.fixed_state("window", (node.reach, channels), dtype, node)
+    inputs = [*(b.value(x, dtype) for x in (node.x, node.weight, node.bias)), state.input]
+    settings = {"activation": "silu" if node.silu else "none", "channels_last": 1, "dilation": node.dilation}
+    return b.several("CausalConvWithState", inputs, [None, state.output], MICROSOFT, **settings)[0]

@@ -1,0 +1,188 @@
+"""Recognising gated linear attention and the delta rule, in any parallel, chunked or looped form.
+
+Each way of giving the region's inputs the parts of the recurrence is tried on a few positions of one head. The one that
+fits must then explain all heads of a longer sample, also at extreme values.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from kvport_exporter.ir import build
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant, Unary
+from kvport_exporter.ir.sizes import LENGTH, SPAN
+from kvport_exporter.ir.stateful import LinearAttention, LookBack, linear_attention
+from kvport_exporter.passes.cache.region import Region, Sample, close
+
+_FEW = 6
+_MAX_TRIES = 4000
+_GATES = ("log decay", "decay", "rate", "write", "log write", "read", "divisor", "log divisor")
+"""What an input with one number for each head may be."""
+
+Parts = dict[str, int]
+"""Which input plays which part."""
+
+
+@dataclass(frozen=True)
+class _Form:
+    parts: Parts
+    heads: int
+    key_width: int
+
+
+def as_linear_attention(region: Region, length: int) -> Node | None:
+    if len(region.arguments) > 7 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
+        return None
+    forms = list(islice(_forms(region), _MAX_TRIES))
+    if not forms or length < _FEW:
+        return None
+    sample = region.sample(length)
+    expected = region.run(sample)
+
+    @cache
+    def steady_decay(source: int, heads: int, logs: frozenset[int]) -> Tensor:
+        """A decay that is no input shows in how an impulse fades."""
+        inputs = [torch.full_like(x, index not in logs) for index, x in enumerate(sample)]
+        inputs[source][1:] = 0
+        response = region.run(inputs).unflatten(1, (heads, -1))[:, :, 0]
+        return (response[2] / response[1]).log()
+
+    for form in forms:
+        parts, decays = form.parts, [None]
+        if (
+            not parts.keys() & {"log decay", "decay", "rate"}
+            and (source := parts.get("value", parts.get("key"))) is not None
+        ):
+            logs = frozenset(index for part, index in parts.items() if part.startswith("log"))
+            decays.append(steady_decay(source, form.heads, logs))  # type: ignore[arg-type]
+        for decay in decays:
+            if _fits_first_head(form, decay, sample, expected):
+                found = _fitted(region, form, decay, sample, expected)
+                if all(close(region.run(one, found), region.run(one)) for one in region.samples(length, seed=1)):
+                    return found
+    return None
+
+
+def _forms(region: Region) -> Iterator[_Form]:
+    widths = [layout.width for layout in region.layouts]
+    lasts = [
+        next((size for size in reversed(layout.channels) if size > 1), 1) for layout in (region.layout, *region.layouts)
+    ]
+    for heads in dict.fromkeys((region.layout.width // lasts[0], region.layout.width)):
+        for key_width in dict.fromkeys([*lasts[1:], 1]):
+            choices = [_possible_parts(width, region.layout.width, heads, key_width) for width in widths]
+            for parts in _assignments(choices, {}):
+                has_keys = {"query", "key"} <= parts.keys() and widths[parts["query"]] == widths[parts["key"]]
+                has_values = "value" in parts or heads == region.layout.width
+                if has_values and (has_keys or (key_width == 1 and not parts.keys() & {"query", "key"})):
+                    yield _Form(parts, heads, key_width)
+
+
+def _possible_parts(width: int, output: int, heads: int, key_width: int) -> list[str]:
+    return [
+        *["query", "key"] * (width % key_width == 0 and heads % (width // key_width) == 0),
+        *["value", "skip"] * (width == output),
+        *(_GATES if width in (1, heads) else _GATES[:2] * (width == heads * key_width)),
+    ]
+
+
+def _assignments(choices: list[list[str]], parts: Parts) -> Iterator[Parts]:
+    if len(parts) == len(choices):
+        yield parts
+        return
+    for part in choices[len(parts)]:
+        if part not in parts and part.removeprefix("log ") not in parts and f"log {part}" not in parts:
+            yield from _assignments(choices, {**parts, part: len(parts)})
+
+
+def _first_head(form: _Form, steady: Tensor | None, sample: Sample) -> Tensor:
+    def part(name: str, width: int = 1) -> Tensor | None:
+        return sample[form.parts[name]][None, :_FEW, None, :width] if name in form.parts else None
+
+    def either(name: str, change: Callable[[Tensor], Tensor], other: str, width: int = 1) -> Tensor | None:
+        return change(found) if (found := part(name, width)) is not None else part(other, width)
+
+    ones = torch.ones(1, _FEW, 1, 1).double()
+    value_width = sample[form.parts["value"]].shape[1] // form.heads if "value" in form.parts else 1
+    decays = form.parts.get("decay", form.parts.get("log decay"))
+    decay_width = 1 if decays is None else max(sample[decays].shape[1] // form.heads, 1)
+    decay = either("decay", torch.log, "log decay", decay_width) if steady is None else ones * steady[0]
+    q, k, v, write, read, divisor = (
+        ones if x is None else x
+        for x in (
+            part("query", form.key_width),
+            part("key", form.key_width),
+            part("value", value_width),
+            either("log write", torch.exp, "write"),
+            part("read"),
+            either("log divisor", torch.exp, "divisor"),
+        )
+    )
+    return (linear_attention(q, k, v * write, decay, part("rate")) * read / divisor)[0, :, 0]
+
+
+def _fits_first_head(form: _Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> bool:
+    found = _first_head(form, steady, sample)
+    wanted = expected[:_FEW, : found.shape[1]]
+    skip = _skipped(form, sample)[:_FEW, : found.shape[1]] if form.parts.keys() & {"skip", "value"} else None
+    gain, through = _gains(found, skip, wanted)
+    return bool(gain.abs().max() > 1e-9) and close(gain * found + (0 if skip is None else through * skip), wanted)
+
+
+def _skipped(form: _Form, inputs: list) -> Tensor:
+    return inputs[form.parts.get("skip", form.parts.get("value", 0))]
+
+
+def _gains(found: Tensor, skip: Tensor | None, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """For each channel, by least squares, the factors of the recurrence and of the input that skips it."""
+    skip = torch.zeros_like(found) if skip is None else skip
+    aa, ab, bb, ay, by = (
+        (x * y).sum(0) for x, y in ((found, found), (found, skip), (skip, skip), (found, wanted), (skip, wanted))
+    )
+    bb = bb + (bb == 0)
+    determinant = aa * bb - ab * ab
+    return (ay * bb - by * ab) / determinant, (by * aa - ay * ab) / determinant
+
+
+def _fitted(region: Region, form: _Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> Node:
+    plain = _graph(region, form, steady, 1.0)
+    has_skip = bool(form.parts.keys() & {"skip", "value"})
+    gain, through = _gains(region.run(sample, plain), _skipped(form, sample) if has_skip else None, expected)
+    is_uniform = torch.allclose(gain, gain[0], rtol=1e-7, atol=0)
+    y = _graph(region, form, steady, float(gain[0])) if is_uniform else build.mul(plain, Constant(gain.float()))
+    skips = has_skip and through.abs().max() > 1e-8 * gain.abs().max()
+    return build.add(y, build.mul(_skipped(form, region.arguments), Constant(through.float()))) if skips else y  # type: ignore[arg-type]
+
+
+def _graph(region: Region, form: _Form, steady: Tensor | None, scale: float) -> Node:
+    tokens, heads = (region.batch, LENGTH), form.heads
+    part: dict[str, Node] = {name: region.arguments[index] for name, index in form.parts.items()}
+    part |= {name: build.expand(x, (*tokens, heads)) for name, x in part.items() if name in _GATES and x.shape[2] == 1}
+    decay = Unary("log", part["decay"]) if "decay" in part else part.get("log decay")
+    if steady is not None and steady.abs().max() > 1e-12:
+        decay = build.expand(Constant(steady.float()), (*tokens, heads))
+
+    def times(x: Node, factor: Node | None, kind: str = "mul") -> Node:
+        if factor is None:
+            return x
+        split = build.reshape(x, (*tokens, heads, x.shape[2] // heads))
+        return build.reshape(build.binary(kind, split, build.reshape(factor, (*tokens, heads, 1))), x.shape)
+
+    write, top = part.get("log write"), part.get("log divisor")
+    if top is not None:  # The state is kept divided by it, since the two may overflow apart.
+        earlier = build.reshape(
+            build.narrow(LookBack(build.reshape(top, (region.batch, SPAN, heads)), 1), 1, 0, SPAN), top.shape
+        )
+        change = build.sub(earlier, top)
+        decay = change if decay is None else times(decay, change, "add")
+        write = Unary("neg", top) if write is None else build.sub(write, top)
+    ones = build.full((*tokens, heads), 1)
+    value = times(times(part.get("value", ones), part.get("write")), write and Unary("exp", write))
+    query, key = part.get("query", ones), part.get("key", ones)
+    y = LinearAttention(query, key, value, decay, part.get("rate"), heads, key.shape[2] // form.key_width, scale)
+    return times(times(y.at(region.output.origin), part.get("read")), part.get("divisor"), "div")

@@ -1,0 +1,106 @@
+"""A region that looks back a bounded number of positions: a convolution, a token shift, pooling.
+
+y = conv(pad(x, (3, 0)))        becomes        y = CausalConv(x)
+y = pad(x, (0, 0, 1, -1))                      y = the same steps on LookBack(x, 1), less the first position
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from kvport_exporter.ir import build
+from kvport_exporter.ir.layers import Conv, Linear
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Arange, Constant, Cumsum, Fourier, Gather, Positions, Scalar
+from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, resolve
+from kvport_exporter.ir.stateful import CausalConv, LookBack, Several
+from kvport_exporter.passes.cache.mixing import counts_tokens, is_pair, sizes_worked_along
+from kvport_exporter.passes.cache.region import Region, Sample, close
+
+_MARGIN = 20
+
+
+def with_window(region: Region, length_near: Callable[[int], int]) -> Node | None:
+    """As a function of the region's arguments."""
+    along = [node for node in region.nodes if any(map(counts_tokens, sizes_worked_along(node)))]
+    if any(isinstance(node, Cumsum | Fourier | Several) for node in along) or any(map(is_pair, region.nodes)):
+        return None
+    padding = _padding(region)
+    length = length_near(2 * (padding + _MARGIN))
+    samples = list(region.samples(length + 3))
+    reach = _reach(region, [x[:length] for x in samples[0]])
+    if reach is None:
+        return None
+    reach = max(reach, min(padding, length // 2)) if region.has_thresholds else reach
+    runs = [(sample, region.run([x[:length] for x in sample])) for sample in samples]
+    if not all(close(region.run([x[3:] for x in sample])[reach:-3], y[reach + 3 :]) for sample, y in runs):
+        return None  # It treats positions differently, as blocks do.
+    spans = [build.reshape(x, (region.batch, SPAN, x.shape[2])) for x in region.arguments]
+    if not reach and all(close(region.run([x[1:-2] for x in sample])[:1], y[1:2]) for sample, y in runs):
+        return region.on(spans)
+    reach = max(reach, 1)
+    windows = [LookBack(x, reach) for x in spans]
+    for candidate in (_as_convolution(region, windows[0], length), _after_zeros(region, windows)):
+        if candidate and all(close(region.run([x[:length] for x in sample], candidate), y) for sample, y in runs):
+            return candidate
+    return _from_the_start(region, windows)
+
+
+def _padding(region: Region) -> int:
+    """As far as the region's padding and slicing could move a value."""
+    sizes = {size for node in region.nodes for size in node.shape if has(size, LENGTH)}
+    offsets = [0, *(int(resolve(size, {LENGTH: 0, BATCH: 1})) for size in sizes)]
+    return max(offsets) - min(offsets)
+
+
+def _reach(region: Region, sample: Sample) -> int | None:
+    """How many positions after it one input moves. NaN shows that also through a maximum or a weight of zero."""
+    middle, before = (len(sample[0]) - 1) // 2, region.run(sample)
+    changed = [x.clone() for x in sample]
+    for x in changed:
+        x[middle] = torch.nan if x.is_floating_point() else x[middle] == 0
+    moved = (region.run(changed) != before).logical_and(before == before).any(1).nonzero().flatten().tolist() or [
+        middle
+    ]
+    return moved[-1] - middle if middle <= moved[0] and moved[-1] < len(before) - 1 else None
+
+
+def _as_convolution(region: Region, window: LookBack, length: int) -> Node | None:
+    layers = [node for node in region.nodes if isinstance(node, Conv)]
+    if len(layers) != 1 or len(region.arguments) != 1 or not isinstance(layers[0].weight, Constant):
+        return None
+    (conv,), (x,), weight = layers, region.arguments, layers[0].weight
+    outputs, inputs, *taps = weight.shape
+    gap = max(conv.dilation)
+    if (outputs, inputs * conv.groups, (max(taps) - 1) * gap) != (region.layout.width, x.shape[2], window.count):
+        return None
+    kernel = Constant(weight.value.flatten(2))
+    at_rest = region.run([torch.zeros(length, x.shape[2]).double()])[-1].float()
+    bias = Constant(at_rest) if at_rest.any() else None
+    if conv.groups == outputs and inputs == 1:
+        return CausalConv(x, kernel, bias, gap)
+    if conv.groups == 1:
+        shifted = [build.narrow(window, 1, start, start + SPAN) for start in range(0, window.count + 1, gap)]
+        return Linear(build.concat(shifted, 2), Constant(kernel.value.mT.flatten(1)), bias)
+    y = build.move(Conv(build.move(window, 1, 2), kernel, (1,), (0,), (gap,), conv.groups), 1, 2)
+    return y if bias is None else build.add(y, bias)
+
+
+def _after_zeros(region: Region, windows: list[LookBack]) -> Node:
+    count = windows[0].count
+    return build.narrow(region.on(windows), 1, count, count + SPAN)
+
+
+def _from_the_start(region: Region, windows: list[LookBack]) -> Node:
+    """For code that does not start from zeros. A sequence that is shorter than the window moves to its front."""
+    count, batch = windows[0].count, region.batch
+    first = build.reshape(build.narrow(Positions((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
+    held = build.binary("minimum", first, count)
+
+    def pick(x: Node, start: Node, length: Node) -> Node:
+        places = build.binary("minimum", build.add(start, build.reshape(length, (1, length.shape[0], 1))), last)
+        return Gather(x, 1, build.expand(places, (batch, length.shape[0], x.shape[2])))
+
+    last = Scalar(SPAN + count - 1, torch.int64)
+    skipped = build.sub(build.number(count, torch.int64), held)
+    return pick(region.on([pick(window, skipped, Arange(SPAN + count)) for window in windows]), held, Arange(SPAN))

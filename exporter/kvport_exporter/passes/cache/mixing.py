@@ -1,0 +1,162 @@
+"""Which nodes work on each token alone, and which are inside a region where positions or sequences meet."""
+
+from kvport_exporter.ir.graph import region, walk_outside_bodies
+from kvport_exporter.ir.layers import Conv, Linear, Norm
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import (
+    AlongAxis,
+    Between,
+    Concat,
+    Gather,
+    Lookup,
+    Matmul,
+    Narrow,
+    NonZero,
+    Opaque,
+    Put,
+    Scalar,
+    Scatter,
+    Take,
+    TopIndices,
+    number_in,
+)
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Shape, Size, axes_with, counts_in, has, is_multiple
+from kvport_exporter.ir.stateful import RecurrentLayer, Scan
+from kvport_exporter.ir.thresholds import is_threshold
+
+
+def sizes_worked_along(node: Node) -> Shape:
+    """The sizes of the axes whose elements the node combines, moves or picks from."""
+    match node:
+        case Scatter():
+            return node.x.shape[node.axis], node.indices.shape[node.axis]
+        case AlongAxis():
+            return (node.x.shape[node.axis],)
+        case Concat():
+            return tuple(part.shape[node.axis] for part in node.parts)
+        case Linear() | Norm():
+            return node.x.shape[-1:]
+        case Matmul():
+            return node.a.shape[-1:]
+        case Conv():
+            return node.x.shape[1:]
+        case Lookup() | Put():
+            return node.x.shape[: node.indices.shape[-1]]
+        case Scan():
+            return node.sequences[0].shape[:1]
+        case RecurrentLayer():
+            return node.x.shape[:1]
+        case NonZero() | Opaque():
+            return tuple(size for source in node.inputs for size in source.shape)
+    return ()
+
+
+def counts_tokens(size: Size) -> bool:
+    return has(size, LENGTH) or bool(counts_in(size))
+
+
+def is_pair(node: Node) -> bool:
+    """It has an entry for every two positions, as attention's scores do."""
+    return len(axes_with(node.shape, LENGTH)) == 2
+
+
+def has_one_length(node: Node) -> bool:
+    sizes = [size for size in node.shape if counts_tokens(size)]
+    return len(sizes) == 1 and (bool(counts_in(sizes[0])) or is_multiple(sizes[0], LENGTH))
+
+
+class Flow:
+    """Shown a graph's nodes in order, it sorts those that depend on the ids.
+
+    Routing does not count as mixing: a mixture of experts picks or sorts the tokens of a pass, and puts them back.
+    """
+
+    def __init__(self) -> None:
+        self.inside: set[Node] = set()
+        """What mixes positions, or has no single place for each token, or follows from such a node."""
+        self.routed: set[Node] = set()
+        """What holds tokens in an order or a selection that depends on the ids."""
+        self.across: dict[Node, Node] = {}
+        """For what depends on other sequences of the batch, the node where they first met."""
+        self._addresses: set[Node] = set()
+
+    def visit(self, node: Node) -> None:
+        sources, along = node.operands, () if self._routes(node) else sizes_worked_along(node)
+        if isinstance(node, Between) and self._cuts_runs(node):
+            sources, along = (node.x,), ()
+        if self._finds_tokens(node) or (not node.dtype.is_floating_point and self._addresses.intersection(sources)):
+            self._addresses.add(node)
+        is_put_back = isinstance(node, Scatter | Put) and node.x not in self.routed
+        if node in self._addresses or (self.routed.intersection(sources) and not is_put_back):
+            self.routed.add(node)
+        if self.inside.intersection(sources) or any(map(counts_tokens, along)) or not has_one_length(node):
+            self.inside.add(node)
+        if met := next((self.across[x] for x in sources if x in self.across), None):
+            self.across[node] = met
+        elif any(has(size, BATCH) or counts_in(size) for size in along) or any(map(_counts_sequences, sources)):
+            self.across[node] = node
+
+    def _finds_tokens(self, node: Node) -> bool:
+        if isinstance(node, TopIndices):
+            return node.count == node.x.shape[node.axis] and counts_tokens(node.count) and has_one_length(node.x)
+        return isinstance(node, NonZero) and has_one_length(node.x)
+
+    def _routes(self, node: Node) -> bool:
+        if isinstance(node, Concat):
+            return all(counts_in(part.shape[node.axis]) for part in node.parts)
+        if isinstance(node, Take | Gather | Scatter | Lookup | Put) and any(map(counts_tokens, node.shape)):
+            numbers_tokens = not node.indices.dependent and any(
+                has(size, BATCH) and has(size, LENGTH) for size in node.indices.shape
+            )
+            return node.indices in self._addresses or numbers_tokens or _pairs_with_own_token(node)
+        return self._finds_tokens(node)
+
+    def _cuts_runs(self, node: Between) -> bool:
+        """Sorted tokens, cut where the counts of the experts say. Any other bound is a cap."""
+        steps = [step for bound in (node.start, node.stop) for step in region(bound, self.inside.__contains__)[0]]
+        is_plain = not any(map(is_threshold, steps)) and not any(
+            number_in(x) for step in steps for x in step.inputs if not x.rank
+        )
+        return (
+            node.x in self.routed
+            and node.stop.dependent
+            and (node.start.dependent or not number_in(node.start))
+            and is_plain
+        )
+
+    def whole_text_test(self, nodes: list[Node]) -> Node | None:
+        """A threshold on something that sums up the text. Samples cannot show that it never lets later tokens count."""
+        summaries: set[Node] = set()
+        for node in nodes:
+            is_first = isinstance(node, Narrow) and (node.start, node.stop) == (0, 1)
+            sums_up = any(map(counts_tokens, sizes_worked_along(node))) and not any(map(counts_tokens, node.shape))
+            if (sums_up and not is_first) or summaries.intersection(node.operands):
+                summaries.add(node)
+            is_cap = isinstance(node, Between | TopIndices) and any(map(counts_tokens, sizes_worked_along(node)))
+            if (node in summaries and is_threshold(node)) or (is_cap and not any(map(is_pair, node.inputs))):
+                return node
+        return None
+
+
+def _pairs_with_own_token(node: Node) -> bool:
+    """As in `scores[arange(tokens), chosen]`, on the tokens of the whole batch."""
+    if not (isinstance(node, Lookup | Put) and isinstance(node.indices, Concat)):
+        return False
+    size = node.x.shape[0]
+    return not node.indices.parts[0].dependent and has(size, BATCH) and has(size, LENGTH)
+
+
+def _counts_sequences(node: Node) -> bool:
+    return isinstance(node, Scalar) and has(node.number, BATCH)
+
+
+def flow_of(logits: Node) -> Flow:
+    flow = Flow()
+    for node in walk_outside_bodies(logits):
+        if node.dependent:
+            flow.visit(node)
+    return flow
+
+
+def first_mixer(nodes: list[Node]) -> Node:
+    return next((node for node in nodes if any(map(counts_tokens, sizes_worked_along(node)))), nodes[0])

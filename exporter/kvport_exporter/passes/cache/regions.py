@@ -1,0 +1,194 @@
+"""Finding each region where positions meet, and giving it the cheapest state that its values agree with.
+
+A region runs from tensors that hold one entry for each token to the first such tensor after them. Attention is left as
+it is, for `rewrite.py`. Any other region is replaced by operators that carry their own state.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from kvport_exporter.capture.trace import Trace
+from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir import build
+from kvport_exporter.ir.graph import region as reached_from
+from kvport_exporter.ir.graph import substitute, users, walk_outside_bodies
+from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.node import ORIGIN, Node
+from kvport_exporter.ir.ops import Cumsum, Expand, Layout, Narrow, Opaque, Softmax
+from kvport_exporter.ir.sizes import BATCH, LENGTH
+from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan
+from kvport_exporter.passes.cache.diagonal import as_diagonal
+from kvport_exporter.passes.cache.linear_attention import as_linear_attention
+from kvport_exporter.passes.cache.look_back import with_window
+from kvport_exporter.passes.cache.mixing import (
+    Flow,
+    counts_tokens,
+    first_mixer,
+    has_one_length,
+    is_pair,
+    sizes_worked_along,
+)
+from kvport_exporter.passes.cache.region import Region
+from kvport_exporter.passes.cache.roles import is_attention
+from kvport_exporter.passes.cache.whole_past import as_long_convolution, run_again
+
+_MAX_EXITS = 12
+_SHORT, _LONG = 17, 150
+
+
+class Unrecognised(Unsupported):
+    """Running the region again might still give a cache."""
+
+
+def give_state(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]]:
+    """Also gives the origins of the regions that run again, if `rerun` allows any."""
+    finder = _Finder(logits, trace, rerun)
+    for node in walk_outside_bodies(logits):
+        if node.dependent:
+            finder.visit(node)
+    if logits in finder.flow.inside:
+        raise finder.unrecognised(logits)
+    return substitute(logits, finder.replacements), finder.run_again
+
+
+class _Finder:
+    def __init__(self, logits: Node, trace: Trace, rerun: bool) -> None:
+        self.flow = Flow()
+        self.replacements: dict[Node, Node] = {}
+        self.run_again: list[str] = []
+        self._trace, self._rerun, self._batch = trace, rerun, logits.shape[0]
+        self._users = users(logits)
+        self._head = [node for node in walk_outside_bodies(logits) if isinstance(node, Linear)][-1:]
+        self._sums: set[Node] = set()
+        self._failed: set[Node] = set()
+        self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
+
+    def visit(self, node: Node) -> None:
+        self.flow.visit(node)
+        if isinstance(node, Scan | RecurrentLayer) and self._can_carry(node):
+            self.replacements[node] = node.replace(carried=True)
+            self.flow.inside.discard(node)
+            self.flow.across.pop(node, None)
+        elif isinstance(node, Result) and isinstance(node.of, Scan) and node.of in self.replacements:
+            self._try_kernel(node, node.of)
+        elif node in self.flow.inside and self._is_exit(node):
+            self._close(node)
+        if node in self.flow.across and node not in self.flow.inside:
+            raise self._across(node)
+
+    def _across(self, node: Node) -> Unsupported:
+        return Unsupported(f"{self.flow.across[node].place} mixes the sequences of a batch")
+
+    def unrecognised(self, node: Node) -> Unsupported:
+        mixer = first_mixer(reached_from(node, self.flow.inside.__contains__)[0])
+        return Unrecognised(f"{mixer.place} mixes positions in a way that no state was found for")
+
+    def _can_carry(self, node: Scan | RecurrentLayer) -> bool:
+        """It runs along the positions, and what it starts from depends on no token but the first."""
+        sequences = node.sequences if isinstance(node, Scan) else (node.x,)
+        others = [x for x in node.operands if x not in sequences and x not in node.initial]
+        steps = [step for x in node.initial for step in reached_from(x, self.flow.inside.__contains__)[0]]
+        mixers = [step for step in steps if any(map(counts_tokens, sizes_worked_along(step)))]
+        return (
+            sequences[0].shape[0] == LENGTH
+            and not any(x in self.flow.inside or x in self.flow.routed for x in sequences)
+            and not any(x in self.flow.across for x in node.operands)
+            and not any(x.dependent for x in others)
+            and all(isinstance(step, Narrow) and (step.start, step.stop) == (0, 1) for step in mixers)
+        )
+
+    def _try_kernel(self, result: Result, scan: Scan) -> None:
+        """A loop that carries one matrix for each head may be a recurrence that has a kernel."""
+        is_matrix = (
+            len(scan.states) == 1 and sum(isinstance(size, int) and size > 1 for size in scan.states[0].shape) > 1
+        )
+        if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
+            with suppress(Unsupported):
+                region = Region(result, {result, scan}.__contains__, self._batch)
+                self._replace(region, lambda: as_linear_attention(region, self._short))
+
+    def _is_exit(self, node: Node) -> bool:
+        """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
+        in_loop = node.origin in self._trace.looped and any(x.origin in self._trace.looped for x in self._users[node])
+        is_news = not (isinstance(node, Layout) and node.x in self._failed)
+        if not is_news:
+            self._failed.add(node)
+        return LENGTH in node.shape and has_one_length(node) and not in_loop and is_news
+
+    def _close(self, node: Node) -> None:
+        inside = self.flow.inside.__contains__
+        nodes, sources = reached_from(node, inside)
+        if node in self.flow.across and self._batch == BATCH:
+            raise self._across(node)
+        if test := self.flow.whole_text_test(nodes):
+            raise Unsupported(f"{test.place} lets the whole text decide what happens to earlier tokens")
+        if (
+            any(x in self.flow.routed for x in sources)
+            or sum(x in self._failed and not isinstance(x, Layout) for x in nodes) > _MAX_EXITS
+        ):
+            raise self.unrecognised(node)
+        if self._is_attention(node, nodes) or self._recognise(Region(node, inside, self._batch)):
+            self.flow.inside.remove(node)
+            self.flow.across.pop(node, None)
+        else:
+            self._failed.add(node)
+
+    def _is_attention(self, node: Node, nodes: list[Node]) -> bool:
+        if not (all(map(is_pair, nodes[:-1])) and any(map(is_pair, node.operands)) and is_attention(nodes)):
+            return False
+        region = Region(node, self.flow.inside.__contains__, self._batch)
+        if not any(isinstance(step, Softmax) for step in nodes) and self._recurrence(region):
+            return True
+        has_marks = region.has_thresholds or not all(x.dtype.is_floating_point for x in region.sources)
+        if has_marks and not _survives(lambda: region.is_causal(self._trace.length_near(_SHORT // 2), self._short)):
+            raise Unsupported(f"{node.place} lets some tokens attend to later ones")
+        return True
+
+    def _recognise(self, region: Region) -> bool:
+        near, node = self._trace.length_near, region.output
+        if region.nodes == [node] and isinstance(node, Cumsum):
+            self._sums.add(node)
+            return self._replace(region, lambda: RunningSum(region.arguments[0]))
+        if (
+            self._replace(region, lambda: with_window(region, near))
+            or self._recurrence(region)
+            or self._replace(region, lambda: as_long_convolution(region, self._long, self._trace.context))
+        ):
+            return True
+        can_run = not any(step in self._head or isinstance(step, Opaque) for step in region.nodes)
+        if self._rerun and can_run and _survives(lambda: region.is_causal(self._short, self._long)):
+            self.run_again.append(first_mixer(region.nodes).place)
+            return self._replace(region, lambda: run_again(region))
+        return False
+
+    def _recurrence(self, region: Region) -> bool:
+        """Decays are often summed, and heads repeated, before the region. It is tried with those steps in it."""
+        earlier = {step for source in region.sources for step in self._sum_or_repeat(source)}
+        if earlier:
+            region = Region(region.output, (earlier | {*region.nodes}).__contains__, self._batch)
+        return self._replace(region, lambda: as_linear_attention(region, self._long) or as_diagonal(region, self._long))
+
+    def _sum_or_repeat(self, node: Node) -> list[Node]:
+        chain = [node]
+        while isinstance(last := chain[-1], Layout) and not isinstance(last, Expand):
+            chain.append(last.x)
+        return chain if last in self._sums or (isinstance(last, Expand) and has_one_length(last.x)) else []
+
+    def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
+        origin = ORIGIN.set(first_mixer(region.nodes).origin)
+        try:
+            function = _survives(find)
+        finally:
+            ORIGIN.reset(origin)
+        if function:
+            tokens = build.reshape(function, (self._batch, LENGTH, region.layout.width))
+            self.replacements[region.output] = region.in_graph(tokens)
+        return bool(function)
+
+
+def _survives(trial: Callable) -> Node | None:
+    """A region may not take the inputs that it is tried on: an index out of range, or a length off its path."""
+    try:
+        return trial()
+    except (RuntimeError, IndexError):
+        return None
