@@ -1,5 +1,6 @@
 """Where in the model's own code the tracer is."""
 
+import contextlib
 import dis
 import os
 import sys
@@ -14,7 +15,7 @@ import kvport_models.own
 
 _TORCH, _HERE = Path(torch.__file__).parent, Path(__file__).parent
 _WRAPPERS = f"{Path(kvport_models.own.__file__).parent}{os.sep}"
-_LIBRARIES = (f"{_TORCH}{os.sep}", f"{_HERE.parent}{os.sep}", _WRAPPERS, "<frozen")
+_LIBRARIES = (f"{_TORCH}{os.sep}", f"{_HERE.parent}{os.sep}", _WRAPPERS, contextlib.__file__, "<frozen")
 _SIZE_ARITHMETIC = {
     str(_TORCH / "__init__.py"),
     str(_TORCH / "fx" / "experimental" / "sym_node.py"),
