@@ -32,6 +32,18 @@ def test_files_of_format_version_1_still_open(name, tolerance):
     assert (model.info.defaults["top_k"], model.info.start_ids) == (200, model.tokenizer.encode("\n"))
 
 
+def test_a_file_of_format_version_2_still_opens():
+    path, expected = DATA / "formats" / "version-2.onnx", np.load(DATA / "formats" / "version-2.npz")
+    file = open_model_file(path)
+    file.verify_checksum()
+    assert (file.version, {state.kind for state in file.manifest.states}) == (2, {"growing", "window", "recurrent"})
+    require_self_test(Session(path))
+    model, greedy = kvport.load(path), expected["greedy_ids"].tolist()
+    assert_close(model.logits(expected["input_ids"]), expected["logits"])
+    results = model.generate_batch([greedy[:9], greedy[:13]], temperature=0, max_new_tokens=8)
+    assert [result.token_ids for result in results] == [greedy[9:17], greedy[13:]]
+
+
 def resealed(source, path, graph=None, **facts):
     """A copy whose checksums are right for what was changed."""
     file, contents = open_model_file(source), source.read_bytes()
