@@ -15,13 +15,14 @@ from kvport.format.model_file import FOLDER_MODEL
 from kvport.harness import require_chat_template
 from kvport_exporter.dump import packed_arrays, require_dump_target, write_arrays
 from kvport_exporter.errors import ExportError, as_export_errors
-from kvport_exporter.float_file import Progress
 from kvport_exporter.next_command import ending_with_next_command
 from kvport_exporter.onnx.folder import require_free, write_side_files
 from kvport_exporter.options import split_options
 from kvport_exporter.pipeline import export_loaded
+from kvport_exporter.progress import Progress, silent
 from kvport_exporter.report import Report
 from kvport_models import describe, load, quantization_data
+from kvport_models.mapped import scratch_in
 
 
 def export(
@@ -36,7 +37,7 @@ def export(
     `path` is replaced only by a file that passed verification. `progress` is told of each stage.
     """
     started = time.perf_counter()
-    report_stage = progress or (lambda _: None)
+    report_stage = progress or silent
     loading, wanted = split_options(options)
     out = Path(path)
     is_folder = wanted.layout == "folder"
@@ -53,6 +54,7 @@ def export(
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
         written_whole(out, folder=is_folder) as draft,
+        scratch_in(draft.parent.parent),
     ):
         report_stage("Loading")
         loaded = load(source if isinstance(source, torch.nn.Module) else os.fspath(source), loading)

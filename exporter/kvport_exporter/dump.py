@@ -55,9 +55,11 @@ def packed_arrays(path: Path) -> dict[str, np.ndarray]:
     for name, matrix in file.manifest.packed.items():
         codes, scales = read(f"{name}.codes"), read(f"{name}.scales").astype(np.float32)
         zeros = read(f"{name}.zeros") if f"{name}.zeros" in tensors else None
-        if codes.shape[-1] < matrix.block:  # Two codes to a byte.
+        codes, scales = codes.reshape(matrix.rows, -1), scales.reshape(matrix.rows, -1)
+        zeros = None if zeros is None else zeros.reshape(matrix.rows, -1)
+        if codes.shape[1] < matrix.block * scales.shape[1]:  # Two codes to a byte.
             codes, zeros = _unpacked(codes), None if zeros is None else _unpacked(zeros)[:, : scales.shape[1]]
-        arrays[f"{name}.codes"] = codes.reshape(len(codes), -1)[:, : matrix.columns]
+        arrays[f"{name}.codes"] = codes[:, : matrix.columns]
         arrays[f"{name}.scales"] = scales
         arrays[f"{name}.zero_points"] = (
             np.full(scales.shape, 1 << (matrix.bits - 1), np.uint8) if zeros is None else zeros

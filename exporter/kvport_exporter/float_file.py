@@ -1,7 +1,6 @@
 """The first, float32, file of an export: the fastest way of writing the model that agrees with the original."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvport.errors import ModelFileError
@@ -10,17 +9,21 @@ from kvport.format.versions import oldest_runtime
 from kvport.harness import Harness
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError, ParityError, Unsupported, bugs_are_fatal
+from kvport_exporter.ir.experts import Experts
+from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
 from kvport_exporter.onnx.builder import Target
 from kvport_exporter.onnx.model import lower
 from kvport_exporter.onnx.writer import Draft, write
 from kvport_exporter.options import ExportOptions
+from kvport_exporter.passes.fuse.experts import fuse_experts
 from kvport_exporter.plans import Candidate, Planner
+from kvport_exporter.progress import Progress
 from kvport_exporter.verify.parity import Verifier
 from kvport_models import LoadedModel
+from kvport_models.mapped import LARGE_MODEL
 from kvport_models.packed import PackedLinear
 
-Progress = Callable[[str], None]
 _OUR_BUG = "a faster way met a bug in kvport"
 
 
@@ -35,8 +38,14 @@ class Written:
 
     @classmethod
     def write(cls, logits: Node, manifest: Manifest, path: Path, target: Target, threads: int | None) -> "Written":
-        lowered = lower(logits, manifest.cached, target)
-        facts = {"states": lowered.states, "operators": lowered.operators, "packed": lowered.packed}
+        """Experts are fused last, so that quantization sees their layers as it does any others."""
+        fused = fuse_experts(logits) if target.fuses_experts else logits
+        lowered, mixtures = lower(fused, manifest.cached, target), sum(isinstance(one, Experts) for one in walk(fused))
+        facts: dict[str, object] = {"states": lowered.states, "operators": lowered.operators, "packed": lowered.packed}
+        if mixtures or "experts" in manifest.fused:
+            facts["fused"] = manifest.fused | {"experts": mixtures}
+        if any(not state.grows for state in lowered.states):
+            facts["cache"] = "state"
         written = cls(logits, manifest, write(lowered, path, len(manifest.model_dump_json().encode())), threads)
         written.record(**facts, oldest_runtime=oldest_runtime(lowered.model.graph.node, manifest.activations))
         return written
@@ -46,7 +55,9 @@ class Written:
         self.draft.seal(self.manifest)
 
     def open(self) -> Harness:
-        return Harness(self.draft.path, device="cpu", threads=self.threads)
+        """Prepacking would copy a large float32 file's weights into memory."""
+        mapped = self.manifest.precision == "fp32" and self.manifest.parameters >= LARGE_MODEL
+        return Harness(self.draft.path, device="cpu", threads=self.threads, prepack=not mapped)
 
 
 def write_verified(
@@ -61,7 +72,8 @@ def write_verified(
             candidate = plan.build()
             progress(f"Writing the graph {plan.name}")
             manifest = _manifest(loaded, original, candidate, list(failures))
-            written = Written.write(candidate.logits, manifest, path, target, options.threads)
+            allowed = target if candidate.is_fused else replace(target, fuses_experts=False)
+            written = Written.write(candidate.logits, manifest, path, allowed, options.threads)
             progress("Verifying against the original")
             return written, _verified(written, verifier, candidate)
         except (Unsupported, ParityError, ModelFileError) as error:
@@ -100,7 +112,7 @@ def _manifest(loaded: LoadedModel, original: Original, candidate: Candidate, rea
     return Manifest(
         source=loaded.source,
         family=loaded.family,
-        parameters=_count_parameters(loaded),
+        parameters=count_parameters(loaded),
         context_length=candidate.context,
         vocab_size=original.vocab_size,
         cache=candidate.cache,
@@ -122,6 +134,6 @@ def _manifest(loaded: LoadedModel, original: Original, candidate: Candidate, rea
     )
 
 
-def _count_parameters(loaded: LoadedModel) -> int:
+def count_parameters(loaded: LoadedModel) -> int:
     codes = [part.codes for part in loaded.module.modules() if isinstance(part, PackedLinear)]
     return sum({tensor.data_ptr(): tensor.numel() for tensor in [*loaded.module.parameters(), *codes]}.values())

@@ -33,10 +33,20 @@ class ExportOptions(BaseModel):
     calibration_text: Path | None = None
     quantization_data_file: Path | None = None
     max_kl: float | None = Field(default=None, ge=0)
+    target_kl: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    kv_cache: Literal["int8"] | None = None
 
     @property
     def chosen_precision(self) -> Precision:
         return self.precision or ("fp16" if self.device == "cuda" else "fp32")
+
+    @property
+    def packs(self) -> bool:
+        return self.chosen_precision in ("int8", "int4")
+
+    @property
+    def calibrates(self) -> bool:
+        return self.packs and self.calibration != "none"
 
     @property
     def half_activations(self) -> bool:
@@ -49,7 +59,8 @@ class ExportOptions(BaseModel):
 
     @property
     def kl_limit(self) -> float:
-        return MAX_KL[self.chosen_precision] if self.max_kl is None else self.max_kl
+        limits = [limit for limit in (self.max_kl, self.target_kl) if limit is not None]
+        return min(limits, default=max(MAX_KL[self.chosen_precision], MAX_KL[self.kv_cache or "fp32"]))
 
 
 def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:
@@ -69,8 +80,15 @@ def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:
         first = error.errors()[0]
         problem = "There is no such option" if first["type"] == "extra_forbidden" else first["msg"]
         raise ExportError(f"{first['loc'][0]}={first['input']!r}: {problem}.") from None
-    if wanted.calibration_text and (wanted.calibration == "none" or wanted.chosen_precision not in ("int8", "int4")):
+    if wanted.calibration_text and not (wanted.calibrates or wanted.kv_cache):
         raise ExportError("--calibration-text needs --precision int4 or int8, and does not go with --calibration none.")
+    plain = wanted.standard_ops or wanted.layout == "folder" or wanted.cache == "none" or wanted.device == "cuda"
+    if wanted.kv_cache and plain:
+        raise ExportError(
+            "--kv-cache int8 does not go with --standard-ops, --layout folder, --cache none or --device cuda."
+        )
+    if wanted.target_kl and not (wanted.calibrates and wanted.precision == "int4"):
+        raise ExportError("--target-kl needs --precision int4, and does not go with --calibration none.")
     if wanted.calibration_text:
         read_text(wanted.calibration_text)  # A missing file should not take minutes to show.
     return LoadOptions(**{name: value for name, value in given.items() if name in loading}), wanted

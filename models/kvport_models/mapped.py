@@ -80,8 +80,10 @@ class Widened(Tensor):
     @staticmethod
     def __new__(cls, storage: _Storage, view: Tensor) -> "Widened":
         with torch.inference_mode(False):
-            tensor = Tensor._make_wrapper_subclass(cls, view.shape, view.stride(), dtype=torch.float32, device="cpu")
-        tensor._storage, tensor._offset = storage, view.storage_offset() - storage.values.storage_offset()
+            tensor = Tensor._make_wrapper_subclass(
+                cls, view.shape, view.stride(), dtype=torch.float32, device=view.device
+            )
+        tensor._storage, tensor._offset = storage, int(view.storage_offset() - storage.values.storage_offset())
         return tensor
 
     @classmethod

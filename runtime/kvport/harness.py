@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from kvport.backend.session import Session
+from kvport.backend.session import Session, ort
 from kvport.cache import open_cache
 from kvport.cache.base import Cache, Slot, Snapshot
 from kvport.cache.self_test import record_self_test, require_self_test
@@ -16,7 +16,11 @@ from kvport.settings import Settings
 from kvport.text.generation import Event
 from kvport.text.tokenizers import load_tokenizer
 
-__all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer", "require_chat_template"]
+__all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer", "require_chat_template", "runtime_version"]
+
+
+def runtime_version() -> str:
+    return ort.__version__
 
 
 class Harness:

@@ -32,8 +32,10 @@ FUSED = [
     "MixtureOfExperts",
     "ExpertsBySlices",
     "ExpertsBySplit",
+    "AlibiBaddbmm",
+    "RelativeBias",
 ]
-UNFUSED = ["KeysFirst", "AlibiBaddbmm", "MasksPadding", "KeyPaddingMask", "RelativeBias", "RunningMean"]
+UNFUSED = ["KeysFirst", "MasksPadding", "KeyPaddingMask", "RunningMean"]
 STATEFUL = {
     "Convolution": {"window"},
     "TokenShift": {"window", "growing"},

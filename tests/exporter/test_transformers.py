@@ -13,14 +13,13 @@ from tiny_transformers import CONTEXT, VOCABULARY, tiny_model
 FUSED = (
     "codegen cohere cohere2 deepseek_v3 exaone4 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo "
     "gpt_neox gptj granite granitemoe llama mistral mixtral nanochat nemotron olmo olmo2 olmoe opt persimmon phi "
-    "phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm"
+    "phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm bloom mpt gpt_oss llama4_text"
 ).split()
-UNFUSED = ["bloom", "mpt", "gpt_oss", "llama4_text"]
 STATEFUL = ["lfm2", "mamba", "rwkv"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize("kind", FUSED + UNFUSED + STATEFUL)
+@pytest.mark.parametrize("kind", FUSED + STATEFUL)
 def test_tiny_model(kind, tmp_path):
     original = tiny_model(kind)
     original.save_pretrained(tmp_path / "source")

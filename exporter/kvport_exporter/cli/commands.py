@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from kvport_exporter.cli.host import Host
+from kvport_exporter.progress import Counted
 
 _FILE = click.Path(path_type=Path)
 
@@ -26,6 +27,8 @@ def export_command(host: Host) -> click.Command:
     )
     @click.option("--calibration-text", type=_FILE, help="Calibrate on this text, and not on the model's own.")
     @click.option("--max-kl", type=float, help="Fail past this KL.  [default: int4 0.5, int8 0.05, else 0.01]")
+    @click.option("--target-kl", type=float, help="With int4: the fastest mix of 4 and 8 bits within this KL.")
+    @click.option("--kv-cache", type=click.Choice(["int8"]), help="Keys and values in 8 bits, and only local windows.")
     @click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Choose operators and types for this device.")
     @click.option("--cache", type=click.Choice(["auto", "none"]), help="none writes the plain forward pass.")
     @click.option("--standard-ops", is_flag=True, help="Use only standard ONNX operators.")
@@ -85,14 +88,27 @@ def _interrupt_on_signals() -> None:
 
 @contextmanager
 def showing_progress(note: Callable[[str], None]) -> Iterator[Callable[[str], None]]:
-    """One changing line on a terminal. Anywhere else, a line for each stage, without its counts."""
+    """One changing line on a terminal, with a bar and the time left. Anywhere else, a line for each stage."""
+    from rich import progress
     from rich.console import Console
-    from rich.text import Text
 
     console = Console(stderr=True)
-    if console.is_terminal:
-        with console.status("") as status:
-            yield lambda stage: status.update(Text(stage))
-    else:
+    if not console.is_terminal:
         announce = functools.lru_cache(maxsize=1)(note)
-        yield lambda stage: announce(stage.partition(" (")[0])
+        yield lambda stage: announce(stage.stage if isinstance(stage, Counted) else stage)
+        return
+    name, left = progress.TextColumn("{task.description}", markup=False), progress.TimeRemainingColumn()
+    columns = progress.SpinnerColumn(), name, progress.BarColumn(), progress.TaskProgressColumn(), left
+    with progress.Progress(*columns, console=console, transient=True, speed_estimate_period=3600) as bars:
+
+        def show(stage: str) -> None:
+            title, done, total = (
+                (stage.stage, stage.done, stage.total) if isinstance(stage, Counted) else (stage, 0, None)
+            )
+            if [(task.description, task.total) for task in bars.tasks if task.completed <= done] != [(title, total)]:
+                for task in bars.task_ids:
+                    bars.remove_task(task)
+                bars.add_task(title, total=total)
+            bars.update(bars.task_ids[0], completed=done)
+
+        yield show

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvport_models.mapped import on_disk
+
 BLOCKS = (256, 128, 64, 32, 16)
 """The block sizes that ONNX Runtime's MatMulNBits takes."""
 
@@ -49,7 +51,7 @@ def select_rows(matrices: list[Matrix], rows: Tensor) -> Matrix | None:
     """Rows of the stacked matrices, where −1 is a row of zeros. None if they are not packed alike."""
 
     def pick(parts: list[Tensor]) -> Tensor:
-        return torch.cat([*parts, torch.zeros_like(parts[0][:1])])[rows]
+        return on_disk(torch.cat([*parts, torch.zeros_like(parts[0][:1])] if rows.min() < 0 else parts)[rows])
 
     packed = [matrix for matrix in matrices if isinstance(matrix, Packed)]
     if not packed:

@@ -246,14 +246,22 @@ class Weighting:
     window: int | None = None
     """How many keys a query sees, its own among them."""
 
-    def weights(self, products: Tensor, queries: Tensor) -> Tensor:
+    def weights(
+        self, products: Tensor, queries: Tensor, bias: Tensor | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         """For the queries at these positions."""
         scores = (
             torch.tanh(products * (self.scale / self.softcap)) * self.softcap if self.softcap else products * self.scale
         )
         distance = queries[:, None] - torch.arange(scores.shape[-1])
         hidden = (distance < 0) | (distance >= (self.window or scores.shape[-1]))
-        return scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        scores = (scores if bias is None else scores + bias).masked_fill(hidden, -torch.inf)
+        return scores.softmax(-1) if sinks is None else with_sinks(scores, sinks)
+
+
+def with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
+    """The softmax of [..., heads, queries, keys] beside one more score for each head, whose weight goes nowhere."""
+    return torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
 class Attention(Node):
@@ -267,6 +275,13 @@ class Attention(Node):
     kv_heads: int
     width: int
     weighting: Weighting
+    bias: Node | None = None
+    """[batch, heads, length, total length], added to the scaled products."""
+    sinks: Constant | None = None
+    cache_scales: tuple[Constant, ...] = ()
+    """For an 8-bit cache, the steps of the keys and of the values, [1, kv_heads, 1, width]."""
+    capacity: int | None = None
+    """If given, the cache holds only so many positions, the window among them."""
 
     def infer(self) -> Typed:
         return (*self.projections[0].shape[:2], self.heads * self.width), self.projections[0].dtype
@@ -279,7 +294,8 @@ class Attention(Node):
             cos, sin = (value.stored(table)[:length] for table in self.rotary)
             q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         k, v = (x.repeat_interleave(self.heads // self.kv_heads, 1) for x in (k, v))
-        return (self.weighting.weights(q @ k.mT, torch.arange(length)) @ v).transpose(1, 2).flatten(2)
+        bias, sinks = (None if node is None else value(node) for node in (self.bias, self.sinks))
+        return (self.weighting.weights(q @ k.mT, torch.arange(length), bias, sinks) @ v).transpose(1, 2).flatten(2)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

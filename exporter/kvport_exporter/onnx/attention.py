@@ -8,18 +8,25 @@ from kvport_exporter.ir.stateful import Attention, Remember
 from kvport_exporter.onnx.builder import MICROSOFT, Builder
 from kvport_exporter.onnx.registry import lowers
 
+_ROLES = ("key", "value")
+
 
 @lowers(Attention)
 def _attention(b: Builder, node: Attention) -> str:
     dtype = b.dtype(node)
     names = [b.value(x, dtype) for x in node.projections]
     tables = [b.value(table, dtype) for table in node.rotary]
-    if b.target.standard_ops:
+    if b.target.standard_ops or (b.target.cuda and (node.bias or node.sinks)):  # Only some CUDA kernels take these.
         return _in_standard_operators(b, node, names)
-    key, value = (b.growing_state(role, node.kv_heads, node.width, dtype, node) for role in ("key", "value"))
+    stored = torch.int8 if node.cache_scales else dtype
+    key, value = (b.growing_state(role, node.kv_heads, node.width, stored, node, node.capacity) for role in _ROLES)
     lengths = b.op("ReduceSum", "attention_mask", b.size(1), keepdims=0)
     last, total = (b.cast(name, torch.int32) for name in (b.op("Sub", lengths, b.literal(1)), b.scalar(TOTAL)))
-    inputs = [*(*names, "", "")[:3], key.input, value.input, last, total, *tables]
+    inputs = [*(*names, "", "")[:3], key.input, value.input, last, total, *(tables or ["", ""]), ""]
+    inputs += [b.value(node.bias, dtype), b.value(node.sinks, dtype), *map(b.value, node.cache_scales)]
+    cache: dict[str, object] = {"sliding_window_cache": 1} if node.capacity else {}
+    if node.cache_scales:
+        cache |= {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
     return b.several(
         "GroupQueryAttention",
         inputs,
@@ -31,6 +38,7 @@ def _attention(b: Builder, node: Attention) -> str:
         softcap=node.weighting.softcap,
         local_window_size=node.weighting.window,
         do_rotary=int(bool(tables)),
+        **cache,
     )[0]
 
 
@@ -56,7 +64,14 @@ def _in_standard_operators(b: Builder, node: Attention, names: list[str]) -> str
     scores = b.op("MatMul", q, b.op("Transpose", k, perm=[0, 1, 2, 4, 3]))
     if form.softcap:
         scores = b.op("Mul", b.op("Tanh", scores), b.literal(form.softcap, dtype))
-    weights = b.op("Softmax", b.op("Where", _visible(b, form.window), scores, b.literal(-torch.inf, dtype)), axis=-1)
+    if node.bias:
+        scores = b.op("Add", scores, b.reshape(b.value(node.bias, dtype), (BATCH, groups, each, LENGTH, TOTAL)))
+    scores = b.op("Where", _visible(b, form.window), scores, b.literal(-torch.inf, dtype))
+    if node.sinks:
+        sinks = b.reshape(b.value(node.sinks, dtype), (groups, each, 1, 1))
+        scores = b.op("Concat", scores, b.op("Expand", sinks, b.shape((BATCH, groups, each, LENGTH, 1))), axis=4)
+    weights = b.op("Softmax", scores, axis=-1)
+    weights = b.narrow(weights, 4, 0, TOTAL) if node.sinks else weights
     return b.reshape(b.op("Transpose", b.op("MatMul", weights, v), perm=[0, 3, 1, 2, 4]), node.shape)
 
 

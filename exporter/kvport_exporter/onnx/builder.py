@@ -52,6 +52,7 @@ class Target:
     half: bool = False
     """Activations are float16. What does not depend on the ids stays float32 until it is used: float16 cannot count
     past 2,048."""
+    fuses_experts: bool = False
 
     @property
     def has_recurrent_kernels(self) -> bool:
@@ -192,10 +193,15 @@ class Builder:
     def narrow(self, name: str, axis: int, start: Size, stop: Size, step: int = 1) -> str:
         return self.op("Slice", name, *map(self.size, (start, stop, axis, step)))
 
-    def growing_state(self, role: str, heads: int, width: int, dtype: torch.dtype, node: Node) -> State:
+    def growing_state(
+        self, role: str, heads: int, width: int, dtype: torch.dtype, node: Node, capacity: int | None = None
+    ) -> State:
+        """With a `capacity` it stops growing there, and its operator drops the oldest positions."""
         index = sum(state.input.endswith(role) for state in self.states)
         past = "past" if role == "input" else "past_key_values"
         names = {"input": f"{past}.{index}.{role}", "output": f"present.{index}.{role}"}
+        if capacity:
+            return self._declare(node, dtype, **names, kind="window", shape=(heads, capacity, width), in_place=True)
         return self._declare(node, dtype, **names, heads=heads, width=width)
 
     def fixed_state(self, kind: str, shape: Shape, dtype: torch.dtype, node: Node, in_place: bool = False) -> State:

@@ -10,7 +10,7 @@ from kvport_exporter.ir.packed import Packed
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, converted
 from kvport_exporter.onnx.registry import lowers
 
-_INT8_KERNEL = 4  # MatMulNBits' accuracy_level that rounds activations to 8 bits.
+INT8_KERNEL = 4  # MatMulNBits' accuracy_level that rounds activations to 8 bits.
 
 
 @lowers(Linear)
@@ -19,8 +19,8 @@ def _linear(b: Builder, node: Linear) -> str:
     name, packed = b.value(node.x, dtype), weight.value
     if isinstance(packed, Packed) and not b.target.standard_ops:
         rows, width = packed.shape
-        inputs = name, *_stored_packed(b, weight, dtype), "", b.value(bias, dtype)
-        level = 0 if packed.exact_activations or b.target.cuda else _INT8_KERNEL
+        inputs = name, *stored_packed(b, weight, dtype), "", b.value(bias, dtype)
+        level = 0 if packed.exact_activations or b.target.cuda else INT8_KERNEL
         attributes = {"K": width, "N": rows, "bits": packed.bits, "block_size": packed.block, "accuracy_level": level}
         return b.op("MatMulNBits", *inputs, domain=MICROSOFT, **attributes)
     product = b.op("MatMul", name, _stored_transposed(b, weight, dtype))
@@ -43,7 +43,7 @@ def _take(b: Builder, node: Take) -> str:
 
 def _packed_rows(b: Builder, node: Take, table: Constant) -> str:
     packed, index, dtype = table.value, node.indices, b.dtype(node)
-    codes, scales, zeros = _stored_packed(b, table, dtype)
+    codes, scales, zeros = stored_packed(b, table, dtype)
     attributes = {"bits": packed.bits, "block_size": packed.block, "gather_axis": 0, "quantize_axis": 1}
     inputs = b.reshape(codes, (len(packed.codes), -1)), b.value(index), scales, zeros
     rows = b.op("GatherBlockQuantized", *inputs, domain=MICROSOFT, **attributes)
@@ -58,23 +58,25 @@ def _stored_transposed(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
     )
 
 
-def _stored_packed(b: Builder, weight: Constant, dtype: torch.dtype) -> tuple[str, str, str]:
+def stored_packed(b: Builder, weight: Constant, dtype: torch.dtype, experts: int = 0) -> tuple[str, str, str]:
+    """Codes [rows, blocks, block], scales and zero points. QMoE takes each as [experts, rows, ...]."""
     packed: Packed = weight.value
-    blocks = packed.codes.unflatten(1, (-1, packed.block))
+    blocks = _by_expert(packed.codes, experts) if experts else packed.codes.unflatten(1, (-1, packed.block))
     codes = b.part_of(weight, "codes", blocks.numel() * packed.bits // 8, lambda: _pack(blocks, packed.bits))
-    scales = _stored_scales(b, weight, dtype)
+    scales = _stored_scales(b, weight, dtype, experts)
     if packed.zeros is None:
         return codes, scales, ""
-    return (
-        codes,
-        scales,
-        b.part_of(weight, "zeros", packed.zeros.numel(), lambda: _pack(packed.zero_points, packed.bits)),
-    )
+    zeros = _by_expert(packed.zeros, experts)
+    return codes, scales, b.part_of(weight, "zeros", zeros.numel(), lambda: _pack(zeros, packed.bits))
 
 
-def _stored_scales(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
+def _by_expert(rows: Tensor, experts: int) -> Tensor:
+    return rows.unflatten(0, (experts, -1)) if experts else rows
+
+
+def _stored_scales(b: Builder, weight: Constant, dtype: torch.dtype, experts: int = 0) -> str:
     """As float16 where that loses nothing. The cast is done once, when the file is loaded."""
-    scales: Tensor = weight.value.scales
+    scales = _by_expert(weight.value.scales, experts)
     stored = torch.float16 if torch.equal(scales.half().float(), scales) else dtype
     name = b.part_of(weight, "scales", scales.numel() * stored.itemsize, lambda: scales.to(stored))
     return name if stored == dtype else b.cast(name, dtype)

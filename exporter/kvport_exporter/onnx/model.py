@@ -14,7 +14,7 @@ from kvport_exporter.ir.graph import walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL
-from kvport_exporter.onnx import attention, basic, layers, recurrence, windows  # noqa: F401
+from kvport_exporter.onnx import attention, basic, experts, layers, recurrence, windows  # noqa: F401
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
 from kvport_exporter.onnx.registry import lower_node
 

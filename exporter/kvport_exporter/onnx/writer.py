@@ -36,8 +36,20 @@ class Draft:
     external_data: ExternalData | None
 
     def seal(self, manifest: Manifest) -> None:
-        stored = {"weights": self.weights, "external_data": self.external_data}
-        seal(self.path, len(self.graph), self.weights_end, manifest.model_copy(update=stored))
+        """Checksums take a pass over the weights, so they wait for the self-test, which marks a finished file."""
+        external, finished = self.external_data, manifest.self_test is not None
+        if external and finished:
+            external = external.model_copy(update={"sha256": digest(_beside(self.path), external.size)})
+        stored = manifest.model_copy(update={"weights": self.weights, "external_data": external})
+        seal(self.path, len(self.graph), self.weights_end, stored, checksums=finished)
+
+    def remove(self) -> None:
+        for path in (self.path, _beside(self.path)):
+            path.unlink(missing_ok=True)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}_data")
 
 
 def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
@@ -47,7 +59,7 @@ def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
     model.graph.initializer.extend(
         numpy_helper.from_array(_array(lowered, name), name) for name in lowered.sizes if lowered.sizes[name] <= _SMALL
     )
-    beside, external = path.with_name(f"{path.name}_data"), None
+    beside, external = _beside(path), None
     for stale in (path, beside):
         stale.unlink(missing_ok=True)
     if (
@@ -94,4 +106,4 @@ def _write_beside(lowered: Lowered, names: list[str], path: Path, model: onnx.Mo
             for key, value in {"location": path.name, "offset": offset, "length": array.nbytes}.items():
                 tensor.external_data.add(key=key, value=str(value))
         size = stream.tell()
-    return ExternalData(name=path.name, size=size, sha256=digest(path, size))
+    return ExternalData(name=path.name, size=size, sha256="0" * 64)

@@ -1,6 +1,6 @@
 """How far a file's predictions lie from the original's, on text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -9,15 +9,30 @@ import torch
 from kvport.format.manifest import Quality
 from kvport.harness import Harness
 from kvport_exporter.capture.original import Original
+from kvport_exporter.progress import Progress, counting, silent
+from kvport_exporter.verify.samples import Samples, in_batches
+from kvport_models.mapped import on_disk
+
+Prediction = tuple[list[int], torch.Tensor]
+"""A sample, and the original's logits for it."""
 
 _STEPS = 4  # Each sample ends token by token, as one row takes other kernels than many.
 
 
 def measure_quality(harness: Harness, original: Original, samples: list[list[int]]) -> Quality:
+    return compare(harness, predictions(original, samples, False, silent))
+
+
+def predictions(original: Original, samples: Samples, batched: bool, progress: Progress) -> list[Prediction]:
+    batches = counting(in_batches(samples, batched), "Running the original on the samples", progress)
+    every = (zip(ids.tolist(), on_disk(torch.from_numpy(original.logits(ids.numpy()))), strict=True) for ids in batches)
+    return [prediction for batch in every for prediction in batch]
+
+
+def compare(harness: Harness, originals: Iterable[Prediction]) -> Quality:
     """KL is the mean over positions of the divergence of the file's next-token distribution from the original's."""
     kl, agreed, surprise, original_surprise = [], [], [], []
-    for ids in samples:
-        expected = torch.from_numpy(original.logits([ids])[0])
+    for ids, expected in originals:
         for start, logits in _file_logits(harness, ids):
             wanted, found = (
                 expected[start : start + len(logits)].log_softmax(-1),
@@ -37,7 +52,7 @@ def measure_quality(harness: Harness, original: Original, samples: list[list[int
         top1_agreement=float(mean(agreed)),
         perplexity=float(mean(surprise).exp()),
         original_perplexity=float(mean(original_surprise).exp()),
-        tokens=sum(map(len, samples)),
+        tokens=sum(map(len, kl)),
     )
 
 

@@ -48,4 +48,5 @@ def _fused(counts: dict[str, int]) -> str:
     fused, every = counts.get("attention", 0), counts.get("attention", 0) + counts.get("attention_unfused", 0)
     inside = f"{counts.get('packed_qkv', 0)} with packed QKV, {counts.get('rotary', 0)} with rotary"
     attention = [f"{fused} of {every} attentions ({inside})"] if every else []
-    return ", ".join([*attention, f"{counts.get('norms', 0)} norms", f"{counts.get('activations', 0)} activations"])
+    experts = [f"{counts['experts']} mixtures of experts"] if counts.get("experts") else []
+    return ", ".join([*attention, *experts, *(f"{counts.get(kind, 0)} {kind}" for kind in ("norms", "activations"))])

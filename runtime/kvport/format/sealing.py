@@ -11,9 +11,10 @@ from kvport.format.model_file import MANIFEST_KEY, TRAILER, TRAILER_KEY, UNHASHE
 from kvport.format.wire import ENTRY_KEY, ENTRY_VALUE, MODEL_METADATA, bytes_field
 
 
-def seal(path: Path, graph_end: int, weights_end: int, manifest: Manifest) -> None:
+def seal(path: Path, graph_end: int, weights_end: int, manifest: Manifest, checksums: bool = True) -> None:
     """Replace all that follows the weights. It vouches for them as they are, so check any that were copied."""
-    text = manifest.model_copy(update={"weights_hash": hash_weights(path, manifest)}).model_dump_json().encode()
+    weights_hash = hash_weights(path, manifest) if checksums else None
+    text = manifest.model_copy(update={"weights_hash": weights_hash}).model_dump_json().encode()
     if len(text) > (limit := model_file.MAX_MANIFEST_BYTES):
         raise KvportError(f"The manifest, with its tokenizer, is past the limit of {limit >> 20} MiB.")
     entry = _metadata(MANIFEST_KEY, text)
@@ -26,8 +27,9 @@ def seal(path: Path, graph_end: int, weights_end: int, manifest: Manifest) -> No
         stream.seek(0, os.SEEK_END)
         stream.write(entry + _metadata(TRAILER_KEY, trailer.encode()))
         stream.flush()
-        hashed = stream.seek(-UNHASHED_BYTES, os.SEEK_END)
-        stream.write(digest(path, hashed).encode())
+        if checksums:
+            hashed = stream.seek(-UNHASHED_BYTES, os.SEEK_END)
+            stream.write(digest(path, hashed).encode())
 
 
 def _metadata(key: str, value: bytes) -> bytes:

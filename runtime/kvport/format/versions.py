@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 FLOOR = "1.24"
 """What kvport itself needs."""
+EXPERTS = "1.32"
+"""The first release on which each activation of the kernels for mixtures was checked."""
 
 
 class Need(NamedTuple):
@@ -42,7 +44,8 @@ NEEDS = (
     Need("1.29", "GroupQueryAttention", attribute="sliding_window_cache"),
     Need("1.32", "GroupQueryAttention", given=16),  # query_seqlens
     Need("1.25", "QMoE", given=14),  # Weights for mixing, apart from those for choosing.
-    Need("1.31", "QMoE", attribute="accuracy_level"),
+    Need(EXPERTS, "MoE"),
+    Need(EXPERTS, "QMoE"),
     # From ONNX Runtime's source and issue tracker. Before these versions:
     # the variance was summed in float16, and overflowed;
     Need("1.27", "SkipSimplifiedLayerNormalization", "cuda", activations="float16"),

@@ -13,9 +13,10 @@ from kvport_exporter.ir.evaluate import agree
 from kvport_exporter.ir.graph import region, signature, substitute, walk
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Ids, Matmul, Take
+from kvport_exporter.ir.ops import Constant, Ids, Matmul, Softmax, Take
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, axes_with, has, product, quotient
 from kvport_exporter.ir.stateful import Attention, Remember, Weighting
+from kvport_exporter.passes.fuse.biases import read_scores
 from kvport_exporter.passes.fuse.heads import Operand, Wiring, one_projection, select_columns
 from kvport_exporter.passes.fuse.weighting import recognise_weighting
 
@@ -57,7 +58,7 @@ class _Fuser:
         self._turns: dict[Wiring, tuple[Tensor, Tensor]] = {}
 
     def fuse(self, mixed: Matmul) -> Node:
-        products, weighting = self._weighting(mixed)
+        products, weighting, bias, sinks = self._weighting(mixed)
         query, key, value = self._operands(products, mixed)
         q, k, v = self._follow(query), self._follow(key), self._follow(value)
         if v.wiring.rotates or not agree(torch.tensor(v.wiring.gain), torch.tensor(1.0)):
@@ -78,13 +79,21 @@ class _Fuser:
         operands = (packed,) if packed else tuple(select_columns(*choice) for choice in choices)
         scale = weighting.scale * q.wiring.gain * k.wiring.gain
         fused = Attention(operands, rotary, len(order), len(shared), len(channels), replace(weighting, scale=scale))
+        if bias is not None:
+            bias = build.reshape(bias, (query.shape[0], fused.heads, LENGTH, TOTAL))
+            fused = fused.replace(
+                bias=bias if torch.equal(order, order.sort().values) else Take(bias, 1, Constant(order))
+            )
+        if sinks is not None:
+            fused = fused.replace(sinks=Constant(sinks[order]))
         split = build.reshape(fused.at(mixed.origin), (*fused.shape[:2], fused.heads, fused.width))
         heads = build.narrow(split, 3, 0, value.shape[3])
         if not torch.equal(order, order.sort().values):
             heads = Take(heads, 2, Constant(order.argsort()))
         return build.reshape(build.permute(heads, (0, 2, 1, 3)), mixed.shape)
 
-    def _weighting(self, mixed: Matmul) -> tuple[Matmul, Weighting]:
+    def _weighting(self, mixed: Matmul) -> tuple[Matmul, Weighting, Node | None, Tensor | None]:
+        """The products of queries and keys, how they are weighted, and any bias and sinks."""
         weights = mixed.a
         steps, stops = region(weights, lambda node: node.dependent and not isinstance(node, _PRODUCERS))
         sources = [stop for stop in stops if stop.dependent]
@@ -94,12 +103,17 @@ class _Fuser:
         same_heads = len({product(x.shape[:-2]) for x in (products, weights, mixed)}) == 1
         if not (laid_out and same_heads and isinstance(products.b, Remember)):
             raise Unsupported("its scores are not laid out as heads, queries, keys")
-        key = signature(steps, sources)
+        scores = read_scores(weights, products, steps)
+        sinks = scores.sinks if scores else None
+        plain = Softmax(scores.node, scores.node.rank - 1) if scores and sinks is not None else weights
+        key = signature(region(plain, lambda node: node.dependent and node is not products)[0], sources)
         if key not in self._weightings:
-            self._weightings[key] = recognise_weighting(weights, products, self._positions, self._context)
-        if not (weighting := self._weightings[key]):
-            raise Unsupported("its weights are not a causal softmax of scaled products alone")
-        return products, weighting
+            self._weightings[key] = recognise_weighting(plain, products, self._positions, self._context)
+        if weighting := self._weightings[key]:
+            return products, weighting, None, sinks
+        if not scores:
+            raise Unsupported("its weights are not a causal softmax of scaled products and a bias")
+        return products, Weighting(scores.scale), scores.bias, sinks
 
     def _operands(self, products: Matmul, mixed: Matmul) -> tuple[Node, Node, Node]:
         assert isinstance(products.b, Remember) and isinstance(mixed.b, Remember)

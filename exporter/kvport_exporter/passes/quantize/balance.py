@@ -3,80 +3,99 @@
 The fast kernel rounds each block of activations to 8 bits, so one loud channel drowns the rest of its block.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import on_tokens
-from kvport_exporter.ir.graph import users, walk
+from kvport_exporter.ir.graph import users, walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node, Values
-from kvport_exporter.ir.ops import Binary, Constant, Take
+from kvport_exporter.ir.ops import Constant, Take, kind_of
+from kvport_exporter.passes.quantize.rounding import in_rows
+from kvport_exporter.passes.quantize.selection import packable
+from kvport_exporter.progress import Progress, counting
+from kvport_models.mapped import on_disk
 
 _LIMIT = 32.0
+_BATCHES = 4
+_ELEMENTS_AT_ONCE = 1 << 19
+
+Users = dict[Node, list[Node]]
+Factors = dict[Linear | Norm, Tensor]
 
 
-def balance(logits: Node, batches: list[Tensor], matrices: list[Constant]) -> Node:
+def balance(logits: Node, batches: list[Tensor], progress: Progress) -> Node:
     """The same function. Only where the node before can absorb the scale, so that no operator is added."""
-    used_by = users(logits)
-    loudness = _loudness(logits, batches)
-    columns: dict[Linear, Tensor] = {}  # Factors for the columns of these layers' weights,
-    outputs: dict[Linear | Norm, Tensor] = {}  # and divisors for these nodes' outputs.
-    for x, level in loudness.items():
+    if not batches:
+        return logits
+    used_by, matrices = users(logits), packable(logits)
+    columns: Factors = {}  # Factors for the columns of these layers' weights,
+    outputs: Factors = {}  # and divisors for these nodes' outputs.
+    for x, level in _loudness(logits, counting(batches[:_BATCHES], "Measuring channels", progress)).items():
         layers = [user for user in used_by[x] if isinstance(user, Linear) and _owns_matrix(user, matrices, used_by)]
-        if (absorber := _absorber(x, used_by)) and len(layers) == len(used_by[x]):
-            weight_level = torch.stack([layer.weight.value.norm(dim=0) for layer in layers]).norm(dim=0)
+        if len(layers) == len(used_by[x]) and (absorber := _absorber(x, used_by)):
+            pieces = (rows for layer in layers for rows in in_rows(layer.weight.value, _ELEMENTS_AT_ONCE))
+            weight_level = torch.stack([rows.square().sum(0) for rows in pieces]).sum(0).sqrt()
             ratio = ((level + 1e-3 * level.mean()) / (weight_level + 1e-3 * weight_level.mean())).sqrt()
             outputs[absorber] = (ratio / ratio.median()).nan_to_num(1, 1).clamp(1 / _LIMIT, _LIMIT)
             columns.update(dict.fromkeys(layers, outputs[absorber]))
-    return _rescaled(logits, columns, outputs)
+    return _rescaled(logits, columns, outputs, progress)
 
 
-def _loudness(logits: Node, batches: list[Tensor]) -> dict[Node, Tensor]:
+def _loudness(logits: Node, batches: Iterable[Tensor]) -> dict[Node, Tensor]:
     """Each channel's typical share of its token, for the input of every linear layer."""
-    shares: dict[Node, Tensor] = {}
+    inputs = (node.x for node in walk_outside_bodies(logits) if isinstance(node, Linear) and node.dependent)
+    shares = {x: torch.zeros(x.shape[-1]) for x in inputs}
 
-    def step(node: Node, value: Values) -> Tensor:
-        if isinstance(node, Linear) and node.dependent:
-            squares = value(node.x).flatten(0, -2).square()
-            shares[node.x] = shares.get(node.x, 0) + (squares / squares.sum(1, keepdim=True).clamp(min=1e-30)).sum(0)
-        return node.compute(value)
+    def step(node: Node, value: Values) -> Any:
+        result = node.compute(value)
+        if node in shares:
+            squares = result.flatten(0, -2).square()
+            shares[node] += (squares / squares.sum(1, keepdim=True).clamp(min=1e-30)).sum(0)
+        return result
 
     for ids in batches:
         on_tokens(logits, ids).finish(step)
     return {x: share.sqrt() for x, share in shares.items()}
 
 
-def _absorber(x: Node, used_by: dict[Node, list[Node]]) -> Linear | Norm | None:
+def _absorber(x: Node, used_by: Users) -> Linear | Norm | None:
     """A norm, or the linear factor of a gated product."""
     if isinstance(x, Norm):
         return x
-    factors = x.inputs if isinstance(x, Binary) and x.kind == "mul" and x.a is not x.b else ()
-    linear = (one for one in factors if isinstance(one, Linear) and one.shape == x.shape and used_by[one] == [x])
-    return next((one for one in linear if isinstance(one.weight.value, Tensor) and used_by[one.weight] == [one]), None)
+    factors = x.inputs if kind_of(x) == "mul" and len(set(x.inputs)) == 2 else ()
+    layers = (one for one in factors if isinstance(one, Linear) and one.shape == x.shape and used_by[one] == [x])
+    return next((one for one in layers if isinstance(one.weight.value, Tensor) and used_by[one.weight] == [one]), None)
 
 
-def _owns_matrix(layer: Linear, matrices: list[Constant], used_by: dict[Node, list[Node]]) -> bool:
+def _owns_matrix(layer: Linear, matrices: list[Constant], used_by: Users) -> bool:
     """A matrix that several layers share has no one set of inputs. An embedding that shares it is scaled back."""
-    sharing = [user for user in used_by[layer.weight] if user is not layer]
-    is_float = isinstance(layer.weight.value, Tensor)
-    return is_float and all(isinstance(user, Take) and layer.weight in matrices for user in sharing)
+    others = [user for user in used_by[layer.weight] if user is not layer]
+    looked_up = all(isinstance(user, Take) and layer.weight in matrices for user in others)
+    return isinstance(layer.weight.value, Tensor) and looked_up
 
 
-def _rescaled(logits: Node, columns: dict[Linear, Tensor], outputs: dict[Linear | Norm, Tensor]) -> Node:
-    weights: dict[Node, dict[str, Constant | None]] = {}
-    for layer in dict.fromkeys([*columns, *outputs]):
+def _rescaled(logits: Node, columns: Factors, outputs: Factors, progress: Progress) -> Node:
+    fields: dict[Node, dict[str, Any]] = {}
+    for layer in counting(columns | outputs, "Balancing channels", progress):
         divisor = outputs.get(layer, torch.ones(1))
-        factor = columns.get(layer, 1) / divisor[:, None] if isinstance(layer, Linear) else 1 / divisor
-        bias = layer.bias and Constant(layer.bias.value / divisor)
-        weights[layer] = {"weight": Constant(layer.weight.value * factor), "bias": bias}
-    tied: dict[Node, Linear] = {layer.weight: layer for layer in columns}
+        scaled = layer.weight.value.clone().mul_(columns.get(layer, 1))
+        scaled /= divisor[:, None] if isinstance(layer, Linear) else divisor
+        fields[layer] = {
+            "weight": Constant(on_disk(scaled)),
+            "bias": layer.bias and Constant(layer.bias.value / divisor),
+        }
+    tied: dict[Node, Linear | Norm] = {layer.weight: layer for layer in columns}
     done: dict[Node, Node] = {}
     for node in walk(logits):
         new = node.with_inputs(done.__getitem__)
-        if node in weights:
-            new = new.replace(**weights[node])
-        elif isinstance(node, Take) and node.x in tied:
-            new = build.div(new.replace(x=weights[tied[node.x]]["weight"]), Constant(columns[tied[node.x]]))
+        if node in fields:
+            new = new.replace(**fields[node])
+        elif isinstance(node, Take) and (head := tied.get(node.x)):
+            new = build.div(new.replace(x=fields[head]["weight"]), Constant(columns[head]))
         done[node] = new
     return done[logits]

@@ -1,5 +1,6 @@
 """Which constants are worth packing."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -10,28 +11,56 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Matmul, NonZero, Take, chooses
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.ir.stateful import Attention
+from kvport_exporter.passes.fuse.experts import find_mixtures
+from kvport_exporter.passes.quantize.rounding import block_for
 
 MIN_SIDE = 16
 """A narrower matrix saves next to nothing, and each of its outputs tends to matter a great deal."""
 
 
 @dataclass(frozen=True)
+class Group:
+    """Matrices that one operator reads, and that therefore share their bits and their block size."""
+
+    matrices: tuple[Constant, ...]
+
+    @property
+    def weights(self) -> int:
+        return sum(matrix.value.numel() for matrix in self.matrices)
+
+    def block(self, bits: int) -> int:
+        """MatMulNBits takes a padded last block, and QMoE does not."""
+        width = math.gcd(*(matrix.shape[1] for matrix in self.matrices))
+        return block_for(width, bits) if len(self.matrices) == 1 else math.gcd(width, block_for(width, bits))
+
+
+@dataclass(frozen=True)
 class Selection:
-    matrices: list[Constant]
+    body: list[Group]
     vocabulary: list[Constant]
-    """The head and the embeddings, which are among the matrices."""
+    """The head and the embeddings."""
 
 
-def select(logits: Node) -> Selection:
-    nodes = walk(logits)
+def select(logits: Node, fuses_experts: bool) -> Selection:
+    matrices, head, used_by = packable(logits), head_layer(logits), users(logits)
+    vocabulary = [one for one in matrices if any(user is head or isinstance(user, Take) for user in used_by[one])]
+    groups = {one: Group((one,)) for one in matrices if one not in vocabulary}
+    for members in (mixture.matrices for mixture in find_mixtures(logits)) if fuses_experts else ():
+        if all(one in groups and len(groups[one].matrices) == 1 for one in members):
+            groups |= dict.fromkeys(members, Group(members))
+    return Selection(list(dict.fromkeys(groups.values())), vocabulary)
+
+
+def head_layer(logits: Node) -> Linear | None:
+    return next((node for node in reversed(walk(logits)) if isinstance(node, Linear)), None)
+
+
+def packable(logits: Node) -> list[Constant]:
+    nodes, used_by = walk(logits), users(logits)
     choices = [node for node in nodes if chooses(node) or (node.dependent and isinstance(node, NonZero))]
     routers = {layer.weight for choice in choices for layer in _layers_before(choice)}
-    used_by = users(logits)
     large = [node for node in nodes if isinstance(node, Constant) and _is_large_matrix(node) and node not in routers]
-    chosen = [node for node in large if all(_reads_packed(user, node) for user in used_by[node])]
-    head = [node.weight for node in nodes if isinstance(node, Linear)][-1:]
-    looked_up = [node for node in chosen if any(isinstance(user, Take) for user in used_by[node])]
-    return Selection(chosen, [node for node in chosen if node in head + looked_up])
+    return [node for node in large if all(_reads_packed(user, node) for user in used_by[node])]
 
 
 def _is_large_matrix(node: Constant) -> bool:
@@ -40,7 +69,7 @@ def _is_large_matrix(node: Constant) -> bool:
 
 
 def _reads_packed(user: Node, matrix: Node) -> bool:
-    looks_up = isinstance(user, Take) and (user.x, user.axis) == (matrix, 0)
+    looks_up = isinstance(user, Take) and user.x is matrix and user.axis == 0
     return user.dependent and (isinstance(user, Linear) or looks_up)
 
 

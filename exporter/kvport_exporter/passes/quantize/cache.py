@@ -1,0 +1,54 @@
+"""Keys and values in 8 bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvport_exporter.errors import ExportError
+from kvport_exporter.ir.evaluate import on_tokens
+from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.node import Node, Values
+from kvport_exporter.ir.ops import Constant
+from kvport_exporter.ir.stateful import Attention
+from kvport_exporter.progress import Progress, counting
+
+_HEADROOM = 1.5  # Over the largest value in the samples. A larger one is clipped.
+_QUIETEST = 0.05  # No channel's range is less than this share of its head's mean: the samples may not have woken it.
+
+
+def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: int, progress: Progress) -> Node:
+    """Each channel gets a scale. A layer with a window keeps only that, and `slack` more positions."""
+    largest: dict[Node, Tensor] = {
+        node: torch.zeros(2, node.kv_heads, node.width) for node in walk(logits) if isinstance(node, Attention)
+    }
+    if not largest:
+        raise ExportError("--kv-cache int8 needs fused attention with a cache, and this model has none. Leave it out.")
+
+    def step(node: Node, value: Values) -> Any:
+        if isinstance(node, Attention):
+            torch.maximum(largest[node], _largest(node, value), out=largest[node])
+        return node.compute(value)
+
+    for ids in counting(batches, "Measuring keys and values", progress):
+        on_tokens(logits, ids).finish(step)
+    done: dict[Node, Node] = {}
+    for node in walk(logits):
+        done[node] = node.with_inputs(done.__getitem__)
+        if isinstance(node, Attention):
+            ranges = largest[node].maximum(_QUIETEST * largest[node].mean(2, keepdim=True)).clamp(min=1e-12)
+            scales = tuple(Constant(one[None, :, None]) for one in ranges * (_HEADROOM / 127))
+            kept = (node.weighting.window or context) + slack
+            done[node] = done[node].replace(cache_scales=scales, capacity=kept if kept < context else None)
+    return done[logits]
+
+
+def _largest(node: Attention, value: Values) -> Tensor:
+    """For keys and for values, [heads, width]. At some position, rotation puts a pair's whole length in one channel."""
+    heads = torch.cat([value(x) for x in node.projections], -1).flatten(0, 1).unflatten(1, (-1, node.width))
+    keys, values = heads[:, node.heads :].abs().chunk(2, 1)
+    if node.rotary:
+        cos, sin = (value.stored(table)[0] for table in node.rotary)
+        pairs = keys[..., : 2 * len(cos)]
+        pairs[:] = (torch.hypot(*pairs.chunk(2, -1)) * torch.hypot(cos, sin)).repeat(1, 1, 2)
+    return torch.stack([keys.amax(0), values.amax(0)])

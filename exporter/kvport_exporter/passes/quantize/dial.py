@@ -1,0 +1,114 @@
+"""The fastest mix of block sizes and bits whose measured KL is within a target.
+
+A step reads every weight once, so a matrix costs its bytes. Each matrix has a ladder of forms, from 4 bits in wide
+blocks up to 8 bits. All rungs are put in one order, by the harm that they remove for each byte that they add. Real
+files then show how far along that order to go.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kvport_exporter.ir.graph import substitute
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Constant
+from kvport_exporter.ir.packed import Packed
+from kvport_exporter.passes.quantize.balance import balance
+from kvport_exporter.passes.quantize.calibrated import Rounded, calibrate
+from kvport_exporter.passes.quantize.rounding import BLOCK, to_nearest
+from kvport_exporter.passes.quantize.selection import Group, head_layer, select
+from kvport_exporter.passes.quantize.weights import with_packed
+from kvport_exporter.progress import Counted, Progress
+
+_FINEST = 32  # Blocks of 16 are slower than 8 bits on some processors.
+_SCALE_BYTES = 4.5  # What the kernel reads for a block beside its codes.
+_TRIALS, _INTERPOLATED = 8, 3
+_NEAR = 0.95  # A KL between this share of the target and the target ends the search.
+
+
+class _Upgrade(NamedTuple):
+    group: Group
+    rung: int
+    harm_removed: float
+    bytes_added: float
+
+
+def within_kl(
+    logits: Node,
+    target: float,
+    batches: list[Tensor],
+    measure: Callable[[Node], float],
+    progress: Progress,
+    fuses_experts: bool,
+) -> Node:
+    """`measure` gives a graph's KL. If no mix is within the target, this gives the closest, which is all 8 bits."""
+    logits = balance(logits, batches, progress)
+    chosen, head = select(logits, fuses_experts), head_layer(logits)
+    groups, tables = list(chosen.body), {one: to_nearest(one.value, 8, BLOCK) for one in chosen.vocabulary}
+    eight_bits = {}
+    if head and head.weight in tables:
+        # Looking up a row costs a step nothing, so a tied embedding keeps 8 bits whatever becomes of the head.
+        own = Constant(head.weight.value)
+        logits = substitute(logits, {head: head.replace(weight=own)})
+        groups.append(Group((own,)))
+        eight_bits[own] = tables[head.weight]
+    blocks = {matrix: _blocks(group) for group in groups for matrix in group.matrices}
+    ladders = calibrate(logits, blocks, batches, progress)
+    for group in groups:
+        for matrix in group.matrices:
+            ladders[matrix].append(Rounded(eight_bits.get(matrix) or to_nearest(matrix.value, 8, group.block(8)), 0.0))
+    upgrades = [upgrade for group in groups for upgrade in _worthwhile(group, ladders)]
+    upgrades.sort(key=lambda upgrade: -upgrade.harm_removed / upgrade.bytes_added)
+
+    @cache
+    def graph(count: int) -> Node:
+        rungs = {matrix: upgrade.rung for upgrade in upgrades[:count] for matrix in upgrade.group.matrices}
+        return with_packed(logits, tables | {one: ladder[rungs.get(one, 0)].packed for one, ladder in ladders.items()})
+
+    harm_left = list(accumulate((upgrade.harm_removed for upgrade in reversed(upgrades)), initial=0.0))[::-1]
+    return graph(fewest_upgrades(harm_left, lambda count: measure(graph(count)), target, progress))
+
+
+def fewest_upgrades(harm_left: list[float], kl_after: Callable[[int], float], target: float, progress: Progress) -> int:
+    """KL is nearly proportional to the harm left, so each trial is interpolated between a miss and a hit."""
+    miss, hit, count = -1, len(harm_left) - 1, 0
+    kl = {hit: 0.0}
+    for trial in range(_TRIALS):
+        progress(Counted("Trying mixes of 4 and 8 bits", trial, _TRIALS))
+        kl[count] = kl_after(count)
+        miss, hit = (miss, count) if kl[count] <= target else (count, hit)
+        if hit - miss <= 1 or kl[hit] >= _NEAR * target:
+            break
+        wanted = np.interp(target * (1 + _NEAR) / 2, [kl[hit], kl[miss]], [harm_left[hit], harm_left[miss]])
+        count = next((one for one in range(miss + 1, hit) if harm_left[one] <= wanted), hit - 1)
+        if trial >= _INTERPOLATED:  # It is not proportional after all, and interpolation would creep up from one side.
+            count = (miss + hit) // 2
+    return hit
+
+
+def _blocks(group: Group) -> list[int]:
+    widest = group.block(8)
+    return sorted({widest, min(widest, BLOCK), min(widest, _FINEST)}, reverse=True)
+
+
+def _worthwhile(group: Group, ladders: dict[Constant, list[Rounded]]) -> list[_Upgrade]:
+    """The way up a group's ladder on which each step is a worse buy than the last. It ends at 8 bits."""
+    rungs = list(zip(*(ladders[matrix] for matrix in group.matrices), strict=True))
+    harm = [sum(one.harm for one in rung) for rung in rungs]
+    size = [sum(_bytes(one.packed) for one in rung) for rung in rungs]
+    upgrades: list[_Upgrade] = []
+    at = 0
+    while at < len(rungs) - 1:
+        above = range(len(rungs) - 1, at, -1)
+        steps = [_Upgrade(group, rung, harm[at] - harm[rung], max(size[rung] - size[at], 1.0)) for rung in above]
+        upgrades.append(max(steps, key=lambda step: step.harm_removed / step.bytes_added))
+        at = upgrades[-1].rung
+    return upgrades
+
+
+def _bytes(packed: Packed) -> float:
+    return packed.codes.numel() * packed.bits / 8 + packed.scales.numel() * _SCALE_BYTES

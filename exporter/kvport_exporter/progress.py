@@ -1,0 +1,30 @@
+"""Telling the caller what an export is doing."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
+
+Progress = Callable[[str], None]
+Item = TypeVar("Item")
+
+
+class Counted(str):
+    """A stage that knows how far it is. As text: `Rounding weights (3 of 120)`."""
+
+    stage: str
+    done: int
+    total: int
+
+    def __new__(cls, stage: str, done: int, total: int) -> "Counted":
+        text = super().__new__(cls, f"{stage} ({done:,} of {total:,})")
+        text.stage, text.done, text.total = stage, done, total
+        return text
+
+
+def counting(items: Collection[Item], stage: str, progress: Progress) -> Iterator[Item]:
+    for done, item in enumerate(items):
+        progress(Counted(stage, done, len(items)))
+        yield item
+
+
+def silent(stage: str) -> None:
+    pass

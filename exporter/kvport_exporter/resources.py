@@ -1,0 +1,37 @@
+"""Refusing at the start an export that would run out of memory or disk."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+
+from kvport_exporter.errors import ExportError
+from kvport_exporter.options import ExportOptions
+
+_BYTES_A_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
+
+
+def require_room(weights: int, options: ExportOptions, folder: Path) -> None:
+    """The needs are lower bounds, so that nothing is refused that would have fitted."""
+    precision = options.chosen_precision
+    result = weights * _BYTES_A_WEIGHT[precision]
+    # The float32 file is removed before a smaller one is made. Balanced weights and the codes lie beside that one.
+    disk = max(4 * weights, result + options.packs * weights * (4 if options.calibrates else 1))
+    # ONNX Runtime maps float32 weights. It copies packed ones, and widens the rest.
+    memory = 0 if precision == "fp32" else result if options.packs and not options.standard_ops else 4 * weights
+    task = f"Exporting {weights / 1e6:,.0f} million weights to {precision} needs at least"
+    if disk > (free := shutil.disk_usage(folder).free):
+        raise ExportError(
+            f"{task} {_gib(disk)} of disk while it works, and the output's disk has {_gib(free)} free. "
+            "Make room, or write to another disk."
+        )
+    if memory > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
+        smaller = "" if precision == "int4" else ", or use --precision int4"
+        raise ExportError(
+            f"{task} {_gib(memory)} of memory to run the result, and {_gib(free)} is free. "
+            f"Close other programs{smaller}."
+        )
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"
