@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvport.format.manifest import Facts, Quality
+    from kvport.format.manifest import Facts, Quality, State
 
 _ASSUMED = "architecture is assumed"
 """In the note that kvport's own code stood in for the user's, which comes before all else."""
@@ -17,6 +17,7 @@ def aligned(rows: Iterable[tuple[str, str]]) -> str:
 def summary(facts: "Facts") -> str:
     size = f"{facts.parameters:,} parameters, context {facts.context_length:,}, vocabulary {facts.vocab_size:,}"
     rows = [("Model", f"{facts.family}, {size}"), ("Precision", facts.precision), ("Cache", _cache(facts))]
+    rows += [("State", line) for line in _states(facts)]
     rows.append(("Fused", _fused(facts.fused)))
     if parity := facts.parity:
         before = "" if facts.precision == "fp32" else ", before quantization"
@@ -24,6 +25,7 @@ def summary(facts: "Facts") -> str:
         rows.append(("Parity", f"{error} up to {parity.verified_length:,} tokens{before}"))
     if facts.quality:
         rows.append(("Quality", quality(facts.quality, facts.max_kl)))
+    rows += [*(("Proven", line) for line in facts.proven), *(("Assumed", line) for line in facts.assumed)]
     first = [note for note in facts.notes if _ASSUMED in note]
     return aligned([*map(labelled, first), *rows, *(("Note", note) for note in facts.notes if note not in first)])
 
@@ -42,6 +44,25 @@ def quality(measured: "Quality", max_kl: float) -> str:
 def _cache(facts: "Facts") -> str:
     window = ", and a fixed window" if facts.fixed_window else ""
     return facts.cache if facts.cache_reason is None else f"{facts.cache}{window}: {facts.cache_reason}"
+
+
+def _states(facts: "Facts") -> list[str]:
+    """What one sequence holds, by the line of the model's code that needs it."""
+    groups: dict[tuple[str, str | None], list[State]] = {}
+    for state in facts.states:
+        groups.setdefault((state.kind, state.origin), []).append(state)
+    lines = []
+    for (kind, origin), states in groups.items():
+        size = _bytes(sum(state.nbytes(1) for state in states))
+        growth = f"grows by {size} a token" if states[0].grows else f"{kind}, fixed at {size}"
+        lines.append(f"{growth} ({len(states)} tensor{'s' * (len(states) > 1)}{f', {origin}' if origin else ''})")
+    if facts.unbounded:
+        lines.append("none of it grows, so a text may go on past the context")
+    return lines
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 1 << 20 else f"{count / 1024:,.1f} KiB"
 
 
 def _fused(counts: dict[str, int]) -> str:

@@ -9,6 +9,8 @@ from click.testing import CliRunner
 
 import kvport
 from kvport.cli import main
+from kvport.cli.describe import summary
+from kvport_exporter import export
 
 CASE = Path(__file__).parents[2] / "data" / "checkpoints" / "nanogpt-char"
 
@@ -46,3 +48,22 @@ def test_an_assumed_architecture_comes_first(source, label, run):
 def test_a_refusal_ends_with_the_next_command(command, following, run):
     errors = run(f"export {command}").stderr
     assert errors.endswith(f"\nNext: kvport export {following}\n") and "--script" in errors
+
+
+@pytest.mark.slow
+def test_which_state_grows(tmp_path):
+    class Hybrid(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.rnn = torch.nn.Embedding(32, 32), torch.nn.GRU(32, 256, batch_first=True)
+            self.head = torch.nn.Linear(256, 32)
+
+        def forward(self, ids):
+            x = self.rnn(self.embed(ids))[0]
+            return self.head(torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+
+    report = export(Hybrid(), tmp_path / "model.onnx", context=16)
+    lines = [" ".join(line.split()) for line in summary(report).splitlines()]
+    assert any(line.startswith("State recurrent, fixed at 1.0 KiB (1 tensor, test_report.py:") for line in lines)
+    assert any(line.startswith("State grows by 2.0 KiB a token (2 tensors") for line in lines)
+    assert report.proven and all(f"Proven {line}" in lines for line in report.proven)

@@ -1,5 +1,7 @@
 """Ways of calling that public training code uses. The expected logits come from each model's own plain call."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -175,6 +177,21 @@ class OnePositionACall(NeedsHidden):
         return self.head(x.view(ids.size(0), -1)), hidden
 
 
+class SetsAWeightInEachPass(Recurrent):
+    """As weight dropout does. In eval mode `dropout` gives back the parameter itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.raw = self.rnn._parameters.pop("weight_hh_l0")
+
+    def plain(self, ids):
+        return copy.deepcopy(self)(ids)
+
+    def forward(self, ids):
+        self.rnn.weight_hh_l0 = F.dropout(self.raw, 0.5, self.training)
+        return super().plain(ids)
+
+
 class KeepsItsState(Recurrent):
     state = None
 
@@ -205,7 +222,7 @@ def test_the_wrapper_gives_the_models_logits(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [kind for kind in Plain.__subclasses__() if kind is not WholeChunks])
+@pytest.mark.parametrize("kind", KINDS)
 def test_it_exports_with_a_cache(kind, tmp_path):
     model = made(kind)
     assert export(model, tmp_path / "model.onnx", context=CONTEXT).cache != "none"

@@ -124,7 +124,9 @@ class Adapter(nn.Module):
 @contextmanager
 def _forgetting(model: nn.Module) -> Iterator[None]:
     """Undo what a call stores on the module, such as a state or a position, so that each call starts a new text."""
-    saved = [(held, dict(held)) for module in model.modules() for held in (vars(module), module._buffers)]
+    saved = [
+        (held, dict(held)) for module in model.modules() for held in (vars(module), module._buffers, module._parameters)
+    ]
     _clear_kernels(model)
     try:
         yield

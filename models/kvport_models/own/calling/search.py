@@ -249,7 +249,8 @@ class _Search:
         ids = ids.T if convention.layout == "length_first" and ids.ndim == 2 else torch.atleast_2d(ids)
         keywords = convention.keywords | {name: Fixed(value) for name, value in replaced.items()}
         try:
-            expected = Adapter(self.model, replace(convention, keywords=keywords))(ids)
+            with torch.inference_mode():  # The call may write to a cache that was made in that mode.
+                expected = Adapter(self.model, replace(convention, keywords=keywords))(ids)
         except Exception:  # Such as a cache object that was made for a GPU.
             self.notes.append(
                 f"The script's own call, with {', '.join(replaced)}, could not be repeated for comparison."
