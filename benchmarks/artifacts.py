@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,7 @@ class Artifacts:
     def path(self, entry: Entry) -> Path:
         if entry.engine.startswith("torch"):
             return self.source(entry.model)
+        entry = replace(entry, engine="kvport") if entry.engine == "unchecked" else entry
         path = self.work / (entry.file_name + _SUFFIXES[entry.engine])
         if not self._record(entry.file_name).exists():
             self._made(entry.file_name, self._command(entry, path), self.environment(entry))
@@ -87,7 +88,7 @@ class Artifacts:
     def cost(self, entry: Entry) -> dict[str, float]:
         """The file's size, and the seconds and peak memory of making it."""
         path = self.path(entry)
-        if entry.engine.startswith("torch"):
+        if entry.engine not in _SUFFIXES:
             return {}
         files = path.glob("model.onnx*") if path.is_dir() else self.work.glob(f"{path.name}*")
         made = {} if entry.engine == "llama.cpp" else self._read(entry.file_name)  # Theirs is only the last step.

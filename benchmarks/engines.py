@@ -32,6 +32,16 @@ class Kvport:
         return self.model.logits(ids)
 
 
+class Unchecked(Kvport):
+    """Without the check of the weights, to show what that costs."""
+
+    def __init__(self, path: Path) -> None:
+        from kvport.format.model_file import ModelFile
+
+        ModelFile.verify_weights = lambda _: None
+        super().__init__(path)
+
+
 class Genai:
     def __init__(self, path: Path) -> None:
         import onnxruntime_genai
@@ -144,6 +154,7 @@ class TorchLstm:
 ENGINES: dict[str, type[Engine]] = {
     "kvport": Kvport,
     "baseline": Kvport,
+    "unchecked": Unchecked,
     "torch with its state": TorchLstm,
     "genai": Genai,
     "llama.cpp": LlamaCpp,

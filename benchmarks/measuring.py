@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,7 @@ from sources import SMALL
 from tables import LONG_PROMPT, PARAGRAPH, PROMPT, Table
 from tokenizers import Tokenizer
 
-CASE_ROUNDS, STARTS, LONG_STEPS = 5, 3, 17
+CASE_ROUNDS, LONG_STEPS = 5, 17
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Measurement:
     def __init__(self, table: Table, artifacts: Artifacts) -> None:
         self.results = Results()
         self._table, self._artifacts = table, artifacts
-        model = table.entries[0].model
+        model = table.files[0].model
         self._trained = "/" in model
         self._tokenizer = Tokenizer.from_file(
             str(artifacts.source(model if self._trained else SMALL) / "tokenizer.json")
@@ -87,7 +88,7 @@ class Measurement:
 
     def prepare(self) -> None:
         """Make each file and run it once, which also brings it into the page cache."""
-        for entry in filter(self._artifacts.offers, dict.fromkeys([*self._table.entries, *self._table.cases])):
+        for entry in filter(self._artifacts.offers, self._table.files):
             try:
                 with Worker(entry, self._artifacts) as worker:
                     worker.ask("speed", self._ids[:8], 1)
@@ -98,12 +99,10 @@ class Measurement:
                 self._usable.append(entry)
                 self.results.keep(entry, self._artifacts.cost(entry))
 
-    def run(self, rounds: int, text: Path | None) -> None:
-        self._first_tokens(min(rounds, STARTS))
-        with self._workers(self._usable) as workers:
+    def run(self, rounds: int) -> None:
+        self._first_tokens(2 * rounds + 1)
+        with self._workers(self._among(dict.fromkeys([*self._table.entries, *self._table.cases]))) as workers:
             self._rounds(workers, rounds)
-            if text and self._trained:
-                self._divergences(workers, text)
         self._long_contexts(rounds)
         for entry in self._among(self._table.once):
             for name, request in self._table.once[entry](self._ids, 0).items():
@@ -124,7 +123,7 @@ class Measurement:
 
     def _first_tokens(self, starts: int) -> None:
         for index in range(starts):
-            for entry in _in_turn(self._among(self._table.entries), index):
+            for entry in _in_turn(self._among(self._table.started), index):
                 with Worker(entry, self._artifacts) as worker:
                     worker.ask("speed", self._ids[:8], 0)
                     self.results.keep(entry, {"first_token": time.perf_counter() - worker.started})
@@ -152,14 +151,23 @@ class Measurement:
                     self.results.keep(entry, long[entry].ask("go_on", LONG_STEPS), "long")
                     self.results.keep(entry, short[entry].ask("go_on", LONG_STEPS), "short")
 
-    def _divergences(self, workers: dict[Entry, Worker], text: Path) -> None:
-        windows = np.reshape(self._tokenizer.encode(text.read_text(encoding="utf-8")).ids[:2048], (4, 512)).tolist()
-        reference = str(self._artifacts.work / "reference.npy")
-        with Worker(Entry(self._table.entries[0].model, "torch cached", "fp32"), self._artifacts) as original:
-            original.ask("save_reference", windows, reference)
-        for entry in self._among(self._table.entries):
-            if not entry.engine.startswith("torch"):
-                self.results.keep(entry, workers[entry].ask("divergence", windows, reference))
+    def measure_quality(self, text: Path) -> None:
+        """It does not depend on the machine's load, so it is kept with the file."""
+        ids = self._tokenizer.encode(text.read_text(encoding="utf-8")).ids[:2048]
+        windows, work = np.reshape(ids, (4, 512)).tolist(), self._artifacts.work
+        name = f"{zlib.crc32(json.dumps(ids).encode()):08x}"
+        for entry in self._among(self._table.entries) if self._trained and self._table.quality else ():
+            original = Entry(entry.model, "torch cached", "fp32")
+            reference, kept = work / f"{original.file_name}.{name}.npy", work / f"kl-{entry.file_name}.{name}.json"
+            if entry.engine.startswith("torch"):
+                continue
+            if not reference.exists():
+                with Worker(original, self._artifacts) as worker:
+                    worker.ask("save_reference", windows, str(reference))
+            if not kept.exists() or kept.stat().st_mtime < self._artifacts.path(entry).stat().st_mtime:
+                with Worker(entry, self._artifacts) as worker:
+                    kept.write_text(json.dumps(worker.ask("divergence", windows, str(reference))), encoding="utf-8")
+            self.results.keep(entry, json.loads(kept.read_text(encoding="utf-8")))
 
 
 def _in_turn(entries: Iterable[Entry], index: int) -> list[Entry]:

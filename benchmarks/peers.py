@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's source, for its converter; needs llama-cpp-python")
     parser.add_argument("--text", type=Path, help="the text on which KL is measured")
     parser.add_argument("--baseline", type=Path, help="another checkout of kvport, for the table of that name")
-    parser.add_argument("--rounds", type=int, default=9, help="0 only makes the files")
+    parser.add_argument("--rounds", type=int, default=9, help="0 only makes the files, and measures their KL")
     parser.add_argument("--work", type=Path, default=HERE / "work", help="keeps the models' files")
     parser.add_argument("--chart", type=Path, help="a PNG of speed against quality; needs --text")
     arguments = parser.parse_args()
@@ -35,8 +35,10 @@ def main() -> None:
     for name in arguments.table or [name for name in TABLES if name != "baseline" or arguments.baseline]:
         measurement = Measurement(TABLES[name], artifacts)
         measurement.prepare()
+        if arguments.text:
+            measurement.measure_quality(arguments.text)
         if arguments.rounds:
-            measurement.run(arguments.rounds, arguments.text)
+            measurement.run(arguments.rounds)
             print_table(name, TABLES[name], measurement.results)
             measured[name] = TABLES[name], measurement.results
             text = json.dumps(asdict(measurement.results))

@@ -13,7 +13,6 @@ _VECTOR_INSTRUCTIONS = {"avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf
 _COLUMNS = {
     "KL": ("kl", ".4f"),
     "File MiB": ("mib", ",.0f"),
-    "First token s": ("first_token", ".2f"),
     "Peak MiB": ("peak_mib", ",.0f"),
     "Export s": ("make_seconds", ".0f"),
     "Export MiB": ("make_peak_mib", ",.0f"),
@@ -42,6 +41,8 @@ def print_machine() -> None:
 def print_table(name: str, table: Table, results: Results) -> None:
     print(f"\n### {name}\n\nMemory reads at {np.median(results.bandwidth or [0]) / 1e9:.1f} GB/s.")
     _absolute([entry for entry in table.entries if "decode" in results.of(entry)], results)
+    starts = {entry.label: results.of(entry).get("first_token") for entry in table.started}
+    print_markdown(["", "First token s"], [[label, spread(times, 2)] for label, times in starts.items() if times])
     print_markdown(["", "Ratio"], [row for figure in table.figures if (row := _ratio(figure, results))])
     for entry, reason in results.left_out.items():
         print(f"\nLeft out: {entry}. {reason.splitlines()[-1][:300]}")

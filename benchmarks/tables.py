@@ -50,7 +50,14 @@ class Table:
     """These also decode after a long prompt."""
     once: dict[Entry, Cases] = field(default_factory=dict)
     """Cases that need a fresh process, and no rounds."""
+    started: list[Entry] = field(default_factory=list)
+    """These are timed from the start of their process to their first token."""
     steps: int = STEPS
+    quality: bool = False
+
+    @property
+    def files(self) -> list[Entry]:
+        return list(dict.fromkeys([*self.entries, *self.cases, *self.long, *self.once, *self.started]))
 
 
 def _ours(model: str, precision: str, flags: str = "") -> Entry:
@@ -73,7 +80,7 @@ def _each_peer(model: str, precisions: tuple[str, ...], engines: slice = slice(N
         for peer in peers
         for figure in _both(f"{ours.precision} over {peer.label}", ours, peer)
     ]
-    return Table([entry for group in groups for entry in group], figures)
+    return Table([entry for group in groups for entry in group], figures, quality=True)
 
 
 def _free_text(seed: int, tokens: int = 128, **settings: object) -> tuple:
@@ -100,33 +107,45 @@ def _one_long_and_many_short(ids: list[int], _: int) -> dict[str, tuple]:
 
 def small() -> Table:
     table = _each_peer(SMALL, OURS)
-    int8, (genai, llama_cpp) = _ours(SMALL, "int8"), _peers(SMALL, "int4")
+    genai, llama_cpp = _peers(SMALL, "int4")
     # The targets are on the model's own text. The KL column shows what they give on the evaluation text.
     fast, close = (_ours(SMALL, "int4", f"--target-kl {target}") for target in (0.2, 0.05))
     figures = [
         *_both("At genai int4's KL or better, over it", fast, genai),
         *_both("At Q4_K_M's KL or better, over it", close, llama_cpp),
-        Figure("Start to first token, int8, over genai's", int8, "first_token", _peers(SMALL, "int8")[:1]),
+    ]
+    return replace(table, entries=[*table.entries, fast, close], figures=table.figures + figures)
+
+
+def start() -> Table:
+    ours, (genai, llama_cpp) = _ours(SMALL, "int8"), _peers(SMALL, "int8")
+    others = [genai, llama_cpp, Entry(SMALL, "unchecked", "int8"), Entry(SMALL, BASELINE, "int8")]
+    figures = [Figure(f"First token, over {other.engine}", ours, "first_token", (other,)) for other in others]
+    return Table([], figures, started=[ours, *others])
+
+
+def alone() -> Table:
+    int8 = _ours(SMALL, "int8")
+    figures = [
         Figure("Speculation, editing a paragraph (int8)", int8, "edit decode", over="edit plain decode"),
         Figure("Speculation, sampled free text (int8)", int8, "free decode", over="free plain decode"),
         Figure("Batch of 8, over one sequence (int8)", int8, "batch decode", over="one decode"),
         Figure("Decode at 4,096 tokens, over 128 (int8)", int8, "long decode", over="short decode"),
-        Figure("One long and 15 short: memory over their needs", int8, "mixed gained_mib", over="mixed needed_mib"),
     ]
-    return Table(
-        [*table.entries, fast, close],
-        table.figures + figures,
-        cases={int8: _batches_and_speculation},
-        long=[int8],
-        once={int8: _one_long_and_many_short},
-    )
+    return Table([], figures, cases={int8: _batches_and_speculation}, long=[int8])
+
+
+def batch_memory() -> Table:
+    int8 = _ours(SMALL, "int8")
+    figure = Figure("One long and 15 short: memory over their needs", int8, "mixed gained_mib", over="mixed needed_mib")
+    return Table([], [figure], once={int8: _one_long_and_many_short})
 
 
 def gpt2() -> Table:
     table = _each_peer(GPT2, OURS, slice(1, None))
     loops = [Entry(GPT2, engine, "fp32") for engine in ("torch cached", "torch uncached")]
     figures = [figure for loop in loops for figure in _both(f"fp32 over {loop.engine}", _ours(GPT2, "fp32"), loop)]
-    return Table([*loops, *table.entries], table.figures + figures)
+    return Table([*loops, *table.entries], table.figures + figures, quality=True)
 
 
 def larger() -> Table:
@@ -135,12 +154,17 @@ def larger() -> Table:
 
 def billion() -> Table:
     table = _each_peer("1B", OURS[1:])
-    int8, int4, peers = _ours("1B", "int8"), _ours("1B", "int4"), _peers("1B", "int4")
+    builder = _peers("1B", "int8")[:1]
+    export = Figure("Export to int8: time over genai's builder", _ours("1B", "int8"), "make_seconds", builder)
+    return Table(table.entries, [*table.figures, export], steps=32)
+
+
+def billion_long() -> Table:
+    ours, peers = _ours("1B", "int4"), _peers("1B", "int4")
     figures = [
-        Figure("int4 decode at 4,096 tokens, over the faster peer", int4, "long decode", peers),
-        Figure("Export to int8: time over genai's builder", int8, "make_seconds", _peers("1B", "int8")[:1]),
+        Figure(f"int4 at 4,096 tokens, over {peer.label}: decode", ours, "long decode", (peer,)) for peer in peers
     ]
-    return Table(table.entries, table.figures + figures, long=[int4, *peers], steps=32)
+    return Table([], figures, long=[ours, *peers])
 
 
 def largest() -> Table:
@@ -161,10 +185,8 @@ def draft() -> Table:
 
 
 def mixture() -> Table:
-    pairs = [(_ours("Mixture", "int8"), _ours("Dense", "int8"))]
-    pairs += [(_ours("Mixture", "int4", ROUNDED_TO_NEAREST), _ours("Dense", "int4", ROUNDED_TO_NEAREST))]
-    figures = [figure for ours, dense in pairs for figure in _both(f"{ours.precision} over dense", ours, dense)]
-    return Table([entry for pair in pairs for entry in pair], figures)
+    pair = [_ours("Mixture", "int8"), _ours("Dense", "int8")]
+    return Table(pair, _both("Over the dense model", *pair))
 
 
 def state_space() -> Table:
@@ -189,20 +211,23 @@ def lstm() -> Table:
 
 
 def baseline() -> Table:
-    pairs = [(_ours(SMALL, precision), Entry(SMALL, BASELINE, precision)) for precision in OURS]
+    pairs = [(_ours(SMALL, precision), Entry(SMALL, BASELINE, precision)) for precision in OURS[:2]]
     figures = []
     for ours, before in pairs:
         figures += _both(f"{ours.precision} over the baseline", ours, before)
         figures += [Figure(f"{ours.precision} over the baseline: export time", ours, "make_seconds", (before,))]
-        figures += [Figure(f"{ours.precision} over the baseline: first token", ours, "first_token", (before,))]
     return Table([entry for pair in pairs for entry in pair], figures)
 
 
 TABLES = {
     "135M": small(),
+    "start": start(),
+    "alone": alone(),
+    "batch-memory": batch_memory(),
     "gpt2": gpt2(),
     "360M": larger(),
     "1B": billion(),
+    "1B-long": billion_long(),
     "3B": largest(),
     "draft": draft(),
     "mixture": mixture(),
