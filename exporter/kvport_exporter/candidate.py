@@ -4,16 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import torch
-
 from kvport.format.manifest import Findings
-from kvport_exporter.capture.agreement import ROUNDED_TOLERANCE, TOLERANCE
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import ACTIVATIONS, Constant, Take, kind_of
-from kvport_exporter.ir.packed import Packed
+from kvport_exporter.ir.ops import ACTIVATIONS, Take, kind_of
 from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import Attention, Remember, has_fixed_state
@@ -104,13 +100,3 @@ def _fused_layers(logits: Node) -> Node:
 def _reads_table(node: Node) -> bool:
     """A table of positions ends at the context."""
     return isinstance(node, Take) and not node.dependent
-
-
-def tolerance_for(logits: Node) -> float:
-    def rounds(node: Node) -> bool:
-        if isinstance(node, Constant):
-            return isinstance(node.value, Packed)
-        stepped = kind_of(node) in ("round", "floor", "ceil") and node.dtype.is_floating_point
-        return node.dependent and (stepped or node.dtype in (torch.float16, torch.bfloat16))
-
-    return ROUNDED_TOLERANCE if any(map(rounds, walk(logits))) else TOLERANCE

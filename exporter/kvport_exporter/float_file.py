@@ -1,5 +1,6 @@
 """The first, float32, file of an export: the fastest way of writing the model that agrees with the original."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from kvport_models import LoadedModel
 from kvport_models.mapped import LARGE_MODEL
 from kvport_models.packed import PackedLinear
 
+_LOG = logging.getLogger(__name__)
 _OUR_BUG = "a faster way met a bug in kvport"
 
 
@@ -78,6 +80,7 @@ def write_verified(
             return written, _verified(written, verifier, candidate)
         except (Unsupported, ParityError, ModelFileError) as error:
             plan.failure = error
+            _LOG.debug("%s: %s", plan.name, error)
             failures.setdefault(str(error).replace(str(path), "the graph"), plan.name)
         except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
             if bugs_are_fatal():

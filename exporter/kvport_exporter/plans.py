@@ -8,7 +8,8 @@ from functools import cache, partial
 import numpy as np
 
 from kvport.format.manifest import Findings
-from kvport_exporter.candidate import Candidate, tolerance_for, with_cache, without_cache
+from kvport_exporter.candidate import Candidate, with_cache, without_cache
+from kvport_exporter.capture.agreement import ROUNDED_TOLERANCE, TOLERANCE
 from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.capture.probe import Changes, probe
 from kvport_exporter.capture.trace import Trace
@@ -16,6 +17,7 @@ from kvport_exporter.capture.tracer import Tracer
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.graph import walk_outside_bodies
 from kvport_exporter.ir.sizes import BATCH
+from kvport_exporter.ir.thresholds import rounds
 from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pair
 from kvport_exporter.passes.cache.regions import Unrecognised
 from kvport_exporter.verify.inputs import chosen_tokens, coverage
@@ -44,11 +46,13 @@ class Planner:
         self._changes = probe(original)
         kinds = (True, False) if self._changes.alone is not None else (False,)
         self._tracers = {batched: Tracer(original.module, original.context, batched) for batched in kinds}
+        self._wrong_paths: set[tuple[int, int | None]] = set()
+        """With a context at which another path of the code is known to give other logits."""
         self._probed = cache(self._probe_with)
 
     def plans(self) -> Iterator[Plan]:
         yield from self._for_context(None)
-        if self._original.context <= MAX_WINDOW:
+        if self._original.context <= MAX_WINDOW and not self._wrong_paths:
             yield Plan("as a fixed window", self._fixed_window)
         for context in self._shorter_contexts():
             yield from self._for_context(context)
@@ -56,16 +60,19 @@ class Planner:
     def _for_context(self, context: int | None) -> Iterator[Plan]:
         """With no `context`, the model's whole one."""
         unrecognised = []
-        for how, traced in self._traces(context) if self._wants_cache else ():
+        for path, how, traced in self._traces(context) if self._wants_cache else ():
             failure = yield from self._fused_or_not(f"with a cache{how}", partial(self._cached, traced, context, False))
             if isinstance(failure, Unrecognised):
                 unrecognised.append((how, traced))
+            if isinstance(failure, PathDiffers) and not (traced().looped or any(x.in_table for x in traced().others)):
+                self._wrong_paths.add((path, context))
         for how, traced in unrecognised:
-            yield from self._fused_or_not(
-                f"with steps that run again{how}", partial(self._cached, traced, context, True)
-            )
-        for how, traced in self._traces(context):
-            yield from self._fused_or_not(f"without a cache{how}", partial(self._uncached, traced, context))
+            build = partial(self._cached, traced, context, True)
+            yield from self._fused_or_not(f"with steps that run again{how}", build)
+        for path, how, traced in self._traces(context):
+            failure = yield from self._fused_or_not(f"without a cache{how}", partial(self._uncached, traced, context))
+            if isinstance(failure, PathDiffers) and not traced().looped:
+                self._wrong_paths.add((path, context))
 
     def _fused_or_not(self, name: str, build: Callable[[bool], Candidate]) -> Generator[Plan, None, Exception | None]:
         yield (plan := Plan(name, partial(build, True)))
@@ -73,13 +80,15 @@ class Planner:
             yield Plan(f"{name}, unfused", partial(build, False))
         return plan.failure
 
-    def _traces(self, context: int | None) -> Iterator[tuple[str, Traced]]:
+    def _traces(self, context: int | None) -> Iterator[tuple[int, str, Traced]]:
         for batched, tracer in self._tracers.items():
             how = ", one sequence at a time" * (not batched) + f", up to {context} tokens" * bool(context)
-            yield from ((how, traced) for traced in tracer.traces()[: 1 if context else None])
+            for path, traced in enumerate(tracer.traces()[: 1 if context else None]):
+                if (path, context) not in self._wrong_paths:
+                    yield path, how, traced
 
     def _shorter_contexts(self) -> list[int]:
-        """Each ends before a path that the graph of short prompts does not hold: the last few of them, and the first."""
+        """Each ends before a path that the graph of short prompts does not hold: the last two, and the first."""
         for tracer in self._tracers.values():
             with suppress(Unsupported):
                 trace = tracer.traces()[0]()
@@ -121,7 +130,7 @@ class Planner:
                 f"{covered.cut_at} takes another path past {covered.context:,} tokens, which cannot be verified"
             )
         chosen = replace(chosen_tokens(trace.logits, self._special, self._original.vocab_size), lengths=covered.lengths)
-        tolerance = tolerance_for(trace.logits)
+        tolerance = ROUNDED_TOLERANCE if rounds(trace.logits) else TOLERANCE
         findings = self._probed(chosen.compared).findings(tolerance)
         notes, proven = [], list(trace.proven)
         if covered.context < self._original.context:

@@ -27,9 +27,9 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 def _transform(x: Tensor, period: int, dim: int, norm: str | None, inverse: bool) -> Tensor:
     """Of `x`, cut or filled with zeros to the period."""
     axis = axis_of(x, dim)
-    pairs = torch.view_as_real(x) if x.is_complex() else torch.stack([x, torch.zeros_like(x)], -1)
-    padded = functional.pad(pairs, [0, 0] * (x.ndim - axis) + [0, period - x.shape[axis]])
-    result: Tensor = record(Fourier, padded, axis, inverse)
+    padded = functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, period - x.shape[axis]])
+    pairs = torch.view_as_real(padded) if x.is_complex() else torch.stack([padded, torch.zeros_like(padded)], -1)
+    result: Tensor = record(Fourier, pairs, axis, inverse)
     power = {"ortho": 0.5, "forward": 1}.get(norm or "", 0)
     return torch.view_as_complex(result * period ** (power if inverse else -power) if power else result)
 

@@ -147,7 +147,7 @@ def select(x: Any, dim: int, index: Any) -> Tensor:
 def _split(x: Any, sizes: Any, dim: int = 0) -> list[Tensor]:
     if not isinstance(sizes, Sequence):
         count = int(-(-x.shape[dim] // sizes))
-        sizes = [*[sizes] * (count - 1), x.shape[dim] - sizes * (count - 1)]
+        sizes = [*[sizes] * (count - 1), 1 if sizes == 1 else x.shape[dim] - sizes * (count - 1)]
     axis, bounds = axis_of(x, dim), list(map(plain, accumulate(shape_of(sizes), initial=0)))
     if any(map(counts_in, [*bounds, x.node.shape[axis]])):
         return [narrow(x, dim, start, stop) for start, stop in pairwise(bounds)]

@@ -1,4 +1,4 @@
-"""Rolling a Python loop over positions back into one `Scan`.
+"""Rolling a Python loop over positions or chunks back into one `Scan`.
 
     h0 = a * zeros + x[:, 0]
     h1 = a * h0 + x[:, 1]          becomes     Scan(sequences=[x], initial=[zeros], updates=[a * state + step])
@@ -33,9 +33,12 @@ class _NoLoop(Exception):
     pass
 
 
-def roll_loops(output: Node, length: int) -> tuple[Node, int]:
-    """For a run at `length`, before constants are folded. Also gives the number of loops."""
-    loops = 0
+def roll_loops(output: Node, length: int, chunk: int = 1) -> tuple[Node, int]:
+    """For a run at `length`, before constants are folded. Also gives the number of loops.
+
+    With a `chunk`, it looks for loops that take so many positions a turn, and the length is a multiple of it.
+    """
+    loops, turns = 0, length // chunk
 
     def size_here(size: Size) -> Size:
         return resolve(size, {LENGTH: length})
@@ -46,28 +49,33 @@ def roll_loops(output: Node, length: int) -> tuple[Node, int]:
         nested = [x.parts if isinstance(x, Concat) and x.axis == node.axis else (x,) for x in node.parts]
         parts = tuple(part for group in nested for part in group)
         kept = tuple(part for part in parts if size_here(part.shape[node.axis]) != 0)
-        parts = kept if len(kept) == length else parts
+        parts = kept if len(kept) == turns else parts
         return None if parts == node.parts else node.replace(parts=parts)
 
     def rule(node: Node) -> Node | None:
         nonlocal loops
-        if not (isinstance(node, Concat) and len(node.parts) == size_here(node.shape[node.axis]) == length):
+        if not isinstance(node, Concat) or len(node.parts) != turns:
+            return None
+        if {size_here(part.shape[node.axis]) for part in node.parts} not in ({1}, {chunk}):
             return None
         try:
-            rolled = _Loop(f"loop {loops}", length).roll(node)
+            rolled = _Loop(f"loop {loops}", turns, chunk).roll(node)
         except _NoLoop:
             return None
         loops += 1
         return rolled
 
+    if chunk > 1:  # The last chunk's size may be a formula, and the others' not.
+        output = rewrite(output, lambda node: node.with_sizes({LENGTH: length}))
     plain = simplify(output, (drop_idle_layout, merge_layout, read_back, flatten))
-    return (rewrite(plain, rule) if length >= MIN_TURNS else plain), loops
+    return (rewrite(plain, rule) if turns >= MIN_TURNS else plain), loops
 
 
 class _Loop:
-    def __init__(self, name: str, turns: int) -> None:
+    def __init__(self, name: str, turns: int, chunk: int) -> None:
         self._name = name
         self._turns = turns
+        self._chunk = chunk
         self._middle = turns // 2
         self._strands: dict[Hashable, Strand] = {}
         self._built: dict[Hashable, Node] = {}
@@ -84,15 +92,12 @@ class _Loop:
         if not self._steps:
             raise _NoLoop
         states = tuple(self._initial)
-        scan = Scan(
-            sequences=tuple(self._steps.values()),
-            initial=tuple(self._initial.values()),
-            steps=tuple(self._steps),
-            states=states,
-            updates=tuple(self._updates[state] for state in states),
-            outputs=(build.reshape(output, resized(output.shape, stack.axis)),),
-        )
-        return build.move(Result(scan.at(stack.origin), 0), 0, stack.axis)
+        sequences, updates = tuple(self._steps.values()), tuple(self._updates[state] for state in states)
+        is_single = resolve(output.shape[stack.axis], {LENGTH: self._turns}) == 1
+        output = build.reshape(output, resized(output.shape, stack.axis)) if is_single else output
+        scan = Scan(sequences, tuple(self._initial.values()), tuple(self._steps), states, updates, (output,))
+        stacked = build.move(Result(scan.at(stack.origin), 0), 0, stack.axis)
+        return stacked if is_single else build.reshape(stacked, stack.shape)
 
     def _key(self, strand: Strand) -> Hashable:
         """Strands that differ only in which ends are needed are one."""
@@ -127,17 +132,20 @@ class _Loop:
 
     def _is_leaf(self, strand: Strand) -> bool:
         nodes = list(filter(None, strand))
-        offset = _slice_offset(strand)
+        offset = _slice_offset(strand, self._chunk)
         return len(set(nodes)) == 1 or (offset is not None and offset >= 0) or None not in map(number_in, nodes)
 
     def _newest_position(self, node: Node) -> int:
         def is_position(x: Node) -> bool:
             if not isinstance(x, Narrow) or is_symbolic(x.start) or is_symbolic(x.stop):
                 return False
-            return has(x.x.shape[x.axis], LENGTH) or x.x.shape[x.axis] == self._turns
+            return has(x.x.shape[x.axis], LENGTH) or x.x.shape[x.axis] in (self._turns, self._turns * self._chunk)
 
         reached = walk(node, lambda x: () if is_position(x) or isinstance(x, Scan) else x.inputs)
-        return max((x.start for x in reached if isinstance(x, Narrow) and is_position(x)), default=-1)
+        return max(
+            (x.start // _stride(x, self._chunk) for x in reached if isinstance(x, Narrow) and is_position(x)),
+            default=-1,
+        )
 
     def _node(self, key: Hashable) -> Node:
         whole = self._strands[key]
@@ -171,10 +179,16 @@ class _Loop:
         typical = strand[self._middle]
         if len(set(filter(None, strand))) == 1:
             return typical
-        if (offset := _slice_offset(strand)) is None:
-            return build.reshape(self._step(build.cast(_progression(strand), typical.dtype)), typical.shape)
+        if (offset := _slice_offset(strand, self._chunk)) is None:
+            return build.reshape(
+                self._step(build.cast(_progression(strand, LENGTH / self._chunk), typical.dtype)), typical.shape
+            )
         x, axis, width = typical.x, typical.axis, typical.stop - typical.start
-        if width > 1:
+        if self._chunk > 1:
+            if offset or width not in (1, self._chunk) or x.shape[axis] != self._turns * width:
+                raise _NoLoop
+            x = build.reshape(x, resized(x.shape, axis, self._turns, width))
+        elif width > 1:
             starts = build.reshape(Arange(LENGTH), (LENGTH, 1))
             x = Take(x, axis, build.add(build.add(starts, Arange(width)), offset))
         elif resolve(x.shape[axis], {LENGTH: self._turns}) != self._turns:
@@ -197,13 +211,19 @@ def _alike(strand: Strand) -> bool:
     return all(node.inputs for node in nodes) and len(set(map(form, nodes))) == 1
 
 
-def _slice_offset(strand: Strand) -> int | None:
-    """For slices of one tensor that move on by one each turn, where that of turn 0 would start."""
+def _stride(piece: Narrow, chunk: int) -> int:
+    return chunk if piece.stop - piece.start == chunk else 1
+
+
+def _slice_offset(strand: Strand, chunk: int) -> int | None:
+    """For slices of one tensor that move on by a position or a chunk each turn, where that of turn 0 would start."""
     slices = [(turn, node) for turn, node in enumerate(strand) if node]
     if not all(isinstance(node, Narrow) and node.step == 1 and isinstance(node.start, int) for _, node in slices):
         return None
-    forms = {(node.x, node.axis, node.start - turn, node.stop - node.start) for turn, node in slices}
-    return slices[0][1].start - slices[0][0] if len(forms) == 1 else None
+    forms = {
+        (node.x, node.axis, node.start - turn * _stride(node, chunk), node.stop - node.start) for turn, node in slices
+    }
+    return forms.pop()[2] if len(forms) == 1 else None
 
 
 _CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (
@@ -214,7 +234,7 @@ _CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (
 )
 
 
-def _progression(strand: Strand) -> Node:
+def _progression(strand: Strand, count: Size) -> Node:
     """Python numbers that follow the turn, such as t + 1, 1 / (t + 1) or 0.9 ** t, for all positions."""
     for straighten, restore in _CURVES:
         values = {turn: straighten(number_in(node) or 0) for turn, node in enumerate(strand) if node}
@@ -222,7 +242,7 @@ def _progression(strand: Strand) -> Node:
         slope = (values[last] - values[first]) / (last - first)
         start = values[first] - slope * first
         if all(math.isclose(value, start + slope * turn, abs_tol=1e-9) for turn, value in values.items()):
-            turns = build.cast(Arange(LENGTH), torch.float64)
+            turns = build.cast(Arange(count), torch.float64)
             return restore(
                 Binary("add", build.mul(turns, round(slope, 12)), build.number(round(start, 12), torch.float64))
             )

@@ -91,7 +91,7 @@ def fit(values: tuple, points: Sequence[Point]) -> Size | None:
 @lru_cache(maxsize=1024)
 def _fit(values: tuple, sizes: tuple[tuple[int, int], ...]) -> Size | None:
     points = [{BATCH: batch, LENGTH: length} for batch, length in sizes]
-    return _fit_terms(values, points) or _fit_curve(values, points)
+    return _fit_terms(values, points) or _fit_chunks(values, points) or _fit_curve(values, points)
 
 
 def _fit_terms(values: tuple, points: Sequence[Point]) -> Size | None:
@@ -110,6 +110,13 @@ def _fit_terms(values: tuple, points: Sequence[Point]) -> Size | None:
                     return plain(int(first) * terms[0] + int(second) * terms[1])
                 break
     return None
+
+
+def _fit_chunks(values: tuple, points: Sequence[Point]) -> Size | None:
+    if not all(isinstance(value, int) for value in values):
+        return None
+    shares = {sympy.Rational(value, point[LENGTH]) for value, point in zip(values, points, strict=True)}
+    return shares.pop() * LENGTH if len(shares) == 1 else None
 
 
 def _fit_curve(values: tuple, points: Sequence[Point]) -> Size | None:

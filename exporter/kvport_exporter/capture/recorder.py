@@ -118,13 +118,12 @@ class _Recorder(TorchDispatchMode):
         if self._run.operations > self._limit:
             raise Unsupported(f"a pass takes over {self._limit:,} operations; a smaller --context avoids that")
         outermost = None if ORIGIN.get() else ORIGIN.set(f"{name} at {source_line()}")
-        if outermost and self._run.guards.in_loop():
-            self._run.looped.add(ORIGIN.get())
         try:
             with DisableTorchFunction():
                 yield
         finally:
             if outermost:
+                self._run.looped.update([ORIGIN.get()] * self._run.guards.in_loop())
                 ORIGIN.reset(outermost)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:

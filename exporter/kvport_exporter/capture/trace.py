@@ -17,6 +17,8 @@ class OtherPath:
     """The line that chooses it."""
     differs: bool = False
     """No samples could show that it agrees: it has thresholds of its own, or could not be traced."""
+    rounds: bool = False
+    """It rounds its activations, so it cannot agree with anything as closely as float32 does."""
     more_turns: bool = False
     """It is the graph's own path with more turns of a loop."""
     in_table: bool = False

@@ -10,6 +10,7 @@ The run notes each test that the code makes on a size, so this graph is known to
 at the first length that is left, 301, and so on until none is. Each is one *path* of the code.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -36,13 +37,15 @@ from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.real_parts import without_complex
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, is_symbolic, plain, symbols, values_of
-from kvport_exporter.ir.thresholds import limits_in
+from kvport_exporter.ir.thresholds import limits_in, rounds
 
 MAX_PATHS = 32
 _OWN_PATHS = 3
 # Primes, which the model's own sizes seldom are multiples of, and neighbours, which few sizes of chunk tell apart.
 _MERGED_LENGTHS: tuple[tuple[int, ...], ...] = ((17, 19, 23), (17, 18, 19), (37, 41, 43), (13, 14, 15))
 _BATCHES = (2, 5, 3)
+_TURNS = (7, 11, 13)
+_CHUNK_BITS = 12
 _SURVEYED_OPERATIONS = 30_000
 
 
@@ -79,9 +82,9 @@ class Tracer:
         except Unsupported as error:
             return [partial(_raise, error)]
         ranked = [first, *sorted(rest, key=lambda path: -path.lengths.sum())]
-        return [
-            cache(partial(self._trace, path)) for path in ranked[:_OWN_PATHS] if path is first or path.lengths.sum() > 3
-        ]
+        own = [path for path in ranked[:_OWN_PATHS] if path is first or path.lengths.sum() > 3]
+        traces: list[Callable[[], Trace]] = [cache(partial(self._trace, path)) for path in own]
+        return [*traces, cache(partial(self._in_chunks, first))] if first.run.looped else traces
 
     def fixed_window(self) -> Trace:
         """Every loop unrolled for the whole context."""
@@ -130,11 +133,11 @@ class Tracer:
         """`batch` is for a batched run with plain sizes."""
 
         def attempt(answers: Answers) -> Run:
-            guards = Guards(length, self._context, self._tests)
+            guards = Guards(length, max(self._context, length), self._tests)
             sizes = (BATCH, LENGTH) if self._symbolic else (batch, length)
             if not self._symbolic:
                 guards.escapes["code that needs plain sizes"] = LENGTH
-                guards.exact = np.arange(self._context + 1) == length
+                guards.exact = np.arange(len(guards.holds)) == length
             with self._shadows.in_place():
                 result = run(self._module, (sizes[0] if self._batched else 1, sizes[1]), guards, answers, limit)
             return attempt(answers) if self._shadows.cover(guards.escaped_in) else result
@@ -174,26 +177,52 @@ class Tracer:
         if any(loops):
             return graph, own.lengths
         limit = own.run.operations + 100
-        longest = {lengths[-1]: graph}
+        longest = lengths[-1], graph
 
         def agrees(length: int) -> bool:
+            nonlocal longest
             with suppress(Unsupported):
                 if own.lengths[length]:
                     other, point, _ = self._rolled(length, _BATCHES[0], limit)
-                    longest[length] = merge([*graphs, other], [*points, point])
-                    longest.pop(min(longest))
+                    merged = merge([*graphs, other], [*points, point])
+                    longest = max(longest, (length, merged), key=lambda found: found[0])
                     return True
             return False
 
         classes = survey(agrees, self._context, max(_SURVEYED_OPERATIONS // limit, 4), lengths[1:2])
-        return longest[max(longest)], own.lengths & (classes == classes[lengths[1]])
+        return longest[1], own.lengths & (classes == classes[lengths[1]])
 
-    def _rolled(self, length: int, batch: int, limit: int = MAX_OPERATIONS) -> tuple[Node, Point, int]:
+    def _in_chunks(self, first: _Path) -> Trace:
+        """With each loop over chunks rolled. It holds for whole chunks, and only a cache serves other lengths."""
+        start = self._next_turn(first.run.guards.sizes[LENGTH])
+        chunk = self._next_turn(start) - start
+        runs = [self._rolled(turns * chunk, batch, chunk=chunk) for turns, batch in zip(_TURNS, _BATCHES, strict=True)]
+        graphs, points, loops = zip(*runs, strict=True)
+        if chunk == 1 or not all(loops) or chunk > self._context:
+            raise Diverges(f"the loop at {', '.join(first.run.guards.escapes)} does not do the same on every turn")
+        whole = np.arange(self._context + 1) % chunk == 0
+        whole[0] = False
+        more = OtherPath(first.lengths & ~whole, ", ".join(first.run.guards.escapes), more_turns=True)
+        return self._described(_finish(merge(graphs, points)), first, whole, [more])
+
+    def _next_turn(self, length: int) -> int:
+        """The next length that takes more operations."""
+        limit = self._run(length, _BATCHES[0]).operations
+
+        def takes_more(other: int) -> bool:
+            return self._new_run(other, _BATCHES[0], limit).operations > limit
+
+        step = next((1 << bits for bits in range(_CHUNK_BITS) if takes_more(length + (1 << bits))), None)
+        if step is None:
+            raise Diverges("no loop over chunks was found")
+        return bisect_left(range(length + step), True, length + step // 2 + 1, key=takes_more)
+
+    def _rolled(self, length: int, batch: int, limit: int = MAX_OPERATIONS, chunk: int = 1) -> tuple[Node, Point, int]:
         batch = batch if self._batched and not self._symbolic else _BATCHES[0]
         found = self._run(length, batch) if limit == MAX_OPERATIONS else self._new_run(length, batch, limit)
         if not found.logits:
             raise Diverges(str(_failure(found)))
-        graph, loops = roll_loops(found.logits, length)
+        graph, loops = roll_loops(found.logits, length, chunk)
         return graph, {BATCH: batch, LENGTH: length}, loops
 
     def _described(self, graph: Node, own: _Path, known: Lengths, more: list[OtherPath]) -> Trace:
@@ -223,7 +252,8 @@ class Tracer:
             differs = limits_in(walk(path.run.logits)) != limits_in(walk(own.run.logits))
         else:
             differs = isinstance(path.run.error, Unsupported)
-        return OtherPath(path.lengths, path.place or own.place, differs)
+        is_rounded = path.run.logits is not None and rounds(path.run.logits)
+        return OtherPath(path.lengths, path.place or own.place, differs, is_rounded)
 
 
 def _raise(error: Unsupported) -> Trace:

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 import torch
 
+from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import COMPARISONS, Binary, Constant, kind_of, number_in
+from kvport_exporter.ir.packed import Packed
 
 _HUGE = 1e30
 """From here on a constant stands for infinity, and no number of a working model passes it."""
@@ -32,3 +34,15 @@ def limits_in(nodes: Iterable[Node]) -> set[tuple[str, float]]:
     """Each kind of threshold, with the number that it compares with. Those near zero only guard a division."""
     limits = [(kind_of(node), number_in(source)) for node in nodes if is_threshold(node) for source in node.inputs]
     return {(kind, limit) for kind, limit in limits if limit is not None and 1e-5 < abs(limit) < _HUGE}
+
+
+def rounds(logits: Node) -> bool:
+    """Whether the model rounds its own activations or holds packed weights, so that a last bit can flip a code."""
+
+    def step_rounds(node: Node) -> bool:
+        if isinstance(node, Constant):
+            return isinstance(node.value, Packed)
+        stepped = kind_of(node) in ("round", "floor", "ceil") and node.dtype.is_floating_point
+        return node.dependent and (stepped or node.dtype in (torch.float16, torch.bfloat16))
+
+    return any(map(step_rounds, walk(logits)))

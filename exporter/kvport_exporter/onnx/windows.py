@@ -36,5 +36,6 @@ def _causal_conv(b: Builder, node: CausalConv) -> str:
         return lower_as(b, Unary("silu", y) if node.silu else y)
     state = b.fixed_state("window", (node.reach, channels), dtype, node)
     inputs = [*(b.value(x, dtype) for x in (node.x, node.weight, node.bias)), state.input]
-    settings = {"activation": "silu" if node.silu else "none", "channels_last": 1, "dilation": node.dilation}
+    settings = {"activation": "silu" if node.silu else "none", "channels_last": 1}
+    settings |= {"dilation": node.dilation} if node.dilation > 1 else {}
     return b.several("CausalConvWithState", inputs, [None, state.output], MICROSOFT, **settings)[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kvport_exporter.capture.trace import Trace
+from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk
@@ -34,8 +34,8 @@ class Chosen:
     """Ids that the model's code treats apart."""
     loud: tuple[int, ...] = ()
     """Those with the largest and the smallest embeddings."""
-    lengths: tuple[tuple[int, str], ...] = ()
-    """Each with the line that makes the code take another path there."""
+    lengths: tuple[tuple[int, OtherPath], ...] = ()
+    """Each with the other path that the code takes there."""
 
     @property
     def tokens(self) -> list[int]:
@@ -108,7 +108,7 @@ class Coverage:
     context: int
     cut_at: str | None
     """The line whose path ends the context, if one does."""
-    lengths: tuple[tuple[int, str], ...]
+    lengths: tuple[tuple[int, OtherPath], ...]
     assumed: list[str]
 
 
@@ -124,23 +124,24 @@ def coverage(trace: Trace, context: int) -> Coverage:
             elif members[-1] > max(affordable, 2 * own_last) and not trace.looped:
                 limits.append((affordable, path.place))
     context, cut_at = min(limits, key=lambda limit: limit[0])
-    lengths: dict[int, str] = {}
+    lengths: dict[int, OtherPath] = {}
     assumed = []
     for path in trace.others:
         if len(members := np.flatnonzero(path.lengths[: context + 1])):
             repeats = bool(trace.looped) or members[0] < own_last < 2 * members[-1] < 4 * own_last
             last = members[members <= max(loop_length if repeats else affordable, members[0])][-1]
-            lengths |= dict.fromkeys((int(members[0]), int(last)), path.place)
+            lengths |= dict.fromkeys((int(members[0]), int(last)), path)
             if not path.more_turns:
                 ends = f"{members[0]:,} and {last:,}" if last > members[0] else f"{last:,}"
-                assumed.append(f"The other path at {path.place} agrees at all its lengths, as it does at {ends}.")
+                how = ", but for its own rounding" * path.rounds
+                assumed.append(f"The other path at {path.place} agrees at all its lengths, as it does at {ends}{how}.")
     if trace.escapes:
-        lengths.setdefault(reach := min(loop_length, context), trace.escapes[0])
+        lengths.setdefault(reach := min(loop_length, context), OtherPath(trace.lengths, trace.escapes[0]))
         assumed.append(
             f"The code at {', '.join(trace.escapes[:3])} takes the length as a plain number, and does with every "
             f"length what it does with those that were traced, and verified up to {max(reach, *lengths):,}."
         )
-    return Coverage(context, cut_at, tuple(sorted(lengths.items())), assumed)
+    return Coverage(context, cut_at, tuple(lengths.items()), assumed)
 
 
 def _affordable(logits: Node, context: int) -> int:

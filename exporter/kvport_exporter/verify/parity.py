@@ -10,8 +10,9 @@ import numpy as np
 
 from kvport.format.manifest import Parity
 from kvport.harness import Harness, Slot
-from kvport_exporter.capture.agreement import errors_by_position
+from kvport_exporter.capture.agreement import ROUNDED_TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original, OriginalFails
+from kvport_exporter.capture.trace import OtherPath
 from kvport_exporter.errors import ParityError
 from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
 
@@ -27,8 +28,8 @@ class Comparison(NamedTuple):
     found: np.ndarray
     expected: np.ndarray
     first_position: int = 0
-    place: str = ""
-    """The line of the model's code that this length was chosen for."""
+    path: OtherPath | None = None
+    """What this length was chosen for."""
 
 
 class PathDiffers(ParityError):
@@ -44,18 +45,21 @@ class Verifier:
 
     def verify(self, harness: Harness, tolerance: float, chosen: Chosen) -> Parity:
         worst, longest = 0.0, 0
-        for how, found, expected, first, place in self.comparisons(harness, chosen):
+        for how, found, expected, first, path in self.comparisons(harness, chosen):
             if found.shape != expected.shape:
                 raise ParityError(f"{how} gives logits of shape {found.shape}, and the original {expected.shape}")
-            errors = errors_by_position(found, expected)
-            worst, longest = max(worst, float(errors.max())), max(longest, len(found))
-            if worst > tolerance:
-                raise (PathDiffers if place else ParityError)(
-                    f"{how} differs from the original from position {first + np.argmax(errors > tolerance)} on, "
-                    f"by up to {worst:.1e} of the largest logit (the limit is {tolerance:.0e})"
-                    + f"; {place} acts on that length"
-                    * bool(place)
+            errors, limit = (
+                errors_by_position(found, expected),
+                ROUNDED_TOLERANCE if path and path.rounds else tolerance,
+            )
+            if errors.max() > limit:
+                raise (PathDiffers if path else ParityError)(
+                    f"{how} differs from the original from position {first + np.argmax(errors > limit)} on, "
+                    f"by up to {errors.max():.1e} of the largest logit (the limit is {limit:.0e})"
+                    + (f"; {path.place} acts on that length" if path else "")
                 )
+            if limit == tolerance:
+                worst, longest = max(worst, float(errors.max())), max(longest, len(found))
         return Parity(error=worst, tolerance=tolerance, verified_length=longest)
 
     def comparisons(self, harness: Harness, chosen: Chosen | None = None) -> Iterator[Comparison]:
@@ -78,8 +82,8 @@ class Verifier:
         for how, ids in self._rare_texts(chosen, longest):
             with suppress(OriginalFails):
                 yield self._in_pieces(harness, how, ids, [1, 2, 5, 6, len(ids) - 1])
-        places = dict(chosen.lengths)
-        for length in sorted({longest, *places}):
+        paths = dict(chosen.lengths)
+        for length in sorted({longest, *paths}):
             ids = (
                 self._random(length)
                 if length == longest
@@ -87,7 +91,7 @@ class Verifier:
             )
             with suppress(*[OriginalFails] * (length != longest)):
                 case = self._in_pieces(harness, f"a prompt of {length} tokens", ids, [length - 2, length - 1])
-                yield case._replace(place=places.get(length, ""))
+                yield case._replace(path=paths.get(length))
 
     def _rare_texts(self, chosen: Chosen, longest: int) -> Iterator[tuple[str, Ids]]:
         length = min(max(6 * len(chosen.tokens), _SHORT), longest)

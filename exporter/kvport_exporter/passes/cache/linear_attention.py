@@ -4,7 +4,7 @@ Each way of giving the region's inputs the parts of the recurrence is tried on a
 fits must then explain all heads of a longer sample, also at extreme values.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -38,10 +38,10 @@ class _Form:
 def as_linear_attention(region: Region, length: int) -> Node | None:
     if len(region.arguments) > 7 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
         return None
-    forms = list(islice(_forms(region), _MAX_TRIES))
+    sample = region.sample(length)
+    forms = list(islice(_forms(region, sample), _MAX_TRIES))
     if not forms or length < _FEW:
         return None
-    sample = region.sample(length)
     expected = region.run(sample)
 
     @cache
@@ -68,14 +68,14 @@ def as_linear_attention(region: Region, length: int) -> Node | None:
     return None
 
 
-def _forms(region: Region) -> Iterator[_Form]:
+def _forms(region: Region, sample: Sample) -> Iterator[_Form]:
     widths = [layout.width for layout in region.layouts]
     lasts = [
         next((size for size in reversed(layout.channels) if size > 1), 1) for layout in (region.layout, *region.layouts)
     ]
     for heads in dict.fromkeys((region.layout.width // lasts[0], region.layout.width)):
         for key_width in dict.fromkeys([*lasts[1:], 1]):
-            choices = [_possible_parts(width, region.layout.width, heads, key_width) for width in widths]
+            choices = [_possible_parts(x, region.layout.width, heads, key_width) for x in sample]
             for parts in _assignments(choices, {}):
                 has_keys = {"query", "key"} <= parts.keys() and widths[parts["query"]] == widths[parts["key"]]
                 has_values = "value" in parts or heads == region.layout.width
@@ -83,11 +83,14 @@ def _forms(region: Region) -> Iterator[_Form]:
                     yield _Form(parts, heads, key_width)
 
 
-def _possible_parts(width: int, output: int, heads: int, key_width: int) -> list[str]:
+def _possible_parts(x: Tensor, output: int, heads: int, key_width: int) -> list[str]:
+    width, low, high = x.shape[1], float(x.min()), float(x.max())
+    gates = _GATES if width in (1, heads) else _GATES[:2] * (width == heads * key_width)
+    in_range = {"log decay": high <= 0, "decay": low >= 0 and high <= 1, "rate": low >= 0, "divisor": low > 0}
     return [
         *["query", "key"] * (width % key_width == 0 and heads % (width // key_width) == 0),
         *["value", "skip"] * (width == output),
-        *(_GATES if width in (1, heads) else _GATES[:2] * (width == heads * key_width)),
+        *(gate for gate in gates if in_range.get(gate, True)),
     ]
 
 
@@ -96,7 +99,7 @@ def _assignments(choices: list[list[str]], parts: Parts) -> Iterator[Parts]:
         yield parts
         return
     for part in choices[len(parts)]:
-        if part not in parts and part.removeprefix("log ") not in parts and f"log {part}" not in parts:
+        if part not in parts and not {"decay", "log decay"} <= {part, *parts}:
             yield from _assignments(choices, {**parts, part: len(parts)})
 
 
@@ -104,23 +107,25 @@ def _first_head(form: _Form, steady: Tensor | None, sample: Sample) -> Tensor:
     def part(name: str, width: int = 1) -> Tensor | None:
         return sample[form.parts[name]][None, :_FEW, None, :width] if name in form.parts else None
 
-    def either(name: str, change: Callable[[Tensor], Tensor], other: str, width: int = 1) -> Tensor | None:
-        return change(found) if (found := part(name, width)) is not None else part(other, width)
+    def both(name: str) -> Tensor:
+        plain, logarithm = part(name), part(f"log {name}")
+        return (ones if plain is None else plain) * (1 if logarithm is None else logarithm.exp())
 
     ones = torch.ones(1, _FEW, 1, 1).double()
     value_width = sample[form.parts["value"]].shape[1] // form.heads if "value" in form.parts else 1
     decays = form.parts.get("decay", form.parts.get("log decay"))
     decay_width = 1 if decays is None else max(sample[decays].shape[1] // form.heads, 1)
-    decay = either("decay", torch.log, "log decay", decay_width) if steady is None else ones * steady[0]
+    decay = part("log decay", decay_width) if (factor := part("decay", decay_width)) is None else factor.log()
+    decay = decay if steady is None else ones * steady[0]
     q, k, v, write, read, divisor = (
         ones if x is None else x
         for x in (
             part("query", form.key_width),
             part("key", form.key_width),
             part("value", value_width),
-            either("log write", torch.exp, "write"),
+            both("write"),
             part("read"),
-            either("log divisor", torch.exp, "divisor"),
+            both("divisor"),
         )
     )
     return (linear_attention(q, k, v * write, decay, part("rate")) * read / divisor)[0, :, 0]

@@ -33,17 +33,24 @@ def with_window(region: Region, length_near: Callable[[int], int]) -> Node | Non
         return None
     reach = max(reach, min(padding, length // 2)) if region.has_thresholds else reach
     runs = [(sample, region.run([x[:length] for x in sample])) for sample in samples]
-    if not all(close(region.run([x[3:] for x in sample])[reach:-3], y[reach + 3 :]) for sample, y in runs):
-        return None  # It treats positions differently, as blocks do.
+    shifted = [(region.run([x[3:] for x in sample])[:-3], y[3:]) for sample, y in runs]
+    # The first few positions may be treated apart, and the window must hold those too.
+    counts = range(reach, min(reach + padding, length // 2) + 1)
+    reach = next((count for count in counts if all(close(a[count:], b[count:]) for a, b in shifted)), None)
+    if reach is None:
+        return None  # It treats all positions differently, as blocks do.
     spans = [build.reshape(x, (region.batch, SPAN, x.shape[2])) for x in region.arguments]
-    if not reach and all(close(region.run([x[1:-2] for x in sample])[:1], y[1:2]) for sample, y in runs):
+    if not reach:
         return region.on(spans)
-    reach = max(reach, 1)
     windows = [LookBack(x, reach) for x in spans]
-    for candidate in (_as_convolution(region, windows[0], length), _after_zeros(region, windows)):
+    for candidate in (
+        _as_convolution(region, windows[0], length),
+        _after_zeros(region, windows),
+        _from_the_start(region, windows),
+    ):
         if candidate and all(close(region.run([x[:length] for x in sample], candidate), y) for sample, y in runs):
             return candidate
-    return _from_the_start(region, windows)
+    return None
 
 
 def _padding(region: Region) -> int:
@@ -55,14 +62,16 @@ def _padding(region: Region) -> int:
 
 def _reach(region: Region, sample: Sample) -> int | None:
     """How many positions after it one input moves. NaN shows that also through a maximum or a weight of zero."""
-    middle, before = (len(sample[0]) - 1) // 2, region.run(sample)
-    changed = [x.clone() for x in sample]
-    for x in changed:
-        x[middle] = torch.nan if x.is_floating_point() else x[middle] == 0
-    moved = (region.run(changed) != before).logical_and(before == before).any(1).nonzero().flatten().tolist() or [
-        middle
-    ]
-    return moved[-1] - middle if middle <= moved[0] and moved[-1] < len(before) - 1 else None
+    before, last = region.run(sample), len(sample[0]) - 1
+
+    def moved_by(place: int) -> list[int]:
+        changed = [x.clone() for x in sample]
+        for x in changed:
+            x[place] = torch.nan if x.is_floating_point() else x[place] == 0
+        return ((region.run(changed) != before) & ~before.isnan()).any(1).nonzero().flatten().tolist() or [place]
+
+    moved = moved_by(middle := last // 2)
+    return moved[-1] - middle if middle <= moved[0] and moved[-1] < last and moved_by(last) == [last] else None
 
 
 def _as_convolution(region: Region, window: LookBack, length: int) -> Node | None:

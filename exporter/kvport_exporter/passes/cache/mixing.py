@@ -93,6 +93,8 @@ class Flow:
             self.inside.add(node)
         if met := next((self.across[x] for x in sources if x in self.across), None):
             self.across[node] = met
+        elif isinstance(node, Opaque):
+            pass  # It cannot be written, so only an operator that works on each sequence can stand in for it.
         elif any(has(size, BATCH) or counts_in(size) for size in along) or any(map(_counts_sequences, sources)):
             self.across[node] = node
 

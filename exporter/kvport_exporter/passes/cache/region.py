@@ -10,11 +10,13 @@ from kvport_exporter.ir.evaluate import TOLERANCE, Evaluation, measure, noise, w
 from kvport_exporter.ir.graph import region, rewrite, substitute, walk
 from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Concat, Elementwise, Layout, Narrow, Reduce, Where
+from kvport_exporter.ir.ops import Concat, Elementwise, Layout, Narrow, Positions, Reduce, Where
 from kvport_exporter.ir.sizes import LENGTH, Size, resolve_shape
 from kvport_exporter.ir.stateful import Argument
 from kvport_exporter.ir.thresholds import is_threshold, limits_in
 from kvport_exporter.passes.cache.mixing import counts_tokens, has_one_length, sizes_worked_along
+
+_HUGE = 1e30
 
 Sample = list[Tensor]
 """A value [length, channels] for each input of a region."""
@@ -45,7 +47,9 @@ class Region:
     def run(self, sample: Sample, function: Node | None = None) -> Tensor:
         """The region, or another function of its arguments."""
         given: dict[Node, Tensor] = {argument: x[None] for argument, x in zip(self.arguments, sample, strict=True)}
-        return measure(function or self.function, whole_sequences(1, len(sample[0])), given)[0]
+        function, length = function or self.function, len(sample[0])
+        given |= {node: torch.arange(length)[None] for node in walk(function) if isinstance(node, Positions)}
+        return measure(function, whole_sequences(1, length), given)[0]
 
     def on(self, inputs: Sequence[Node]) -> Node:
         """The region's own steps on other inputs, of any length."""
@@ -114,10 +118,9 @@ def _bounds(node: Node) -> bool:
 
 
 def close(found: Tensor, expected: Tensor) -> bool:
-    """Where the expected value is a number at all, to a share of the largest at that position."""
+    """To a share of the largest value so far. Where the region itself overflows, there is nothing to agree with."""
+    expected, found = (x.clamp(min=-_HUGE).flatten(1) for x in (expected, found))
     known = expected.isfinite()
-    error = torch.where(known, (found - expected).abs(), 0).flatten(1).amax(1)
-    size = torch.where(known & (expected.abs() < 1e30), expected.abs(), 0).flatten(1).amax(1)
-    return bool((error <= TOLERANCE * size.cummax(0).values + 1e-12).all()) and bool(
-        known.any() or not found.isfinite().any()
-    )
+    error = torch.where(known, (found - expected).abs(), 0).amax(1)
+    size = torch.where(known & (expected.abs() < _HUGE), expected.abs(), 0).amax(1).cummax(0).values
+    return bool((error <= TOLERANCE * size + 1e-12).all() and (known.any() or not found.isfinite().any()))

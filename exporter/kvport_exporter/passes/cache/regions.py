@@ -17,6 +17,7 @@ from kvport_exporter.ir.node import ORIGIN, Node
 from kvport_exporter.ir.ops import Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan
+from kvport_exporter.passes.cache.chunks import in_chunks
 from kvport_exporter.passes.cache.diagonal import as_diagonal
 from kvport_exporter.passes.cache.linear_attention import as_linear_attention
 from kvport_exporter.passes.cache.look_back import with_window
@@ -152,6 +153,7 @@ class _Finder:
         if (
             self._replace(region, lambda: with_window(region, near))
             or self._recurrence(region)
+            or self._replace(region, lambda: in_chunks(region, self._short, self._long))
             or self._replace(region, lambda: as_long_convolution(region, self._long, self._trace.context))
         ):
             return True
@@ -166,7 +168,7 @@ class _Finder:
         earlier = {step for source in region.sources for step in self._sum_or_repeat(source)}
         if earlier:
             region = Region(region.output, (earlier | {*region.nodes}).__contains__, self._batch)
-        return self._replace(region, lambda: as_linear_attention(region, self._long) or as_diagonal(region, self._long))
+        return self._replace(region, lambda: as_diagonal(region, self._long) or as_linear_attention(region, self._long))
 
     def _sum_or_repeat(self, node: Node) -> list[Node]:
         chain = [node]
@@ -190,5 +192,7 @@ def _survives(trial: Callable) -> Node | None:
     """A region may not take the inputs that it is tried on: an index out of range, or a length off its path."""
     try:
         return trial()
+    except NotImplementedError:
+        raise
     except (RuntimeError, IndexError):
         return None

@@ -1,0 +1,60 @@
+"""A loop over chunks of positions, with any body.
+
+Its state is what the loop carried at the end of the last whole chunk, and the inputs since. A pass runs the region from
+the start of that chunk, and the loop keeps what a turn computes only once the turn's chunk is full.
+"""
+
+import torch
+
+from kvport_exporter.ir import build
+from kvport_exporter.ir.graph import rewrite
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Arange, Gather, Positions, Scalar, Where
+from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, plain, quotient
+from kvport_exporter.ir.stateful import Argument, LookBack, Scan
+from kvport_exporter.passes.cache.region import Region
+
+
+def in_chunks(region: Region, short: int, long: int) -> Node | None:
+    scans = [node for node in region.nodes if isinstance(node, Scan) and has(node.shape[0], LENGTH)]
+    chunks = {plain(LENGTH / scan.shape[0]) for scan in scans}
+    if (
+        len(chunks) != 1
+        or not isinstance(chunk := chunks.pop(), int)
+        or chunk == 1
+        or not region.is_causal(short, long)
+    ):
+        return None
+    batch, turns = region.batch, quotient(SPAN + 2 * chunk - 2, chunk)
+    first = build.reshape(build.narrow(Positions((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
+    held = build.binary("remainder", first, chunk)
+
+    def pick(x: Node, start: Node, count: int) -> Node:
+        """Past the end, the last position repeats. Nothing that is kept depends on those."""
+        places = build.add(start, build.reshape(Arange(plain(count)), (1, count, 1)))
+        inside = build.binary("minimum", places, Scalar(plain(x.shape[1] - 1), torch.int64))
+        return Gather(x, 1, build.expand(inside, (batch, count, x.shape[2])))
+
+    ends = build.mul(build.reshape(build.add(Arange(turns), 1), (turns, 1)), chunk)
+    is_full = build.binary("le", ends, build.add(build.reshape(held, (1, batch)), Scalar(SPAN, torch.int64)))
+    windows = [LookBack(build.reshape(x, (batch, SPAN, x.shape[2])), chunk - 1) for x in region.arguments]
+    skipped = build.sub(build.number(chunk - 1, torch.int64), held)
+    every = region.on([pick(window, skipped, turns * chunk) for window in windows])
+    carried = rewrite(
+        every, lambda x: _keeping_full_turns(x, is_full) if isinstance(x, Scan) and x.shape[0] == turns else None
+    )
+    return pick(carried, held, SPAN)
+
+
+def _keeping_full_turns(scan: Scan, is_full: Node) -> Scan:
+    """`is_full` is [turns, batch]."""
+    batch = is_full.shape[1]
+    flag = Argument(f"{scan.steps[0].name} is full", (batch,), torch.bool)
+
+    def kept(update: Node, state: Node) -> Node:
+        shape = [size if has(size, BATCH) else 1 for size in state.shape]
+        each = quotient(next((size for size in shape if size != 1), batch), batch)
+        return Where(build.reshape(build.expand(build.reshape(flag, (batch, 1)), (batch, each)), shape), update, state)
+
+    updates = tuple(map(kept, scan.updates, scan.states))
+    return scan.replace(sequences=(*scan.sequences, is_full), steps=(*scan.steps, flag), updates=updates, carried=True)

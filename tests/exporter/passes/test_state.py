@@ -1,0 +1,81 @@
+"""Each kind of region gets the cheapest state, and the file still gives the module's logits."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import kvport
+from kvport_exporter import export
+from parity import assert_close, in_pieces, logits_of
+
+MIXERS = runpy.run_path(str(Path(__file__).parents[2] / "user_models" / "mixers.py"))
+IDS = np.random.default_rng(0).integers(30, size=(1, 150))
+
+EXPECTED = {  # The ends of the states' names, and an operator that does the work.
+    "TrimmedConvolution": ("conv", "CausalConvWithState"),
+    "DilatedConvolution": ("conv", "MatMul"),
+    "RepeatsTheFirst": ("conv", "GatherElements"),
+    "LearnedShift": ("conv", "GatherElements"),
+    "RolledShift": ("conv", "Concat"),
+    "Pooling": ("conv", "ReduceMax"),
+    "RunningMaximum": ("recurrent", "Scan"),
+    "GateInLogarithms": ("recurrent", "Scan"),
+    "DoublingScan": ("recurrent", "Scan"),
+    "CellFromLearnedStart": ("recurrent", "Scan"),
+    "FirstTurnApart": ("recurrent", "Scan"),
+    "TwoTurnsBack": ("recurrent", "Scan"),
+    "MeanByTurns": ("recurrent", "Scan"),
+    "ChunkMemory": ("conv recurrent", "Scan"),
+    "Retention": ("recurrent", "LinearAttention"),
+    "NormalisedLinearAttention": ("recurrent", "LinearAttention"),
+    "StabilisedGates": ("conv recurrent", "LinearAttention"),
+    "GatedDeltaLoop": ("recurrent", "LinearAttention"),
+    "ComplexKernel": ("input", "Conv"),
+    "BlockedAttention": ("input", "Softmax"),
+    "DocumentMask": ("recurrent key value", "CumSum"),
+}
+
+
+def exported(name, folder, **options):
+    torch.manual_seed(0)
+    original = MIXERS["LanguageModel"](MIXERS[name]()).eval()
+    export(original, folder / "model.onnx", tokenizer="none", context=150, **options)
+    return original, folder / "model.onnx"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPECTED)
+def test_region(name, tmp_path):
+    original, path = exported(name, tmp_path)
+    info, (states, operator) = kvport.load(path).info, EXPECTED[name]
+    assert (info.cache, info.context_length) == ("state", 150), info.cache_reason
+    assert {state.input.rpartition(".")[2] for state in info.states} == set(states.split())
+    assert operator in info.operators
+    assert info.batched == (name != "MeanByTurns"), info.notes
+    assert ("run again" in " ".join(info.notes)) == (name == "BlockedAttention")
+    assert_close(in_pieces(path, IDS[0], [1, 13, 1, 1, 30]), logits_of(original, IDS)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["TrimmedConvolution", "GatedDeltaLoop"])
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({"standard_ops": True}, 1e-4), ({"precision": "fp16"}, 1e-2), ({"precision": "int4"}, 0.2)],
+    ids=["standard", "fp16", "int4"],
+)
+def test_other_operators_and_precisions(name, options, tolerance, tmp_path):
+    original, path = exported(name, tmp_path, **options)
+    has_kernel = EXPECTED[name][1] in kvport.load(path).info.operators
+    assert has_kernel == (options.get("precision") == "int4")
+    assert_close(in_pieces(path, IDS[0], [5, 1]), logits_of(original, IDS)[0], tolerance)
+
+
+@pytest.mark.slow
+def test_a_loop_goes_on_past_its_context(tmp_path):
+    original, path = exported("CellFromLearnedStart", tmp_path)
+    prompt = IDS[0, :140].tolist()
+    tokens = kvport.load(path).generate(prompt, temperature=0, max_new_tokens=30, overflow="continue").token_ids
+    assert logits_of(original, [prompt + tokens])[0, 139:-1].argmax(-1).tolist() == tokens

@@ -1,0 +1,208 @@
+"""Ways to mix positions without softmax attention. Each maps [batch, length, 16] to the same."""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+WIDTH = 16
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(WIDTH, 3 * WIDTH)
+        self.gates = nn.Linear(WIDTH, 4)
+        self.start = nn.Parameter(torch.rand(WIDTH))
+        self.cell = nn.GRUCell(WIDTH, WIDTH)
+        self.depthwise = nn.Conv1d(WIDTH, WIDTH, 3, padding=2, groups=WIDTH)
+        self.dilated = nn.Conv1d(WIDTH, WIDTH, 2, dilation=8)
+
+    def heads(self, x):
+        """Queries, keys and values as [batch, 2, length, 8], and two gates [batch, 2, length]."""
+        q, k, v = self.project(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        return q, k, v, *self.gates(x).unflatten(-1, (2, 2)).permute(2, 0, 3, 1)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, mixer):
+        super().__init__()
+        self.embed, self.mixer, self.head = nn.Embedding(30, WIDTH), mixer, nn.Linear(WIDTH, 30)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        return self.head(x + self.mixer(x))
+
+
+def joined(heads):
+    return heads.transpose(1, 2).flatten(2)
+
+
+def earlier(length):
+    return torch.ones(length, length, dtype=torch.bool).tril()
+
+
+class TrimmedConvolution(Mixer):
+    def forward(self, x):
+        return F.silu(self.depthwise(x.mT)[..., : x.shape[1]]).mT
+
+
+class DilatedConvolution(Mixer):
+    def forward(self, x):
+        return self.dilated(F.pad(x.mT, (8, 0))).mT
+
+
+class RepeatsTheFirst(Mixer):
+    def forward(self, x):
+        return x * torch.cat([x[:, :1], x[:, :-1]], 1)
+
+
+class LearnedShift(Mixer):
+    def forward(self, x):
+        return x * torch.cat([self.start.expand(len(x), 1, -1), x], 1)[:, :-1]
+
+
+class RolledShift(Mixer):
+    def forward(self, x):
+        before = x.roll(1, 1)
+        before[:, 0] = 0
+        return x * before
+
+
+class Pooling(Mixer):
+    def forward(self, x):
+        return F.pad(x, (0, 0, 3, 0), value=-math.inf).unfold(1, 4, 1).amax(-1)
+
+
+class RunningMaximum(Mixer):
+    def forward(self, x):
+        return x.cummax(1).values + (x.sigmoid() + 0.5).cumprod(1)
+
+
+class GateInLogarithms(Mixer):
+    def forward(self, x):
+        gate, value, _ = self.project(x).chunk(3, -1)
+        kept = F.pad(F.logsigmoid(-gate).cumsum(1), (0, 0, 1, 0))
+        written = torch.cat([self.start.log().expand(len(x), 1, -1), F.logsigmoid(gate) + F.logsigmoid(value)], 1)
+        return (kept + (written - kept).logcumsumexp(1)).exp()[:, 1:]
+
+
+class DoublingScan(Mixer):
+    def forward(self, x):
+        a, b, _ = self.project(x).chunk(3, -1)
+        a, gap = (a + 3).sigmoid(), 1
+        while gap < x.shape[1]:
+            b = b + a * F.pad(b, (0, 0, gap, 0))[:, : x.shape[1]]
+            a = a * F.pad(a, (0, 0, gap, 0), value=1)[:, : x.shape[1]]
+            gap *= 2
+        return b
+
+
+class CellFromLearnedStart(Mixer):
+    def forward(self, x):
+        state, out = self.start.expand(len(x), -1), torch.empty_like(x)
+        for t in range(x.shape[1]):
+            out[:, t] = state = self.cell(x[:, t], state)
+        return out
+
+
+class FirstTurnApart(Mixer):
+    def forward(self, x):
+        states = []
+        for step in x.transpose(0, 1):
+            states.append(torch.tanh(states[-1] * self.start + step) if states else step * 2)
+        return torch.stack(states, 1)
+
+
+class TwoTurnsBack(Mixer):
+    def forward(self, x):
+        states = [x.new_zeros(len(x), 1, WIDTH)] * 2
+        for step in x.split(1, 1):
+            states.append(torch.tanh(step + 0.5 * states[-1] - 0.3 * states[-2]))
+        return torch.cat(states[2:], 1)
+
+
+class MeanByTurns(Mixer):
+    def forward(self, x):
+        total, means = 0, []
+        for t in range(x.shape[1]):
+            total = total + x[:, t]
+            means.append(total / (t + 1))
+        return torch.stack(means, 1)
+
+
+class ChunkMemory(Mixer):
+    """Attention inside a chunk, and a memory of those before it."""
+
+    def forward(self, x):
+        memory, outputs = self.start.expand(len(x), 1, -1), []
+        for start in range(0, x.shape[1], 8):
+            chunk = x[:, start : start + 8] + memory
+            outputs.append(F.scaled_dot_product_attention(chunk, chunk, chunk, is_causal=True))
+            memory = torch.tanh(outputs[-1].mean(1, keepdim=True))
+        return torch.cat(outputs, 1)
+
+
+class Retention(Mixer):
+    def forward(self, x):
+        q, k, v, *_ = self.heads(x)
+        steps = torch.arange(x.shape[1])
+        decay = torch.tensor([0.9, 0.97])[:, None, None] ** (steps[:, None] - steps).clamp(min=0) * earlier(len(steps))
+        return joined((q @ k.mT / 3 * decay) @ v)
+
+
+class NormalisedLinearAttention(Mixer):
+    def forward(self, x):
+        q, k, v, *_ = self.heads(x)
+        scores = ((F.elu(q) + 1) @ (F.elu(k) + 1).mT).tril()
+        return joined(scores / scores.sum(-1, keepdim=True) @ v)
+
+
+class StabilisedGates(Mixer):
+    """Exponential gates, scaled by their running maximum."""
+
+    def forward(self, x):
+        q, k, v, write, forget = self.heads(x)
+        total = F.logsigmoid(forget + 2).cumsum(-1)
+        logs = (total[..., None] - total[..., None, :]).masked_fill(~earlier(x.shape[1]), -math.inf) + write[
+            ..., None, :
+        ]
+        top = logs.amax(-1, keepdim=True)
+        scores = q @ k.mT * (logs - top).exp()
+        return joined(scores / torch.maximum(scores.sum(-1, keepdim=True).abs(), (-top).exp()) @ v)
+
+
+class GatedDeltaLoop(Mixer):
+    def forward(self, x):
+        q, k, v, rate, forget = self.heads(x)
+        k, rate, forget = F.normalize(k, dim=-1), rate.sigmoid(), forget.sigmoid()
+        memory, outputs = x.new_zeros(len(x), 2, 8, 8), []
+        for t in range(x.shape[1]):
+            memory = memory * forget[:, :, t, None, None]
+            error = v[:, :, t, None] - k[:, :, t, None] @ memory
+            memory = memory + rate[:, :, t, None, None] * k[:, :, t, :, None] * error
+            outputs.append(q[:, :, t, None] @ memory)
+        return joined(torch.cat(outputs, 2))
+
+
+class ComplexKernel(Mixer):
+    def forward(self, x):
+        length = x.shape[1]
+        period = 2 ** math.ceil(math.log2(2 * length))
+        kernel = (torch.complex(-self.start / 8, self.start)[:, None] * torch.arange(length)).exp().real
+        return torch.fft.ifft(torch.fft.fft(x.mT, period) * torch.fft.fft(kernel, period)).real[..., :length].mT
+
+
+class BlockedAttention(Mixer):
+    def forward(self, x):
+        blocks = F.pad(x, (0, 0, 0, -x.shape[1] % 8)).unflatten(1, (-1, 8))
+        return F.scaled_dot_product_attention(blocks, blocks, blocks, is_causal=True).flatten(1, 2)[:, : x.shape[1]]
+
+
+class DocumentMask(Mixer):
+    def forward(self, x):
+        q, k, v, *_ = self.heads(x)
+        document = (x[..., 0] > 1).cumsum(1)
+        allowed = (document[:, :, None] == document[:, None]) & earlier(x.shape[1])
+        return joined(F.scaled_dot_product_attention(q, k, v, allowed[:, None]))
