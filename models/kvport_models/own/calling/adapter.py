@@ -124,9 +124,10 @@ class Adapter(nn.Module):
 @contextmanager
 def _forgetting(model: nn.Module) -> Iterator[None]:
     """Undo what a call stores on the module, such as a state or a position, so that each call starts a new text."""
-    saved = [
-        (held, dict(held)) for module in model.modules() for held in (vars(module), module._buffers, module._parameters)
+    stores: list[dict[str, Any]] = [
+        held for module in model.modules() for held in (vars(module), module._buffers, module._parameters)
     ]
+    saved = [(held, dict(held)) for held in stores]
     _clear_kernels(model)
     try:
         yield
