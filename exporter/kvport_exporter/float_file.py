@@ -77,7 +77,7 @@ def write_verified(
             allowed = target if candidate.is_fused else replace(target, fuses_experts=False)
             written = Written.write(candidate.logits, manifest, path, allowed, options.threads)
             progress("Verifying against the original")
-            return written, _verified(written, verifier, candidate)
+            return written, _verified(written, verifier, candidate, progress)
         except (Unsupported, ParityError, ModelFileError) as error:
             plan.failure = error
             _LOG.debug("%s: %s", plan.name, error)
@@ -95,9 +95,9 @@ def write_verified(
     )
 
 
-def _verified(written: Written, verifier: Verifier, candidate: Candidate) -> Harness:
+def _verified(written: Written, verifier: Verifier, candidate: Candidate, progress: Progress) -> Harness:
     harness = written.open()
-    parity = verifier.verify(harness, candidate.tolerance, candidate.chosen)
+    parity = verifier.verify(harness, candidate.tolerance, candidate.chosen, progress)
     written.manifest = written.manifest.model_copy(update={"parity": parity})
     return harness
 

@@ -14,9 +14,11 @@ from kvport_exporter.capture.agreement import ROUNDED_TOLERANCE, errors_by_posit
 from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.capture.trace import OtherPath
 from kvport_exporter.errors import ParityError
+from kvport_exporter.progress import Counted, Progress, silent
 from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
 
 _SHORT = 21
+_SHORT_WORK = 1200  # For the progress bar: the short comparisons take about as long as a prompt of so many tokens.
 _REPEATS = 160
 _FIRST_TOKENS = 4
 
@@ -43,9 +45,12 @@ class Verifier:
         self._original = original
         self._expected = cache(lambda ids: original.logits([list(ids)])[0])
 
-    def verify(self, harness: Harness, tolerance: float, chosen: Chosen) -> Parity:
-        worst, longest = 0.0, 0
+    def verify(self, harness: Harness, tolerance: float, chosen: Chosen, progress: Progress = silent) -> Parity:
+        worst, longest, done = 0.0, 0, 0
+        work = _SHORT_WORK + sum({min(harness.manifest.context_length, MAX_LENGTH), *dict(chosen.lengths)})
         for how, found, expected, first, path in self.comparisons(harness, chosen):
+            done += max(len(found), 2 * _SHORT)
+            progress(Counted("Verifying against the original", min(done, work), work))
             if found.shape != expected.shape:
                 raise ParityError(f"{how} gives logits of shape {found.shape}, and the original {expected.shape}")
             errors, limit = (
