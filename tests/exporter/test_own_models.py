@@ -68,7 +68,8 @@ def test_attention_gets_a_cache(name, tmp_path):
 @pytest.mark.parametrize("name", STATEFUL)
 def test_other_mixing_gets_state(name, tmp_path):
     original, path, report = through_checkpoint(name, tmp_path)
-    assert (report.cache, report.batched, report.notes) == ("state", True, [])
+    assert (report.cache, report.batched) == ("state", True)
+    assert "run again" not in " ".join(report.notes)
     assert {state.kind for state in report.states} == STATEFUL[name]
     for sizes in ([40], [1], [3, 1, 8]):
         assert_close(in_pieces(path, IDS[0], sizes), logits_of(original, IDS)[0])

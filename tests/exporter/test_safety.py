@@ -57,6 +57,17 @@ def test_a_damaged_fusion_steps_down_and_says_so(tmp_path, monkeypatch):
     assert_close(stock_logits(tmp_path / "model.onnx", EXPECTED["input_ids"]), EXPECTED["logits"])
 
 
+@pytest.mark.parametrize("step", ["fuse_attention", "add_cache"])
+def test_a_bug_of_ours_is_loud_and_never_blames_the_model(step, tmp_path, monkeypatch):
+    monkeypatch.setattr(candidate, step, lambda *_: len(5))
+    with pytest.raises(TypeError):
+        export(CASE, tmp_path / "model.onnx")
+    monkeypatch.delenv("KVPORT_STRICT")
+    report = export(CASE, tmp_path / "model.onnx")
+    assert report.cache == ("kv" if step == "fuse_attention" else "none")
+    assert "a bug in kvport (TypeError" in " ".join(report.notes)
+
+
 @pytest.mark.parametrize(
     ("failure", "seen"),
     [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space left on device"), kvport.KvportError)],

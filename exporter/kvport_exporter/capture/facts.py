@@ -94,7 +94,8 @@ def _implied(node: Node, low: float, high: float) -> list[tuple[Node, float, flo
         case Layout():
             return [(node.x, low, high)]
         case Cast() if node.to == torch.bool:
-            return [(node.x, 0, 0)] if high == 0 else []
+            is_count = _never_negative(node.x) and not node.x.dtype.is_floating_point
+            return [(node.x, 0, 0)] if high == 0 else [(node.x, 1, math.inf)] * is_count
         case Cast() if node.to.is_floating_point or not node.x.dtype.is_floating_point:
             return [(node.x, low, high)]
         case Unary(kind="logical_not"):

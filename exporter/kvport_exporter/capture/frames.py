@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import os
 import sys
 from functools import cache
@@ -15,7 +16,14 @@ import kvport_models.own
 
 _TORCH, _HERE = Path(torch.__file__).parent, Path(__file__).parent
 _WRAPPERS = f"{Path(kvport_models.own.__file__).parent}{os.sep}"
-_LIBRARIES = (f"{_TORCH}{os.sep}", f"{_HERE.parent}{os.sep}", _WRAPPERS, contextlib.__file__, "<frozen")
+_LIBRARIES = (
+    f"{_TORCH}{os.sep}",
+    f"{_HERE.parent}{os.sep}",
+    _WRAPPERS,
+    contextlib.__file__,
+    functools.__file__,
+    "<frozen",
+)
 _SIZE_ARITHMETIC = {
     str(_TORCH / "__init__.py"),
     str(_TORCH / "fx" / "experimental" / "sym_node.py"),
@@ -41,6 +49,18 @@ def asking_frame() -> FrameType | None:
 def source_line() -> str:
     frame = user_frame()
     return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def numbers_near(frame: FrameType) -> set[int]:
+    """The whole numbers that the code there could compare a length with."""
+    own = getattr(frame.f_locals.get("self"), "__dict__", {})
+    named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+    values = [*frame.f_code.co_consts, *frame.f_locals.values(), *own.values(), *named]
+    held = [one for value in values if type(value) in _CONTAINERS and len(value) <= 64 for one in value]
+    return {value for value in [*values, *held] if type(value) is int}
+
+
+_CONTAINERS = (set, frozenset, tuple, list, dict)
 
 
 def was_raised_on_purpose(error: BaseException) -> bool:

@@ -14,7 +14,7 @@ from kvport_exporter.capture.rules import as_type, axis_of, record, rule
 from kvport_exporter.capture.symbols import unwrap
 from kvport_exporter.capture.tensor import GUARDS, Traced, holds, node_of, shape_of
 from kvport_exporter.ir.ops import Arange, Concat, Expand, Narrow, Permute, Reshape, Take
-from kvport_exporter.ir.sizes import BATCH, Size, counts_in, plain, product, quotient, resolve
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, plain, product, quotient, resolve, symbols
 
 _NO_END = 1 << 62
 
@@ -71,7 +71,12 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
 @rule("squeeze")
 def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     chosen = range(x.ndim) if dim is None else [axis_of(x, one) for one in ([dim] if isinstance(dim, int) else dim)]
-    return reshape(x, [size for axis, size in enumerate(node_of(x).shape) if size != 1 or axis not in chosen])
+    return reshape(x, [size for axis, size in enumerate(node_of(x).shape) if axis not in chosen or not _is_one(size)])
+
+
+def _is_one(size: Size) -> bool:
+    """The batch and counts never are: what holds for several holds for one."""
+    return symbols(size) <= {LENGTH} and resolve(size, GUARDS.get().sizes) == 1 and holds("eq", size, 1)
 
 
 @rule("permute")

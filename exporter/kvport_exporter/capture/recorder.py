@@ -173,6 +173,8 @@ class _Adoption(TorchFunctionMode):
         if func is Tensor.__getitem__ or func is Tensor.__setitem__:
             with self._recorder.recording("indexing"):
                 return (get_item if func is Tensor.__getitem__ else set_item)(*args)
+        if func is Tensor.item:
+            return reader.item(args[0])
         if func is Tensor.tolist:
             return reader.values(args[0], Tensor.tolist, lambda array: array.tolist())
         if func is Tensor.numpy or func is Tensor.__array__:

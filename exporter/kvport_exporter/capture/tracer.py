@@ -15,13 +15,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from traceback import walk_tb
 
 import numpy as np
 import sympy
 from torch import nn
 
 from kvport_exporter.capture.branches import Branches
-from kvport_exporter.capture.frames import was_raised_on_purpose
+from kvport_exporter.capture.frames import numbers_near, was_raised_on_purpose
 from kvport_exporter.capture.guards import Guards, Lengths, Tests
 from kvport_exporter.capture.lengths import paths_in_tables, survey
 from kvport_exporter.capture.loops import roll_loops
@@ -69,6 +70,8 @@ class Tracer:
         self._shadows = Shadows()
         self._branches = Branches()
         self._tests: Tests = {}
+        self._notable: set[int] = set()
+        """Numbers in the code that took the length as a plain number."""
         self._run = cache(self._new_run)
 
     def traces(self) -> list[Callable[[], Trace]]:
@@ -140,6 +143,8 @@ class Tracer:
                 guards.exact = np.arange(len(guards.holds)) == length
             with self._shadows.in_place():
                 result = run(self._module, (sizes[0] if self._batched else 1, sizes[1]), guards, answers, limit)
+            failed_in = [frame for frame, _ in walk_tb(result.error.__traceback__)][-3:] if result.error else []
+            self._notable.update(*map(numbers_near, {*guards.escaped_in, *failed_in}))
             return attempt(answers) if self._shadows.cover(guards.escaped_in) else result
 
         result = self._branches.explore(attempt)
@@ -189,7 +194,7 @@ class Tracer:
                     return True
             return False
 
-        classes = survey(agrees, self._context, max(_SURVEYED_OPERATIONS // limit, 4), lengths[1:2])
+        classes = survey(agrees, self._context, max(_SURVEYED_OPERATIONS // limit, 4), [lengths[1], *self._notable])
         return longest[1], own.lengths & (classes == classes[lengths[1]])
 
     def _in_chunks(self, first: _Path) -> Trace:
@@ -251,7 +256,7 @@ class Tracer:
         if path.run.logits and own.run.logits:
             differs = limits_in(walk(path.run.logits)) != limits_in(walk(own.run.logits))
         else:
-            differs = isinstance(path.run.error, Unsupported)
+            differs = isinstance(path.run.error, Unsupported) or bool(path.lengths[_MERGED_LENGTHS[0][0] :].any())
         is_rounded = path.run.logits is not None and rounds(path.run.logits)
         return OtherPath(path.lengths, path.place or own.place, differs, is_rounded)
 
