@@ -15,7 +15,7 @@ FUSED = (
     "gpt_neox gptj granite granitemoe llama mistral mixtral nanochat nemotron olmo olmo2 olmoe opt persimmon phi "
     "phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm bloom mpt gpt_oss llama4_text"
 ).split()
-STATEFUL = ["lfm2", "mamba", "rwkv"]
+STATEFUL = ["lfm2", "mamba", "mamba2", "qwen3_5_text", "rwkv"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -25,7 +25,7 @@ def test_tiny_model(kind, tmp_path):
     original.save_pretrained(tmp_path / "source")
     report = export(tmp_path / "source", tmp_path / "model.onnx", tokenizer="none", context=CONTEXT)
     assert report.cache == ("state" if kind in STATEFUL else "kv")
-    assert report.fused["attention"] == (2 if kind in FUSED else kind == "lfm2")
+    assert report.fused["attention"] == (2 if kind in FUSED else kind in ("lfm2", "qwen3_5_text"))
     ids = np.random.default_rng(3).integers(VOCABULARY, size=(1, CONTEXT))
     with torch.no_grad():
         expected = original(torch.tensor(ids), use_cache=False).logits[0].numpy()

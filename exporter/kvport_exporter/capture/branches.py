@@ -30,6 +30,7 @@ class Branches:
     sampled: set[str] = field(default_factory=set)
     """Lines that asked so often that only some of their questions were tried."""
     assumed_finite: set[str] = field(default_factory=set)
+    assumed_inexact: set[str] = field(default_factory=set)
     forks: set[str] = field(default_factory=set)
 
     def explore(self, attempt: Callable[[Answers], Run]) -> Run:
@@ -60,6 +61,9 @@ class _Exploration:
                 self._known.settled[question.site] = finite
                 self._known.assumed_finite.add(question.line)
                 return self.run(told)
+            elif question.in_loop and _needs_exact_values(question):
+                self._known.settled[question.site] = question.answer
+                self._known.assumed_inexact.add(question.line)
             else:
                 return self._fork(told, question)
         return run
@@ -132,6 +136,14 @@ def _include(run: Run, other: Run) -> None:
     run.guards.lines += other.guards.lines
     run.guards.escapes |= other.guards.escapes
     run.looped |= other.looped
+
+
+def _needs_exact_values(question: Question) -> bool:
+    """Whether the other side is for floats that all equal one number, as a state's do before the first turn."""
+    other = not question.answer
+    return any(
+        node.dtype.is_floating_point and low == high for node, low, high in facts(question.condition, other, other)
+    )
 
 
 def _answer_if_finite(condition: Node) -> bool | None:

@@ -17,6 +17,7 @@ from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.ops import (
     After,
+    AlongAxis,
     Between,
     Binary,
     Cast,
@@ -139,10 +140,15 @@ def special_answer(condition: Node) -> bool | None:
     """The answer that says that there are none of something, or that all of something are within a bound."""
     for answer in (False, True):
         for node, _, high in facts(condition, answer, answer):
-            is_count = not node.dtype.is_floating_point and node.dtype != torch.bool and _never_negative(node)
-            if (is_count and high == 0) or product(node.shape) not in (1, product(condition.shape)):
+            if (high == 0 and _is_count(node)) or product(node.shape) not in (1, product(condition.shape)):
                 return answer
     return None
+
+
+def _is_count(node: Node) -> bool:
+    while isinstance(node, Layout | Narrow | Cast):
+        node = node.x
+    return (isinstance(node, Scatter | Dimension) or kind_of(node) == "sum") and _never_negative(node)
 
 
 def is_routed(condition: Node) -> bool:
@@ -151,7 +157,8 @@ def is_routed(condition: Node) -> bool:
     def counts(node: Node) -> Iterable[Node]:
         if isinstance(node, Between):
             return node.start, node.stop
-        return node.inputs if node.dependent and not chooses(node) else ()
+        is_arithmetic = node.dtype.is_floating_point and not isinstance(node, Layout | AlongAxis | Cast)
+        return node.inputs if node.dependent and not chooses(node) and not is_arithmetic else ()
 
     sources = [node for node in walk(condition, counts) if not counts(node)]
     from_choices = all(chooses(source) for source in sources if source.dependent)

@@ -62,6 +62,15 @@ rule("clamp_min")(partial(elementwise, "maximum"))
 rule("clamp_max")(partial(elementwise, "minimum"))
 
 
+@rule("softplus")
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:
+    """From 17 on, the threshold changes no float32 result."""
+    return record(Unary, "softplus", x * beta) / beta if threshold >= 17 else NotImplemented
+
+
+rule("log_sigmoid")(lambda x: -record(Unary, "softplus", -x))
+
+
 @rule("div")
 def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":

@@ -55,6 +55,8 @@ class Question:
     line: str
     site: Hashable
     """The instruction that asked."""
+    in_loop: bool
+    """Inside a loop over the length, where a graph cannot hold both sides."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,8 @@ class Reader:
             return not special
         key, site = self._answers.numbering(condition), (frame.f_code, frame.f_lasti)
         answer = self._answers.by_key.get(key, self._answers.by_site.get(site, special is False))
-        return self.questions.setdefault(key, Question(key, condition, answer, source_line(), site)).answer
+        question = Question(key, condition, answer, source_line(), site, self._guards.in_loop())
+        return self.questions.setdefault(key, question).answer
 
     def _from_table(self, node: Node) -> Any:
         """A formula if one fits at all lengths. Otherwise the run holds where the number is the same."""

@@ -242,6 +242,7 @@ class Tracer:
         guesses = {
             "only skips experts that no token chose, as on the single tokens verified": own.run.reader.skipped_experts,
             "never meets a NaN or an infinity": branches.assumed_finite,
+            "never finds computed values all exactly equal to its number": branches.assumed_inexact,
             "is a shortcut every time, as it is the first, the middle and the last time": branches.sampled,
         }
         proven, assumed = (
@@ -254,7 +255,8 @@ class Tracer:
 
     def _other(self, path: _Path, own: _Path) -> OtherPath:
         if path.run.logits and own.run.logits:
-            differs = limits_in(walk(path.run.logits)) != limits_in(walk(own.run.logits))
+            is_single_token = not path.lengths[2:].any()  # Few enough inputs for the chosen ones to stand for all.
+            differs = not is_single_token and limits_in(walk(path.run.logits)) != limits_in(walk(own.run.logits))
         else:
             differs = isinstance(path.run.error, Unsupported) or bool(path.lengths[_MERGED_LENGTHS[0][0] :].any())
         is_rounded = path.run.logits is not None and rounds(path.run.logits)

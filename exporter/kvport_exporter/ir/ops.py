@@ -142,7 +142,9 @@ class Unary(Elementwise):
         return self.x.shape, torch.bool if self.kind in COMPARISONS else real
 
     def compute(self, value: Values) -> Tensor:
-        return (ACTIVATIONS.get(self.kind) or getattr(torch, self.kind))(value(self.x))
+        return (ACTIVATIONS.get(self.kind) or getattr(torch, self.kind, None) or getattr(functional, self.kind))(
+            value(self.x)
+        )
 
 
 class Binary(Elementwise):

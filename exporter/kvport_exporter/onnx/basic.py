@@ -12,7 +12,7 @@ from kvport_exporter.onnx.registry import lowers
 
 _SAME_NAME = "Add Sub Mul Div Neg Abs Sign Exp Log Sqrt Reciprocal Sin Cos Tan Atan Tanh Sigmoid Erf Relu Gelu"
 _NAMES = {
-    **{name.lower(): name for name in [*_SAME_NAME.split(), "Round", "Floor", "Ceil", "Pow"]},
+    **{name.lower(): name for name in [*_SAME_NAME.split(), "Round", "Floor", "Ceil", "Pow", "Softplus"]},
     **{f"logical_{name.lower()}": name for name in ("And", "Or", "Xor", "Not")},
     "maximum": "Max",
     "minimum": "Min",
@@ -65,7 +65,7 @@ def _unary(b: Builder, node: ops.Unary) -> str:
         return _computed(
             b, node, lambda dtype: _activation(b, node.kind, b.value(node.x, dtype)), float64=torch.float32
         )
-    wider = {"float64": torch.float32} if node.kind in ("erf", "tan", "atan", "gelu") else {}
+    wider = {"float64": torch.float32} if node.kind in ("erf", "tan", "atan", "gelu", "softplus") else {}
     return _direct(b, node, _NAMES[node.kind], node.x, **wider)
 
 

@@ -103,6 +103,8 @@ class Verifier:
         mixed = tuple(chosen.mixed_into(np.array(self._random(length, seed=2))).tolist())
         if chosen.tokens:
             yield "a text with the model's special and loudest tokens", mixed
+        for token in chosen.tokens if 1 in dict(chosen.lengths) else ():
+            yield f"token {token} alone", (token,)
         for first in dict.fromkeys(chosen.compared[:_FIRST_TOKENS] + chosen.special[:1]):
             yield f"a text that starts with token {first}", (first, *mixed[1:_SHORT])
         for token in chosen.compared[:_FIRST_TOKENS] or mixed[:1]:
