@@ -179,7 +179,7 @@ class Together(Node):
 
 def given(output: Node, condition: Node, answer: bool) -> Node:
     """The graph, simplified for the inputs on which the condition has this answer."""
-    output, condition = simplify(Together((output, condition))).inputs
+    output, condition = simplify(Together((output, condition)), (_Uniform(), *SIMPLIFICATIONS)).inputs
     number = Numbering()
     known = {number(fact.node): fact for fact in facts(condition, answer, answer)}
 

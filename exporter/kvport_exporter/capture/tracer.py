@@ -48,6 +48,8 @@ _BATCHES = (2, 5, 3)
 _TURNS = (7, 11, 13)
 _CHUNK_BITS = 12
 _SURVEYED_OPERATIONS = 30_000
+_OTHER_PATH_OPERATIONS = 100_000
+"""A loop over positions is not followed further than this on a path that only long texts take."""
 
 
 @dataclass
@@ -113,7 +115,8 @@ class Tracer:
         left, length = np.arange(self._context + 1) > 0, min(_MERGED_LENGTHS[0][0], self._context)
         paths: list[_Path] = []
         for _ in range(MAX_PATHS):
-            found = self._run(length, _BATCHES[0])
+            limit = max(30 * paths[0].run.operations, _OTHER_PATH_OPERATIONS) if paths else None
+            found = self._new_run(length, _BATCHES[0], limit) if limit else self._run(length, _BATCHES[0])
             lengths = found.guards.holds & left
             lengths[length] = True
             if same := next((path for path in paths if self._same_graph(path.run, found)), None):
@@ -257,6 +260,8 @@ class Tracer:
         if path.run.logits and own.run.logits:
             is_single_token = not path.lengths[2:].any()  # Few enough inputs for the chosen ones to stand for all.
             differs = not is_single_token and limits_in(walk(path.run.logits)) != limits_in(walk(own.run.logits))
+        elif path.run.looped and path.run.operations > _OTHER_PATH_OPERATIONS:
+            differs = False
         else:
             differs = isinstance(path.run.error, Unsupported) or bool(path.lengths[_MERGED_LENGTHS[0][0] :].any())
         is_rounded = path.run.logits is not None and rounds(path.run.logits)
