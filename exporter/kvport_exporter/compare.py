@@ -10,6 +10,7 @@ from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.options import split_options
+from kvport_exporter.verify.inputs import Chosen
 from kvport_exporter.verify.parity import Verifier
 from kvport_exporter.verify.quality import greedy_agreement, measure_quality
 from kvport_exporter.verify.samples import own_text, text_windows
@@ -52,8 +53,10 @@ def compare(harness: Harness, source: str, loading: dict[str, Any], text: Path |
             "They are different models."
         )
     samples = samples or own_text(harness, original, 4, 128, seed=2)
+    chosen = Chosen(special=(*manifest.start_ids, *manifest.eos_ids))
     error = max(
-        float(errors_by_position(case.found, case.expected).max()) for case in Verifier(original).comparisons(harness)
+        float(errors_by_position(case.found, case.expected).max())
+        for case in Verifier(original).comparisons(harness, chosen)
     )
     tolerance = (manifest.parity.tolerance if manifest.parity else TOLERANCE) if manifest.precision == "fp32" else None
     agreed, steps = greedy_agreement(harness, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)

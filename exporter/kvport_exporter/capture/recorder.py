@@ -21,7 +21,7 @@ from kvport_exporter.capture.opaque import record_opaque
 from kvport_exporter.capture.reading import READER, Answers, Reader
 from kvport_exporter.capture.rules import RULES, as_type, is_dependent
 from kvport_exporter.capture.symbols import SYMBOLIC
-from kvport_exporter.capture.tensor import GUARDS, Traced
+from kvport_exporter.capture.tensor import GUARDS, Traced, forget_sizes
 from kvport_exporter.capture.torch_internals import (
     DisableTorchFunction,
     TorchDispatchMode,
@@ -64,6 +64,8 @@ def run(module: nn.Module, ids: Shape, guards: Guards, answers: Answers, limit: 
         if bugs_are_fatal() and is_our_bug(error):
             raise
         result.error = error
+    finally:
+        forget_sizes()
     return result
 
 

@@ -78,6 +78,11 @@ def _sizes_and_strides(shape: Shape, guards: Guards) -> tuple[list, list]:
     return [wrap(size, guards) for size in shape], [wrap(stride, guards) for stride in strides]
 
 
+def forget_sizes() -> None:
+    """They refer to a run, and through it to the model."""
+    _sizes_and_strides.cache_clear()
+
+
 def node_of(x: Any) -> Node:
     """For rules, whose tensors are all traced."""
     return x.node

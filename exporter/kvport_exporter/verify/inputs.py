@@ -136,7 +136,9 @@ def coverage(trace: Trace, context: int) -> Coverage:
                 how = ", but for its own rounding" * path.rounds
                 assumed.append(f"The other path at {path.place} agrees at all its lengths, as it does at {ends}{how}.")
     if trace.escapes:
-        lengths.setdefault(reach := min(loop_length, context), OtherPath(trace.lengths, trace.escapes[0]))
+        lengths.setdefault(
+            reach := min(loop_length, context), OtherPath(trace.lengths, trace.escapes[0], more_turns=True)
+        )
         assumed.append(
             f"The code at {', '.join(trace.escapes[:3])} takes the length as a plain number, and does with every "
             f"length what it does with those that were traced, and verified up to {max(reach, *lengths):,}."

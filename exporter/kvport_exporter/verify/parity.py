@@ -72,7 +72,9 @@ class Verifier:
         manifest, chosen = harness.manifest, chosen or Chosen()
         longest = min(manifest.context_length, MAX_LENGTH)
         short = min(_SHORT, longest)
-        yield self._in_pieces(harness, f"a prompt of {short} tokens", self._random(short))
+        others = (path for _, path in chosen.lengths if path.lengths[short] and not (path.more_turns or path.in_table))
+        first = self._in_pieces(harness, f"a prompt of {short} tokens", self._random(short))
+        yield first._replace(path=next(others, None))
         for length in sorted({1, 2, 3} & set(range(short))):
             with suppress(OriginalFails):
                 yield self._in_pieces(harness, f"a prompt of {length} tokens", self._random(length))

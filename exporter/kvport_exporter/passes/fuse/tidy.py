@@ -4,15 +4,17 @@ Recurrent code often keeps the length last, and those operators want the channel
 """
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.graph import users
+from kvport_exporter.ir.graph import rewrite, users
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape, Unary
 from kvport_exporter.ir.simplify import SIMPLIFICATIONS, simplify
 from kvport_exporter.ir.sizes import Shape
 from kvport_exporter.ir.stateful import CausalConv
+from kvport_exporter.passes.fuse.scans import into_body, long_axis_last
 
 
 def tidy(logits: Node) -> Node:
+    logits = rewrite(simplify(logits, (*SIMPLIFICATIONS, into_body)), long_axis_last)
     logits = simplify(logits, (*SIMPLIFICATIONS, _without_unit_axes, _permute_later))
     used_by = users(logits)
     alone = {node.weight for node in used_by if isinstance(node, CausalConv) and len(used_by[node]) == 1}
