@@ -8,7 +8,7 @@ import sys
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,7 +55,7 @@ def numbers_near(frame: FrameType) -> set[int]:
     """The whole numbers that the code there could compare a length with."""
     own = getattr(frame.f_locals.get("self"), "__dict__", {})
     named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
-    values = [*frame.f_code.co_consts, *frame.f_locals.values(), *own.values(), *named]
+    values: list[Any] = [*frame.f_code.co_consts, *frame.f_locals.values(), *own.values(), *named]
     held = [one for value in values if type(value) in _CONTAINERS and len(value) <= 64 for one in value]
     return {value for value in [*values, *held] if type(value) is int}
 
