@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="a PNG of speed against quality; needs --text")
     arguments = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE"):
         os.environ.pop(name, None)
     artifacts, measured = Artifacts(arguments.work, arguments.llama_cpp, arguments.baseline), {}
     print_machine()
