@@ -198,10 +198,9 @@ def state_space() -> Table:
     return Table([entry for pair in pairs for entry in pair], figures, long=[ours for ours, _ in pairs])
 
 
-def hybrid() -> Table:
-    groups = [(_ours(one, "int4", ROUNDED_TO_NEAREST), *_peers(one, "int4")) for one in ("LFM2-350M", "Qwen3.5-0.8B")]
-    figures = [figure for group in groups for figure in _both(f"{group[0].model} over the faster peer", *group)]
-    return Table([entry for group in groups for entry in group], figures, steps=32)
+def hybrid(model: str) -> Table:
+    entries = [_ours(model, "int4", ROUNDED_TO_NEAREST), *_peers(model, "int4")]
+    return Table(entries, _both("Over the faster peer", *entries), steps=32)
 
 
 def lstm() -> Table:
@@ -232,7 +231,8 @@ TABLES = {
     "draft": draft(),
     "mixture": mixture(),
     "state-space": state_space(),
-    "hybrid": hybrid(),
+    "lfm2": hybrid("LFM2-350M"),
+    "qwen3.5": hybrid("Qwen3.5-0.8B"),
     "lstm": lstm(),
     "baseline": baseline(),
 }
