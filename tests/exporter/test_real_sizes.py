@@ -34,6 +34,7 @@ def test_weights_that_stay_on_disk_give_the_same_file(kind, precision, error, tm
         monkeypatch.setattr(module, "LARGE_MODEL", 0)
     large = export(tmp_path / "source", tmp_path / "out" / "large.onnx", precision=precision, tokenizer="none")
     assert (large.fused, large.parameters) == (plain.fused, plain.parameters)
+    assert large.fused.get("experts") == (2 if kind == "mixtral" else None)
     assert large.quality.kl == pytest.approx(plain.quality.kl, rel=0.3, abs=1e-6)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["large.onnx"]
     ids = np.arange(20)

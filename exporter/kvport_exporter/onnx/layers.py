@@ -7,6 +7,7 @@ from torch.nn import functional
 from kvport_exporter.ir.layers import Conv, KeepLast, Linear, Norm
 from kvport_exporter.ir.ops import Binary, Constant, Take
 from kvport_exporter.ir.packed import Packed
+from kvport_exporter.ir.sizes import KEPT
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, converted
 from kvport_exporter.onnx.registry import lowers
 
@@ -111,7 +112,9 @@ def _conv(b: Builder, node: Conv) -> str:
 
 @lowers(KeepLast)
 def _keep_last(b: Builder, node: KeepLast) -> str:
-    return b.op("Slice", b.value(node.x), b.op("Neg", "logits_to_keep"), b.size(1 << 62), b.size(1))
+    name = b.op("Slice", b.value(node.x), b.op("Neg", "logits_to_keep"), b.size(1 << 62), b.size(1))
+    b.symbols.setdefault(KEPT, lambda: b.dimension(name, 1))
+    return name
 
 
 @lowers(Norm)

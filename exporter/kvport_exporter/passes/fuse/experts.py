@@ -19,12 +19,12 @@ from torch import Tensor
 from kvport_exporter.ir import build, ops
 from kvport_exporter.ir.evaluate import agree, measure, noise, whole_sequences
 from kvport_exporter.ir.experts import Experts
-from kvport_exporter.ir.graph import children_first, region, substitute, users, walk_outside_bodies
-from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.graph import children_first, region, rewrite, substitute, users, walk_outside_bodies
+from kvport_exporter.ir.layers import KeepLast, Linear
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, chooses, kind_of, number_in
 from kvport_exporter.ir.packed import Packed, select_rows
-from kvport_exporter.ir.sizes import BATCH, counts_in, has, product, resolve_shape
+from kvport_exporter.ir.sizes import BATCH, LENGTH, counts_in, has, product, resolve_shape
 from kvport_exporter.ir.stateful import Argument
 from kvport_exporter.passes.fuse.expert import Expert, read_expert
 
@@ -52,7 +52,24 @@ class Mixture:
 
 def fuse_experts(logits: Node) -> Node:
     fused = {mixture.output: node for mixture in find_mixtures(logits) if (node := _fused(mixture))}
-    return substitute(logits, fused) if fused else logits
+    return rewrite(substitute(logits, fused), _on_last_positions) if fused else logits
+
+
+def _on_last_positions(node: Node) -> Node | None:
+    """The last mixture of a model need only work on the positions whose logits are wanted."""
+    if not (isinstance(node, KeepLast) and isinstance(node.x, ops.Reshape) and isinstance(node.x.x, Experts)):
+        return None
+    experts, positions = node.x.x, node.x.shape[:2]
+    if node.shape[2:] != experts.shape[1:]:
+        return None
+
+    def cut(x: Node) -> Node:
+        return build.reshape(
+            KeepLast(build.reshape(x, (*positions, x.shape[1]))), (product(node.shape[:2]), x.shape[1])
+        )
+
+    kept = experts.replace(x=cut(experts.x), chosen=cut(experts.chosen), shares=cut(experts.shares))
+    return build.reshape(kept, node.shape)
 
 
 def find_mixtures(logits: Node) -> list[Mixture]:
@@ -125,7 +142,7 @@ class _Search:
         (chosen,), (shares,) = choices, weights
         distinct = list({_weights(expert): expert for expert in experts}.values())
         tokens = {product(node.shape[:-1]) for node in (x, chosen, shares)}
-        if len(tokens) > 1 or chosen.inputs[0].shape != (*chosen.shape[:-1], len(distinct)):
+        if tokens not in ({LENGTH}, {BATCH * LENGTH}) or chosen.inputs[0].shape != (*chosen.shape[:-1], len(distinct)):
             return None
         if shares.dtype != torch.float32 or not isinstance(chosen.shape[-1], int) or not _never_negative(shares):
             return None
