@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lint check test
+.PHONY: setup demo lint check test test-exporter test-rest
 
 setup: .venv/installed
 
@@ -25,8 +25,17 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint
-	$(BIN)/pytest -m "not slow and not hub"
+QUICK := tests/exporter/capture tests/exporter/ir tests/exporter/passes tests/runtime/cache tests/runtime/decode tests/runtime/text
 
+check: lint
+	$(BIN)/pytest $(QUICK) -m "not slow and not hub"
+
+# Two halves side by side, with one thread each: most tests are too small to use more.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync test-exporter test-rest
+
+test-exporter: setup
+	$(BIN)/pytest tests/exporter
+
+test-rest: setup
+	$(BIN)/pytest --ignore tests/exporter

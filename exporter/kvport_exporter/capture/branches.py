@@ -1,5 +1,6 @@
 """Branches on the ids. Each is a check that raises, a shortcut that can be left out, or a fork with both sides kept."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
@@ -50,7 +51,7 @@ class _Exploration:
         for question in self._to_try(questions) if run.logits else ():
             if question.site in self._known.settled:
                 continue
-            other = self._past_checks(told | {question.key: not question.answer})
+            other = self._other_side(run, told | {question.key: not question.answer})
             if other.error and was_raised_on_purpose(other.error):
                 self._known.settled[question.site] = question.answer
             elif other.error:
@@ -67,6 +68,17 @@ class _Exploration:
             else:
                 return self._fork(told, question)
         return run
+
+    def _other_side(self, run: Run, told: Told) -> Run:
+        """It may ask questions of its own, as the second half of an `and` does. Those are explored too."""
+        other = self._past_checks(told)
+        asked, asked_before = (Counter(one.site for one in side.reader.questions.values()) for side in (other, run))
+        if other.error or not asked - asked_before:
+            return other
+        forks = self._forks
+        other = self.run({key: one.answer for key, one in run.reader.questions.items()} | told)
+        self._forks = forks
+        return other
 
     def _to_try(self, questions: list[Question]) -> list[Question]:
         """Each try is a whole run. Of very many questions, a few from each line stand for the rest."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 
 import numpy as np
+import sympy
 
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk_outside_bodies
@@ -80,7 +81,7 @@ def paths_in_tables(logits: Node, context: int) -> list[tuple[np.ndarray, str]]:
     for node in walk_outside_bodies(logits):
         sized = node.dependent or any(has(size, LENGTH) for size in node.shape)
         if sized:
-            numbers |= {x: None for x in node.operands if x in following and not isinstance(x, Scalar)}
+            numbers |= {x: None for x in node.operands if x in following and not _is_smooth(x)}
         follows = any(x in following or axes_with(x.shape, LENGTH) for x in node.operands)
         if not sized and (follows or any(has(leaf, LENGTH) for leaf in leaves(node.field_values))):
             following.add(node)
@@ -90,3 +91,8 @@ def paths_in_tables(logits: Node, context: int) -> list[tuple[np.ndarray, str]]:
         classes[0] = -1
         found += [(classes == kind, node.place) for kind in range(min(classes.max() + 1, 4)) if kind != classes[-1]]
     return found
+
+
+def _is_smooth(node: Node) -> bool:
+    """A formula with no steps in it. If it matters, it does so at any two lengths."""
+    return isinstance(node, Scalar) and not node.number.has(sympy.floor, sympy.ceiling, sympy.Min, sympy.Max, sympy.Abs)

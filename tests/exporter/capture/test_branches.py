@@ -58,6 +58,10 @@ def counts(m, x, ids):
     return m.layer(x) if (ids == 7).sum().item() > 2 else x
 
 
+def needs_two_tokens(m, x, ids):
+    return x * 2 if ids[0, 0] == 7 and ids[0, 1] == 9 else x
+
+
 TEXTS = [some_ids(1, 30), *(torch.full((1, 4), token) for token in range(0, 20, 1)), torch.tensor([[7, 9, 3]])]
 
 
@@ -71,7 +75,7 @@ def test_checks_and_shortcuts_are_left_out(function):
         assert_computes(trace.logits, module, ids)
 
 
-@pytest.mark.parametrize("function", [clamps_further, uses_another_mask, looks_at_the_first, counts])
+@pytest.mark.parametrize("function", [clamps_further, uses_another_mask, looks_at_the_first, counts, needs_two_tokens])
 def test_any_other_branch_keeps_both_sides(function):
     module = Around(function)
     trace = traced(module)

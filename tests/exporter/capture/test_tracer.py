@@ -83,6 +83,11 @@ def test_a_test_made_with_tensors_is_a_path_for_a_cache():
     assert np.flatnonzero(path.lengths).tolist() == list(range(1, 251))
 
 
+def test_a_number_that_steps_with_the_length_is_a_path_for_a_cache():
+    (path,) = traced(Around(lambda m, x, ids: x * (1 + x.shape[1] // 130 % 2)), context=300).others
+    assert np.flatnonzero(path.lengths).tolist() == list(range(130, 260))
+
+
 def test_a_path_with_a_clamp_of_its_own_is_not_left_to_samples():
     (path,) = traced(Around(lambda m, x, ids: x.clamp(max=500) if x.shape[1] > 99 else x)).others
     assert path.differs

@@ -14,7 +14,6 @@ from kvport.backend.session import Session
 from kvport.cache.self_test import require_self_test
 from kvport.format import model_file, sealing
 from kvport.format.model_file import open_model_file
-from kvport_exporter.onnx.writer import Draft
 from parity import assert_close
 
 DATA = Path(__file__).parents[2] / "data"
@@ -52,9 +51,8 @@ def resealed(source, path, graph=None, **facts):
     path.write_bytes(graph + contents[file.graph_end :])
     shift = len(graph) - file.graph_end
     weights = [tensor.model_copy(update={"offset": tensor.offset + shift}) for tensor in file.manifest.weights]
-    Draft(path, graph, last.offset + last.length + shift, weights, facts.get("external_data")).seal(
-        file.manifest.model_copy(update=facts)
-    )
+    manifest = file.manifest.model_copy(update={"weights": weights, **facts})
+    sealing.seal(path, len(graph), last.offset + last.length + shift, manifest)
     return path
 
 

@@ -42,7 +42,8 @@ def asking(path):
         client.recv(1)
         yield server, thread, client
         server.should_exit = True
-    thread.join(20)
+        client.close()
+        thread.join(20)
 
 
 @pytest.mark.parametrize("path", ["/stream", "/whole"])

@@ -86,7 +86,7 @@ def _forms(region: Region, sample: Sample) -> Iterator[_Form]:
 def _possible_parts(x: Tensor, output: int, heads: int, key_width: int) -> list[str]:
     width, low, high = x.shape[1], float(x.min()), float(x.max())
     gates = _GATES if width in (1, heads) else _GATES[:2] * (width == heads * key_width)
-    in_range = {"log decay": high <= 0, "decay": low >= 0 and high <= 1, "rate": low >= 0, "divisor": low > 0}
+    in_range = {"log decay": high <= 0, "decay": low >= 0 and high <= 1, "rate": low >= 0}
     return [
         *["query", "key"] * (width % key_width == 0 and heads % (width // key_width) == 0),
         *["value", "skip"] * (width == output),
