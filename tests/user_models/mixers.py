@@ -123,6 +123,15 @@ class TwoTurnsBack(Mixer):
         return torch.cat(states[2:], 1)
 
 
+class StartKeptInFront(Mixer):
+    def forward(self, x):
+        states = x.new_zeros(2, x.shape[1] + 1, len(x), WIDTH)
+        states[:, 0] = pair = x.new_ones(2, len(x), WIDTH)
+        for t in range(x.shape[1]):
+            states[:, t + 1] = pair = torch.stack([torch.tanh(pair[1] + x[:, t]), pair[0] * self.start])
+        return states[0, 1:].transpose(0, 1)
+
+
 class MeanByTurns(Mixer):
     def forward(self, x):
         total, means = 0, []

@@ -49,11 +49,14 @@ def roll_loops(output: Node, length: int, chunk: int = 1) -> tuple[Node, int]:
         nested = [x.parts if isinstance(x, Concat) and x.axis == node.axis else (x,) for x in node.parts]
         parts = tuple(part for group in nested for part in group)
         kept = tuple(part for part in parts if size_here(part.shape[node.axis]) != 0)
-        parts = kept if len(kept) == turns else parts
+        parts = kept if len(kept) in (turns, turns + 1) else parts
         return None if parts == node.parts else node.replace(parts=parts)
 
     def rule(node: Node) -> Node | None:
         nonlocal loops
+        if isinstance(node, Concat) and len(node.parts) == turns + 1:  # The start is kept in front of the turns.
+            rest = rule(node.replace(parts=node.parts[1:]))
+            return rest and node.replace(parts=(node.parts[0], rest))
         if not isinstance(node, Concat) or len(node.parts) != turns:
             return None
         if {size_here(part.shape[node.axis]) for part in node.parts} not in ({1}, {chunk}):

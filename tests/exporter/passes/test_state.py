@@ -28,6 +28,7 @@ EXPECTED = {  # The ends of the states' names, and an operator that does the wor
     "FirstTurnApart": ("recurrent", "Scan"),
     "TwoTurnsBack": ("recurrent", "Scan"),
     "MeanByTurns": ("recurrent", "Scan"),
+    "StartKeptInFront": ("recurrent", "Scan"),
     "ChunkMemory": ("conv recurrent", "Scan"),
     "Retention": ("recurrent", "LinearAttention"),
     "NormalisedLinearAttention": ("recurrent", "LinearAttention"),
