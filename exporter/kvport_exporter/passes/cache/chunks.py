@@ -9,9 +9,10 @@ import torch
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Arange, Gather, Positions, Scalar, Where
+from kvport_exporter.ir.ops import Arange, Scalar, Where
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, plain, quotient
 from kvport_exporter.ir.stateful import Argument, LookBack, Scan
+from kvport_exporter.passes.cache.positions import first_position, read_from
 from kvport_exporter.passes.cache.region import Region
 
 
@@ -26,24 +27,17 @@ def in_chunks(region: Region, short: int, long: int) -> Node | None:
     ):
         return None
     batch, turns = region.batch, quotient(SPAN + 2 * chunk - 2, chunk)
-    first = build.reshape(build.narrow(Positions((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
-    held = build.binary("remainder", first, chunk)
-
-    def pick(x: Node, start: Node, count: int) -> Node:
-        """Past the end, the last position repeats. Nothing that is kept depends on those."""
-        places = build.add(start, build.reshape(Arange(plain(count)), (1, count, 1)))
-        inside = build.binary("minimum", places, Scalar(plain(x.shape[1] - 1), torch.int64))
-        return Gather(x, 1, build.expand(inside, (batch, count, x.shape[2])))
+    held = build.binary("remainder", first_position(batch), chunk)
 
     ends = build.mul(build.reshape(build.add(Arange(turns), 1), (turns, 1)), chunk)
     is_full = build.binary("le", ends, build.add(build.reshape(held, (1, batch)), Scalar(SPAN, torch.int64)))
     windows = [LookBack(build.reshape(x, (batch, SPAN, x.shape[2])), chunk - 1) for x in region.arguments]
     skipped = build.sub(build.number(chunk - 1, torch.int64), held)
-    every = region.on([pick(window, skipped, turns * chunk) for window in windows])
+    every = region.on([read_from(window, skipped, turns * chunk) for window in windows])
     carried = rewrite(
         every, lambda x: _keeping_full_turns(x, is_full) if isinstance(x, Scan) and x.shape[0] == turns else None
     )
-    return pick(carried, held, SPAN)
+    return read_from(carried, held, SPAN)
 
 
 def _keeping_full_turns(scan: Scan, is_full: Node) -> Scan:

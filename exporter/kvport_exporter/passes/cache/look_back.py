@@ -11,10 +11,11 @@ import torch
 from kvport_exporter.ir import build
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Arange, Constant, Cumsum, Fourier, Gather, Positions, Scalar
+from kvport_exporter.ir.ops import Constant, Cumsum, Fourier
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, resolve
 from kvport_exporter.ir.stateful import CausalConv, LookBack, Several
 from kvport_exporter.passes.cache.mixing import counts_tokens, is_pair, sizes_worked_along
+from kvport_exporter.passes.cache.positions import first_position, read_from
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
 _MARGIN = 20
@@ -102,14 +103,7 @@ def _after_zeros(region: Region, windows: list[LookBack]) -> Node:
 
 def _from_the_start(region: Region, windows: list[LookBack]) -> Node:
     """For code that does not start from zeros. A sequence that is shorter than the window moves to its front."""
-    count, batch = windows[0].count, region.batch
-    first = build.reshape(build.narrow(Positions((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
-    held = build.binary("minimum", first, count)
-
-    def pick(x: Node, start: Node, length: Node) -> Node:
-        places = build.binary("minimum", build.add(start, build.reshape(length, (1, length.shape[0], 1))), last)
-        return Gather(x, 1, build.expand(places, (batch, length.shape[0], x.shape[2])))
-
-    last = Scalar(SPAN + count - 1, torch.int64)
+    count = windows[0].count
+    held = build.binary("minimum", first_position(region.batch), count)
     skipped = build.sub(build.number(count, torch.int64), held)
-    return pick(region.on([pick(window, skipped, Arange(SPAN + count)) for window in windows]), held, Arange(SPAN))
+    return read_from(region.on([read_from(window, skipped, SPAN + count) for window in windows]), held, SPAN)

@@ -9,6 +9,7 @@ from kvport_exporter.ir.ops import Arange, Constant, Gather, Positions, Scalar, 
 from kvport_exporter.ir.sizes import SPAN, TOTAL
 from kvport_exporter.ir.stateful import Remember
 from kvport_exporter.passes.cache.mixing import is_pair
+from kvport_exporter.passes.cache.positions import first_position
 from kvport_exporter.passes.cache.region import Region, close
 
 _MAX_KERNEL = 1 << 26
@@ -36,7 +37,7 @@ def as_long_convolution(region: Region, length: int, context: int) -> Node | Non
 def _convolution(region: Region, response: torch.Tensor) -> Node:
     """Each sequence's inputs are moved to end at the same place, so that one kernel serves a ragged batch."""
     (x,), batch, (context, width) = region.arguments, region.batch, response.shape
-    first = build.reshape(build.narrow(Positions((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
+    first = first_position(batch)
     count = TOTAL + SPAN - 1
     places = build.add(build.sub(first, Scalar(TOTAL - 1, torch.int64)), build.reshape(Arange(count), (1, count, 1)))
     picks = build.expand(build.binary("maximum", places, 0), (batch, count, width))
