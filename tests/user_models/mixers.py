@@ -1,6 +1,7 @@
 """Ways to mix positions without softmax attention. Each maps [batch, length, 16] to the same."""
 
 import math
+from itertools import accumulate
 
 import torch
 from torch import nn
@@ -151,6 +152,181 @@ class ChunkMemory(Mixer):
             outputs.append(F.scaled_dot_product_attention(chunk, chunk, chunk, is_causal=True))
             memory = torch.tanh(outputs[-1].mean(1, keepdim=True))
         return torch.cat(outputs, 1)
+
+
+class MaskedKernel(Mixer):
+    def forward(self, x):
+        kernel = self.depthwise.weight * torch.tensor([1, 1, 0])
+        return F.conv1d(x.mT, kernel, padding=1, groups=WIDTH).mT
+
+
+class PoolingLayers(Mixer):
+    def forward(self, x):
+        mean = F.avg_pool1d(x.mT, 5, 1, 2, count_include_pad=False)
+        return (F.pad(mean, (2, -2)) + F.max_pool1d(F.pad(x.mT, (4, 0)), 3, 1, dilation=2)).mT
+
+
+class TransposedConvolution(Mixer):
+    def forward(self, x):
+        return F.conv_transpose1d(x.mT, self.dilated.weight, self.dilated.bias, dilation=3)[..., :-3].mT
+
+
+class DownAndUp(Mixer):
+    def forward(self, x):
+        coarse = F.avg_pool1d(F.pad(x.mT, (1, 1)), 2)
+        return F.conv_transpose1d(coarse, self.dilated.weight, stride=2)[..., : x.shape[1]].mT
+
+
+class StartsFromTheFirst(Mixer):
+    def forward(self, x):
+        return torch.stack(list(accumulate(x.unbind(1), lambda state, step: self.cell(step, state))), 1)
+
+
+class UpdatedInPlace(Mixer):
+    def forward(self, x):
+        states = x.clone()
+        for t in range(1, x.shape[1]):
+            states[:, t] += self.start * states[:, t - 1]
+        return states
+
+
+class BufferOfLayers(Mixer):
+    def forward(self, x):
+        states = x.new_zeros(2, x.shape[1] + 1, len(x), WIDTH)
+        for t, step in enumerate(x.chunk(x.shape[1], 1)):
+            states[0, t + 1] = torch.tanh(step[:, 0] + self.start * states[0, t])
+            states[1, t + 1] = torch.tanh(states[0, t + 1] - self.start * states[1, t])
+        return states[1, 1:].transpose(0, 1)
+
+
+class CorrectedAverage(Mixer):
+    def forward(self, x):
+        average, outputs = 0, []
+        for t, step in enumerate(x.unbind(1), 1):
+            average = 0.9 * average + 0.1 * step
+            outputs.append(average / (1 - 0.9**t))
+        return torch.stack(outputs, 1)
+
+
+class EveryFifthTurn(Mixer):
+    def forward(self, x):
+        fast = slow = x.new_zeros(len(x), WIDTH)
+        outputs = []
+        for t in range(x.shape[1]):
+            outputs.append(fast := torch.tanh(x[:, t] + self.start * fast + slow))
+            if t % 5 == 0:
+                slow = torch.tanh(fast - slow)
+        return torch.stack(outputs, 1)
+
+
+class NoMemoryAtFirst(Mixer):
+    def forward(self, x):
+        memory, outputs = None, []
+        for chunk in x.split(8, 1):
+            outputs.append(torch.tanh((chunk if memory is None else chunk + memory).cumsum(1)))
+            memory = outputs[-1].mean(1, keepdim=True)
+        return torch.cat(outputs, 1)
+
+
+class RotatingLoop(Mixer):
+    def forward(self, x):
+        turn, state, outputs = torch.polar(self.start, self.start * 3), torch.zeros_like(x[:, 0]) + 0j, []
+        for t in range(x.shape[1]):
+            outputs.append(state := turn * state + x[:, t])
+        return torch.stack(outputs, 1).imag
+
+
+def by_pairs(a, b):
+    """h = a h + b by recursion: first the odd positions, and from those the even ones."""
+    length = a.shape[1]
+    if length < 2:
+        return b
+    if length % 2:
+        return by_pairs(F.pad(a, (0, 0, 0, 1)), F.pad(b, (0, 0, 0, 1)))[:, :length]
+    odd = by_pairs(a[:, 1::2] * a[:, ::2], a[:, 1::2] * b[:, ::2] + b[:, 1::2])
+    even = b[:, ::2] + a[:, ::2] * F.pad(odd, (0, 0, 1, -1))
+    return torch.stack([even, odd], 2).flatten(1, 2)
+
+
+class RecursiveScan(Mixer):
+    def forward(self, x):
+        a, b, _ = self.project(x).chunk(3, -1)
+        return by_pairs(a.sigmoid(), b)
+
+
+class RecursiveComplexScan(Mixer):
+    def forward(self, x):
+        real, imaginary, _ = self.project(x).chunk(3, -1)
+        turn = torch.polar(self.start, self.start * 3).expand_as(real)
+        return by_pairs(turn, torch.complex(real, imaginary)).real @ self.dilated.weight[..., 0]
+
+
+class ComplexGates(Mixer):
+    def forward(self, x):
+        size, angle, b = self.project(x).chunk(3, -1)
+        a, b, gap = torch.polar(size.sigmoid(), angle), b + 0j, 1
+        while gap < x.shape[1]:
+            b = b + a * F.pad(b, (0, 0, gap, 0))[:, : x.shape[1]]
+            a = a * F.pad(a, (0, 0, gap, 0), value=1)[:, : x.shape[1]]
+            gap *= 2
+        return b.real
+
+
+class SweepsInPlace(Mixer):
+    """A scan up and down a tree, on a length that is padded to a power of two."""
+
+    def forward(self, x):
+        levels = math.ceil(math.log2(x.shape[1]))
+        a, b, _ = F.pad(self.project(x), (0, 0, 0, 2**levels - x.shape[1])).chunk(3, -1)
+        a, b = a.sigmoid(), b.clone()
+        up = [(2**level, 2**level - 1) for level in range(levels)]
+        for gap, first in [*up, *((gap, 2 * gap - 1) for gap, _ in up[-2::-1])]:
+            left, right = slice(first, -gap, 2 * gap), slice(first + gap, None, 2 * gap)
+            b[:, right] += a[:, right] * b[:, left]
+            a[:, right] *= a[:, left].clone()
+        return b[:, : x.shape[1]]
+
+
+class SignedLogarithms(Mixer):
+    def forward(self, x):
+        gate, value, _ = self.project(x).chunk(3, -1)
+        kept = F.logsigmoid(gate + 3).cumsum(1)
+        return (kept + ((value + 0j).log() - kept).logcumsumexp(1)).exp().real
+
+
+class SolvedDeltaRule(Mixer):
+    def forward(self, x):
+        q, k, v, rate, _ = self.heads(x)
+        k, rate = F.normalize(k, dim=-1), rate.sigmoid()[..., None]
+        system = torch.eye(x.shape[1]) + (rate * k @ k.mT).tril(-1)
+        return joined((q @ k.mT).tril() @ torch.linalg.solve_triangular(system, rate * v, upper=False))
+
+
+class WideDeltaRule(Mixer):
+    """At a real model's width of heads, keys without their norm make the rule overflow."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Linear(WIDTH, 2 * 256)
+
+    def forward(self, x):
+        q, k = (one * (one.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for one in self.wide(x).chunk(2, -1))
+        rate = self.gates(x)[..., :1].sigmoid()
+        system = torch.eye(x.shape[1]) + (rate * k @ k.mT).tril(-1)
+        return (q @ k.mT).tril() @ torch.linalg.solve_triangular(system, rate * x, upper=False)
+
+
+class PaddedBeforeProjecting(Mixer):
+    def forward(self, x):
+        q, k, v = (one.unflatten(2, (-1, 8)) for one in self.heads(F.pad(x, (0, 0, 0, -x.shape[1] % 8)))[:3])
+        before = (k.mT @ v).cumsum(2) - k.mT @ v
+        return joined((q @ before + (q @ k.mT).tril() @ v).flatten(2, 3))[:, : x.shape[1]]
+
+
+class LastMarked(Mixer):
+    def forward(self, x):
+        places = (torch.arange(x.shape[1]) * (x[..., 0] > 0.5)).cummax(1).values
+        return x.gather(1, places[..., None].expand_as(x))
 
 
 class Retention(Mixer):

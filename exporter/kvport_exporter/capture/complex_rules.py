@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvport_exporter.capture.math_rules import elementwise
 from kvport_exporter.capture.rules import axis_of, record, rule
 from kvport_exporter.ir.ops import Fourier, Unary
 
@@ -16,6 +17,7 @@ rule("view_as_real")(lambda z: torch.stack([torch.real(z), torch.imag(z)], -1))
 rule("polar")(lambda size, angle: torch.complex(size * angle.cos(), size * angle.sin()))
 rule("conj _conj conj_physical")(lambda z: torch.complex(torch.real(z), -torch.imag(z)) if z.is_complex() else z)
 rule("angle")(lambda z: torch.atan2(torch.imag(z), torch.real(z)) if z.is_complex() else (z < 0) * torch.pi)
+rule("log")(lambda z: torch.complex(z.abs().log(), z.angle()) if z.is_complex() else elementwise("log", z))
 
 
 @rule("atan2")

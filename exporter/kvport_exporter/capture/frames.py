@@ -46,6 +46,14 @@ def asking_frame() -> FrameType | None:
     return None if _is_library(frame.f_code) and not frame.f_code.co_filename.startswith(_WRAPPERS) else frame
 
 
+def is_recursive(frame: FrameType) -> bool:
+    """Whether the function was called by itself, and not by the same method of another module."""
+    caller = frame.f_back
+    while caller and caller.f_code.co_name.startswith("<"):  # A comprehension or a lambda.
+        caller = caller.f_back
+    return bool(caller and caller.f_code is frame.f_code and caller.f_locals.get("self") is frame.f_locals.get("self"))
+
+
 def source_line() -> str:
     frame = user_frame()
     return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
@@ -65,6 +73,8 @@ _CONTAINERS = (set, frozenset, tuple, list, dict)
 
 def was_raised_on_purpose(error: BaseException) -> bool:
     """By a `raise` or an `assert` of the model's, or by torch's own form of them, and not by a call that broke."""
+    if error.__traceback__ is None:
+        return False
     code, is_raise = _raised_in(error)
     return is_raise and (not _is_library(code) or code.co_name.startswith(("_check", "_assert")))
 

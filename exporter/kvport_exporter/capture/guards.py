@@ -9,12 +9,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 
-from kvport_exporter.capture.frames import asking_frame, loops_in, source_line, user_frame
+from kvport_exporter.capture.frames import asking_frame, is_recursive, loops_in, source_line, user_frame
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, has, resolve, values_of
 
@@ -29,8 +29,11 @@ _SOME_COUNT = 3
 class Guards:
     """The batch size is answered as 1: each sequence of a batch must get what the model gives it alone."""
 
-    def __init__(self, length: int, context: int, earlier: Tests) -> None:
-        """`earlier` is what the model's earlier runs tested."""
+    def __init__(self, length: int, context: int, earlier: Tests, recursive: set[CodeType]) -> None:
+        """`earlier` is what the model's earlier runs tested.
+
+        `recursive` gains the functions that call themselves until a size runs out. Each counts as a loop.
+        """
         self.sizes = {BATCH: 1, LENGTH: length}
         self.holds: Lengths = np.arange(context + 1) > 0
         """Where every test comes out as it did here."""
@@ -44,6 +47,7 @@ class Guards:
         self.ask: Callable[[str, Size], bool]
         """Answers tests on numbers that depend on the ids."""
         self._earlier = earlier
+        self._recursive = recursive
         self._loops: dict[FrameType, set[range]] = defaultdict(set)
 
     def test(self, comparison: str, difference: Size) -> bool:
@@ -61,7 +65,12 @@ class Guards:
         answer = bool(outcomes[length])
         same = outcomes == answer
         same[1] |= is_shortcut
-        if frame and (loop := loops_in(frame.f_code).get(frame.f_lineno)) and loop.is_while:
+        if frame and not same[1:].all() and is_recursive(frame):
+            self._recursive.add(frame.f_code)
+        if frame and frame.f_code in self._recursive:
+            self._loops[frame].add(range(sys.maxsize))
+            self.escape(difference)
+        elif frame and (loop := loops_in(frame.f_code).get(frame.f_lineno)) and loop.is_while:
             self.escape(difference)
         elif not same[1:].all():
             self._narrow(same, (source_line(), comparison), difference, answer == (comparison == "eq"))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvport_exporter.capture.rules import record, rule
 from kvport_exporter.capture.tensor import GUARDS, node_of
@@ -171,17 +172,74 @@ def _convolution(
     padding: Sequence[int],
     dilation: Sequence[int],
     transposed: bool,
-    _: Any,
+    output_padding: Sequence[int],
     groups: int,
-    *__: Any,
+    *_: Any,
 ) -> Any:
     if transposed:
-        return NotImplemented
+        return _transposed_convolution(x, weight, bias, (stride, padding, dilation, output_padding), groups)
     if weight.shape[2:].numel() == groups == max(stride) == 1 and not any(padding):
         return _linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
-    each = [list(map(int, sizes)) * ((x.ndim - 2) // len(sizes)) for sizes in (stride, padding, dilation)]
+    each = [_for_axes(sizes, x.ndim - 2) for sizes in (stride, padding, dilation)]
     y = record(Conv, x, weight, *each, int(groups))
     return y if bias is None else y + bias.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _for_axes(sizes: int | Sequence[int], count: int) -> list[int]:
+    given = list(map(int, sizes)) if isinstance(sizes, Sequence) else [sizes]
+    return given * (count // len(given))
+
+
+def _transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, sizes: tuple, groups: int) -> Tensor:
+    """A plain one with the kernel reversed, on the input with zeros between its entries."""
+    axes = range(2, x.ndim)
+    each = [_for_axes(one, len(axes)) for one in sizes]
+    for axis, stride, padding, dilation, more in zip(axes, *each, strict=True):
+        margin, x = dilation * (weight.shape[axis] - 1) - padding, x.movedim(axis, -1)
+        x = functional.pad(x[..., None], (0, stride - 1)).flatten(-2)
+        x = functional.pad(x, (margin, margin + more - stride + 1)).movedim(-1, axis)
+    kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(axes))
+    return _convolution(x, kernel, bias, [1], [0], each[2], False, [0], groups)
+
+
+def _windows(x: Tensor, count: int, sizes: tuple, filling: float) -> Tensor:
+    """What pooling over the last `count` axes sees for each output, along one more axis."""
+    for axis, size, stride, padding, gap in zip(
+        range(x.ndim - count, x.ndim), *(_for_axes(one, count) for one in sizes), strict=True
+    ):
+        padded = functional.pad(x.movedim(axis, -1), (padding, padding), value=filling).movedim(-1, axis)
+        x = padded.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
+    return x.flatten(-count)
+
+
+def _max_pool(
+    count: int, x: Tensor, size: Any, stride: Any = (), padding: Any = 0, gap: Any = 1, ceil_mode: bool = False
+) -> Any:
+    return NotImplemented if ceil_mode else _windows(x, count, (size, stride or size, padding, gap), -math.inf).amax(-1)
+
+
+def _average_pool(
+    count: int,
+    x: Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    if ceil_mode:
+        return NotImplemented
+    sizes = size, stride or size, padding, 1
+    totals = _windows(x, count, sizes, 0).sum(-1)
+    if divisor or counts_padding or not any(_for_axes(padding, count)):
+        return totals / (divisor or math.prod(_for_axes(size, count)))
+    return totals / _windows(torch.ones(x.shape[-count:]), count, sizes, 0).sum(-1)
+
+
+for _count in (1, 2):
+    rule(f"max_pool{_count}d")(partial(_max_pool, _count))
+    rule(f"avg_pool{_count}d")(partial(_average_pool, _count))
 
 
 def _recurrent(

@@ -159,6 +159,14 @@ def _split(x: Any, sizes: Any, dim: int = 0) -> list[Tensor]:
     return [Traced(Narrow(x.node, axis, start, stop), x) for start, stop in pairwise(bounds)]
 
 
+@rule("chunk")
+def _chunk(x: Any, count: int, dim: int = 0) -> Any:
+    """A count that was the length arrives as a plain number."""
+    guards = GUARDS.get()
+    is_length = guards.escapes and resolve(x.node.shape[dim], guards.sizes) == count
+    return _split(x, 1, dim) if is_length else NotImplemented
+
+
 @rule("unbind")
 def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [select(x, dim, index) for index in range(x.shape[dim])]

@@ -12,6 +12,7 @@ other strands. What is none of these at its start, as [zeros, h0, h1, ...] is, i
 
 import math
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import children_first, rewrite, walk
 from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.ops import Arange, Binary, Concat, Narrow, Take, Unary, Where, number_in
-from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, read_back, simplify
+from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, merge_slices, read_back, simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, has, is_symbolic, resized, resolve
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 
@@ -48,35 +49,38 @@ def roll_loops(output: Node, length: int, chunk: int = 1) -> tuple[Node, int]:
             return None
         nested = [x.parts if isinstance(x, Concat) and x.axis == node.axis else (x,) for x in node.parts]
         parts = tuple(part for group in nested for part in group)
-        kept = tuple(part for part in parts if size_here(part.shape[node.axis]) != 0)
-        parts = kept if len(kept) in (turns, turns + 1) else parts
         return None if parts == node.parts else node.replace(parts=parts)
 
     def rule(node: Node) -> Node | None:
         nonlocal loops
-        if isinstance(node, Concat) and len(node.parts) == turns + 1:  # The start is kept in front of the turns.
-            rest = rule(node.replace(parts=node.parts[1:]))
-            return rest and node.replace(parts=(node.parts[0], rest))
-        if not isinstance(node, Concat) or len(node.parts) != turns:
+        if not isinstance(node, Concat):
             return None
-        if {size_here(part.shape[node.axis]) for part in node.parts} not in ({1}, {chunk}):
+        parts = tuple(part for part in node.parts if size_here(part.shape[node.axis]) != 0)
+        if len(parts) == turns + 1:  # The start is kept in front of the turns.
+            rest = rule(node.replace(parts=parts[1:]))
+            return rest and node.replace(parts=(parts[0], rest))
+        if len(parts) == length > turns:  # A turn is then a round of positions.
+            parts = tuple(node.replace(parts=parts[start : start + chunk]) for start in range(0, length, chunk))
+        if len(parts) != turns or {size_here(part.shape[node.axis]) for part in parts} not in ({1}, {chunk}):
             return None
-        try:
-            rolled = _Loop(f"loop {loops}", turns, chunk).roll(node)
-        except _NoLoop:
-            return None
-        loops += 1
-        return rolled
+        for first_apart in (False, True):
+            with suppress(_NoLoop):
+                rolled = _Loop(f"loop {loops}", turns, chunk, first_apart).roll(node.replace(parts=parts))
+                loops += 1
+                return rolled
+        return None
 
     if chunk > 1:  # The last chunk's size may be a formula, and the others' not.
         output = rewrite(output, lambda node: node.with_sizes({LENGTH: length}))
-    plain = simplify(output, (drop_idle_layout, merge_layout, read_back, flatten))
+    plain = simplify(output, (drop_idle_layout, merge_layout, merge_slices, read_back, flatten))
     return (rewrite(plain, rule) if turns >= MIN_TURNS else plain), loops
 
 
 class _Loop:
-    def __init__(self, name: str, turns: int, chunk: int) -> None:
+    def __init__(self, name: str, turns: int, chunk: int, first_apart: bool) -> None:
+        """With `first_apart`, what the first turn gives is computed before the loop, and may be anything."""
         self._name = name
+        self._first_apart = first_apart
         self._turns = turns
         self._chunk = chunk
         self._middle = turns // 2
@@ -107,31 +111,34 @@ class _Loop:
         key = strand[self._middle : self._middle + 2]
         if None in key:
             raise _NoLoop
-        self._strands.setdefault(key, strand)
+        if self._strands.setdefault(key, strand)[0] is not strand[0]:
+            raise _NoLoop
         return key
 
     def _build(self, strand: Strand) -> Node:
+        first, strand = strand[0], (None, *strand[1:]) if self._first_apart else strand
         for key in children_first([self._key(strand)], lambda key: map(self._key, self._inputs(key))):
             if key not in self._built:
                 self._built[key] = self._node(key)
-        return self._built[self._key(strand)]
+        later = self._built[self._key(strand)]
+        return self._apart_at_first(first, later) if self._first_apart else later
 
     def _inputs(self, key: Hashable) -> list[Strand]:
-        strand = self._regular(self._strands[key]) if key not in self._built else None
-        if strand is None or self._is_leaf(strand):
+        strand = self._strands[key]
+        if key in self._built or self._is_leaf(strand) or self._is_carried(strand):
             return []
         count = len(strand[self._middle].inputs)
         return [tuple(node and node.inputs[place] for node in strand) for place in range(count)]
 
-    def _regular(self, strand: Strand) -> Strand | None:
-        """The turns that do the same: all, or all but a first that is treated apart. None for a carried strand."""
-        if self._is_leaf(strand) or _alike(strand):
-            return strand
-        if self._newest_position(strand[self._middle]) < self._middle:
-            return None
-        if self._is_leaf(rest := (None, *strand[1:])) or _alike(rest):
-            return rest
-        raise _NoLoop
+    def _is_carried(self, strand: Strand) -> bool:
+        """For one that is no leaf. After a first turn apart, it is as soon as it is known a turn earlier."""
+        is_alike = _alike(strand)
+        if is_alike and not (self._first_apart and strand[self._middle].dependent):
+            return False
+        is_earlier = self._newest_position(strand[self._middle]) < self._middle
+        if not (is_earlier or is_alike):
+            raise _NoLoop
+        return is_earlier
 
     def _is_leaf(self, strand: Strand) -> bool:
         nodes = list(filter(None, strand))
@@ -146,25 +153,27 @@ class _Loop:
 
         reached = walk(node, lambda x: () if is_position(x) or isinstance(x, Scan) else x.inputs)
         return max(
-            (x.start // _stride(x, self._chunk) for x in reached if isinstance(x, Narrow) and is_position(x)),
+            (
+                x.start // _stride(x, self._turns, self._chunk)
+                for x in reached
+                if isinstance(x, Narrow) and is_position(x)
+            ),
             default=-1,
         )
 
     def _node(self, key: Hashable) -> Node:
-        whole = self._strands[key]
-        typical, strand = whole[self._middle], self._regular(whole)
-        if strand is None:
-            state = self._state(whole[0] or build.full((), 0, typical.dtype), typical)
-            self._pending.append((state, (*whole[1:], None)))
-            return state
+        strand = self._strands[key]
+        typical = strand[self._middle]
         if self._is_leaf(strand):
-            node = self._leaf(strand)
-        else:
-            inputs = iter([self._built[self._key(one)] for one in self._inputs(key)])
-            node = typical.with_fields(
-                map_leaves(typical.field_values, lambda leaf: next(inputs) if isinstance(leaf, Node) else leaf)
-            )
-        return node if strand is whole else self._apart_at_first(whole[0], node)
+            return self._leaf(strand)
+        if self._is_carried(strand):
+            state = self._state(strand[0] or build.full((), 0, typical.dtype), typical)
+            self._pending.append((state, (*strand[1:], None)))
+            return state
+        inputs = iter([self._built[self._key(one)] for one in self._inputs(key)])
+        return typical.with_fields(
+            map_leaves(typical.field_values, lambda leaf: next(inputs) if isinstance(leaf, Node) else leaf)
+        )
 
     def _state(self, initial: Node, like: Node) -> Argument:
         state = Argument(f"{self._name} state {len(self._initial)}", like.shape, like.dtype)
@@ -188,9 +197,11 @@ class _Loop:
             )
         x, axis, width = typical.x, typical.axis, typical.stop - typical.start
         if self._chunk > 1:
-            if offset or width not in (1, self._chunk) or x.shape[axis] != self._turns * width:
+            stride = _stride(typical, self._turns, self._chunk)
+            if offset + width > stride or x.shape[axis] != self._turns * stride:
                 raise _NoLoop
-            x = build.reshape(x, resized(x.shape, axis, self._turns, width))
+            x = build.reshape(x, resized(x.shape, axis, self._turns, stride))
+            x = x if width == stride else build.narrow(x, axis + 1, offset, offset + width)
         elif width > 1:
             starts = build.reshape(Arange(LENGTH), (LENGTH, 1))
             x = Take(x, axis, build.add(build.add(starts, Arange(width)), offset))
@@ -214,8 +225,10 @@ def _alike(strand: Strand) -> bool:
     return all(node.inputs for node in nodes) and len(set(map(form, nodes))) == 1
 
 
-def _stride(piece: Narrow, chunk: int) -> int:
-    return chunk if piece.stop - piece.start == chunk else 1
+def _stride(piece: Narrow, turns: int, chunk: int) -> int:
+    """A slice of one entry is of a tensor with an entry for each chunk, unless that has too many for it."""
+    size = piece.x.shape[piece.axis]
+    return chunk if piece.stop - piece.start == chunk or size == turns * chunk else 1
 
 
 def _slice_offset(strand: Strand, chunk: int) -> int | None:
@@ -224,7 +237,8 @@ def _slice_offset(strand: Strand, chunk: int) -> int | None:
     if not all(isinstance(node, Narrow) and node.step == 1 and isinstance(node.start, int) for _, node in slices):
         return None
     forms = {
-        (node.x, node.axis, node.start - turn * _stride(node, chunk), node.stop - node.start) for turn, node in slices
+        (node.x, node.axis, node.start - turn * _stride(node, len(strand), chunk), node.stop - node.start)
+        for turn, node in slices
     }
     return forms.pop()[2] if len(forms) == 1 else None
 
@@ -234,6 +248,11 @@ _CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (
     (lambda value: 1 / value if value else math.nan, lambda line: Unary("reciprocal", line)),
     (lambda value: math.log(value) if value > 0 else math.nan, lambda line: Unary("exp", line)),
     (lambda value: value * value, lambda line: Unary("sqrt", line)),
+    (lambda value: value**-2 if value else math.nan, lambda line: Unary("reciprocal", Unary("sqrt", line))),
+    (
+        lambda value: math.log(1 - value) if value < 1 else math.nan,
+        lambda line: build.add(Unary("neg", Unary("exp", line)), 1),
+    ),
 )
 
 

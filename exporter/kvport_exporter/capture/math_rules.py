@@ -193,7 +193,28 @@ def _running_extreme(kind: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 rule("cummax")(partial(_running_extreme, "maximum"))
 rule("cummin")(partial(_running_extreme, "minimum"))
-rule("logcumsumexp")(lambda x, dim: _accumulate(x, dim, -math.inf, build.log_add_exp))
+
+
+@rule("logcumsumexp")
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """A complex sum is carried as a share of the sum of its terms' sizes."""
+    if not x.is_complex():
+        return _accumulate(x, dim, -math.inf, build.log_add_exp)
+    x = x.movedim(dim, -1)
+    size = _logcumsumexp(torch.real(x), -1)
+    share = (torch.real(x) - size).exp()
+    real, imaginary = (_blend(share, part(torch.imag(x))) for part in (torch.cos, torch.sin))
+    logs = torch.complex(size + (real * real + imaginary * imaginary).log() / 2, torch.atan2(imaginary, real))
+    return logs.movedim(-1, dim)
+
+
+def _blend(share: Tensor, x: Tensor) -> Tensor:
+    """h = h + share · (x − h), along the last axis."""
+    sequences = tuple(node_of(one.movedim(-1, 0)) for one in (share, x))
+    rate, step, state = (Argument(f"blended {name}", sequences[0].shape[1:], x.dtype) for name in ("rate", "step", "h"))
+    update = build.add(state, build.mul(rate, build.sub(step, state)))
+    scan = Scan(sequences, (build.full(state.shape, 0, x.dtype),), (rate, step), (state,), (update,), (update,))
+    return Traced(Result(scan, 0)).movedim(0, -1)
 
 
 @rule("logsumexp")

@@ -16,9 +16,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from traceback import walk_tb
+from types import CodeType
 
 import numpy as np
-import sympy
 from torch import nn
 
 from kvport_exporter.capture.branches import Branches
@@ -27,17 +27,19 @@ from kvport_exporter.capture.guards import Guards, Lengths, Tests
 from kvport_exporter.capture.lengths import paths_in_tables, survey
 from kvport_exporter.capture.loops import roll_loops
 from kvport_exporter.capture.merge import Diverges, Point, merge
+from kvport_exporter.capture.padding import on_lengths, paddings
 from kvport_exporter.capture.reading import Answers
 from kvport_exporter.capture.recorder import MAX_OPERATIONS, Run, run
+from kvport_exporter.capture.recursion import frozen
 from kvport_exporter.capture.shadows import Shadows
 from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.graph import rewrite, walk
-from kvport_exporter.ir.node import Node, leaves, map_leaves
+from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.real_parts import without_complex
 from kvport_exporter.ir.simplify import simplify
-from kvport_exporter.ir.sizes import BATCH, LENGTH, is_symbolic, plain, symbols, values_of
+from kvport_exporter.ir.sizes import BATCH, LENGTH, values_of
 from kvport_exporter.ir.thresholds import limits_in, rounds
 
 MAX_PATHS = 32
@@ -47,6 +49,7 @@ _MERGED_LENGTHS: tuple[tuple[int, ...], ...] = ((17, 19, 23), (17, 18, 19), (37,
 _BATCHES = (2, 5, 3)
 _TURNS = (7, 11, 13)
 _CHUNK_BITS = 12
+_LONGEST_PERIOD, _PERIODS_TRIED = 64, 8
 _SURVEYED_OPERATIONS = 30_000
 _OTHER_PATH_OPERATIONS = 100_000
 """A loop over positions is not followed further than this on a path that only long texts take."""
@@ -72,6 +75,7 @@ class Tracer:
         self._shadows = Shadows()
         self._branches = Branches()
         self._tests: Tests = {}
+        self._recursive: set[CodeType] = set()
         self._notable: set[int] = set()
         """Numbers in the code that took the length as a plain number."""
         self._run = cache(self._new_run)
@@ -89,6 +93,8 @@ class Tracer:
         ranked = [first, *sorted(rest, key=lambda path: -path.lengths.sum())]
         own = [path for path in ranked[:_OWN_PATHS] if path is first or path.lengths.sum() > 3]
         traces: list[Callable[[], Trace]] = [cache(partial(self._trace, path)) for path in own]
+        if first.run.logits and paddings(first.run.logits):
+            traces.append(cache(partial(_unpadded, traces[0])))
         return [*traces, cache(partial(self._in_chunks, first))] if first.run.looped else traces
 
     def fixed_window(self) -> Trace:
@@ -139,7 +145,8 @@ class Tracer:
         """`batch` is for a batched run with plain sizes."""
 
         def attempt(answers: Answers) -> Run:
-            guards = Guards(length, max(self._context, length), self._tests)
+            guards = Guards(length, max(self._context, length), self._tests, self._recursive)
+            known = len(self._recursive)
             sizes = (BATCH, LENGTH) if self._symbolic else (batch, length)
             if not self._symbolic:
                 guards.escapes["code that needs plain sizes"] = LENGTH
@@ -148,7 +155,8 @@ class Tracer:
                 result = run(self._module, (sizes[0] if self._batched else 1, sizes[1]), guards, answers, limit)
             failed_in = [frame for frame, _ in walk_tb(result.error.__traceback__)][-3:] if result.error else []
             self._notable.update(*map(numbers_near, {*guards.escaped_in, *failed_in}))
-            return attempt(answers) if self._shadows.cover(guards.escaped_in) else result
+            is_outdated = self._shadows.cover(guards.escaped_in) or len(self._recursive) > known
+            return attempt(answers) if is_outdated else result
 
         result = self._branches.explore(attempt)
         for test, differences in result.guards.tests.items():
@@ -163,7 +171,7 @@ class Tracer:
             graph, known = self._generalised(own)
         rest = own.lengths & ~known
         more = [OtherPath(rest, ", ".join(guards.escapes), more_turns=bool(own.run.looped))] if rest.any() else []
-        return self._described(_finish(_on_path(graph, known)), own, known, more)
+        return self._described(_finish(on_lengths(graph, known)), own, known, more)
 
     def _generalised(self, own: _Path) -> tuple[Node, Lengths]:
         """The length escaped, so several runs are merged. Also gives the lengths that the graph then holds for."""
@@ -177,6 +185,9 @@ class Tracer:
                 return self._merged(own, lengths)
             except Diverges as error:
                 failures.append(error)
+        if self._recursive and own.run.logits:
+            length = own.run.guards.sizes[LENGTH]
+            return frozen(own.run.logits, own.run.looped, length), np.arange(len(own.lengths)) == length
         raise failures[0]
 
     def _merged(self, own: _Path, lengths: tuple[int, ...]) -> tuple[Node, Lengths]:
@@ -204,10 +215,20 @@ class Tracer:
         """With each loop over chunks rolled. It holds for whole chunks, and only a cache serves other lengths."""
         start = self._next_turn(first.run.guards.sizes[LENGTH])
         chunk = self._next_turn(start) - start
-        runs = [self._rolled(turns * chunk, batch, chunk=chunk) for turns, batch in zip(_TURNS, _BATCHES, strict=True)]
-        graphs, points, loops = zip(*runs, strict=True)
-        if chunk == 1 or not all(loops) or chunk > self._context:
-            raise Diverges(f"the loop at {', '.join(first.run.guards.escapes)} does not do the same on every turn")
+        # A loop over positions may repeat only every few turns, as with `if t % 4 == 0`.
+        periods = sorted(number for number in self._notable if 1 < number <= _LONGEST_PERIOD)[:_PERIODS_TRIED]
+        for size in periods if chunk == 1 else [chunk]:
+            with suppress(Diverges):
+                return self._rolled_by(size, first, _TURNS if chunk > 1 or size > 4 else _MERGED_LENGTHS[2])
+        raise Diverges(f"the loop at {', '.join(first.run.guards.escapes)} does not do the same on every turn")
+
+    def _rolled_by(self, chunk: int, first: _Path, counts: tuple[int, ...]) -> Trace:
+        runs = []
+        for turns, batch in zip(counts, _BATCHES, strict=True):
+            runs.append(self._rolled(turns * chunk, batch, chunk=chunk))
+            if not runs[-1][2] or chunk > self._context:
+                raise Diverges("no loop was found")
+        graphs, points, _ = zip(*runs, strict=True)
         whole = np.arange(self._context + 1) % chunk == 0
         whole[0] = False
         more = OtherPath(first.lengths & ~whole, ", ".join(first.run.guards.escapes), more_turns=True)
@@ -230,7 +251,7 @@ class Tracer:
         found = self._run(length, batch) if limit == MAX_OPERATIONS else self._new_run(length, batch, limit)
         if not found.logits:
             raise Diverges(str(_failure(found)))
-        graph, loops = roll_loops(found.logits, length, chunk)
+        graph, loops = roll_loops(without_complex(found.logits), length, chunk)
         return graph, {BATCH: batch, LENGTH: length}, loops
 
     def _described(self, graph: Node, own: _Path, known: Lengths, more: list[OtherPath]) -> Trace:
@@ -286,19 +307,17 @@ def _failure(failed: Run) -> Unsupported:
     return failure
 
 
-def _on_path(graph: Node, lengths: Lengths) -> Node:
-    """On a path that takes whole chunks only, floor(T / 64) is T / 64, so that 64 chunks are the length again."""
-    sizes = {leaf for node in walk(graph) for leaf in leaves(node.field_values) if is_symbolic(leaf)}
-    own = np.flatnonzero(lengths).astype(float)
-    rounded = {atom for size in sizes for atom in size.atoms(sympy.floor, sympy.ceiling) if symbols(atom) == {LENGTH}}
-    whole = {x: x.args[0] for x in rounded if np.abs(values_of(x - x.args[0], {LENGTH: own})).max() < 1e-9}
-
-    def rule(node: Node) -> Node:
-        return node.with_fields(
-            map_leaves(node.field_values, lambda x: plain(x.xreplace(whole)) if is_symbolic(x) else x)
-        )
-
-    return rewrite(graph, rule) if whole else graph
+def _unpadded(traced: Callable[[], Trace]) -> Trace:
+    """At the lengths that fill their last chunk. Padding would take all layers up to its removal into one region."""
+    trace = traced()
+    whole, places = trace.lengths.copy(), paddings(trace.logits)
+    for size in places:
+        whole[1:] &= values_of(size, {LENGTH: np.arange(1.0, len(whole))}) == 0
+    if not (places and whole.any()):
+        return trace
+    padded = OtherPath(trace.lengths & ~whole, next(iter(places.values())), more_turns=True)
+    graph = _finish(on_lengths(trace.logits, whole))
+    return replace(trace, logits=graph, lengths=whole, others=[*trace.others, padded])
 
 
 def _finish(graph: Node) -> Node:

@@ -1,12 +1,12 @@
 """Rewriting complex arithmetic as arithmetic on real and imaginary parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.build import add, div, mul, sub
 from kvport_exporter.ir.graph import rewrite
-from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.node import ORIGIN, Node
 from kvport_exporter.ir.ops import Binary, Cast, Concat, Cumsum, Layout, Matmul, Narrow, Take, Unary, Where, kind_of
 
 Parts = tuple[Node, Node]
@@ -17,6 +17,13 @@ def without_complex(output: Node) -> Node:
     parts: dict[Node, Parts] = {}
 
     def rule(node: Node) -> Node | None:
+        origin = ORIGIN.set(node.origin)
+        try:
+            return in_parts(node)
+        finally:
+            ORIGIN.reset(origin)
+
+    def in_parts(node: Node) -> Node | None:
         if node.dtype.is_complex:
             parts[node] = _split(node, parts) or (Unary("real", node), Unary("imag", node))
         elif isinstance(node, Unary) and node.x in parts:
@@ -37,12 +44,12 @@ def _split(node: Node, parts: dict[Node, Parts]) -> Parts | None:
             real, imaginary = parts.get(node.x) or (node.x, build.full(node.shape, 0))
             return build.cast(real, node.to.to_real()), build.cast(imaginary, node.to.to_real())
         case Matmul():
-            return _product(Matmul, parts[node.a], parts[node.b])
+            return complex_product(Matmul, parts[node.a], parts[node.b])
         case Binary(kind="mul"):
-            return _product(partial(Binary, "mul"), parts[node.a], parts[node.b])
+            return complex_product(partial(Binary, "mul"), parts[node.a], parts[node.b])
         case Binary(kind="div"):
             c, d = parts[node.b]
-            real, imaginary = _product(partial(Binary, "mul"), parts[node.a], (c, Unary("neg", d)))
+            real, imaginary = complex_product(partial(Binary, "mul"), parts[node.a], (c, Unary("neg", d)))
             return div(real, _squared_size((c, d))), div(imaginary, _squared_size((c, d)))
         case Unary(kind="exp"):
             size, angle = Unary("exp", parts[node.x][0]), parts[node.x][1]
@@ -57,7 +64,7 @@ def _on_part(node: Node, parts: dict[Node, Parts], index: int) -> Node:
     return node.with_inputs(lambda x: parts[x][index] if x in parts else x)
 
 
-def _product(times: Callable[[Node, Node], Node], left: Parts, right: Parts) -> Parts:
+def complex_product(times: Callable[[Node, Node], Node], left: Sequence[Node], right: Sequence[Node]) -> Parts:
     ac, ad, bc, bd = (times(x, y) for x in left for y in right)
     return sub(ac, bd), add(ad, bc)
 

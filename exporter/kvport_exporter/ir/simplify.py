@@ -26,7 +26,7 @@ from kvport_exporter.ir.ops import (
     Take,
 )
 from kvport_exporter.ir.packed import from_groups
-from kvport_exporter.ir.sizes import is_symbolic, plain
+from kvport_exporter.ir.sizes import LENGTH, has, is_symbolic, plain, product
 from kvport_exporter.ir.stateful import Argument, Several
 
 Simplification = Callable[[Node], Node | None]
@@ -122,7 +122,7 @@ def merge_layout(node: Node) -> Node | None:
 
 
 def read_back(node: Node) -> Node | None:
-    """A slice that is whole parts of a concatenation, as when a model writes to a buffer and reads it again."""
+    """A slice that is whole parts of a concatenation, or within its last, as when a buffer is read again."""
     if not (isinstance(node, Narrow) and isinstance(node.x, Concat)) or (node.x.axis, node.step) != (node.axis, 1):
         return None
     offsets = [0]
@@ -130,6 +130,19 @@ def read_back(node: Node) -> Node | None:
         offsets.append(plain(offsets[-1] + part.shape[node.axis]))
     if node.start in offsets and node.stop in offsets and node.start != node.stop:
         return build.concat(node.x.parts[offsets.index(node.start) : offsets.index(node.stop)], node.axis)
+    before = offsets[-2]
+    if isinstance(before, int) and isinstance(node.start, int) and node.start >= before:  # What is not written yet.
+        return build.narrow(node.x.parts[-1], node.axis, node.start - before, node.stop - before)
+    return None
+
+
+def merge_slices(node: Node) -> Node | None:
+    if (
+        isinstance(node, Narrow)
+        and isinstance(x := node.x, Narrow)
+        and (x.axis, x.step, node.step) == (node.axis, 1, 1)
+    ):
+        return build.narrow(x.x, node.axis, x.start + node.start, x.start + node.stop)
     return None
 
 
@@ -146,8 +159,8 @@ def _as_linear(node: Node) -> Node | None:
         return build.reshape(Linear(node.a, Constant(weight.T)), node.shape)
     if (weight := matrix(node.a)) is not None and node.b.dependent and is_symbolic(node.b.shape[-1]):
         last = node.b.rank - 1
-        product = Linear(build.move(node.b, last, last - 1), Constant(weight))
-        return build.reshape(build.move(product, last, last - 1), node.shape)
+        layer = Linear(build.move(node.b, last, last - 1), Constant(weight))
+        return build.reshape(build.move(layer, last, last - 1), node.shape)
     return None
 
 
@@ -162,7 +175,8 @@ def _unpack(node: Node) -> Node | None:
 def _around_linear(node: Node) -> Node | None:
     """Move reshapes of the leading axes after a linear layer, and a bias into it."""
     if isinstance(node, Linear) and isinstance(node.x, Reshape) and node.x.x.shape[-1:] == node.x.shape[-1:]:
-        return build.reshape(node.replace(x=node.x.x), node.shape)
+        is_renamed = has(product(node.x.shape), LENGTH) != has(product(node.x.x.shape), LENGTH)  # At a region's edge.
+        return None if is_renamed else build.reshape(node.replace(x=node.x.x), node.shape)
     if isinstance(node, Binary) and node.kind == "add":
         bias, y = (node.a, node.b) if isinstance(node.a, Constant) else (node.b, node.a)
         layer = y.x if isinstance(y, Reshape) else y

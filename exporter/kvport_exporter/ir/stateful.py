@@ -155,6 +155,8 @@ class Scan(Several):
     outputs: tuple[Node, ...]
     carried: bool = False
     """Whether a pass starts where the one before it ended."""
+    chunk: int = 1
+    """The positions of a turn. Until a sequence has had so many, a pass starts from `initial`."""
 
     def infer(self) -> Typed:
         self.__dict__["unbound"] = self.unbound.difference(self.steps, self.states)

@@ -39,10 +39,10 @@ class _Carried:
             "recurrent", tuple(size for size in own if size != 1) or (1,), self._kept, node
         )
 
-    def start(self) -> str:
+    def start(self, chunk: int = 1) -> str:
         b, name = self._b, self._state.input
         if not _is_zeros(self._initial):
-            is_new = b.op("Equal", b.narrow("position_ids", 1, 0, 1), b.literal(0))
+            is_new = b.op("Less", b.narrow("position_ids", 1, 0, 1), b.literal(chunk))
             is_new = b.reshape(is_new, (BATCH, *(1 for _ in self._state.shape)))
             name = b.op("Where", is_new, self._batch_first(b.value(self._initial, self._kept)), name)
         if self._moves:
@@ -82,7 +82,9 @@ def _is_zeros(node: Node) -> bool:
 def _scan(b: Builder, node: Scan) -> list[str]:
     pairs = list(zip(node.initial, node.states, strict=True))
     carried = [_Carried(b, node, initial, b.dtype(state)) for initial, state in pairs if node.carried]
-    starts = [one.start() for one in carried] or [b.value(initial, b.dtype(state)) for initial, state in pairs]
+    starts = [one.start(node.chunk) for one in carried] or [
+        b.value(initial, b.dtype(state)) for initial, state in pairs
+    ]
     sequences = [b.value(x, b.dtype(step)) for x, step in zip(node.sequences, node.steps, strict=True)]
     lasts = [one.output for one in carried] or [None] * len(pairs)
     outputs = [*lasts, *(None for _ in node.outputs)]

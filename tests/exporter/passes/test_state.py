@@ -30,6 +30,26 @@ EXPECTED = {  # The ends of the states' names, and an operator that does the wor
     "MeanByTurns": ("recurrent", "Scan"),
     "StartKeptInFront": ("recurrent", "Scan"),
     "ChunkMemory": ("conv recurrent", "Scan"),
+    "MaskedKernel": ("conv", "CausalConvWithState"),
+    "PoolingLayers": ("conv", "ReduceMax"),
+    "TransposedConvolution": ("conv", "MatMul"),
+    "DownAndUp": ("input", "Conv"),
+    "StartsFromTheFirst": ("recurrent", "Scan"),
+    "UpdatedInPlace": ("recurrent", "Scan"),
+    "BufferOfLayers": ("recurrent", "Scan"),
+    "CorrectedAverage": ("recurrent", "Scan"),
+    "EveryFifthTurn": ("conv recurrent", "Scan"),
+    "NoMemoryAtFirst": ("conv recurrent", "Scan"),
+    "RotatingLoop": ("recurrent", "Scan"),
+    "RecursiveScan": ("recurrent", "Scan"),
+    "RecursiveComplexScan": ("recurrent", "Scan"),
+    "ComplexGates": ("recurrent", "Scan"),
+    "SweepsInPlace": ("recurrent", "Scan"),
+    "SignedLogarithms": ("recurrent", "Scan"),
+    "SolvedDeltaRule": ("recurrent", "LinearAttention"),
+    "WideDeltaRule": ("recurrent", "LinearAttention"),
+    "PaddedBeforeProjecting": ("recurrent", "LinearAttention"),
+    "LastMarked": ("input", "GatherElements"),
     "Retention": ("recurrent", "LinearAttention"),
     "NormalisedLinearAttention": ("recurrent", "LinearAttention"),
     "StabilisedGates": ("conv recurrent", "LinearAttention"),
@@ -55,8 +75,8 @@ def test_region(name, tmp_path):
     assert (info.cache, info.context_length) == ("state", 150), info.cache_reason
     assert {state.input.rpartition(".")[2] for state in info.states} == set(states.split())
     assert operator in info.operators
-    assert info.batched == (name != "MeanByTurns"), info.notes
-    assert ("run again" in " ".join(info.notes)) == (name == "BlockedAttention")
+    assert info.batched, info.notes
+    assert ("run again" in " ".join(info.notes)) == (name in ("BlockedAttention", "DownAndUp", "LastMarked"))
     assert_close(in_pieces(path, IDS[0], [1, 13, 1, 1, 30]), logits_of(original, IDS)[0])
 
 

@@ -35,12 +35,12 @@ def in_chunks(region: Region, short: int, long: int) -> Node | None:
     skipped = build.sub(build.number(chunk - 1, torch.int64), held)
     every = region.on([read_from(window, skipped, turns * chunk) for window in windows])
     carried = rewrite(
-        every, lambda x: _keeping_full_turns(x, is_full) if isinstance(x, Scan) and x.shape[0] == turns else None
+        every, lambda x: _keeping_full_turns(x, is_full, chunk) if isinstance(x, Scan) and x.shape[0] == turns else None
     )
     return read_from(carried, held, SPAN)
 
 
-def _keeping_full_turns(scan: Scan, is_full: Node) -> Scan:
+def _keeping_full_turns(scan: Scan, is_full: Node, chunk: int) -> Scan:
     """`is_full` is [turns, batch]."""
     batch = is_full.shape[1]
     flag = Argument(f"{scan.steps[0].name} is full", (batch,), torch.bool)
@@ -51,4 +51,6 @@ def _keeping_full_turns(scan: Scan, is_full: Node) -> Scan:
         return Where(build.reshape(build.expand(build.reshape(flag, (batch, 1)), (batch, each)), shape), update, state)
 
     updates = tuple(map(kept, scan.updates, scan.states))
-    return scan.replace(sequences=(*scan.sequences, is_full), steps=(*scan.steps, flag), updates=updates, carried=True)
+    return scan.replace(
+        sequences=(*scan.sequences, is_full), steps=(*scan.steps, flag), updates=updates, carried=True, chunk=chunk
+    )

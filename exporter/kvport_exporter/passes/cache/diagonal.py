@@ -1,15 +1,18 @@
-"""Recognising h = a · h + b for each channel, however it is computed in parallel, and its forms in logarithms."""
+"""Recognising h = a · h + b for each channel, however it is computed in parallel: real, complex or in logarithms."""
 
-from collections.abc import Callable
-from itertools import permutations, product
+from collections.abc import Callable, Iterator
+from itertools import chain, permutations, product
 
 import torch
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Unary
+from kvport_exporter.ir.real_parts import complex_product
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 from kvport_exporter.passes.cache.region import Region, close
+
+_FEW = 4
 
 Update = Callable[[Node, Node, Node], Node]
 
@@ -29,19 +32,53 @@ _UPDATES: tuple[tuple[Update, float], ...] = (
 
 
 def as_diagonal(region: Region, length: int) -> Node | None:
-    width = region.layout.width
-    if len(region.arguments) != 2 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
+    if len(region.arguments) > 4 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
         return None
     runs = [(sample, region.run(sample)) for sample in region.samples(length)]
-    for (first, second), (update, nothing) in product(permutations(range(2)), _UPDATES):
-        a, b = region.arguments[first], region.arguments[second]
-        if b.shape[2] != width or width % a.shape[2]:
-            continue
-        for start in _starts(region, update, nothing, a, b, runs[0]):
-            found = _scan(region, update, a, b, start)
-            if all(close(region.run(sample, found), y) for sample, y in runs):
-                return found
+    few = [x[:_FEW] for x in runs[0][0]]
+    for found in chain(_real(region, runs[0]), _complex(region, length)):
+        if close(region.run(few, found), runs[0][1][:_FEW]) and all(close(region.run(x, found), y) for x, y in runs):
+            return found
     return None
+
+
+def _real(region: Region, run: tuple) -> Iterator[Node]:
+    width = region.layout.width
+    pairs = permutations(region.arguments) if len(region.arguments) == 2 else ()
+    for (a, b), (update, nothing) in product(pairs, _UPDATES):
+        if b.shape[2] == width and not width % a.shape[2]:
+            yield from (_scan(region, update, a, b, start) for start in _starts(region, update, nothing, a, b, run))
+
+
+def _complex(region: Region, length: int) -> Iterator[Node]:
+    """The inputs are real and imaginary parts, and the output is the real part of a constant times h."""
+    inputs, width = region.arguments, region.layout.width
+    if length < _FEW or any(x.shape[2] != width for x in inputs):
+        return
+    zeros = build.full(inputs[0].shape, 0)
+    if len(inputs) == 2:  # Then a is a constant, and shows in how an impulse fades.
+        still = torch.zeros(length, width).double()
+        impulse = still.index_fill(0, torch.tensor(0), 1)
+        response = torch.complex(region.run([impulse, still]), -region.run([still, impulse]))
+        a = [build.expand(part, zeros.shape) for part in _parts(response[1] / response[0])]
+        yield _complex_scan(region, [*a, *inputs], _parts(response[0]))
+    for order, factor in product(permutations(inputs) if len(inputs) > 2 else (), (1 + 0j, -1j)):
+        yield _complex_scan(region, [*order, zeros][:4], _parts(torch.tensor(factor)))
+
+
+def _parts(z: torch.Tensor) -> list[Node]:
+    return [Constant(z.real.float()), Constant(z.imag.float())]
+
+
+def _complex_scan(region: Region, inputs: list[Node], factor: list[Node]) -> Node:
+    shape = (region.batch, region.layout.width)
+    steps = tuple(Argument(f"complex step {index}", shape, torch.float32) for index in range(4))
+    states = tuple(Argument(f"complex state {index}", shape, torch.float32) for index in range(2))
+    kept = complex_product(build.mul, steps[:2], states)
+    new = tuple(map(build.add, kept, steps[2:]))
+    sequences, initial = tuple(build.move(x, 1, 0) for x in inputs), (build.full(shape, 0),) * 2
+    scan = Scan(sequences, initial, steps, states, new, complex_product(build.mul, new, factor)[:1], carried=True)
+    return build.move(Result(scan.at(region.output.origin), 0), 0, 1)
 
 
 def _starts(region: Region, update: Update, nothing: float, a: Node, b: Node, run: tuple) -> list[torch.Tensor]:

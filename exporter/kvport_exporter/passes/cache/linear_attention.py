@@ -29,17 +29,18 @@ Parts = dict[str, int]
 
 
 @dataclass(frozen=True)
-class _Form:
+class Form:
     parts: Parts
     heads: int
     key_width: int
 
 
-def as_linear_attention(region: Region, length: int) -> Node | None:
+def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node | None:
+    """`fitted` gains the form. Those that earlier layers had are tried first."""
     if len(region.arguments) > 7 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
         return None
     sample = region.sample(length)
-    forms = list(islice(_forms(region, sample), _MAX_TRIES))
+    forms = sorted(islice(_forms(region, sample), _MAX_TRIES), key=lambda form: form not in fitted)
     if not forms or length < _FEW:
         return None
     expected = region.run(sample)
@@ -64,11 +65,12 @@ def as_linear_attention(region: Region, length: int) -> Node | None:
             if _fits_first_head(form, decay, sample, expected):
                 found = _fitted(region, form, decay, sample, expected)
                 if all(close(region.run(one, found), region.run(one)) for one in region.samples(length, seed=1)):
+                    fitted.append(form)
                     return found
     return None
 
 
-def _forms(region: Region, sample: Sample) -> Iterator[_Form]:
+def _forms(region: Region, sample: Sample) -> Iterator[Form]:
     widths = [layout.width for layout in region.layouts]
     lasts = [
         next((size for size in reversed(layout.channels) if size > 1), 1) for layout in (region.layout, *region.layouts)
@@ -80,7 +82,7 @@ def _forms(region: Region, sample: Sample) -> Iterator[_Form]:
                 has_keys = {"query", "key"} <= parts.keys() and widths[parts["query"]] == widths[parts["key"]]
                 has_values = "value" in parts or heads == region.layout.width
                 if has_values and (has_keys or (key_width == 1 and not parts.keys() & {"query", "key"})):
-                    yield _Form(parts, heads, key_width)
+                    yield Form(parts, heads, key_width)
 
 
 def _possible_parts(x: Tensor, output: int, heads: int, key_width: int) -> list[str]:
@@ -103,7 +105,7 @@ def _assignments(choices: list[list[str]], parts: Parts) -> Iterator[Parts]:
             yield from _assignments(choices, {**parts, part: len(parts)})
 
 
-def _first_head(form: _Form, steady: Tensor | None, sample: Sample) -> Tensor:
+def _first_head(form: Form, steady: Tensor | None, sample: Sample) -> Tensor:
     def part(name: str, width: int = 1) -> Tensor | None:
         return sample[form.parts[name]][None, :_FEW, None, :width] if name in form.parts else None
 
@@ -131,7 +133,7 @@ def _first_head(form: _Form, steady: Tensor | None, sample: Sample) -> Tensor:
     return (linear_attention(q, k, v * write, decay, part("rate")) * read / divisor)[0, :, 0]
 
 
-def _fits_first_head(form: _Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> bool:
+def _fits_first_head(form: Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> bool:
     found = _first_head(form, steady, sample)
     wanted = expected[:_FEW, : found.shape[1]]
     skip = _skipped(form, sample)[:_FEW, : found.shape[1]] if form.parts.keys() & {"skip", "value"} else None
@@ -139,7 +141,7 @@ def _fits_first_head(form: _Form, steady: Tensor | None, sample: Sample, expecte
     return bool(gain.abs().max() > 1e-9) and close(gain * found + (0 if skip is None else through * skip), wanted)
 
 
-def _skipped(form: _Form, inputs: list) -> Tensor:
+def _skipped(form: Form, inputs: list) -> Tensor:
     return inputs[form.parts.get("skip", form.parts.get("value", 0))]
 
 
@@ -154,7 +156,7 @@ def _gains(found: Tensor, skip: Tensor | None, wanted: Tensor) -> tuple[Tensor, 
     return (ay * bb - by * ab) / determinant, (by * aa - ay * ab) / determinant
 
 
-def _fitted(region: Region, form: _Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> Node:
+def _fitted(region: Region, form: Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> Node:
     plain = _graph(region, form, steady, 1.0)
     has_skip = bool(form.parts.keys() & {"skip", "value"})
     gain, through = _gains(region.run(sample, plain), _skipped(form, sample) if has_skip else None, expected)
@@ -164,7 +166,7 @@ def _fitted(region: Region, form: _Form, steady: Tensor | None, sample: Sample, 
     return build.add(y, build.mul(_skipped(form, region.arguments), Constant(through.float()))) if skips else y  # type: ignore[arg-type]
 
 
-def _graph(region: Region, form: _Form, steady: Tensor | None, scale: float) -> Node:
+def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> Node:
     tokens, heads = (region.batch, LENGTH), form.heads
     part: dict[str, Node] = {name: region.arguments[index] for name, index in form.parts.items()}
     part |= {name: build.expand(x, (*tokens, heads)) for name, x in part.items() if name in _GATES and x.shape[2] == 1}

@@ -21,6 +21,18 @@ from kvport_exporter.passes.cache.region import Region, Sample, close
 _MARGIN = 20
 
 
+def without_idle_taps(node: Node) -> Node | None:
+    """A centred convolution is made causal by zeros in its kernel. Those taps go, as they would seem to look ahead."""
+    if not (isinstance(node, Conv) and isinstance(node.weight, Constant) and max(node.stride) == 1):
+        return None
+    for axis in (axis for axis in range(2, node.rank) if has(node.shape[axis], LENGTH)):
+        used = node.weight.value.movedim(axis, 0).flatten(1).any(1).nonzero()
+        if len(used) and (count := int(used[-1]) + 1) < node.weight.shape[axis]:
+            shorter = node.replace(weight=Constant(node.weight.value.narrow(axis, 0, count)))
+            return build.narrow(shorter, axis, 0, node.shape[axis]).at(node.origin)
+    return None
+
+
 def with_window(region: Region, length_near: Callable[[int], int]) -> Node | None:
     """As a function of the region's arguments."""
     along = [node for node in region.nodes if any(map(counts_tokens, sizes_worked_along(node)))]
@@ -57,7 +69,8 @@ def with_window(region: Region, length_near: Callable[[int], int]) -> Node | Non
 def _padding(region: Region) -> int:
     """As far as the region's padding and slicing could move a value."""
     sizes = {size for node in region.nodes for size in node.shape if has(size, LENGTH)}
-    offsets = [0, *(int(resolve(size, {LENGTH: 0, BATCH: 1})) for size in sizes)]
+    at_zero = [resolve(size, {LENGTH: 0, BATCH: 1}) for size in sizes]
+    offsets = [0, *(size for size in at_zero if isinstance(size, int))]
     return max(offsets) - min(offsets)
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from kvport_exporter.ir.evaluate import TOLERANCE, Evaluation, measure, noise, whole_sequences
 from kvport_exporter.ir.graph import region, rewrite, substitute, walk
+from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Concat, Elementwise, Layout, Narrow, Positions, Reduce, Where
+from kvport_exporter.ir.ops import Concat, Elementwise, Layout, Narrow, Positions, Reduce, Softmax, Where
 from kvport_exporter.ir.sizes import LENGTH, Size, resolve_shape
 from kvport_exporter.ir.stateful import Argument
 from kvport_exporter.ir.thresholds import is_threshold, limits_in
@@ -34,6 +35,9 @@ class Region:
         self.layout = TokenLayout(output.shape, batch)
         self.inputs = [layout.to_tokens(x) for layout, x in zip(self.layouts, self.sources, strict=True)]
         self.arguments = [Argument(f"input {index}", x.shape, x.dtype) for index, x in enumerate(self.inputs)]
+
+    def widened(self, earlier: set[Node]) -> "Region":
+        return Region(self.output, (earlier | {*self.nodes}).__contains__, self.batch) if earlier else self
 
     @cached_property
     def function(self) -> Node:
@@ -112,9 +116,8 @@ def _bounds(node: Node) -> bool:
     sources = [x for x in node.inputs if x.dependent]
     is_local = all(map(has_one_length, [node, *sources])) and not any(map(counts_tokens, sizes_worked_along(node)))
     is_float = all(x.dtype.is_floating_point for x in sources) or isinstance(node, Layout | Where)
-    return (
-        node.dependent and isinstance(node, Elementwise | Layout | Narrow | Concat | Reduce) and is_local and is_float
-    )
+    is_simple = isinstance(node, Elementwise | Layout | Narrow | Concat | Reduce | Norm | Softmax)
+    return node.dependent and is_simple and is_local and is_float
 
 
 def close(found: Tensor, expected: Tensor) -> bool:

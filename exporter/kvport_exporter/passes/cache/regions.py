@@ -11,16 +11,17 @@ from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import region as reached_from
-from kvport_exporter.ir.graph import substitute, users, walk_outside_bodies
+from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import ORIGIN, Node
 from kvport_exporter.ir.ops import Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan
 from kvport_exporter.passes.cache.chunks import in_chunks
+from kvport_exporter.passes.cache.counters import with_tables_outside
 from kvport_exporter.passes.cache.diagonal import as_diagonal
-from kvport_exporter.passes.cache.linear_attention import as_linear_attention
-from kvport_exporter.passes.cache.look_back import with_window
+from kvport_exporter.passes.cache.linear_attention import Form, as_linear_attention
+from kvport_exporter.passes.cache.look_back import with_window, without_idle_taps
 from kvport_exporter.passes.cache.mixing import (
     Flow,
     counts_tokens,
@@ -32,6 +33,13 @@ from kvport_exporter.passes.cache.mixing import (
 from kvport_exporter.passes.cache.region import Region
 from kvport_exporter.passes.cache.roles import is_attention
 from kvport_exporter.passes.cache.whole_past import as_long_convolution, run_again
+from kvport_exporter.passes.cache.widening import (
+    counting_steps,
+    first_turn,
+    laid_out_from,
+    shared_gates,
+    shared_layouts,
+)
 
 _MAX_EXITS = 12
 _SHORT, _LONG = 17, 150
@@ -43,6 +51,7 @@ class Unrecognised(Unsupported):
 
 def give_state(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]]:
     """Also gives the origins of the regions that run again, if `rerun` allows any."""
+    logits = rewrite(logits, lambda node: without_idle_taps(node) or with_tables_outside(node))
     finder = _Finder(logits, trace, rerun)
     for node in walk_outside_bodies(logits):
         if node.dependent:
@@ -62,6 +71,7 @@ class _Finder:
         self._head = [node for node in walk_outside_bodies(logits) if isinstance(node, Linear)][-1:]
         self._sums: set[Node] = set()
         self._failed: set[Node] = set()
+        self._forms: list[Form] = []
         self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
 
     def visit(self, node: Node) -> None:
@@ -106,7 +116,7 @@ class _Finder:
         if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
             with suppress(Unsupported):
                 region = Region(result, {result, scan}.__contains__, self._batch)
-                self._replace(region, lambda: as_linear_attention(region, self._short))
+                self._replace(region, lambda: as_linear_attention(region, self._short, self._forms))
 
     def _is_exit(self, node: Node) -> bool:
         """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
@@ -158,22 +168,25 @@ class _Finder:
         ):
             return True
         can_run = not any(step in self._head or isinstance(step, Opaque) for step in region.nodes)
-        if self._rerun and can_run and _survives(lambda: region.is_causal(self._short, self._long)):
-            self.run_again.append(first_mixer(region.nodes).place)
-            return self._replace(region, lambda: run_again(region))
-        return False
+        return self._rerun and can_run and any(map(self._run_again, (region, region.widened(counting_steps(region)))))
+
+    def _run_again(self, region: Region) -> bool:
+        if not _survives(lambda: region.is_causal(self._short, self._long)):
+            return False
+        self.run_again.append(first_mixer(region.nodes).place)
+        return self._replace(region, lambda: run_again(region))
 
     def _recurrence(self, region: Region) -> bool:
-        """Decays are often summed, and heads repeated, before the region. It is tried with those steps in it."""
-        earlier = {step for source in region.sources for step in self._sum_or_repeat(source)}
-        if earlier:
-            region = Region(region.output, (earlier | {*region.nodes}).__contains__, self._batch)
-        return self._replace(region, lambda: as_diagonal(region, self._long) or as_linear_attention(region, self._long))
+        """Decays are often summed, heads repeated and gates applied before the region. It is tried with those in it."""
+        region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
+        region = region.widened(shared_gates(region) | first_turn(region, self._trace.looped))
+        region = region.widened(shared_layouts(region))
+        return self._replace(
+            region, lambda: as_diagonal(region, self._long) or as_linear_attention(region, self._long, self._forms)
+        )
 
     def _sum_or_repeat(self, node: Node) -> list[Node]:
-        chain = [node]
-        while isinstance(last := chain[-1], Layout) and not isinstance(last, Expand):
-            chain.append(last.x)
+        last = (chain := laid_out_from(node))[-1]
         return chain if last in self._sums or (isinstance(last, Expand) and has_one_length(last.x)) else []
 
     def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
