@@ -1,6 +1,8 @@
 """Export a tiny random model of each recurrent or hybrid transformers type at a long context, and compare it.
 
-python benchmarks/state_types.py [TYPE ...]
+python benchmarks/state_types.py [--wide] [TYPE ...]
+
+With --wide, heads and states have the widths of published models.
 """
 
 import sys
@@ -18,10 +20,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from tiny_transformers import STATEFUL, VOCABULARY, tiny_model
 
 CONTEXT, TOKENS, TOLERANCE, SECONDS = 32_768, 1024, 1e-4, 120
+WIDE = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_head_dim": 128}
+WIDE |= {"mamba_d_state": 128, "state_size": 128, "ssm_state_size": 128, "embedding_dim": 1024}
 
 
-def holds(kind: str, folder: Path) -> bool:
-    original = tiny_model(kind, CONTEXT)
+def holds(kind: str, folder: Path, wide: bool) -> bool:
+    widths = {name: size for name, size in WIDE.items() if wide and name in STATEFUL[kind]}
+    widths |= {"hidden_size": widths["embedding_dim"]} if "embedding_dim" in widths else {}
+    original = tiny_model(kind, CONTEXT, **widths)
     original.save_pretrained(folder / "source")
     report = export(folder / "source", folder / "model.onnx", tokenizer="none", context=CONTEXT)
     ids = np.random.default_rng(0).integers(VOCABULARY, size=min(TOKENS, report.context_length))
@@ -36,13 +42,13 @@ def holds(kind: str, folder: Path) -> bool:
     return is_cached and error <= TOLERANCE and report.seconds < SECONDS
 
 
-def main(kinds: list[str]) -> None:
+def main(kinds: list[str], wide: bool) -> None:
     print("| Type | Cache | Context | States | Error | Seconds |\n| --- | --- | --- | --- | --- | --- |")
     failed = []
     for kind in kinds:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                failed += [] if holds(kind, Path(folder)) else [kind]
+                failed += [] if holds(kind, Path(folder), wide) else [kind]
             except kvport.KvportError as error:
                 print(f"| {kind} | refused: {error} |")
                 failed.append(kind)
@@ -50,4 +56,4 @@ def main(kinds: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(STATEFUL))
+    main([word for word in sys.argv[1:] if word != "--wide"] or list(STATEFUL), "--wide" in sys.argv)

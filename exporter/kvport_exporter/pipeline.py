@@ -26,6 +26,7 @@ from kvport_exporter.resources import require_room
 from kvport_exporter.verify.quality import Prediction, compare, predictions
 from kvport_exporter.verify.samples import Samples, as_batches, export_samples
 from kvport_models import LoadedModel
+from kvport_models.mapped import LARGE_MODEL
 
 _WAYS_OUT = {"int4": "--precision int8", "int8": "--precision fp16 or fp32", "fp16": "--precision fp32"}
 _WINDOW_SLACK = 128  # A local layer's cache is moved down once in so many steps.
@@ -33,11 +34,15 @@ _WINDOW_SLACK = 128  # A local layer's cache is moved down once in so many steps
 
 def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progress: Progress) -> Written:
     Settings.resolve({}, **loaded.defaults)
-    require_room(count_parameters(loaded), options, path.parent)
+    parameters = count_parameters(loaded)
+    require_room(parameters, options, path.parent)
     progress("Probing the model")
     original = Original(loaded.module, loaded.context_length, loaded.vocabulary.size)
     target = _target(options, original)
-    written, harness = write_verified(loaded, original, path, target, options, progress)
+    streams = parameters >= LARGE_MODEL and options.chosen_precision != "fp32" and not target.standard_ops
+    written, harness = write_verified(
+        loaded, original, path, replace(target, streams_weights=streams), options, progress
+    )
     gc.collect()  # The logits of verification are as large as a small model.
     if options.layout == "folder":
         require_plain_cache(written.manifest)

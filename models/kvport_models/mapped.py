@@ -16,7 +16,7 @@ from torch import Tensor
 LARGE_MODEL = 200_000_000
 """From this many weights on, a checkpoint in 16 bits is not widened as a whole."""
 LARGE_TENSOR = 1 << 18
-_ELEMENTS_AT_ONCE = 1 << 20  # A widened piece is still in the processor's cache when it is multiplied.
+_ELEMENTS_AT_ONCE = 1 << 18  # A widened piece is still in the processor's cache when it is multiplied.
 _SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 aten = torch.ops.aten
@@ -151,7 +151,8 @@ def _wide(value: Any) -> Any:
 def _product(x: Tensor, matrix: Tensor) -> Tensor:
     """A few columns at a time, so that the matrix is read once and its float32 form never exists."""
     result = x.new_empty(len(x), matrix.shape[1])
-    count = max(_ELEMENTS_AT_ONCE // len(matrix), min(len(x), 512), 1)
+    count = max(_ELEMENTS_AT_ONCE // len(matrix), min(2 * len(x), 2048), 1)
+    room = torch.empty_like(matrix[:, :count], dtype=torch.float32)
     for columns, part in zip(matrix.split(count, 1), result.split(count, 1), strict=True):
-        torch.mm(x, columns.float(), out=part)
+        torch.mm(x, room[:, : columns.shape[1]].copy_(columns), out=part)
     return result

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import kvport
-from kvport_exporter import export, float_file
+from kvport_exporter import export, float_file, pipeline
 from kvport_exporter.cli.commands import showing_progress
 from kvport_exporter.passes.quantize.dial import fewest_upgrades
 from kvport_exporter.progress import Counted, silent
@@ -30,7 +30,7 @@ def test_weights_that_stay_on_disk_give_the_same_file(kind, precision, error, tm
     original.save_pretrained(tmp_path / "source")
     plain = export(tmp_path / "source", tmp_path / "plain.onnx", precision=precision, tokenizer="none")
     monkeypatch.setattr(mapped, "LARGE_TENSOR", 1000)
-    for module in (mapped, float_file):
+    for module in (mapped, float_file, pipeline):
         monkeypatch.setattr(module, "LARGE_MODEL", 0)
     large = export(tmp_path / "source", tmp_path / "out" / "large.onnx", precision=precision, tokenizer="none")
     assert (large.fused, large.parameters) == (plain.fused, plain.parameters)

@@ -1,6 +1,7 @@
 """The commands that need torch. They import it only once their arguments have been read."""
 
 import functools
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ def export_command(host: Host) -> click.Command:
         SOURCE is a checkpoint file, its folder, a transformers or adapter folder, a hub name, or a script of yours that
         loads a model. A script's own arguments follow --.
         """
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Torch's switch for huge pages, which are quicker to get.
         from kvport_exporter import api
 
         _interrupt_on_signals()

@@ -81,12 +81,13 @@ def normalized(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, c
 
 
 class KeepLast(Node):
-    """The last positions of [batch, length, ...], whose logits are wanted."""
+    """The last positions of [batch, length, ...], whose logits are wanted, and up to `earlier` before them."""
 
     x: Node
+    earlier: int = 0
 
     def infer(self) -> Typed:
-        return resized(self.x.shape, 1, KEPT), self.x.dtype
+        return resized(self.x.shape, 1, KEPT + self.earlier), self.x.dtype
 
     def compute(self, value: Values) -> Tensor:
-        return value(self.x)[:, -value.size(KEPT) :]
+        return value(self.x)[:, -value.size(KEPT) - self.earlier :]

@@ -51,7 +51,6 @@ class CausalConv(Node):
     weight: Constant
     bias: Constant | None
     dilation: int
-    silu: bool = False
 
     @property
     def reach(self) -> int:
@@ -62,8 +61,7 @@ class CausalConv(Node):
 
     def compute(self, value: Values) -> Tensor:
         x, bias = functional.pad(value(self.x).mT, (self.reach, 0)), None if self.bias is None else value(self.bias)
-        y = functional.conv1d(x, value(self.weight), bias, dilation=self.dilation, groups=x.shape[1]).mT
-        return functional.silu(y) if self.silu else y
+        return functional.conv1d(x, value(self.weight), bias, dilation=self.dilation, groups=x.shape[1]).mT
 
 
 class RunningSum(Node):

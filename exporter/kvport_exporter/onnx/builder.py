@@ -53,6 +53,9 @@ class Target:
     """Activations are float16. What does not depend on the ids stays float32 until it is used: float16 cannot count
     past 2,048."""
     fuses_experts: bool = False
+    streams_weights: bool = False
+    """Float matrices stay [out, in], for a file that is only verified. It is written without transposing them, and
+    runs twice as fast from its mapped pages."""
 
     @property
     def has_recurrent_kernels(self) -> bool:

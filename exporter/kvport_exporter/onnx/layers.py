@@ -24,14 +24,18 @@ def _linear(b: Builder, node: Linear) -> str:
         level = 0 if packed.exact_activations or b.target.cuda else INT8_KERNEL
         attributes = {"K": width, "N": rows, "bits": packed.bits, "block_size": packed.block, "accuracy_level": level}
         return b.op("MatMulNBits", *inputs, domain=MICROSOFT, **attributes)
-    product = b.op("MatMul", name, _stored_transposed(b, weight, dtype))
+    if b.target.streams_weights and not isinstance(packed, Packed):
+        product = b.op("FusedMatMul", name, b.value(weight, dtype), domain=MICROSOFT, transB=1)
+    else:
+        product = b.op("MatMul", name, _stored_transposed(b, weight, dtype))
     return product if bias is None else b.op("Add", product, b.value(bias, dtype))
 
 
 @lowers(Take)
 def _take(b: Builder, node: Take) -> str:
     x, axis, index, dtype = node.x, node.axis, node.indices, b.dtype(node)
-    if not isinstance(x, Constant) or not (x in b.matrices or isinstance(x.value, Packed)):
+    is_transposed = x in b.matrices and not b.target.streams_weights
+    if not isinstance(x, Constant) or not (is_transposed or isinstance(x.value, Packed)):
         return b.op("Gather", b.value(x, dtype), b.value(index), axis=axis)
     if isinstance(x.value, Packed) and not b.target.standard_ops:
         return _packed_rows(b, node, x)
@@ -112,8 +116,12 @@ def _conv(b: Builder, node: Conv) -> str:
 
 @lowers(KeepLast)
 def _keep_last(b: Builder, node: KeepLast) -> str:
-    name = b.op("Slice", b.value(node.x), b.op("Neg", "logits_to_keep"), b.size(1 << 62), b.size(1))
-    b.symbols.setdefault(KEPT, lambda: b.dimension(name, 1))
+    start = b.op("Neg", "logits_to_keep")  # 0 keeps all.
+    if node.earlier:
+        start = b.op("Sub", start, b.op("Mul", b.op("Sign", "logits_to_keep"), b.size(node.earlier)))
+    name = b.op("Slice", b.value(node.x), start, b.size(1 << 62), b.size(1))
+    if not node.earlier:
+        b.symbols.setdefault(KEPT, lambda: b.dimension(name, 1))
     return name
 
 

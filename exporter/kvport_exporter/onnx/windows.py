@@ -4,7 +4,6 @@ import torch
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.layers import Conv
-from kvport_exporter.ir.ops import Unary
 from kvport_exporter.ir.stateful import CausalConv, LookBack
 from kvport_exporter.onnx.builder import MICROSOFT, Builder
 from kvport_exporter.onnx.registry import lower_as, lowers
@@ -32,10 +31,9 @@ def _causal_conv(b: Builder, node: CausalConv) -> str:
     if not b.target.has_recurrent_kernels:
         window = build.move(LookBack(node.x, node.reach).at(node.origin), 1, 2)
         y = build.move(Conv(window, node.weight, (1,), (0,), (node.dilation,), channels), 1, 2)
-        y = y if node.bias is None else build.add(y, node.bias)
-        return lower_as(b, Unary("silu", y) if node.silu else y)
+        return lower_as(b, y if node.bias is None else build.add(y, node.bias))
     state = b.fixed_state("window", (node.reach, channels), dtype, node)
     inputs = [*(b.value(x, dtype) for x in (node.x, node.weight, node.bias)), state.input]
-    settings = {"activation": "silu" if node.silu else "none", "channels_last": 1}
+    settings = {"activation": "none", "channels_last": 1}  # Its own SiLU is slower than a separate one.
     settings |= {"dilation": node.dilation} if node.dilation > 1 else {}
     return b.several("CausalConvWithState", inputs, [None, state.output], MICROSOFT, **settings)[0]

@@ -151,9 +151,11 @@ class Verifier:
         starts = [length - steps, 1, (length - steps + 1) // 2]
         cache = harness.open_cache()
         slots = [cache.add() for _ in texts]
-        cache.extend(slots, [list(ids[:start]) for ids, start in zip(texts, starts, strict=True)])
-        for _ in range(steps):
-            found = cache.extend(slots, [[ids[len(slot.tokens)]] for ids, slot in zip(texts, slots, strict=True)])
+        for step in range(steps + 1):  # First the prompts, with logits for their last tokens only.
+            new = [
+                list(ids[len(slot.tokens) : end + step]) for ids, slot, end in zip(texts, slots, starts, strict=True)
+            ]
+            found = cache.extend(slots, new)
             for ids, slot, logits in zip(texts, slots, found, strict=True):
                 position = len(slot.tokens) - 1
                 yield Comparison("a ragged batch", logits, self._expected(ids)[position : position + 1], position)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvport
+from kvport.harness import Harness
 from kvport_exporter import export
 from parity import assert_close, in_pieces, logits_of
 
@@ -92,6 +93,19 @@ def test_other_operators_and_precisions(name, options, tolerance, tmp_path):
     has_kernel = EXPECTED[name][1] in kvport.load(path).info.operators
     assert has_kernel == (options.get("precision") == "int4")
     assert_close(in_pieces(path, IDS[0], [5, 1]), logits_of(original, IDS)[0], tolerance)
+
+
+@pytest.mark.parametrize("standard_ops", [False, True])
+def test_a_last_convolution_reads_only_its_reach_of_a_prompt(standard_ops, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVPORT_DEBUG", str(tmp_path / "graphs"))
+    original, path = exported("TrimmedConvolution", tmp_path, standard_ops=standard_ops)
+    (fused,) = (tmp_path / "graphs").glob("*fused.txt")
+    assert "[B, kept_length + 2, 16] = CausalConv" in fused.read_text(encoding="utf-8")
+    cache, expected = Harness(path).open_cache(), logits_of(original, IDS)[0]
+    slot = cache.add()
+    for stop, keep in [(2, 1), (30, 1), (33, 2), (50, 4), (51, 1)]:
+        (found,) = cache.extend([slot], [IDS[0, len(slot.tokens) : stop].tolist()], keep)
+        assert_close(found, expected[stop - keep : stop])
 
 
 @pytest.mark.slow

@@ -1,28 +1,36 @@
 """Computing logits for the last positions only."""
 
+from functools import cache, partial
+
 from kvport_exporter.ir.graph import users, walk
 from kvport_exporter.ir.layers import KeepLast, Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Elementwise, Narrow, Reduce, Softmax
+from kvport_exporter.ir.stateful import CausalConv
 
 
 def keep_last_positions(logits: Node) -> Node:
-    """Cut as early as can be: before all that follows the last place where positions meet."""
+    """Cut as early as can be: before all that follows the last place where all positions meet.
+
+    A convolution needs only its reach before the wanted positions, for their outputs and for its next state.
+    """
     used_by = users(logits)
-    tail: dict[Node, None] = {}
+    tail: dict[Node, int] = {}  # For each, how many positions before the wanted ones its inputs must hold.
     for node in reversed(walk(logits)):
         if _works_on_each_position(node, logits) and all(user in tail for user in used_by[node]):
-            tail[node] = None
+            reach = node.reach if isinstance(node, CausalConv) else 0
+            tail[node] = max((tail[user] for user in used_by[node]), default=0) + reach
     kept: dict[Node, Node] = {}
 
-    def cut(x: Node) -> Node:
-        if x not in kept and not isinstance(x, Constant):
-            kept[x] = KeepLast(x)
-        return kept.get(x, x)
+    @cache
+    def cut(earlier: int, x: Node) -> Node:
+        if isinstance(x, Constant):
+            return x
+        return kept[x] if tail.get(x) == earlier else KeepLast(kept.get(x, x), earlier)
 
-    for node in reversed(tail):
-        kept[node] = node.with_inputs(cut)
-    return cut(logits)
+    for node, earlier in reversed(tail.items()):
+        kept[node] = node.with_inputs(partial(cut, earlier))
+    return cut(0, logits)
 
 
 def _works_on_each_position(node: Node, logits: Node) -> bool:
@@ -31,7 +39,7 @@ def _works_on_each_position(node: Node, logits: Node) -> bool:
 
     if not is_tokens(node) or isinstance(node, Constant):
         return False
-    if isinstance(node, Linear | Norm):
+    if isinstance(node, Linear | Norm | CausalConv):
         return True
     on_channels = isinstance(node, Narrow | Reduce | Softmax) and node.axis == 2
     return (isinstance(node, Elementwise) or on_channels) and all(

@@ -9,9 +9,9 @@ A turn's tensors stay in the processor's cache, and ONNX Runtime broadcasts fast
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import substitute
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Elementwise, Expand, Matmul, Permute
+from kvport_exporter.ir.ops import Constant, Elementwise, Expand, Matmul, Permute, Reshape
 from kvport_exporter.ir.sizes import LENGTH
-from kvport_exporter.ir.stateful import Argument, Scan
+from kvport_exporter.ir.stateful import Argument, Result, Scan
 
 _SHORT = 64
 
@@ -45,6 +45,32 @@ def _spreads(node: Node) -> bool:
         return False
     varying = [x for x in node.inputs if not isinstance(x, Constant)]
     return all(x.dependent and LENGTH in x.shape and (x.shape != node.shape or _spreads(x)) for x in varying)
+
+
+def out_of_body(node: Node) -> Node | None:
+    """A reshape at either end of the body is done once for all turns. So is a product of steps of one shape."""
+    match node:
+        case Result(of=Scan(outputs=(Reshape(x=output),)) as scan):
+            return build.reshape(Result(scan.replace(outputs=(output,)), 0), node.shape)
+    if not isinstance(node, Scan):
+        return None
+    sequences = dict[Node, Node](zip(node.steps, node.sequences, strict=True))
+    for early in (one for one in node.body if all(x in sequences for x in one.inputs)):
+        if isinstance(early, Reshape):
+            return _given(node, early, build.reshape(sequences[early.x], (node.shape[0], *early.shape)))
+        if isinstance(early, Elementwise) and all(x.shape == early.shape for x in early.inputs):
+            return _given(node, early, early.with_inputs(sequences.__getitem__))
+    return None
+
+
+def _given(scan: Scan, early: Node, sequence: Node) -> Node:
+    """The scan with one node of its body as a step, and without the steps that are then unused."""
+    step = Argument(f"{scan.steps[-1].name}+", early.shape, early.dtype)
+    new = substitute(scan.replace(sequences=(*scan.sequences, sequence), steps=(*scan.steps, step)), {early: step})
+    assert isinstance(new, Scan)
+    ends = new.updates + new.outputs
+    used = {one: x for one, x in zip(new.steps, new.sequences, strict=True) if any(one in end.unbound for end in ends)}
+    return new.replace(sequences=tuple(used.values()), steps=tuple(used))
 
 
 def long_axis_last(node: Node) -> Node | None:

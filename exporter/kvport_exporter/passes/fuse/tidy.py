@@ -1,4 +1,4 @@
-"""Around operators that carry state: fewer transposes, and a convolution's bias and SiLU inside it.
+"""Around operators that carry state: fewer transposes, and a convolution's bias inside it.
 
 Recurrent code often keeps the length last, and those operators want the channels last.
 """
@@ -6,24 +6,22 @@ Recurrent code often keeps the length last, and those operators want the channel
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import rewrite, users
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape, Unary
+from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape
 from kvport_exporter.ir.simplify import SIMPLIFICATIONS, simplify
-from kvport_exporter.ir.sizes import Shape
+from kvport_exporter.ir.sizes import LENGTH, Shape
 from kvport_exporter.ir.stateful import CausalConv
-from kvport_exporter.passes.fuse.scans import into_body, long_axis_last
+from kvport_exporter.passes.fuse.scans import into_body, long_axis_last, out_of_body
 
 
 def tidy(logits: Node) -> Node:
     logits = rewrite(simplify(logits, (*SIMPLIFICATIONS, into_body)), long_axis_last)
-    logits = simplify(logits, (*SIMPLIFICATIONS, _without_unit_axes, _permute_later))
+    logits = simplify(logits, (*SIMPLIFICATIONS, out_of_body, _without_unit_axes, _permute_later))
     used_by = users(logits)
     alone = {node.weight for node in used_by if isinstance(node, CausalConv) and len(used_by[node]) == 1}
 
     def absorb(node: Node) -> Node | None:
         match node:
-            case Unary(kind="silu", x=CausalConv(silu=False) as conv) if conv.weight in alone:
-                return conv.replace(silu=True)
-            case Binary(kind="add", a=CausalConv(silu=False, bias=None) as conv, b=Constant() as bias):
+            case Binary(kind="add", a=CausalConv(bias=None) as conv, b=Constant() as bias):
                 fits = (
                     conv.weight in alone and bias.shape[-1:] == conv.shape[-1:] and bias.value.numel() == conv.shape[2]
                 )
@@ -59,10 +57,8 @@ def _permute_later(node: Node) -> Node | None:
         return None
     if not all(isinstance(x, Permute) and x.rank == node.rank for x in varying):
         return None
-    orders = {x.order for x in varying if isinstance(x, Permute)}
-    if len(orders) != 1:
-        return None
-    (order,) = orders
+    permuted = [x for x in varying if isinstance(x, Permute)]
+    order = next((x for x in permuted if x.x.shape[1:2] == (LENGTH,)), permuted[0]).order
     inverse = sorted(range(node.rank), key=order.__getitem__)
     return Permute(
         node.with_inputs(lambda x: build.permute(build.with_rank(x, node.rank), inverse) if x.rank else x), order

@@ -3,7 +3,7 @@
 The fast kernel rounds each block of activations to 8 bits, so one loud channel drowns the rest of its block.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from kvport_exporter.ir.graph import users, walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node, Values
 from kvport_exporter.ir.ops import Constant, Take, kind_of
+from kvport_exporter.ir.packed import Matrix
 from kvport_exporter.passes.quantize.rounding import in_rows
 from kvport_exporter.passes.quantize.selection import packable
 from kvport_exporter.progress import Progress, counting
@@ -26,9 +27,13 @@ _ELEMENTS_AT_ONCE = 1 << 19
 
 Users = dict[Node, list[Node]]
 Factors = dict[Linear | Norm, Tensor]
+Store = Callable[[Constant, Tensor], Matrix]
+"""From a weight and its scaled values to what the graph is to hold."""
 
 
-def balance(logits: Node, batches: list[Tensor], progress: Progress) -> Node:
+def balance(
+    logits: Node, batches: list[Tensor], progress: Progress, store: Store = lambda _, scaled: on_disk(scaled)
+) -> Node:
     """The same function. Only where the node before can absorb the scale, so that no operator is added."""
     if not batches:
         return logits
@@ -43,7 +48,7 @@ def balance(logits: Node, batches: list[Tensor], progress: Progress) -> Node:
             ratio = ((level + 1e-3 * level.mean()) / (weight_level + 1e-3 * weight_level.mean())).sqrt()
             outputs[absorber] = (ratio / ratio.median()).nan_to_num(1, 1).clamp(1 / _LIMIT, _LIMIT)
             columns.update(dict.fromkeys(layers, outputs[absorber]))
-    return _rescaled(logits, columns, outputs, progress)
+    return _rescaled(logits, columns, outputs, progress, store)
 
 
 def _loudness(logits: Node, batches: Iterable[Tensor]) -> dict[Node, Tensor]:
@@ -79,14 +84,14 @@ def _owns_matrix(layer: Linear, matrices: list[Constant], used_by: Users) -> boo
     return isinstance(layer.weight.value, Tensor) and looked_up
 
 
-def _rescaled(logits: Node, columns: Factors, outputs: Factors, progress: Progress) -> Node:
+def _rescaled(logits: Node, columns: Factors, outputs: Factors, progress: Progress, store: Store) -> Node:
     fields: dict[Node, dict[str, Any]] = {}
     for layer in counting(columns | outputs, "Balancing channels", progress):
         divisor = outputs.get(layer, torch.ones(1))
-        scaled = layer.weight.value.clone().mul_(columns.get(layer, 1))
+        scaled = layer.weight.value * columns.get(layer, 1)
         scaled /= divisor[:, None] if isinstance(layer, Linear) else divisor
         fields[layer] = {
-            "weight": Constant(on_disk(scaled)),
+            "weight": Constant(store(layer.weight, scaled)),
             "bias": layer.bias and Constant(layer.bias.value / divisor),
         }
     tied: dict[Node, Linear | Norm] = {layer.weight: layer for layer in columns}

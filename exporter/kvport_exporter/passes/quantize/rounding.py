@@ -11,7 +11,8 @@ BLOCK = 64
 _WIDE_BLOCKS = {4: (128,), 8: (256, 128)}
 _CACHED_ELEMENTS, _COMPENSATED_ELEMENTS = 1 << 17, 1 << 24
 _SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.79, 0.73)
-_DAMPING = 0.01
+_DAMPING = 0.5
+"""Added to each channel's moment, as a share of the mean. GPTQ's usual 0.01 fits a few thousand tokens too closely."""
 _PANEL = 64
 
 
@@ -86,7 +87,7 @@ class Compensation:
         self._order = moments.diagonal().argsort(descending=True)
         backward = self._order.flip(0)
         damped = moments[backward[:, None], backward].div_(moments.diagonal().mean().clamp(min=1e-30))
-        damped.diagonal().add_(_DAMPING)  # Channels that the samples never used still count for a little.
+        damped.diagonal().add_(_DAMPING)
         lower, failed = torch.linalg.cholesky_ex(damped)
         upper = (torch.linalg.cholesky(damped.double()).float() if failed else lower).flip(0, 1)
         del damped, lower

@@ -9,35 +9,52 @@ from torch import Tensor
 from kvport_exporter.ir.graph import substitute, walk
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant
-from kvport_exporter.ir.packed import Packed
+from kvport_exporter.ir.packed import Matrix, Packed
 from kvport_exporter.passes.quantize.balance import balance
 from kvport_exporter.passes.quantize.calibrated import Rounded, calibrate
 from kvport_exporter.passes.quantize.rounding import BLOCK, to_nearest
-from kvport_exporter.passes.quantize.selection import Group, select
+from kvport_exporter.passes.quantize.selection import Group, Selection, select
 from kvport_exporter.progress import Progress, counting
 
 PROMOTED_SHARE = 0.1
 """Of the weights of a calibrated int4 file, so many go back to 8 bits."""
+_VOCABULARY = (8, BLOCK)  # Errors in the head and in embeddings reach the logits with nothing to average them out.
+
+Forms = dict[Constant, tuple[int, int]]
+"""Each matrix's bits and block size."""
 
 
 def quantize(logits: Node, bits: int, batches: list[Tensor], progress: Progress, fuses_experts: bool = False) -> Node:
     """With no batches to calibrate on, every weight is rounded to nearest."""
-    logits = balance(logits, batches, progress)
+    if batches and bits == 4:
+        return _compensated(balance(logits, batches, progress), batches, progress, fuses_experts)
+    forms = _forms(select(logits, fuses_experts), bits)
+
+    def packed_at_once(matrix: Constant, scaled: Tensor) -> Matrix:
+        return to_nearest(scaled, *forms.pop(matrix)) if matrix in forms else scaled
+
+    logits = balance(logits, batches, progress, packed_at_once)
+    return with_packed(logits, _to_nearest(forms, progress))
+
+
+def _compensated(logits: Node, batches: list[Tensor], progress: Progress, fuses_experts: bool) -> Node:
     chosen = select(logits, fuses_experts)
-    packed: dict[Constant, Packed] = {}
-    eight_bits = chosen.body if bits == 8 else []
-    if batches and bits == 4 and chosen.body:
-        blocks = {matrix: [group.block(4)] for group in chosen.body for matrix in group.matrices}
-        rounded = {matrix: only for matrix, (only,) in calibrate(logits, blocks, batches, progress).items()}
-        eight_bits = _most_harmed(chosen.body, rounded)
-        packed = {matrix: one.packed for matrix, one in rounded.items()}
-    # Errors in the head and in embeddings reach the logits with nothing to average them out, so these keep 8 bits.
-    rest = dict.fromkeys(chosen.vocabulary, (8, BLOCK))
-    rest |= {one: (4, group.block(4)) for group in chosen.body for one in group.matrices if one not in packed}
-    rest |= {one: (8, group.block(bits)) for group in eight_bits for one in group.matrices}
-    for matrix in counting(rest, "Rounding to nearest", progress):
-        packed[matrix] = to_nearest(matrix.value, *rest[matrix])
-    return with_packed(logits, packed)
+    blocks = {matrix: [group.block(4)] for group in chosen.body for matrix in group.matrices}
+    ladders = calibrate(logits, blocks, batches, progress) if blocks else {}
+    rounded = {matrix: only for matrix, (only,) in ladders.items()}
+    eight_bits = dict.fromkeys(chosen.vocabulary, _VOCABULARY)
+    eight_bits |= {one: (8, group.block(4)) for group in _most_harmed(chosen.body, rounded) for one in group.matrices}
+    packed = {matrix: one.packed for matrix, one in rounded.items()}
+    return with_packed(logits, packed | _to_nearest(eight_bits, progress))
+
+
+def _forms(chosen: Selection, bits: int) -> Forms:
+    body = {one: (bits, group.block(bits)) for group in chosen.body for one in group.matrices}
+    return dict.fromkeys(chosen.vocabulary, _VOCABULARY) | body
+
+
+def _to_nearest(forms: Forms, progress: Progress) -> dict[Constant, Packed]:
+    return {one: to_nearest(one.value, *forms[one]) for one in counting(forms, "Rounding to nearest", progress)}
 
 
 def with_packed(logits: Node, packed: Mapping[Constant, Packed]) -> Node:
