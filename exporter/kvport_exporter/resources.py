@@ -15,8 +15,9 @@ def require_room(weights: int, options: ExportOptions, folder: Path) -> None:
     """The needs are lower bounds, so that nothing is refused that would have fitted."""
     precision = options.chosen_precision
     result = weights * _BYTES_A_WEIGHT[precision]
-    # The float32 file is removed before a smaller one is made. Balanced weights and the codes lie beside that one.
-    disk = max(4 * weights, result + options.packs * weights * (4 if options.calibrates else 1))
+    # The float32 file is removed before a smaller one is made. The codes lie beside that one, and so do the balanced
+    # weights that int4 is calibrated on.
+    disk = max(4 * weights, result + options.packs * weights * (4 if options.calibrates and precision == "int4" else 1))
     # ONNX Runtime maps float32 weights. It copies packed ones, and widens the rest.
     memory = 0 if precision == "fp32" else result if options.packs and not options.standard_ops else 4 * weights
     task = f"Exporting {weights / 1e6:,.0f} million weights to {precision} needs at least"

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -53,12 +53,29 @@ def on_disk(tensor: Tensor) -> Tensor:
 
 def widened_on_use(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A large model's large 16-bit tensors as `Widened`, and the others as they are."""
+    large = is_large(weights.values())
+    return {name: Widened.of(tensor) if large and _is_narrow(tensor) else tensor for name, tensor in weights.items()}
 
-    def is_narrow(tensor: Tensor) -> bool:
-        return tensor.dtype in (torch.bfloat16, torch.float16) and tensor.numel() >= LARGE_TENSOR
 
-    large = sum(tensor.numel() for tensor in weights.values()) >= LARGE_MODEL
-    return {name: Widened.of(tensor) if large and is_narrow(tensor) else tensor for name, tensor in weights.items()}
+def is_large(tensors: Iterable[Tensor]) -> bool:
+    return sum(tensor.numel() for tensor in tensors) >= LARGE_MODEL
+
+
+def copy_on_disk(tensor: Tensor) -> Tensor:
+    """As float32, and independent of any file that the tensor came from."""
+    if _is_narrow(tensor):
+        return Widened.of(on_disk(tensor.clone()))
+    return on_disk(tensor.to(torch.float32, copy=True).contiguous())
+
+
+def move_to_disk(module: torch.nn.Module) -> None:
+    """For a large module whose own code has made its weights in memory."""
+    for parameter in module.parameters() if is_large(module.parameters()) else ():
+        parameter.data = on_disk(parameter.data)
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16) and tensor.numel() >= LARGE_TENSOR
 
 
 @dataclass

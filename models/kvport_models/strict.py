@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from kvport_models.checkpoint import identity
 from kvport_models.errors import LoadError, listed, nearest
 from kvport_models.limits import budget
+from kvport_models.mapped import copy_on_disk, is_large
 from kvport_models.options import LoadOptions
 from kvport_models.reading.names import aligned, clean_name
 
@@ -118,12 +119,14 @@ def as_parameters(weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
     """
     made: dict[Any, nn.Parameter] = {}
     alike: dict[Any, list[nn.Parameter]] = {}
+    large = is_large(weights.values())
     for name, tensor in weights.items():
         if identity(tensor) in made:
             continue
         if not tensor.is_floating_point():
             raise LoadError(f"{name} is stored as {tensor.dtype}, where the model has floats. Give float weights.")
-        value = nn.Parameter(tensor.to(torch.float32, copy=True).contiguous(), requires_grad=False)
+        copy = copy_on_disk(tensor) if large else tensor.to(torch.float32, copy=True).contiguous()
+        value = nn.Parameter(copy, requires_grad=False)
         if not value.sum().isfinite():
             raise LoadError(f"{name} holds NaN or infinite values. Use a checkpoint from before the training diverged.")
         twins = alike.setdefault((value.shape, *value.flatten()[:8].tolist()), []) if value.ndim > 1 else []

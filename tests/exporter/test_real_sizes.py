@@ -1,6 +1,7 @@
 """What large models need: mapped weights, an early refusal, a target for quality, and a small cache."""
 
 import io
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -16,11 +17,12 @@ from kvport_exporter import export, float_file, pipeline
 from kvport_exporter.cli.commands import showing_progress
 from kvport_exporter.passes.quantize.dial import fewest_upgrades
 from kvport_exporter.progress import Counted, silent
-from kvport_models import mapped
-from parity import assert_close, in_pieces
+from kvport_models import LoadOptions, load, mapped
+from parity import assert_close, in_pieces, logits_of
 from tiny_transformers import VOCABULARY, tiny_model
 
 CASE = Path(__file__).parents[1] / "data" / "checkpoints" / "nanogpt-char"
+STYLES = Path(__file__).parents[1] / "user_models" / "styles.py"
 
 
 @pytest.mark.slow
@@ -39,6 +41,27 @@ def test_weights_that_stay_on_disk_give_the_same_file(kind, precision, error, tm
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["large.onnx"]
     ids = np.arange(20)
     assert_close(in_pieces(large.path, ids, [7, 1]), in_pieces(plain.path, ids, [7, 1]), error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nanogpt-bf16", "nanogpt-char", "own code"])
+def test_other_large_checkpoints_are_kept_on_disk_too(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "LARGE_TENSOR", 1000)
+    monkeypatch.setattr(mapped, "LARGE_MODEL", 0)
+    source, options = CASE.with_name(name), {}
+    if name == "own code":
+        module = runpy.run_path(str(STYLES))["Stack"]().eval()
+        torch.save(module.state_dict(), source := tmp_path / "stack.pt")
+        options, ids = {"model": f"{STYLES}:Stack", "context": 16}, np.arange(16)[None]
+        expected = logits_of(module, ids)
+    else:
+        ids, expected = (np.load(source / "expected.npz")[key] for key in ("input_ids", "logits"))
+    with mapped.scratch_in(tmp_path):
+        largest = max(load(source, LoadOptions(**options)).module.parameters(), key=torch.numel)
+    places = {line.split()[0]: line for line in Path("/proc/self/maps").read_text().splitlines()}
+    assert any(span.startswith(f"{largest.data_ptr():x}-") and str(tmp_path) in line for span, line in places.items())
+    export(source, tmp_path / "model.onnx", **options)
+    assert_close(in_pieces(tmp_path / "model.onnx", ids[0], [7, 1]), expected[0])
 
 
 @pytest.mark.parametrize("lacking", ["disk", "memory"])

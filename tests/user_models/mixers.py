@@ -71,6 +71,11 @@ class RolledShift(Mixer):
         return x * before
 
 
+class RolledAndMasked(Mixer):
+    def forward(self, x):
+        return x * (x.roll(2, 1) * (torch.arange(x.shape[1]) >= 2)[:, None])
+
+
 class Pooling(Mixer):
     def forward(self, x):
         return F.pad(x, (0, 0, 3, 0), value=-math.inf).unfold(1, 4, 1).amax(-1)
@@ -223,7 +228,7 @@ class NoMemoryAtFirst(Mixer):
     def forward(self, x):
         memory, outputs = None, []
         for chunk in x.split(8, 1):
-            outputs.append(torch.tanh((chunk if memory is None else chunk + memory).cumsum(1)))
+            outputs.append(torch.tanh(F.elu(chunk if memory is None else chunk + memory).cumsum(1)))
             memory = outputs[-1].mean(1, keepdim=True)
         return torch.cat(outputs, 1)
 
@@ -335,6 +340,14 @@ class Retention(Mixer):
         steps = torch.arange(x.shape[1])
         decay = torch.tensor([0.9, 0.97])[:, None, None] ** (steps[:, None] - steps).clamp(min=0) * earlier(len(steps))
         return joined((q @ k.mT / 3 * decay) @ v)
+
+
+class SharedKeysInFloat64(Mixer):
+    def forward(self, x):
+        q, k, v, _, forget = (one.double() for one in self.heads(x))
+        total = F.logsigmoid(forget + 2).cumsum(-1)
+        decay = (total[..., None] - total[..., None, :]).tril().exp().tril()
+        return joined((q @ k[:, :1].mT * decay) @ v).float()
 
 
 class NormalisedLinearAttention(Mixer):

@@ -12,6 +12,7 @@ from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import explained
 from kvport_models.families import pretrained
 from kvport_models.family import Built
+from kvport_models.mapped import move_to_disk
 from kvport_models.options import LoadOptions
 from kvport_models.own import context
 from kvport_models.own.calling import Adapter, FirstCall, adapt
@@ -43,6 +44,8 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, arou
     """`module` is on the CPU, in float32, and ours to change. A checkpoint's weights replace its own."""
     notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)
     _prepare(module)
+    if checkpoint:
+        move_to_disk(module)
     model = module.get_base_model() if lora.is_peft(module) else module
     is_library = is_pretrained(model) and hasattr(model, "generation_config") and not options.model
     built = (_pretrained(model, options) if is_library else None) or _custom(model, options, around)

@@ -10,21 +10,16 @@ from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Arange, Scalar, Where
-from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, plain, quotient
+from kvport_exporter.ir.sizes import BATCH, SPAN, has, quotient
 from kvport_exporter.ir.stateful import Argument, LookBack, Scan
+from kvport_exporter.passes.cache.mixing import chunk_sizes
 from kvport_exporter.passes.cache.positions import first_position, read_from
 from kvport_exporter.passes.cache.region import Region
 
 
 def in_chunks(region: Region, short: int, long: int) -> Node | None:
-    scans = [node for node in region.nodes if isinstance(node, Scan) and has(node.shape[0], LENGTH)]
-    chunks = {plain(LENGTH / scan.shape[0]) for scan in scans}
-    if (
-        len(chunks) != 1
-        or not isinstance(chunk := chunks.pop(), int)
-        or chunk == 1
-        or not region.is_causal(short, long)
-    ):
+    chunks = chunk_sizes(region.nodes)
+    if len(chunks) != 1 or (chunk := chunks.pop()) == 1 or not region.is_causal(short, long):
         return None
     batch, turns = region.batch, quotient(SPAN + 2 * chunk - 2, chunk)
     held = build.binary("remainder", first_position(batch), chunk)

@@ -15,12 +15,13 @@ from torch import Tensor
 from kvport_exporter.ir import build
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Unary
-from kvport_exporter.ir.sizes import LENGTH, SPAN
+from kvport_exporter.ir.sizes import LENGTH, SPAN, resized
 from kvport_exporter.ir.stateful import LinearAttention, LookBack, linear_attention
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
 _FEW = 6
 _MAX_TRIES = 4000
+_FLOATS = (torch.float32, torch.float64)
 _GATES = ("log decay", "decay", "rate", "write", "log write", "read", "divisor", "log divisor")
 """What an input with one number for each head may be."""
 
@@ -37,7 +38,7 @@ class Form:
 
 def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node | None:
     """`fitted` gains the form. Those that earlier layers had are tried first."""
-    if len(region.arguments) > 7 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
+    if len(region.arguments) > 7 or any(x.dtype not in _FLOATS for x in (region.output, *region.arguments)):
         return None
     sample = region.sample(length)
     forms = sorted(islice(_forms(region, sample), _MAX_TRIES), key=lambda form: form not in fitted)
@@ -79,7 +80,7 @@ def _forms(region: Region, sample: Sample) -> Iterator[Form]:
         for key_width in dict.fromkeys([*lasts[1:], 1]):
             choices = [_possible_parts(x, region.layout.width, heads, key_width) for x in sample]
             for parts in _assignments(choices, {}):
-                has_keys = {"query", "key"} <= parts.keys() and widths[parts["query"]] == widths[parts["key"]]
+                has_keys = {"query", "key"} <= parts.keys() and not widths[parts["query"]] % widths[parts["key"]]
                 has_values = "value" in parts or heads == region.layout.width
                 if has_values and (has_keys or (key_width == 1 and not parts.keys() & {"query", "key"})):
                     yield Form(parts, heads, key_width)
@@ -163,12 +164,20 @@ def _fitted(region: Region, form: Form, steady: Tensor | None, sample: Sample, e
     is_uniform = torch.allclose(gain, gain[0], rtol=1e-7, atol=0)
     y = _graph(region, form, steady, float(gain[0])) if is_uniform else build.mul(plain, Constant(gain.float()))
     skips = has_skip and through.abs().max() > 1e-8 * gain.abs().max()
-    return build.add(y, build.mul(_skipped(form, region.arguments), Constant(through.float()))) if skips else y  # type: ignore[arg-type]
+    if skips:
+        y = build.add(y, build.mul(_skipped(form, _in_float32(region)), Constant(through.float())))  # type: ignore[arg-type]
+    return build.cast(y, region.output.dtype)
+
+
+def _in_float32(region: Region) -> list[Node]:
+    """The parallel form may need float64 for its sums of decays. The recurrence does not."""
+    return [build.cast(x, torch.float32) for x in region.arguments]
 
 
 def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> Node:
     tokens, heads = (region.batch, LENGTH), form.heads
-    part: dict[str, Node] = {name: region.arguments[index] for name, index in form.parts.items()}
+    inputs = _in_float32(region)
+    part = {name: inputs[index] for name, index in form.parts.items()}
     part |= {name: build.expand(x, (*tokens, heads)) for name, x in part.items() if name in _GATES and x.shape[2] == 1}
     decay = Unary("log", part["decay"]) if "decay" in part else part.get("log decay")
     if steady is not None and steady.abs().max() > 1e-12:
@@ -191,5 +200,8 @@ def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> N
     ones = build.full((*tokens, heads), 1)
     value = times(times(part.get("value", ones), part.get("write")), write and Unary("exp", write))
     query, key = part.get("query", ones), part.get("key", ones)
+    if (sharing := query.shape[2] // key.shape[2]) > 1:  # The kernel wants a key for each query.
+        each = build.reshape(key, (*tokens, key.shape[2] // form.key_width, 1, form.key_width))
+        key = build.reshape(build.expand(each, resized(each.shape, 3, sharing)), query.shape)
     y = LinearAttention(query, key, value, decay, part.get("rate"), heads, key.shape[2] // form.key_width, scale)
     return times(times(y.at(region.output.origin), part.get("read")), part.get("divisor"), "div")

@@ -41,7 +41,9 @@ def with_window(region: Region, length_near: Callable[[int], int]) -> Node | Non
     padding = _padding(region)
     length = length_near(2 * (padding + _MARGIN))
     samples = list(region.samples(length + 3))
-    reach = _reach(region, [x[:length] for x in samples[0]])
+    ordinary = [x[:length] for x in samples[0]]
+    if (reach := _reach(region, ordinary, torch.nan)) is None and not region.has_thresholds:
+        reach = _reach(region, ordinary, 3.0)  # What a roll wraps around may be multiplied by zero.
     if reach is None:
         return None
     reach = max(reach, min(padding, length // 2)) if region.has_thresholds else reach
@@ -74,14 +76,14 @@ def _padding(region: Region) -> int:
     return max(offsets) - min(offsets)
 
 
-def _reach(region: Region, sample: Sample) -> int | None:
+def _reach(region: Region, sample: Sample, disturbance: float) -> int | None:
     """How many positions after it one input moves. NaN shows that also through a maximum or a weight of zero."""
     before, last = region.run(sample), len(sample[0]) - 1
 
     def moved_by(place: int) -> list[int]:
         changed = [x.clone() for x in sample]
         for x in changed:
-            x[place] = torch.nan if x.is_floating_point() else x[place] == 0
+            x[place] = disturbance if x.is_floating_point() else x[place] == 0
         return ((region.run(changed) != before) & ~before.isnan()).any(1).nonzero().flatten().tolist() or [place]
 
     moved = moved_by(middle := last // 2)

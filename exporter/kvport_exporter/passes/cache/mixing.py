@@ -20,7 +20,7 @@ from kvport_exporter.ir.ops import (
     TopIndices,
     number_in,
 )
-from kvport_exporter.ir.sizes import BATCH, LENGTH, Shape, Size, axes_with, counts_in, has, is_multiple
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Shape, Size, axes_with, counts_in, has, is_multiple, plain
 from kvport_exporter.ir.stateful import RecurrentLayer, Scan
 from kvport_exporter.ir.thresholds import is_threshold
 
@@ -53,6 +53,12 @@ def sizes_worked_along(node: Node) -> Shape:
 
 def counts_tokens(size: Size) -> bool:
     return has(size, LENGTH) or bool(counts_in(size))
+
+
+def chunk_sizes(nodes: list[Node]) -> set[int]:
+    """How many positions a turn takes, in the loops among the nodes."""
+    sizes = (plain(LENGTH / node.shape[0]) for node in nodes if isinstance(node, Scan))
+    return {size for size in sizes if isinstance(size, int)}
 
 
 def is_pair(node: Node) -> bool:
@@ -129,8 +135,9 @@ class Flow:
     def whole_text_test(self, nodes: list[Node]) -> Node | None:
         """A threshold on something that sums up the text. Samples cannot show that it never lets later tokens count."""
         summaries: set[Node] = set()
+        first_turn = max(chunk_sizes(nodes), default=1)
         for node in nodes:
-            is_first = isinstance(node, Narrow) and (node.start, node.stop) == (0, 1)
+            is_first = isinstance(node, Narrow) and isinstance(node.stop, int) and node.stop <= first_turn
             sums_up = any(map(counts_tokens, sizes_worked_along(node))) and not any(map(counts_tokens, node.shape))
             if (sums_up and not is_first) or summaries.intersection(node.operands):
                 summaries.add(node)
