@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from memory import unbacked_mib
-from sources import GPT2, LSTM, downloaded
+from sources import GPT2, LSTM, WITH_VISION, downloaded
 
 HERE = Path(__file__).parent
 BASELINE = "baseline"
@@ -112,6 +112,7 @@ class Artifacts:
             given = own_code if entry.model == LSTM else [source]
             return ["-m", "kvport", "export", *given, path, "--precision", entry.precision, *entry.flags.split()]
         if entry.engine == "genai":
+            source = self.source(entry.model + WITH_VISION) if entry.model.startswith("Qwen") else source
             flags = ["-i", source, "-o", path, "-p", entry.precision, "-e", "cpu", "-c", self.work / "genai-cache"]
             return ["-m", "onnxruntime_genai.models.builder", *flags]
         whole = "F32" if "/" in entry.model else "BF16"

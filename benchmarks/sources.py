@@ -13,6 +13,8 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LSTM = "LSTM-650"
+WITH_VISION = "-with-vision"
+"""After a model's name: as it was published, inside a vision-language model, whose other half is tiny here."""
 
 _LLAMA = {"model_type": "llama", "vocab_size": 49152, "num_key_value_heads": 8, "intermediate_size": 8192}
 _FOUR_LAYERS = {"vocab_size": 49152, "hidden_size": 1024, "num_hidden_layers": 4}
@@ -83,7 +85,12 @@ def build(model: str, folder: Path) -> None:
 
         torch.save(WordModel().state_dict(), folder / "model.pt")
         return
-    config = transformers.AutoConfig.for_model(**_SHARED, **SIZES[model])
+    config = transformers.AutoConfig.for_model(**_SHARED, **SIZES[model.removesuffix(WITH_VISION)])
+    if model.endswith(WITH_VISION):
+        parts = {"text_config": config.to_dict(), "vision_config": {"depth": 1, "out_hidden_size": config.hidden_size}}
+        whole = transformers.AutoConfig.for_model(config.model_type.removesuffix("_text"), **parts, **_SHARED)
+        transformers.AutoModelForImageTextToText.from_config(whole, dtype=torch.bfloat16).save_pretrained(folder)
+        return
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     if config.model_type == "lfm2":  # The published config has these, and the peers read them.
         stated = json.loads((folder / "config.json").read_text(encoding="utf-8"))
