@@ -5,6 +5,7 @@ Recurrent code often keeps the length last, and those operators want the channel
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import rewrite, users
+from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape
 from kvport_exporter.ir.simplify import SIMPLIFICATIONS, simplify
@@ -52,6 +53,8 @@ def _permute_later(node: Node) -> Node | None:
     """So that it may meet its inverse."""
     if isinstance(node, Narrow) and isinstance(node.x, Permute):
         return Permute(node.replace(x=node.x.x, axis=node.x.order[node.axis]), node.x.order)
+    if isinstance(node, Norm) and isinstance(node.x, Permute) and node.x.order[-1] == node.rank - 1:
+        return Permute(node.replace(x=node.x.x), node.x.order)
     varying = [x for x in node.inputs if not isinstance(x, Constant)]
     if not isinstance(node, Elementwise) or not node.dependent:
         return None

@@ -12,13 +12,12 @@ from kvport_exporter.ir.ops import Constant
 from kvport_exporter.ir.packed import Matrix, Packed
 from kvport_exporter.passes.quantize.balance import balance
 from kvport_exporter.passes.quantize.calibrated import Rounded, calibrate
-from kvport_exporter.passes.quantize.rounding import BLOCK, to_nearest
+from kvport_exporter.passes.quantize.rounding import BLOCK, block_for, to_nearest
 from kvport_exporter.passes.quantize.selection import Group, Selection, select
 from kvport_exporter.progress import Progress, counting
 
 PROMOTED_SHARE = 0.1
 """Of the weights of a calibrated int4 file, so many go back to 8 bits."""
-_VOCABULARY = (8, BLOCK)  # Errors in the head and in embeddings reach the logits with nothing to average them out.
 
 Forms = dict[Constant, tuple[int, int]]
 """Each matrix's bits and block size."""
@@ -42,7 +41,7 @@ def _compensated(logits: Node, batches: list[Tensor], progress: Progress, fuses_
     blocks = {matrix: [group.block(4)] for group in chosen.body for matrix in group.matrices}
     ladders = calibrate(logits, blocks, batches, progress) if blocks else {}
     rounded = {matrix: only for matrix, (only,) in ladders.items()}
-    eight_bits = dict.fromkeys(chosen.vocabulary, _VOCABULARY)
+    eight_bits = _vocabulary(chosen, 4)
     eight_bits |= {one: (8, group.block(4)) for group in _most_harmed(chosen.body, rounded) for one in group.matrices}
     packed = {matrix: one.packed for matrix, one in rounded.items()}
     return with_packed(logits, packed | _to_nearest(eight_bits, progress))
@@ -50,7 +49,12 @@ def _compensated(logits: Node, batches: list[Tensor], progress: Progress, fuses_
 
 def _forms(chosen: Selection, bits: int) -> Forms:
     body = {one: (bits, group.block(bits)) for group in chosen.body for one in group.matrices}
-    return dict.fromkeys(chosen.vocabulary, _VOCABULARY) | body
+    return _vocabulary(chosen, bits) | body
+
+
+def _vocabulary(chosen: Selection, bits: int) -> Forms:
+    """Errors in the head and in embeddings reach the logits with nothing to average them out, so these keep 8 bits."""
+    return {one: (8, block_for(one.shape[1], 4) if bits == 4 else BLOCK) for one in chosen.vocabulary}
 
 
 def _to_nearest(forms: Forms, progress: Progress) -> dict[Constant, Packed]:
