@@ -86,11 +86,12 @@ def draw_chart(measured: dict[str, tuple[Table, Results]], path: Path) -> None:
             )
             if points:
                 axes.plot(*list(zip(*points, strict=True))[:2], "o-", color=colour, label=engine, linewidth=1)
-            offset = {"kvport": (-12, 7), "genai": (8, -5), "llama.cpp": (6, -12)}[engine]
+            offset = {"kvport": (4, 7), "genai": (8, -5), "llama.cpp": (6, -12)}[engine]
+            style = {"color": colour, "size": 8, "ha": "right" if engine == "kvport" else "left"}
             for kl, rate, label in points:
                 if kl > 1e-4:
                     text = label.partition(" ")[2].replace("int4 --target-kl", "target")
-                    axes.annotate(text, (kl, rate), offset, textcoords="offset points", color=colour, size=8)
+                    axes.annotate(text, (kl, rate), offset, textcoords="offset points", **style)
         axes.set_xscale("symlog", linthresh=1e-3, linscale=0.5)
         title = table.entries[0].model.rpartition("/")[2]
         axes.set(title=title, xlabel="KL from the original (0 is float32)", ylabel="Decode, tokens/s")
