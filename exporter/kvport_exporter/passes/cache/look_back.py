@@ -40,7 +40,8 @@ def with_window(region: Region, length_near: Callable[[int], int]) -> Node | Non
         return None
     padding = _padding(region)
     length = length_near(2 * (padding + _MARGIN))
-    samples = list(region.samples(length + 3))
+    # Three more positions, to shift by. They repeat others, as a table before the region may end at the length.
+    samples = [[torch.cat([x, x[:3]]) for x in sample] for sample in region.samples(length)]
     ordinary = [x[:length] for x in samples[0]]
     if (reach := _reach(region, ordinary, torch.nan)) is None and not region.has_thresholds:
         reach = _reach(region, ordinary, 3.0)  # What a roll wraps around may be multiplied by zero.
