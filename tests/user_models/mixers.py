@@ -105,6 +105,18 @@ class DoublingScan(Mixer):
         return b
 
 
+class QuickDecay(Mixer):
+    """On most texts it forgets within a few positions, and is no window for all that."""
+
+    def forward(self, x):
+        a, b, _ = self.project(x).chunk(3, -1)
+        a, gap = (a - 12).sigmoid(), 1
+        while gap < x.shape[1]:
+            inside = (torch.arange(x.shape[1]) >= gap)[:, None]
+            b, a, gap = b + a * b.roll(gap, 1) * inside, a * a.roll(gap, 1), gap * 2
+        return b
+
+
 class CellFromLearnedStart(Mixer):
     def forward(self, x):
         state, out = self.start.expand(len(x), -1), torch.empty_like(x)

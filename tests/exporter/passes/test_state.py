@@ -26,6 +26,7 @@ EXPECTED = {  # The ends of the states' names, and an operator that does the wor
     "RunningMaximum": ("recurrent", "Scan"),
     "GateInLogarithms": ("recurrent", "Scan"),
     "DoublingScan": ("recurrent", "Scan"),
+    "QuickDecay": ("recurrent", "Scan"),
     "CellFromLearnedStart": ("recurrent", "Scan"),
     "FirstTurnApart": ("recurrent", "Scan"),
     "TwoTurnsBack": ("recurrent", "Scan"),

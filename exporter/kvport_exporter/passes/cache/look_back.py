@@ -11,7 +11,7 @@ import torch
 from kvport_exporter.ir import build
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Cumsum, Fourier
+from kvport_exporter.ir.ops import Constant, Cumsum, Fourier, Take
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, resolve
 from kvport_exporter.ir.stateful import CausalConv, LookBack, Several
 from kvport_exporter.passes.cache.mixing import counts_tokens, is_pair, sizes_worked_along
@@ -43,8 +43,10 @@ def with_window(region: Region, length_near: Callable[[int], int]) -> Node | Non
     # Three more positions, to shift by. They repeat others, as a table before the region may end at the length.
     samples = [[torch.cat([x, x[:3]]) for x in sample] for sample in region.samples(length)]
     ordinary = [x[:length] for x in samples[0]]
-    if (reach := _reach(region, ordinary, torch.nan)) is None and not region.has_thresholds:
-        reach = _reach(region, ordinary, 3.0)  # What a roll wraps around may be multiplied by zero.
+    # What a roll wraps around may be multiplied by zero. Elsewhere a number would fade, and a decay pass for a window.
+    is_roll = [type(node) for node in along] == [Take] and not region.has_thresholds
+    if (reach := _reach(region, ordinary, torch.nan)) is None and is_roll:
+        reach = _reach(region, ordinary, 3.0)
     if reach is None:
         return None
     reach = max(reach, min(padding, length // 2)) if region.has_thresholds else reach
