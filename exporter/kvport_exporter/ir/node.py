@@ -1,6 +1,7 @@
 """What every operator has in common. A graph is its output node, and a node never changes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Protocol, Self, dataclass_transform
@@ -12,6 +13,16 @@ from kvport_exporter.ir.sizes import Shape, Size, is_symbolic, resolve
 
 ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 """The torch operator and source line being recorded."""
+
+
+@contextmanager
+def made_at(origin: str) -> Iterator[None]:
+    """Nodes that a pass makes in the block get this origin."""
+    token = ORIGIN.set(origin)
+    try:
+        yield
+    finally:
+        ORIGIN.reset(token)
 
 
 class Values(Protocol):

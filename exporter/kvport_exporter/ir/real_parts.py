@@ -6,7 +6,7 @@ from functools import partial
 from kvport_exporter.ir import build
 from kvport_exporter.ir.build import add, div, mul, sub
 from kvport_exporter.ir.graph import rewrite
-from kvport_exporter.ir.node import ORIGIN, Node
+from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Binary, Cast, Concat, Cumsum, Layout, Matmul, Narrow, Take, Unary, Where, kind_of
 
 Parts = tuple[Node, Node]
@@ -17,11 +17,8 @@ def without_complex(output: Node) -> Node:
     parts: dict[Node, Parts] = {}
 
     def rule(node: Node) -> Node | None:
-        origin = ORIGIN.set(node.origin)
-        try:
+        with made_at(node.origin):
             return in_parts(node)
-        finally:
-            ORIGIN.reset(origin)
 
     def in_parts(node: Node) -> Node | None:
         if node.dtype.is_complex:

@@ -10,7 +10,7 @@ from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.layers import Linear, PackedCall
-from kvport_exporter.ir.node import ORIGIN, Node, leaves
+from kvport_exporter.ir.node import Node, leaves, made_at
 from kvport_exporter.ir.ops import (
     Binary,
     Cast,
@@ -39,11 +39,8 @@ def simplify(output: Node, simplifications: Sequence[Simplification] | None = No
     def rule(node: Node) -> Node:
         if node in shared.settled:
             return node
-        origin = ORIGIN.set(node.origin)
-        try:
+        with made_at(node.origin):
             simpler = next(filter(None, (simplification(node) for simplification in chosen)), None)
-        finally:
-            ORIGIN.reset(origin)
         return shared.canonical(node) if simpler is None else settle(simpler)
 
     def settle(node: Node) -> Node:

@@ -13,7 +13,7 @@ from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import region as reached_from
 from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
-from kvport_exporter.ir.node import ORIGIN, Node
+from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan
@@ -190,11 +190,8 @@ class _Finder:
         return chain if last in self._sums or (isinstance(last, Expand) and has_one_length(last.x)) else []
 
     def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
-        origin = ORIGIN.set(first_mixer(region.nodes).origin)
-        try:
+        with made_at(first_mixer(region.nodes).origin):
             function = _survives(find)
-        finally:
-            ORIGIN.reset(origin)
         if function:
             tokens = build.reshape(function, (self._batch, LENGTH, region.layout.width))
             self.replacements[region.output] = region.in_graph(tokens)
