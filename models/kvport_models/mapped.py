@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 LARGE_MODEL = 200_000_000
 """From this many weights on, a checkpoint in 16 bits is not widened as a whole."""
 LARGE_TENSOR = 1 << 18
-_ELEMENTS_AT_ONCE = 1 << 18  # A widened piece is still in the processor's cache when it is multiplied.
+_ELEMENTS_AT_ONCE = 1 << 21  # A widened piece is still in the processor's cache when it is multiplied.
 _SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 aten = torch.ops.aten
@@ -166,10 +167,15 @@ def _wide(value: Any) -> Any:
 
 
 def _product(x: Tensor, matrix: Tensor) -> Tensor:
-    """A few columns at a time, so that the matrix is read once and its float32 form never exists."""
+    """A few columns at a time, so that the matrix is read once and its float32 form never exists.
+
+    With a linear layer's weight, oneDNN is up to four times as fast as `mm` on AMD's processors.
+    """
     result = x.new_empty(len(x), matrix.shape[1])
-    count = max(_ELEMENTS_AT_ONCE // len(matrix), min(2 * len(x), 2048), 1)
+    count = max(_ELEMENTS_AT_ONCE // len(matrix), 1)
     room = torch.empty_like(matrix[:, :count], dtype=torch.float32)
+    if torch.backends.mkldnn.is_available() and room.T.is_contiguous() and len(x):
+        x = x.to_mkldnn()
     for columns, part in zip(matrix.split(count, 1), result.split(count, 1), strict=True):
-        torch.mm(x, room[:, : columns.shape[1]].copy_(columns), out=part)
+        part.copy_(functional.linear(x, room[:, : columns.shape[1]].copy_(columns).T).to_dense())
     return result

@@ -8,6 +8,7 @@ from kvport.backend.session import Session, ort
 from kvport.cache import open_cache
 from kvport.cache.base import Cache, Slot, Snapshot
 from kvport.cache.self_test import record_self_test, require_self_test
+from kvport.decode.engine import BATCH_SIZE
 from kvport.decode.factory import EngineFactory
 from kvport.editing import require_chat_template
 from kvport.format.manifest import SelfTest
@@ -17,6 +18,8 @@ from kvport.text.generation import Event
 from kvport.text.tokenizers import load_tokenizer
 
 __all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer", "require_chat_template", "runtime_version"]
+
+_WRITING_BYTES = 1 << 29
 
 
 def runtime_version() -> str:
@@ -49,9 +52,14 @@ class Harness:
         return open_cache(self._session)
 
     def write_text(self, prompts: list[list[int]], new_tokens: int, seed: int) -> Iterator[Event]:
-        """Continue the prompts from the model's own distribution, whatever the file's defaults are."""
+        """Continue the prompts from the model's own distribution, whatever the file's defaults are.
+
+        Each step reads the whole model, so as many sequences share it as there is room for.
+        """
+        room = _WRITING_BYTES // max(self.manifest.state_bytes(max(map(len, prompts)) + new_tokens), 1)
+        engines = EngineFactory(self._session, batch_size=max(room, BATCH_SIZE))
         settings = Settings(max_new_tokens=new_tokens, seed=seed, ignore_eos=True, speculate=False)
-        return Model(EngineFactory(self._session)).events(prompts, **dict(settings))
+        return Model(engines).events(prompts, **dict(settings))
 
     def record_self_test(self, text: list[int], rounds: bool) -> SelfTest:
         """`rounds` says that activations are rounded somewhere, so that kernels differ by more than a last bit."""

@@ -18,7 +18,11 @@ class EngineFactory:
     """A loaded file, and its draft. Threads may share it, and each engine that it makes is for one of them."""
 
     def __init__(
-        self, session: Session, open_cache: Callable[[Session], Cache] = open_cache, draft: Session | None = None
+        self,
+        session: Session,
+        open_cache: Callable[[Session], Cache] = open_cache,
+        draft: Session | None = None,
+        batch_size: int = BATCH_SIZE,
     ) -> None:
         self.session = session
         self.info = session.manifest
@@ -26,6 +30,7 @@ class EngineFactory:
         self.notices = [*session.notices, *(f"The draft: {notice}" for notice in (draft.notices if draft else ()))]
         self._open_cache = open_cache
         self._draft = draft
+        self._batch_size = batch_size
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None, **placement: Any) -> Self:
@@ -44,8 +49,9 @@ class EngineFactory:
     def new_cache(self) -> Cache:
         return self._open_cache(self.session)
 
-    def new_engine(self, batch_size: int = BATCH_SIZE, prefix_bytes: int = PREFIX_BYTES) -> Engine:
+    def new_engine(self, batch_size: int | None = None, prefix_bytes: int = PREFIX_BYTES) -> Engine:
         speculator = DraftSpeculator(self.info, DraftModel(self._open_cache(self._draft))) if self._draft else None
+        batch_size = batch_size or self._batch_size
         return Engine(
             self.new_cache(), self.info, batch_size=batch_size, prefix_bytes=prefix_bytes, speculator=speculator
         )
