@@ -416,3 +416,111 @@ class DocumentMask(Mixer):
         document = (x[..., 0] > 1).cumsum(1)
         allowed = (document[:, :, None] == document[:, None]) & earlier(x.shape[1])
         return joined(F.scaled_dot_product_attention(q, k, v, allowed[:, None]))
+
+
+def distances(length):
+    return torch.arange(length)[:, None] - torch.arange(length)
+
+
+class MeanByTable(Mixer):
+    def forward(self, x):
+        weights = earlier(x.shape[1]).float()
+        return weights / weights.sum(1, keepdim=True) @ x
+
+
+class FadingMean(Mixer):
+    def forward(self, x):
+        distance = distances(x.shape[1])
+        return (-0.1 * distance).masked_fill(distance < 0, -math.inf).softmax(-1) @ x
+
+
+class OwnValueApart(Mixer):
+    """RWKV-5's parallel form."""
+
+    def forward(self, x):
+        q, k, v, _, _ = self.heads(x)
+        distance, (decay, bonus) = distances(x.shape[1]), self.start[:4].view(2, 2, 1, 1)
+        return joined(q @ k.mT * (decay ** (distance - 1).clamp(min=0) * (distance > 0) + bonus * (distance == 0)) @ v)
+
+
+class ReadBeforeWriting(Mixer):
+    def forward(self, x):
+        q, k, v, gate, _ = self.heads(x)
+        total = (decay := F.logsigmoid(gate)).cumsum(-1)
+        between = (total - decay)[..., None] - total[..., None, :]
+        return joined(q @ k.mT * between.masked_fill(distances(x.shape[1]) <= 0, -math.inf).exp() @ v)
+
+
+class GatedByTheFirst(Mixer):
+    def forward(self, x):
+        return x * self.project(x[:, :1])[..., :WIDTH].sigmoid()
+
+
+class SumUnderVmap(Mixer):
+    def forward(self, x):
+        return torch.vmap(lambda row: self.project(row)[:, :WIDTH].cumsum(0))(x)
+
+
+class MeanOfPrefixes(Mixer):
+    def forward(self, x):
+        return torch.stack([x[:, : t + 1].mean(1) for t in range(x.shape[1])], 1)
+
+
+class FadingPrefixes(Mixer):
+    def forward(self, x):
+        return torch.stack([0.9 ** (t - torch.arange(t + 1)) @ x[:, : t + 1] for t in range(x.shape[1])], 1)
+
+
+class WindowByTurns(Mixer):
+    def forward(self, x):
+        y = torch.zeros_like(x)
+        for t in range(x.shape[1]):
+            recent = x[:, max(0, t - 3) : t + 1]
+            y[:, t] = recent.amax(1) + recent.sum(1) / recent.shape[1]
+        return y
+
+
+class AttentionByTurns(Mixer):
+    def forward(self, x):
+        q, k, v, _, _ = self.heads(x)
+        turns = [(q[:, :, t, None] @ k[:, :, : t + 1].mT).softmax(-1) @ v[:, :, : t + 1] for t in range(x.shape[1])]
+        return joined(torch.cat(turns, 2))
+
+
+FAR = 1100
+"""Each of the next is a known recurrence or a token shift on every shorter text."""
+
+
+class FarWindow(Mixer):
+    def forward(self, x):
+        q, k, v, _, _ = self.heads(x)
+        return joined((q @ k.mT).tril().triu(-FAR) @ v)
+
+
+class FarStoredWindow(Mixer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("visible", earlier(FAR + 100).triu(-FAR).float())
+
+    def forward(self, x):
+        return self.visible[: x.shape[1], : x.shape[1]] @ x
+
+
+class FarBlocks(Mixer):
+    def forward(self, x):
+        block = torch.arange(x.shape[1]) // FAR
+        return (earlier(x.shape[1]) & (block[:, None] == block)).float() @ x
+
+
+class FarRestart(Mixer):
+    def forward(self, x):
+        steps = torch.arange(x.shape[1])
+        return x[:, torch.maximum(steps - 1, steps // FAR * FAR)]
+
+
+class FarGapInConvolution(Mixer):
+    def forward(self, x):
+        count = 2 * x.shape[1]
+        kernel = (-self.start[:, None] * torch.arange(x.shape[1])).exp().cos()
+        padded = F.pad(x.mT, (0, x.shape[1])) * (torch.arange(count) != FAR)
+        return torch.fft.irfft(torch.fft.rfft(padded) * torch.fft.rfft(kernel, count), count)[..., : x.shape[1]].mT

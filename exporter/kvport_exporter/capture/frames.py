@@ -24,6 +24,8 @@ _LIBRARIES = (
     functools.__file__,
     "<frozen",
 )
+_LOOPS = f"{_TORCH / '_higher_order_ops'}{os.sep}"
+"""torch's own scans loop and recurse in Python, as a model would."""
 _SIZE_ARITHMETIC = {
     str(_TORCH / "__init__.py"),
     str(_TORCH / "fx" / "experimental" / "sym_node.py"),
@@ -114,7 +116,7 @@ def loops_in(code: CodeType) -> dict[int, Loop]:
 
 
 def _is_library(code: CodeType) -> bool:
-    return code.co_filename.startswith(_LIBRARIES)
+    return code.co_filename.startswith(_LIBRARIES) and not code.co_filename.startswith(_LOOPS)
 
 
 @cache

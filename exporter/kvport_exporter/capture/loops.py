@@ -5,33 +5,27 @@
     ...
     stack([h0, h1, ...], 1)
 
-The nodes that one line of the loop made, one for each turn, are a *strand*. The parts of the stack are the first, and
-their inputs give the others. A strand is the same node on every turn, or slices of one tensor, or the same operator on
-other strands. What is none of these at its start, as [zeros, h0, h1, ...] is, is carried.
+The parts of the stack are the first strand, and their inputs give the others. A strand is the same node on every turn,
+or slices of one tensor, or the same operator on other strands. What is none of these at its start, as
+[zeros, h0, h1, ...] is, is carried.
 """
 
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any
 
 import torch
 
+from kvport_exporter.capture.prefixes import all_turns_at_once
+from kvport_exporter.capture.strands import NoLoop, Strand, progression
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import children_first, rewrite, walk
 from kvport_exporter.ir.node import Node, map_leaves
-from kvport_exporter.ir.ops import Arange, Binary, Concat, Narrow, Take, Unary, Where, number_in
+from kvport_exporter.ir.ops import Arange, Concat, Narrow, Take, Where, number_in
 from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, merge_slices, read_back, simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, has, is_symbolic, resized, resolve
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 
 MIN_TURNS = 6
-Strand = tuple[Any, ...]
-"""A node for each turn, or None where that turn's is not needed."""
-
-
-class _NoLoop(Exception):
-    pass
 
 
 def roll_loops(output: Node, length: int, chunk: int = 1) -> tuple[Node, int]:
@@ -63,9 +57,10 @@ def roll_loops(output: Node, length: int, chunk: int = 1) -> tuple[Node, int]:
             parts = tuple(node.replace(parts=parts[start : start + chunk]) for start in range(0, length, chunk))
         if len(parts) != turns or {size_here(part.shape[node.axis]) for part in parts} not in ({1}, {chunk}):
             return None
-        for first_apart in (False, True):
-            with suppress(_NoLoop):
-                rolled = _Loop(f"loop {loops}", turns, chunk, first_apart).roll(node.replace(parts=parts))
+        ways = [_Loop(f"loop {loops}", turns, chunk, first_apart).roll for first_apart in (False, True)]
+        for roll in [all_turns_at_once] * (chunk == 1) + ways:
+            with suppress(NoLoop):
+                rolled = roll(node.replace(parts=parts))
                 loops += 1
                 return rolled
         return None
@@ -97,7 +92,7 @@ class _Loop:
             state, strand = self._pending.pop()
             self._updates[state] = build.expand(self._build(strand), state.shape)
         if not self._steps:
-            raise _NoLoop
+            raise NoLoop
         states = tuple(self._initial)
         sequences, updates = tuple(self._steps.values()), tuple(self._updates[state] for state in states)
         is_single = resolve(output.shape[stack.axis], {LENGTH: self._turns}) == 1
@@ -110,9 +105,9 @@ class _Loop:
         """Strands that differ only in which ends are needed are one."""
         key = strand[self._middle : self._middle + 2]
         if None in key:
-            raise _NoLoop
+            raise NoLoop
         if self._strands.setdefault(key, strand)[0] is not strand[0]:
-            raise _NoLoop
+            raise NoLoop
         return key
 
     def _build(self, strand: Strand) -> Node:
@@ -137,7 +132,7 @@ class _Loop:
             return False
         is_earlier = self._newest_position(strand[self._middle]) < self._middle
         if not (is_earlier or is_alike):
-            raise _NoLoop
+            raise NoLoop
         return is_earlier
 
     def _is_leaf(self, strand: Strand) -> bool:
@@ -193,13 +188,13 @@ class _Loop:
             return typical
         if (offset := _slice_offset(strand, self._chunk)) is None:
             return build.reshape(
-                self._step(build.cast(_progression(strand, LENGTH / self._chunk), typical.dtype)), typical.shape
+                self._step(build.cast(progression(strand, LENGTH / self._chunk), typical.dtype)), typical.shape
             )
         x, axis, width = typical.x, typical.axis, typical.stop - typical.start
         if self._chunk > 1:
             stride = _stride(typical, self._turns, self._chunk)
             if offset + width > stride or x.shape[axis] != self._turns * stride:
-                raise _NoLoop
+                raise NoLoop
             x = build.reshape(x, resized(x.shape, axis, self._turns, stride))
             x = x if width == stride else build.narrow(x, axis + 1, offset, offset + width)
         elif width > 1:
@@ -208,7 +203,7 @@ class _Loop:
         elif resolve(x.shape[axis], {LENGTH: self._turns}) != self._turns:
             x = build.narrow(x, axis, offset, offset + LENGTH)
         elif offset:
-            raise _NoLoop
+            raise NoLoop
         return build.reshape(self._step(build.move(x, axis, 0)), typical.shape)
 
     def _step(self, sequence: Node) -> Argument:
@@ -241,31 +236,3 @@ def _slice_offset(strand: Strand, chunk: int) -> int | None:
         for turn, node in slices
     }
     return forms.pop()[2] if len(forms) == 1 else None
-
-
-_CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (
-    (lambda value: value, lambda line: line),
-    (lambda value: 1 / value if value else math.nan, lambda line: Unary("reciprocal", line)),
-    (lambda value: math.log(value) if value > 0 else math.nan, lambda line: Unary("exp", line)),
-    (lambda value: value * value, lambda line: Unary("sqrt", line)),
-    (lambda value: value**-2 if value else math.nan, lambda line: Unary("reciprocal", Unary("sqrt", line))),
-    (
-        lambda value: math.log(1 - value) if value < 1 else math.nan,
-        lambda line: build.add(Unary("neg", Unary("exp", line)), 1),
-    ),
-)
-
-
-def _progression(strand: Strand, count: Size) -> Node:
-    """Python numbers that follow the turn, such as t + 1, 1 / (t + 1) or 0.9 ** t, for all positions."""
-    for straighten, restore in _CURVES:
-        values = {turn: straighten(number_in(node) or 0) for turn, node in enumerate(strand) if node}
-        first, last = min(values), max(values)
-        slope = (values[last] - values[first]) / (last - first)
-        start = values[first] - slope * first
-        if all(math.isclose(value, start + slope * turn, abs_tol=1e-9) for turn, value in values.items()):
-            turns = build.cast(Arange(count), torch.float64)
-            return restore(
-                Binary("add", build.mul(turns, round(slope, 12)), build.number(round(start, 12), torch.float64))
-            )
-    raise _NoLoop

@@ -26,6 +26,7 @@ from kvport_exporter.capture.torch_internals import (
     DisableTorchFunction,
     TorchDispatchMode,
     decomposition_table,
+    is_under_vmap,
     writes_to_a_tensor,
 )
 from kvport_exporter.errors import Unsupported, bugs_are_fatal
@@ -102,7 +103,7 @@ class _Recorder(TorchDispatchMode):
 
     def adopt(self, value: Any) -> Any:
         """Weights and other real tensors enter as constants. Writing to one changes only its stand-in."""
-        if not isinstance(value, Tensor) or isinstance(value, Traced):
+        if not isinstance(value, Tensor) or isinstance(value, Traced) or is_under_vmap(value):
             return value
         if id(value) not in self._adopted:
             with DisableTorchFunction():
@@ -172,7 +173,7 @@ class _Adoption(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         args, kwargs = self._recorder.adopt_all((args, kwargs or {}))
         reader = self._recorder.reader
-        if func is Tensor.__getitem__ or func is Tensor.__setitem__:
+        if func in (Tensor.__getitem__, Tensor.__setitem__) and not any(map(is_under_vmap, leaves(args))):
             with self._recorder.recording("indexing"):
                 return (get_item if func is Tensor.__getitem__ else set_item)(*args)
         if func is Tensor.item:

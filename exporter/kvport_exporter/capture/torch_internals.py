@@ -11,6 +11,7 @@ NEWEST_TRIED = "2.13"
 try:
     from torch._C import DisableTorchFunction
     from torch._C import _disabled_torch_function_impl as no_torch_function
+    from torch._C._functorch import is_functorch_wrapped_tensor
     from torch._decomp import decomposition_table
     from torch.fx.experimental import symbolic_shapes as _gives_symint_its_arithmetic  # noqa: F401
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +28,7 @@ __all__ = [
     "DisableTorchFunction",
     "TorchDispatchMode",
     "decomposition_table",
+    "is_under_vmap",
     "no_torch_function",
     "outside_tracing",
     "wrapper_subclass",
@@ -36,3 +38,8 @@ __all__ = [
 
 def writes_to_a_tensor(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+def is_under_vmap(value: Any) -> bool:
+    """torch unwraps such a tensor itself, before the tracer records the operator."""
+    return isinstance(value, torch.Tensor) and is_functorch_wrapped_tensor(value)

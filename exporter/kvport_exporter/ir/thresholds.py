@@ -17,7 +17,12 @@ _STEPS = frozenset("relu sign round floor ceil floor_divide remainder fmod".spli
 
 def is_threshold(node: Node) -> bool:
     """A comparison, clamp or rounding of values that depend on the ids."""
-    if not node.dependent or kind_of(node) not in _KINDS | _STEPS:
+    return node.dependent and is_step(node)
+
+
+def is_step(node: Node) -> bool:
+    """The same, of any values."""
+    if kind_of(node) not in _KINDS | _STEPS:
         return False
     limit = limit_of(node)
     return limit is None or not limit.is_floating_point() or not bool((limit.abs() >= _HUGE).all())

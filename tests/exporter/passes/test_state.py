@@ -61,13 +61,22 @@ EXPECTED = {  # The ends of the states' names, and an operator that does the wor
     "ComplexKernel": ("input", "Conv"),
     "BlockedAttention": ("input", "Softmax"),
     "DocumentMask": ("recurrent key value", "CumSum"),
+    "MeanByTable": ("recurrent", "CumSum"),
+    "FadingMean": ("recurrent", "LinearAttention"),
+    "OwnValueApart": ("conv recurrent", "LinearAttention"),
+    "ReadBeforeWriting": ("conv recurrent", "LinearAttention"),
+    "GatedByTheFirst": ("recurrent", "CumSum"),
+    "SumUnderVmap": ("recurrent", "CumSum"),
+    "MeanOfPrefixes": ("recurrent", "LinearAttention"),
+    "FadingPrefixes": ("recurrent", "LinearAttention"),
+    "WindowByTurns": ("conv", "ReduceMax"),
 }
 
 
-def exported(name, folder, **options):
+def exported(name, folder, context=150, **options):
     torch.manual_seed(0)
     original = MIXERS["LanguageModel"](MIXERS[name]()).eval()
-    export(original, folder / "model.onnx", tokenizer="none", context=150, **options)
+    export(original, folder / "model.onnx", tokenizer="none", context=context, **options)
     return original, folder / "model.onnx"
 
 
@@ -82,6 +91,23 @@ def test_region(name, tmp_path):
     assert info.batched, info.notes
     assert ("run again" in " ".join(info.notes)) == (name in ("BlockedAttention", "DownAndUp", "LastMarked"))
     assert_close(in_pieces(path, IDS[0], [1, 13, 1, 1, 30]), logits_of(original, IDS)[0])
+
+
+@pytest.mark.slow
+def test_attention_in_a_loop_over_positions_is_fused(tmp_path):
+    original, path = exported("AttentionByTurns", tmp_path)
+    info = kvport.load(path).info
+    assert (info.cache, info.fused["attention"], info.batched) == ("kv", 1, True)
+    assert_close(in_pieces(path, IDS[0], [1, 13, 1]), logits_of(original, IDS)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in MIXERS if name.startswith("Far")])
+def test_a_table_that_sets_in_past_what_is_verified(name, tmp_path):
+    ids = np.random.default_rng(0).integers(30, size=(1, MIXERS["FAR"] + 100))
+    original, path = exported(name, tmp_path, ids.size)
+    assert kvport.load(path).info.cached
+    assert_close(kvport.load(path).logits(ids[0].tolist()), logits_of(original, ids)[0])
 
 
 @pytest.mark.slow

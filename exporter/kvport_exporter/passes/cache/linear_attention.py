@@ -4,8 +4,8 @@ Each way of giving the region's inputs the parts of the recurrence is tried on a
 fits must then explain all heads of a longer sample, also at extreme values.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir import build
+from kvport_exporter.ir.evaluate import measure
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Unary
+from kvport_exporter.ir.ops import Constant, Reduce, Unary
 from kvport_exporter.ir.sizes import LENGTH, SPAN, resized
-from kvport_exporter.ir.stateful import LinearAttention, LookBack, linear_attention
+from kvport_exporter.ir.stateful import Argument, LinearAttention, LookBack, linear_attention
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
 _FEW = 6
@@ -24,6 +25,7 @@ _MAX_TRIES = 4000
 _FLOATS = (torch.float32, torch.float64)
 _GATES = ("log decay", "decay", "rate", "write", "log write", "read", "divisor", "log divisor")
 """What an input with one number for each head may be."""
+_NOT_DELAYED = {"skip", "rate", "write", "log write", "read", "divisor", "log divisor"}
 
 Parts = dict[str, int]
 """Which input plays which part."""
@@ -34,6 +36,8 @@ class Form:
     parts: Parts
     heads: int
     key_width: int
+    delayed: bool = False
+    """A position reads the state before it writes to it. Its own value may count apart, as in RWKV."""
 
 
 def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node | None:
@@ -41,7 +45,9 @@ def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node
     if len(region.arguments) > 7 or any(x.dtype not in _FLOATS for x in (region.output, *region.arguments)):
         return None
     sample = region.sample(length)
-    forms = sorted(islice(_forms(region, sample), _MAX_TRIES), key=lambda form: form not in fitted)
+    forms = list(islice(_forms(region, sample), _MAX_TRIES))
+    forms += [replace(form, delayed=True) for form in forms if not form.parts.keys() & _NOT_DELAYED]
+    forms.sort(key=lambda form: form not in fitted)
     if not forms or length < _FEW:
         return None
     expected = region.run(sample)
@@ -131,19 +137,42 @@ def _first_head(form: Form, steady: Tensor | None, sample: Sample) -> Tensor:
             both("divisor"),
         )
     )
+    if form.delayed:
+        k, v = (torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1]], 1) for x in (k, v))
+        decay = decay if decay is None else decay.roll(1, 1)
     return (linear_attention(q, k, v * write, decay, part("rate")) * read / divisor)[0, :, 0]
 
 
 def _fits_first_head(form: Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> bool:
     found = _first_head(form, steady, sample)
     wanted = expected[:_FEW, : found.shape[1]]
-    skip = _skipped(form, sample)[:_FEW, : found.shape[1]] if form.parts.keys() & {"skip", "value"} else None
+    skip = _skipped(form, [x[:_FEW] for x in sample])[:, : found.shape[1]] if _may_skip(form) else None
     gain, through = _gains(found, skip, wanted)
     return bool(gain.abs().max() > 1e-9) and close(gain * found + (0 if skip is None else through * skip), wanted)
 
 
-def _skipped(form: Form, inputs: list) -> Tensor:
-    return inputs[form.parts.get("skip", form.parts.get("value", 0))]
+def _may_skip(form: Form) -> bool:
+    return bool(form.parts.keys() & {"skip", "value"})
+
+
+def _skipping(form: Form, inputs: Sequence[Node]) -> Node:
+    """What may reach the output without passing through the state."""
+    x = inputs[form.parts.get("skip", form.parts.get("value", 0))]
+    if not (form.delayed and "query" in form.parts):
+        return x
+    tokens, query, key = x.shape[:2], inputs[form.parts["query"]], inputs[form.parts["key"]]
+    runs = key.shape[2] // form.key_width
+    query, key = (
+        build.reshape(one, (*tokens, runs, one.shape[2] // key.shape[2], form.key_width)) for one in (query, key)
+    )
+    own = Reduce(build.mul(query, key), 4, "sum")
+    values = build.reshape(x, (*own.shape[:4], x.shape[2] // (runs * own.shape[3])))
+    return build.reshape(build.mul(values, own), x.shape)
+
+
+def _skipped(form: Form, sample: Sample) -> Tensor:
+    given: dict[Node, Tensor] = {Argument("input", (1, *x.shape), x.dtype): x[None] for x in sample}
+    return measure(_skipping(form, list(given)), {}, given)[0]
 
 
 def _gains(found: Tensor, skip: Tensor | None, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,19 +188,24 @@ def _gains(found: Tensor, skip: Tensor | None, wanted: Tensor) -> tuple[Tensor, 
 
 def _fitted(region: Region, form: Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> Node:
     plain = _graph(region, form, steady, 1.0)
-    has_skip = bool(form.parts.keys() & {"skip", "value"})
+    has_skip = _may_skip(form)
     gain, through = _gains(region.run(sample, plain), _skipped(form, sample) if has_skip else None, expected)
     is_uniform = torch.allclose(gain, gain[0], rtol=1e-7, atol=0)
     y = _graph(region, form, steady, float(gain[0])) if is_uniform else build.mul(plain, Constant(gain.float()))
     skips = has_skip and through.abs().max() > 1e-8 * gain.abs().max()
     if skips:
-        y = build.add(y, build.mul(_skipped(form, _in_float32(region)), Constant(through.float())))  # type: ignore[arg-type]
+        y = build.add(y, build.mul(_skipping(form, _in_float32(region)), Constant(through.float())))
     return build.cast(y, region.output.dtype)
 
 
 def _in_float32(region: Region) -> list[Node]:
     """The parallel form may need float64 for its sums of decays. The recurrence does not."""
     return [build.cast(x, torch.float32) for x in region.arguments]
+
+
+def _earlier(x: Node) -> Node:
+    window = LookBack(build.reshape(x, resized(x.shape, 1, SPAN)), 1)
+    return build.reshape(build.narrow(window, 1, 0, SPAN), x.shape)
 
 
 def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> Node:
@@ -191,10 +225,7 @@ def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> N
 
     write, top = part.get("log write"), part.get("log divisor")
     if top is not None:  # The state is kept divided by it, since the two may overflow apart.
-        earlier = build.reshape(
-            build.narrow(LookBack(build.reshape(top, (region.batch, SPAN, heads)), 1), 1, 0, SPAN), top.shape
-        )
-        change = build.sub(earlier, top)
+        change = build.sub(_earlier(top), top)
         decay = change if decay is None else times(decay, change, "add")
         write = Unary("neg", top) if write is None else build.sub(write, top)
     ones = build.full((*tokens, heads), 1)
@@ -203,5 +234,7 @@ def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> N
     if (sharing := query.shape[2] // key.shape[2]) > 1:  # The kernel wants a key for each query.
         each = build.reshape(key, (*tokens, key.shape[2] // form.key_width, 1, form.key_width))
         key = build.reshape(build.expand(each, resized(each.shape, 3, sharing)), query.shape)
+    if form.delayed:
+        key, value, decay = _earlier(key), _earlier(value), _earlier(decay) if decay and decay.dependent else decay
     y = LinearAttention(query, key, value, decay, part.get("rate"), heads, key.shape[2] // form.key_width, scale)
     return times(times(y.at(region.output.origin), part.get("read")), part.get("divisor"), "div")

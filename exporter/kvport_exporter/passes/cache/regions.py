@@ -6,6 +6,7 @@ it is, for `rewrite.py`. Any other region is replaced by operators that carry th
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import Unsupported
@@ -14,12 +15,15 @@ from kvport_exporter.ir.graph import region as reached_from
 from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, made_at
-from kvport_exporter.ir.ops import Cumsum, Expand, Layout, Narrow, Opaque, Softmax
+from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan
+from kvport_exporter.passes.cache.averages import as_average
 from kvport_exporter.passes.cache.chunks import in_chunks
 from kvport_exporter.passes.cache.counters import with_tables_outside
 from kvport_exporter.passes.cache.diagonal import as_diagonal
+from kvport_exporter.passes.cache.far_positions import holds_throughout
+from kvport_exporter.passes.cache.first_position import with_first_position
 from kvport_exporter.passes.cache.linear_attention import Form, as_linear_attention
 from kvport_exporter.passes.cache.look_back import with_window, without_idle_taps
 from kvport_exporter.passes.cache.mixing import (
@@ -73,6 +77,8 @@ class _Finder:
         self._failed: set[Node] = set()
         self._forms: list[Form] = []
         self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
+        whole = trace.length_near(trace.context)  # Some graphs take only whole chunks.
+        self._longest = whole if 2 * whole > trace.context else trace.context
 
     def visit(self, node: Node) -> None:
         self.flow.visit(node)
@@ -116,11 +122,12 @@ class _Finder:
         if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
             with suppress(Unsupported):
                 region = Region(result, {result, scan}.__contains__, self._batch)
-                self._replace(region, lambda: as_linear_attention(region, self._short, self._forms))
+                self._by_samples(region, lambda: as_linear_attention(region, self._short, self._forms))
 
     def _is_exit(self, node: Node) -> bool:
         """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
         in_loop = node.origin in self._trace.looped and any(x.origin in self._trace.looped for x in self._users[node])
+        in_loop = in_loop and not any(map(is_pair, node.operands))
         is_news = not (isinstance(node, Layout) and node.x in self._failed)
         if not is_news:
             self._failed.add(node)
@@ -161,9 +168,10 @@ class _Finder:
             self._sums.add(node)
             return self._replace(region, lambda: RunningSum(region.arguments[0]))
         if (
-            self._replace(region, lambda: with_window(region, near))
+            self._by_samples(region, lambda: with_window(region, near))
+            or self._replace(region, lambda: with_first_position(region))
             or self._recurrence(region)
-            or self._replace(region, lambda: in_chunks(region, self._short, self._long))
+            or self._by_samples(region, lambda: in_chunks(region, self._short, self._long))
             or self._replace(region, lambda: as_long_convolution(region, self._long, self._trace.context))
         ):
             return True
@@ -181,18 +189,25 @@ class _Finder:
         region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
         region = region.widened(shared_gates(region) | first_turn(region, self._trace.looped))
         region = region.widened(shared_layouts(region))
-        return self._replace(
-            region, lambda: as_diagonal(region, self._long) or as_linear_attention(region, self._long, self._forms)
-        )
+        ways = (as_diagonal, partial(as_linear_attention, fitted=self._forms), as_average)
+        return self._by_samples(region, lambda: next(filter(None, (way(region, self._long) for way in ways)), None))
 
     def _sum_or_repeat(self, node: Node) -> list[Node]:
         last = (chain := laid_out_from(node))[-1]
+        if isinstance(last, Binary) and last.kind == "sub" and last.a in self._sums:  # Up to the position before.
+            return [*chain, last.a]
         return chain if last in self._sums or (isinstance(last, Expand) and has_one_length(last.x)) else []
 
-    def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
+    def _by_samples(self, region: Region, find: Callable[[], Node | None]) -> bool:
+        found = self._found(region, find)
+        return bool(found) and holds_throughout(region, self._longest) and self._replace(region, lambda: found)
+
+    def _found(self, region: Region, find: Callable[[], Node | None]) -> Node | None:
         with made_at(first_mixer(region.nodes).origin):
-            function = _survives(find)
-        if function:
+            return _survives(find)
+
+    def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
+        if function := self._found(region, find):
             tokens = build.reshape(function, (self._batch, LENGTH, region.layout.width))
             self.replacements[region.output] = region.in_graph(tokens)
         return bool(function)

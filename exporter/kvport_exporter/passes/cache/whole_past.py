@@ -28,10 +28,12 @@ def as_long_convolution(region: Region, length: int, context: int) -> Node | Non
 
     runs = [(sample, region.run(sample)) for sample in region.samples(length)]
     for count in (length, context):  # The short one first, as most regions are no convolution.
-        found = _convolution(region, response(count))
+        found = _convolution(region, kernel := response(count))
         if not all(close(region.run(sample, found), y) for sample, y in runs):
             return None
-    return found
+    whole = region.sample(context)  # A table in the region might set in late.
+    a, b = (torch.fft.rfft(x, 2 * context, 0) for x in (whole[0], kernel))
+    return found if close(torch.fft.irfft(a * b, 2 * context, 0)[:context], region.run(whole)) else None
 
 
 def _convolution(region: Region, response: torch.Tensor) -> Node:
