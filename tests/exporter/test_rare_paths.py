@@ -32,6 +32,27 @@ def test_a_span_that_sees_ahead_gets_no_cache(tmp_path):
     assert_close(kvport.load(tmp_path / "model.onnx").logits(ids), logits_of(module, [ids])[0])
 
 
+def _next_if_marked(m, x, ids):
+    return torch.where((ids % 997 == 13)[..., None], nn.functional.pad(x, (0, 0, 0, 1))[:, 1:], x)
+
+
+def _wrapped_if_large(m, x, ids):
+    return torch.where(x[..., :1] > 5, x.roll(-1, 1), x)
+
+
+def _ahead_by_table(m, x, ids):
+    places = (torch.arange(x.shape[1]) - m.lags[ids]).clamp(0, x.shape[1] - 1)
+    return x.gather(1, places[..., None].expand_as(x))
+
+
+@pytest.mark.parametrize("function", [_next_if_marked, _wrapped_if_large, _ahead_by_table])
+def test_a_rare_token_that_sees_ahead_gets_no_cache(function, tmp_path):
+    module = Around(lambda m, x, ids: m.head(function(m, x, ids)))
+    module.embed, module.head = nn.Embedding(5000, WIDTH), nn.Linear(WIDTH, 5000)
+    module.register_buffer("lags", torch.ones(5000, dtype=torch.int64).index_fill(0, torch.tensor(777), -2))
+    assert export(module, tmp_path / "model.onnx", tokenizer="none", context=60).cache == "none"
+
+
 @pytest.mark.parametrize("experts", [1, 2, 17])
 def test_any_count_of_experts_in_transformers(experts, tmp_path):
     original = tiny_model(

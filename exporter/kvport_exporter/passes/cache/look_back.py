@@ -47,9 +47,9 @@ def with_window(region: Region, length_near: Callable[[int], int]) -> Node | Non
     is_roll = [type(node) for node in along] == [Take] and not region.has_thresholds
     if (reach := _reach(region, ordinary, torch.nan)) is None and is_roll:
         reach = _reach(region, ordinary, 3.0)
-    if reach is None:
+    if reach is None or (region.picks_tokens and not region.is_causal(length_near(length // 2), length)):
         return None
-    reach = max(reach, min(padding, length // 2)) if region.has_thresholds else reach
+    reach = max(reach, min(padding, length // 2)) if region.picks_tokens else reach
     runs = [(sample, region.run([x[:length] for x in sample])) for sample in samples]
     shifted = [(region.run([x[3:] for x in sample])[:-3], y[3:]) for sample, y in runs]
     # The first few positions may be treated apart, and the window must hold those too.

@@ -11,13 +11,25 @@ from kvport_exporter.ir.graph import region, rewrite, substitute, walk
 from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Concat, Elementwise, Layout, Narrow, Positions, Reduce, Softmax, Where
+from kvport_exporter.ir.ops import (
+    Concat,
+    Constant,
+    Elementwise,
+    Layout,
+    Narrow,
+    Positions,
+    Reduce,
+    Softmax,
+    Take,
+    Where,
+)
 from kvport_exporter.ir.sizes import LENGTH, Size, resolve_shape
 from kvport_exporter.ir.stateful import Argument
 from kvport_exporter.ir.thresholds import is_threshold, limits_in
 from kvport_exporter.passes.cache.mixing import counts_tokens, has_one_length, sizes_worked_along
 
 _HUGE = 1e30
+_CUTS = 24
 
 Sample = list[Tensor]
 """A value [length, channels] for each input of a region."""
@@ -48,6 +60,11 @@ class Region:
     def has_thresholds(self) -> bool:
         return any(map(is_threshold, walk(self.function)))
 
+    @property
+    def picks_tokens(self) -> bool:
+        """Whether it may do something for some tokens only."""
+        return self.has_thresholds or not all(x.dtype.is_floating_point for x in self.sources)
+
     def run(self, sample: Sample, function: Node | None = None) -> Tensor:
         """The region, or another function of its arguments."""
         given: dict[Node, Tensor] = {argument: x[None] for argument, x in zip(self.arguments, sample, strict=True)}
@@ -77,7 +94,7 @@ class Region:
     def sample(self, length: int, scale: float = 1, seed: int = 0) -> Sample:
         """Noise is fed in before the steps that bound an input, so that a gate is in (0, 1) and a key has norm 1."""
         sizes, sample = whole_sequences(1, length), []
-        whole = sorted({0, 1, *(int(limit) for _, limit in limits_in(self.nodes) if limit > 0 and limit % 1 == 0)})
+        whole = sorted({0, 1, *_notable_numbers(self.nodes)})
         given: dict[Node, Tensor] = {}
         for x in self.inputs:
             passes = _bounds if x.dtype.is_floating_point else lambda node: isinstance(node, Layout) and _bounds(node)
@@ -92,6 +109,8 @@ class Region:
     def is_causal(self, short: int, long: int) -> bool:
         """Whether outputs stay as they are when later inputs change, or are not there."""
         cuts = {1, max(long // 2, 1), max(long - 1, 1)}
+        if self.picks_tokens:
+            cuts |= set(range(1, min(long, _CUTS)))  # Perhaps only some tokens look ahead, and not far.
         for sample, other in zip(self.samples(long), self.samples(long, seed=1), strict=True):
             for inputs in (sample, *_all_alike(sample)):
                 whole = self.run(inputs)
@@ -102,6 +121,15 @@ class Region:
                 if not close(self.run([x[:short] for x in inputs]), whole[:short]):
                     return False
         return True
+
+
+def _notable_numbers(nodes: list[Node]) -> Iterator[int]:
+    """Whole numbers that the nodes compare with, or that look up a table's least and greatest whole number."""
+    yield from (int(limit) for _, limit in limits_in(nodes) if limit > 0 and limit % 1 == 0)
+    for node in nodes:
+        if isinstance(node, Take) and isinstance(node.x, Constant) and not node.dtype.is_floating_point:
+            rows = node.x.value.long().movedim(node.axis, 0).reshape(node.x.shape[node.axis], -1)
+            yield from (int(rows.amin(1).argmin()), int(rows.amax(1).argmax()))
 
 
 def _all_alike(sample: Sample) -> Iterator[Sample]:

@@ -157,8 +157,8 @@ class _Finder:
         region = Region(node, self.flow.inside.__contains__, self._batch)
         if not any(isinstance(step, Softmax) for step in nodes) and self._recurrence(region):
             return True
-        has_marks = region.has_thresholds or not all(x.dtype.is_floating_point for x in region.sources)
-        if has_marks and not _survives(lambda: region.is_causal(self._trace.length_near(_SHORT // 2), self._short)):
+        shorter = self._trace.length_near(_SHORT // 2)
+        if region.picks_tokens and not _survives(lambda: region.is_causal(shorter, self._short)):
             raise Unsupported(f"{node.place} lets some tokens attend to later ones")
         return True
 
