@@ -487,6 +487,40 @@ class AttentionByTurns(Mixer):
         return joined(torch.cat(turns, 2))
 
 
+class TurnsByListsOfIndices(Mixer):
+    def forward(self, x):
+        state, y = torch.zeros_like(x[:, :1]), torch.zeros_like(x)
+        for t in range(x.shape[1]):
+            state = (0.5 * state + x[:, [t]]).tanh()
+            y = y.index_copy(1, torch.tensor([t]), state)
+        return y
+
+
+class MedianOfStrides(Mixer):
+    def forward(self, x):
+        batch, length, _ = x.shape
+        padded = F.pad(x, (0, 0, 2, 0))
+        return padded.as_strided((batch, length, 3, WIDTH), ((length + 2) * WIDTH, WIDTH, WIDTH, 1)).median(2).values
+
+
+class PowerOfTwoFft(Mixer):
+    def period(self, length):
+        return 1 << (2 * length - 1).bit_length()
+
+    def forward(self, x):
+        length = x.shape[1]
+        kernel, period = (self.start[:, None] * torch.arange(length)).cos(), self.period(length)
+        return torch.fft.irfft(torch.fft.rfft(x.mT, period) * torch.fft.rfft(kernel, period), period)[..., :length].mT
+
+
+class DoubledFft(PowerOfTwoFft):
+    def period(self, length):
+        period = 1
+        while period < 2 * length:
+            period *= 2
+        return period
+
+
 FAR = 1100
 """Each of the next is a known recurrence or a token shift on every shorter text."""
 

@@ -11,8 +11,20 @@ from kvport_exporter.capture.frames import source_line
 from kvport_exporter.capture.layout_rules import expand, narrow
 from kvport_exporter.capture.reading import READER
 from kvport_exporter.capture.rules import as_type, axis_of, record, rule
-from kvport_exporter.capture.tensor import node_of
-from kvport_exporter.ir.ops import AlongAxis, Cast, Gather, Layout, Lookup, Narrow, Put, Scatter, Take, chooses
+from kvport_exporter.capture.tensor import node_of, shape_of
+from kvport_exporter.ir.ops import (
+    AlongAxis,
+    Cast,
+    Gather,
+    Layout,
+    Lookup,
+    Narrow,
+    Put,
+    Scatter,
+    Take,
+    chooses,
+    number_in,
+)
 from kvport_exporter.ir.sizes import broadcast, counts_in, product
 
 Indices = Sequence[Tensor | None]
@@ -25,7 +37,21 @@ def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
 
 @rule("index_select")
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return record(Take, x, axis_of(x, dim), index.long().reshape(-1))
+    return _take(x, axis_of(x, dim), index.long().reshape(-1))
+
+
+def _take(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    place = _one_place(index)
+    return record(Take, x, axis, index) if place is None else x.select(axis, place).unsqueeze(axis).clone()
+
+
+def _one_place(index: Any) -> int | None:
+    """As in `x[:, [t]]`, which is a slice, and so can be a turn of a loop."""
+    node = index.node
+    while isinstance(node, Layout | Cast):
+        node = node.x
+    place = number_in(node) if index.node.shape == (1,) else None
+    return None if place is None else int(place)
 
 
 @rule("gather")
@@ -97,7 +123,7 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
     chosen = _by_axis(indices)
     first = min(chosen)
     if len(chosen) == 1:
-        return record(Take, x, first, chosen[first])
+        return _take(x, first, chosen[first])
     address = _address(chosen)
     found = record(Lookup, x.movedim(list(chosen), list(range(len(chosen)))), address)
     return found.movedim(*_placement(chosen, address.ndim - 1))
@@ -113,6 +139,10 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
         return torch.where(spread, x + values.reshape(()) if accumulate else values.reshape(()), x)
     chosen = _by_axis(indices)
     axes, front = list(chosen), list(range(len(chosen)))
+    if len(axes) == 1 and not accumulate and (place := _one_place(chosen[axes[0]])) is not None:
+        written = x.clone()
+        written.select(axes[0], place).unsqueeze(axes[0]).copy_(values)
+        return written
     target, address = x.movedim(axes, front), _address(chosen)
     source, destination = _placement(chosen, address.ndim - 1)
     values = values.expand(record(Lookup, target, address).movedim(source, destination).shape).movedim(
@@ -146,6 +176,24 @@ def _placement(chosen: dict[int, Tensor], rank: int) -> tuple[list[int], list[in
     """The index's axes stand where the indexed ones stood if those were adjacent, and otherwise first."""
     first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     return list(range(rank)), list(range(first, first + rank))
+
+
+@rule("as_strided")
+def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
+    """Traced tensors count as contiguous. Where the first axis stays as it is, sequences stay apart."""
+    kept = int(x.ndim > 1 and len(size) > 1 and shape_of([size[0], stride[0]]) == shape_of([x.shape[0], x.stride(0)]))
+    places: Tensor = as_type(storage_offset or 0, torch.int64)
+    for count, step in zip(size[kept:], stride[kept:], strict=True):
+        places = places[..., None] + torch.arange(count) * step
+    return record(Take, x.flatten(kept), kept, places)
+
+
+@rule("median")
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(x.flatten(), 0)[0]
+    middle = (x.shape[dim] - 1) // 2
+    return tuple(one.narrow(dim, middle, 1) if keepdim else one.select(dim, middle) for one in x.sort(dim))
 
 
 @rule("broadcast_tensors")

@@ -10,7 +10,7 @@ import sympy
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk_outside_bodies
 from kvport_exporter.ir.node import Node, leaves
-from kvport_exporter.ir.ops import Layout, Scalar, number_in
+from kvport_exporter.ir.ops import Fourier, Layout, Scalar, number_in
 from kvport_exporter.ir.sizes import BATCH, LENGTH, axes_with, has, product, resolve
 
 _MAX_TRIES = 512
@@ -83,7 +83,8 @@ def paths_in_tables(logits: Node, context: int) -> list[tuple[np.ndarray, str]]:
         if sized:
             numbers |= {x: None for x in node.operands if x in following and not _is_smooth(x)}
         follows = any(x in following or axes_with(x.shape, LENGTH) for x in node.operands)
-        if not sized and (follows or any(has(leaf, LENGTH) for leaf in leaves(node.field_values))):
+        follows = follows or any(has(leaf, LENGTH) for leaf in leaves(node.field_values))
+        if follows and not sized and not isinstance(node, Fourier):  # A kernel's spectrum differs at every length.
             following.add(node)
     found = []
     for node in numbers:

@@ -36,6 +36,7 @@ from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.graph import rewrite, walk
 from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Fourier
 from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.real_parts import without_complex
 from kvport_exporter.ir.simplify import simplify
@@ -95,6 +96,8 @@ class Tracer:
         traces: list[Callable[[], Trace]] = [cache(partial(self._trace, path)) for path in own]
         if first.run.logits and paddings(first.run.logits):
             traces.append(cache(partial(_unpadded, traces[0])))
+        if first.run.logits and any(isinstance(node, Fourier) for node in walk(first.run.logits)):
+            traces.append(cache(partial(self._longest, [first, *rest][-1])))
         return [*traces, cache(partial(self._in_chunks, first))] if first.run.looped else traces
 
     def fixed_window(self) -> Trace:
@@ -210,6 +213,14 @@ class Tracer:
 
         classes = survey(agrees, self._context, max(_SURVEYED_OPERATIONS // limit, 4), [lengths[1], *self._notable])
         return longest[1], own.lengths & (classes == classes[lengths[1]])
+
+    def _longest(self, own: _Path) -> Trace:
+        """An FFT's size is often the next power of two. The size that the longest text gets does for every text."""
+        longest = max(int(np.flatnonzero(own.lengths)[-1]) - 1, 1)  # At the very end, a slice of a table is idle.
+        graphs, points, _ = zip(*map(self._rolled, range(max(longest - 2, 1), longest + 1), _BATCHES), strict=True)
+        shorter = own.lengths & ~self._run(longest, _BATCHES[0]).guards.exact
+        more = [OtherPath(shorter, ", ".join(own.run.guards.escapes))] if shorter.any() else []
+        return self._described(_finish(merge(graphs, points)), own, np.arange(len(shorter)) > 0, more)
 
     def _in_chunks(self, first: _Path) -> Trace:
         """With each loop over chunks rolled. It holds for whole chunks, and only a cache serves other lengths."""

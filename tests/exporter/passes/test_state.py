@@ -70,6 +70,10 @@ EXPECTED = {  # The ends of the states' names, and an operator that does the wor
     "MeanOfPrefixes": ("recurrent", "LinearAttention"),
     "FadingPrefixes": ("recurrent", "LinearAttention"),
     "WindowByTurns": ("conv", "ReduceMax"),
+    "TurnsByListsOfIndices": ("recurrent", "Scan"),
+    "MedianOfStrides": ("conv", "TopK"),
+    "PowerOfTwoFft": ("input", "Conv"),
+    "DoubledFft": ("input", "Conv"),
 }
 
 

@@ -17,7 +17,7 @@ from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
-from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan
+from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan, Several
 from kvport_exporter.passes.cache.averages import as_average
 from kvport_exporter.passes.cache.chunks import in_chunks
 from kvport_exporter.passes.cache.counters import with_tables_outside
@@ -131,7 +131,7 @@ class _Finder:
         is_news = not (isinstance(node, Layout) and node.x in self._failed)
         if not is_news:
             self._failed.add(node)
-        return LENGTH in node.shape and has_one_length(node) and not in_loop and is_news
+        return LENGTH in node.shape and has_one_length(node) and is_news and not (in_loop or isinstance(node, Several))
 
     def _close(self, node: Node) -> None:
         inside = self.flow.inside.__contains__
