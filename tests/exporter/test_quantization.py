@@ -11,7 +11,7 @@ import kvport
 from kvport_exporter import export
 from kvport_exporter.dump import packed_arrays
 from kvport_exporter.ir.packed import from_groups
-from kvport_exporter.passes.quantize.rounding import to_nearest, with_compensation
+from kvport_exporter.passes.quantize.rounding import Compensation, to_nearest
 from parity import assert_close, in_pieces, logits_of
 
 TESTS = Path(__file__).parents[1]
@@ -76,7 +76,7 @@ def test_calibration_beats_rounding_to_nearest(exported, tmp_path):
 def test_compensation_lowers_the_error_of_the_outputs():
     torch.manual_seed(0)
     weight, inputs = torch.randn(40, 150), torch.randn(2000, 20) @ torch.randn(20, 150) + 0.3 * torch.randn(2000, 150)
-    plain, compensated = to_nearest(weight, 4, 64), with_compensation(weight, inputs.T @ inputs, 64)
+    plain, compensated = to_nearest(weight, 4, 64), Compensation(inputs.T @ inputs).round(weight, 64)
     errors = [(inputs @ (packed.dequantize() - weight).T).square().mean() for packed in (plain, compensated)]
     assert errors[1] < 0.2 * errors[0]
 

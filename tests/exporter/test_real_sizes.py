@@ -97,6 +97,15 @@ def test_the_search_ends_within_the_target_and_near_it(power, target):
 
 
 @pytest.mark.slow
+def test_the_fastest_mix_pads_rows_where_that_saves_blocks(tmp_path):
+    module = torch.nn.Sequential(torch.nn.Embedding(40, 576), torch.nn.Linear(576, 64), torch.nn.Linear(64, 40))
+    report = export(module, tmp_path / "model.onnx", tokenizer="none", context=16, precision="int4", target_kl=1)
+    packed = kvport.load(report.path).info.packed
+    assert {(one.columns, one.block) for one in packed.values() if one.bits == 4} == {(576, 128), (64, 64)}
+    assert report.quality.kl < 0.01
+
+
+@pytest.mark.slow
 def test_a_lower_target_buys_more_bits(exported, tmp_path):
     loose, tight = (kvport.load(exported("nanogpt-char", precision="int4", target_kl=kl)).info for kl in (1, 0.001))
     assert tight.quality.kl <= 0.001 < loose.quality.kl

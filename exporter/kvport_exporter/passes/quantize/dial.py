@@ -1,7 +1,7 @@
 """The fastest mix of block sizes and bits whose measured KL is within a target.
 
-A step reads every weight once, so a matrix costs its bytes. Each matrix has a ladder of forms, from 4 bits in wide
-blocks up to 8 bits. All rungs are put in one order, by the harm that they remove for each byte that they add. Real
+A step reads every weight once, so a matrix costs its bytes and its blocks. Each has a ladder of forms, from 4 bits in
+wide blocks up to 8 bits. All rungs are put in one order, by the harm that they remove for each byte that they add. Real
 files then show how far along that order to go.
 """
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from kvport_exporter.ir.graph import substitute
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant
-from kvport_exporter.ir.packed import Packed
+from kvport_exporter.ir.packed import BLOCKS, Packed
 from kvport_exporter.passes.quantize.balance import balance
 from kvport_exporter.passes.quantize.calibrated import Rounded, calibrate
 from kvport_exporter.passes.quantize.rounding import BLOCK, to_nearest
@@ -25,7 +25,7 @@ from kvport_exporter.passes.quantize.weights import with_packed
 from kvport_exporter.progress import Counted, Progress
 
 _FINEST = 32  # Blocks of 16 are slower than 8 bits on some processors.
-_SCALE_BYTES = 4.5  # What the kernel reads for a block beside its codes.
+_BLOCK_BYTES = 12  # A block takes the kernel as long as so many more bytes: 6 to 25, by the processor.
 _TRIALS, _INTERPOLATED = 8, 3
 _NEAR = 0.95  # A KL between this share of the target and the target ends the search.
 
@@ -91,7 +91,10 @@ def fewest_upgrades(harm_left: list[float], kl_after: Callable[[int], float], ta
 
 
 def _blocks(group: Group) -> list[int]:
-    widest = group.block(8)
+    """The fastest comes first. That may be one which the width has to be padded for."""
+    widest, width = group.block(8), group.matrices[0].shape[1]
+    if len(group.matrices) == 1:
+        widest = min(BLOCKS, key=lambda block: -(-width // block) * (block / 2 + _BLOCK_BYTES))
     return sorted({widest, min(widest, BLOCK), min(widest, _FINEST)}, reverse=True)
 
 
@@ -111,4 +114,4 @@ def _worthwhile(group: Group, ladders: dict[Constant, list[Rounded]]) -> list[_U
 
 
 def _bytes(packed: Packed) -> float:
-    return packed.codes.numel() * packed.bits / 8 + packed.scales.numel() * _SCALE_BYTES
+    return packed.codes.numel() * packed.bits / 8 + packed.scales.numel() * _BLOCK_BYTES

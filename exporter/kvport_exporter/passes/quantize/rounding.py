@@ -73,10 +73,6 @@ def _codes(values: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
     return (values / scale).round_().add_(zero).clamp_(0, top)
 
 
-def with_compensation(weight: Tensor, moments: Tensor, block: int) -> Packed:
-    return Compensation(moments).round(weight, block)
-
-
 class Compensation:
     """4 bits, by GPTQ (Frantar et al., 2022): the columns not yet rounded make up for each one's error.
 
