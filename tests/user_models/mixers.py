@@ -521,6 +521,16 @@ class DoubledFft(PowerOfTwoFft):
         return period
 
 
+class OverflowMended(Mixer):
+    """Far above the diagonal, the mask's zero meets an infinite power."""
+
+    def forward(self, x):
+        distance = distances(x.shape[1])
+        weights = 0.3**distance * (distance >= 0)
+        weights[weights != weights] = 0
+        return weights @ x
+
+
 FAR = 1100
 """Each of the next is a known recurrence or a token shift on every shorter text."""
 

@@ -72,6 +72,7 @@ EXPECTED = {  # The ends of the states' names, and an operator that does the wor
     "WindowByTurns": ("conv", "ReduceMax"),
     "TurnsByListsOfIndices": ("recurrent", "Scan"),
     "MedianOfStrides": ("conv", "TopK"),
+    "OverflowMended": ("recurrent", "LinearAttention"),
     "PowerOfTwoFft": ("input", "Conv"),
     "DoubledFft": ("input", "Conv"),
 }

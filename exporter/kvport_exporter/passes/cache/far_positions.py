@@ -47,6 +47,8 @@ def _outcome(node: Node) -> Node | None:
         return build.binary("lt", node.x, 0)
     if not (is_step(node) and isinstance(node, Unary | Binary)):
         return None
+    if isinstance(node, Binary) and node.a is node.b:  # A test for NaN, which mends a masked entry that overflowed.
+        return None
     if isinstance(node, Binary) and node.kind in ("maximum", "minimum"):
         return Binary("lt", node.a, node.b)
     return node if isinstance(node, Unary) or node.kind in COMPARISONS else Binary("floor_divide", node.a, node.b)
