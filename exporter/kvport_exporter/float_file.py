@@ -18,6 +18,7 @@ from kvport_exporter.onnx.model import lower
 from kvport_exporter.onnx.writer import Draft, write
 from kvport_exporter.options import ExportOptions
 from kvport_exporter.passes.fuse.experts import fuse_experts
+from kvport_exporter.passes.fuse.head import keep_last_in_experts
 from kvport_exporter.plans import Candidate, Planner
 from kvport_exporter.progress import Progress
 from kvport_exporter.verify.parity import Verifier
@@ -41,7 +42,7 @@ class Written:
     @classmethod
     def write(cls, logits: Node, manifest: Manifest, path: Path, target: Target, threads: int | None) -> "Written":
         """Experts are fused last, so that quantization sees their layers as it does any others."""
-        fused = fuse_experts(logits) if target.fuses_experts else logits
+        fused = keep_last_in_experts(fuse_experts(logits)) if target.fuses_experts else logits
         lowered, mixtures = lower(fused, manifest.cached, target), sum(isinstance(one, Experts) for one in walk(fused))
         facts: dict[str, object] = {"states": lowered.states, "operators": lowered.operators, "packed": lowered.packed}
         if mixtures or "experts" in manifest.fused:

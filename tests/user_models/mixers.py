@@ -531,6 +531,14 @@ class OverflowMended(Mixer):
         return weights @ x
 
 
+class IdleSteps(Mixer):
+    """Mamba-2's default limits, and its norm over groups with one group."""
+
+    def forward(self, x):
+        total = F.softplus(x).clamp(0, math.inf).cumsum(1)
+        return self.start * F.rms_norm(total[:, :, None], [WIDTH]).flatten(2)
+
+
 FAR = 1100
 """Each of the next is a known recurrence or a token shift on every shorter text."""
 

@@ -55,7 +55,7 @@ class Target:
     fuses_experts: bool = False
     streams_weights: bool = False
     """Float matrices stay [out, in], for a file that is only verified. It is written without transposing them, and
-    runs twice as fast from its mapped pages."""
+    runs faster from its mapped pages."""
 
     @property
     def has_recurrent_kernels(self) -> bool:

@@ -25,10 +25,17 @@ def _linear(b: Builder, node: Linear) -> str:
         attributes = {"K": width, "N": rows, "bits": packed.bits, "block_size": packed.block, "accuracy_level": level}
         return b.op("MatMulNBits", *inputs, domain=MICROSOFT, **attributes)
     if b.target.streams_weights and not isinstance(packed, Packed):
-        product = b.op("FusedMatMul", name, b.value(weight, dtype), domain=MICROSOFT, transB=1)
+        product = _weights_first(b, node, name, b.value(weight, dtype))
     else:
         product = b.op("MatMul", name, _stored_transposed(b, weight, dtype))
     return product if bias is None else b.op("Add", product, b.value(bias, dtype))
+
+
+def _weights_first(b: Builder, node: Linear, x: str, weight: str) -> str:
+    """(W xᵀ)ᵀ. The kernel rearranges its second operand in every pass, so that is the small one."""
+    columns = b.op("Flatten", b.op("Transpose", x, perm=[node.rank - 1, *range(node.rank - 1)]))
+    shape = b.op("Concat", b.op("Shape", x, end=-1), b.size(node.shape[-1]), axis=0)
+    return b.op("Reshape", b.op("Transpose", b.op("MatMul", weight, columns)), shape, allowzero=1)
 
 
 @lowers(Take)

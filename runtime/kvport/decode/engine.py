@@ -97,10 +97,10 @@ class Engine:
 
     def _read_prompts(self) -> list[Sequence]:
         budget = SHARED_PROMPT_CHUNK if self._decoding else PROMPT_CHUNK
-        moved = []
+        moved, started = [], self._start_together()
         for sequence in sorted(self._reading, key=self._reading.__getitem__):
             try:
-                count = 0 if sequence.done else self._read(sequence, budget)
+                count = 0 if sequence.done or sequence in started else self._read(sequence, budget)
             except Exception as error:
                 sequence.error, count = error, 0
             self._tokens_read += count
@@ -112,6 +112,16 @@ class Engine:
                 break
         self._retire(moved)
         return moved
+
+    def _start_together(self) -> list[Sequence]:
+        """Prompts of a single token share a pass, as later tokens do."""
+        new = [one for one in self._reading if one not in self._slots and not (one.done or one.unscored)]
+        if len(single := [one for one in new if one.window_length == 1]) < 2:
+            return []
+        for sequence in single:
+            self._open(sequence)
+        self._pass(single, [])
+        return single
 
     def _read(self, sequence: Sequence, budget: int) -> int:
         """Feed up to `budget` tokens of the prompt, and choose a token if that was the last of it."""

@@ -98,6 +98,12 @@ def test_region(name, tmp_path):
     assert_close(in_pieces(path, IDS[0], [1, 13, 1, 1, 30]), logits_of(original, IDS)[0])
 
 
+def test_idle_steps_are_dropped(tmp_path):
+    original, path = exported("IdleSteps", tmp_path)
+    assert not {"Max", "Min", "Mul"} & set(kvport.load(path).info.operators)
+    assert_close(in_pieces(path, IDS[0], [5, 1]), logits_of(original, IDS)[0])
+
+
 @pytest.mark.slow
 def test_attention_in_a_loop_over_positions_is_fused(tmp_path):
     original, path = exported("AttentionByTurns", tmp_path)

@@ -65,7 +65,7 @@ def test_rows_share_a_pass_until_they_finish():
     for count in (2, 3, 5):
         bench.add([count], count, speculate=False)
     bench.finish()
-    assert bench.session.passes == [[1], [1], [1], [1, 1, 1], [1, 1], [1], [1]]
+    assert bench.session.passes == [[1, 1, 1], [1, 1, 1], [1, 1], [1], [1]]
 
 
 def test_a_long_prompt_stalls_neither_a_running_sequence_nor_a_short_prompt():

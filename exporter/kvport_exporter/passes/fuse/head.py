@@ -2,10 +2,13 @@
 
 from functools import cache, partial
 
-from kvport_exporter.ir.graph import users, walk
+from kvport_exporter.ir import build
+from kvport_exporter.ir.experts import Experts
+from kvport_exporter.ir.graph import substitute, users, walk
 from kvport_exporter.ir.layers import KeepLast, Linear, Norm
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Elementwise, Narrow, Reduce, Softmax
+from kvport_exporter.ir.ops import Constant, Elementwise, Narrow, Reduce, Reshape, Softmax
+from kvport_exporter.ir.sizes import product
 from kvport_exporter.ir.stateful import CausalConv
 
 
@@ -31,6 +34,29 @@ def keep_last_positions(logits: Node) -> Node:
     for node, earlier in reversed(tail.items()):
         kept[node] = node.with_inputs(partial(cut, earlier))
     return cut(0, logits)
+
+
+def keep_last_in_experts(logits: Node) -> Node:
+    """A router flattens the tokens, which stops the cut above. Once the experts are one operator, it can pass them."""
+    used_by = users(logits)
+
+    def cut(kept: KeepLast, experts: Experts) -> Node:
+        def last(x: Node) -> Node:
+            tokens = KeepLast(build.reshape(x, (*kept.x.shape[:2], x.shape[1])), kept.earlier)
+            return build.reshape(tokens, (product(kept.shape[:2]), x.shape[1]))
+
+        fewer = experts.replace(x=last(experts.x), chosen=last(experts.chosen), shares=last(experts.shares))
+        return build.reshape(fewer, kept.shape)
+
+    replacements: dict[Node, Node] = {}
+    for node in walk(logits):
+        if isinstance(node, KeepLast):
+            x = node.x
+            while isinstance(x, Reshape) and len(used_by[x]) == 1:
+                x = x.x
+            if isinstance(x, Experts) and len(used_by[x]) == 1 and x.shape[0] == product(node.x.shape[:2]):
+                replacements[node] = cut(node, x)
+    return substitute(logits, replacements)
 
 
 def _works_on_each_position(node: Node, logits: Node) -> bool:

@@ -1,13 +1,15 @@
-"""Around operators that carry state: fewer transposes, and a convolution's bias inside it.
+"""Around operators that carry state: fewer transposes and idle steps, and a bias or a scale inside its layer.
 
 Recurrent code often keeps the length last, and those operators want the channels last.
 """
+
+import math
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import rewrite, users
 from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape
+from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape, kind_of, number_in
 from kvport_exporter.ir.simplify import SIMPLIFICATIONS, simplify
 from kvport_exporter.ir.sizes import LENGTH, Shape
 from kvport_exporter.ir.stateful import CausalConv
@@ -16,17 +18,25 @@ from kvport_exporter.passes.fuse.scans import into_body, long_axis_last, out_of_
 
 def tidy(logits: Node) -> Node:
     logits = rewrite(simplify(logits, (*SIMPLIFICATIONS, into_body)), long_axis_last)
-    logits = simplify(logits, (*SIMPLIFICATIONS, out_of_body, _without_unit_axes, _permute_later))
+    logits = simplify(
+        logits, (*SIMPLIFICATIONS, out_of_body, _without_unit_axes, _permute_later, _norm_first, _idle_clamp)
+    )
     used_by = users(logits)
-    alone = {node.weight for node in used_by if isinstance(node, CausalConv) and len(used_by[node]) == 1}
+    alone = {node.weight for node in used_by if isinstance(node, CausalConv | Norm) and len(used_by[node]) == 1}
+
+    def fits(layer: CausalConv | Norm, vector: Constant, result: Node) -> bool:
+        is_vector = _squeezed(vector.shape) == vector.shape[-1:] == layer.shape[-1:]
+        return layer.weight in alone and is_vector and result.shape == layer.shape
 
     def absorb(node: Node) -> Node | None:
         match node:
-            case Binary(kind="add", a=CausalConv(bias=None) as conv, b=Constant() as bias):
-                fits = (
-                    conv.weight in alone and bias.shape[-1:] == conv.shape[-1:] and bias.value.numel() == conv.shape[2]
-                )
-                return conv.replace(bias=Constant(bias.value.flatten())) if fits else None
+            case Binary(kind="add", a=CausalConv(bias=None) as conv, b=Constant() as bias) if fits(conv, bias, node):
+                return conv.replace(bias=Constant(bias.value.flatten()))
+            case (
+                Binary(kind="mul", a=Norm(bias=None) as norm, b=Constant() as scale)
+                | Binary(kind="mul", a=Constant() as scale, b=Norm(bias=None) as norm)
+            ) if fits(norm, scale, node):
+                return norm.replace(weight=Constant(norm.weight.value * scale.value.flatten()))
         return None
 
     return simplify(logits, (absorb,))
@@ -47,6 +57,21 @@ def _without_unit_axes(node: Node) -> Node | None:
     sources = dict(zip((axis for axis, size in enumerate(node.x.shape) if size != 1), own, strict=True))
     moved = iter(sources[axis] for axis in node.order if axis in sources)
     return build.reshape(build.permute(x, [next(moved) if axis in own else axis for axis in range(x.rank)]), node.shape)
+
+
+def _norm_first(node: Node) -> Node | None:
+    """A norm over groups of channels, of which there is one."""
+    if isinstance(node, Norm) and isinstance(node.x, Reshape) and node.x.x.shape == _squeezed(node.shape):
+        return build.reshape(node.replace(x=node.x.x), node.shape) if node.shape[-1] != 1 else None
+    return None
+
+
+def _idle_clamp(node: Node) -> Node | None:
+    if not (isinstance(node, Binary) and node.a.shape == node.shape and (limit := number_in(node.b)) is not None):
+        return None
+    lowest = 0 if kind_of(node.a) in ("softplus", "exp", "sigmoid") else -math.inf
+    is_idle = (node.kind == "maximum" and limit <= lowest) or (node.kind == "minimum" and limit == math.inf)
+    return node.a if is_idle else None
 
 
 def _permute_later(node: Node) -> Node | None:

@@ -1,12 +1,14 @@
 """Mixtures become one operator however they are spelt, and only if it does all that they do."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 import kvport
+from kvport.harness import Harness
 from kvport_exporter import export
 from kvport_exporter.dump import packed_arrays
 from parity import assert_close, in_pieces, logits_of
@@ -117,3 +119,21 @@ def test_packed_experts_take_the_packed_kernel(options, error, tmp_path):
     assert_close(in_pieces(tmp_path / "model.onnx", IDS[0], [7, 1]), logits_of(original, IDS)[0], error)
     codes = [array.shape for name, array in packed_arrays(tmp_path / "model.onnx").items() if name.endswith("codes")]
     assert {(COUNT * 2 * HIDDEN, WIDTH), (COUNT * WIDTH, HIDDEN)} <= set(codes)
+
+
+class Residual(Mixture):
+    def forward(self, ids):
+        x = functional.rms_norm(self.embedding(ids), [WIDTH])
+        scores, chosen = self.router(tokens := x.flatten(0, 1)).topk(K)
+        return self.head(x + self.mix(list(self.experts), tokens, chosen, self.weigh(scores)).view_as(x))
+
+
+def test_the_last_experts_get_only_the_positions_whose_logits_are_wanted(tmp_path):
+    original, path = Residual(), tmp_path / "model.onnx"
+    export(original, path, context=32)
+    nodes = onnx.load(path).graph.node
+    makers = {name: node for node in nodes for name in node.output}
+    (experts,) = (node for node in nodes if node.op_type == "MoE")
+    assert makers[makers[experts.input[0]].input[0]].op_type == "Slice"
+    cache = Harness(path).open_cache()
+    assert_close(cache.extend([cache.add()], [IDS[0].tolist()], 2)[0], logits_of(original, IDS)[0, -2:])
