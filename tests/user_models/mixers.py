@@ -422,18 +422,6 @@ def distances(length):
     return torch.arange(length)[:, None] - torch.arange(length)
 
 
-class MeanByTable(Mixer):
-    def forward(self, x):
-        weights = earlier(x.shape[1]).float()
-        return weights / weights.sum(1, keepdim=True) @ x
-
-
-class FadingMean(Mixer):
-    def forward(self, x):
-        distance = distances(x.shape[1])
-        return (-0.1 * distance).masked_fill(distance < 0, -math.inf).softmax(-1) @ x
-
-
 class OwnValueApart(Mixer):
     """RWKV-5's parallel form."""
 

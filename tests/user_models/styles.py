@@ -375,11 +375,13 @@ class LoopOverPositions(Stack):
 
 
 class LoopOverPrefixes(Stack):
-    """Each turn works on a longer slice, so no one body serves all."""
+    """Each turn works on all that the turns before it gave, so no one body serves all."""
 
     def mix(self, layer, x):
-        value = layer(x)[..., : self.width]
-        return torch.stack([value[:, : step + 1].amax(1) for step in range(x.shape[1])], 1)
+        value, outputs = layer(x)[..., : self.width], []
+        for step in range(x.shape[1]):
+            outputs.append(torch.stack([*outputs, value[:, step]], 1).mean(1))
+        return torch.stack(outputs, 1)
 
 
 class Bidirectional(Stack):

@@ -61,8 +61,6 @@ EXPECTED = {  # The ends of the states' names, and an operator that does the wor
     "ComplexKernel": ("input", "Conv"),
     "BlockedAttention": ("input", "Softmax"),
     "DocumentMask": ("recurrent key value", "CumSum"),
-    "MeanByTable": ("recurrent", "CumSum"),
-    "FadingMean": ("recurrent", "LinearAttention"),
     "OwnValueApart": ("conv recurrent", "LinearAttention"),
     "ReadBeforeWriting": ("conv recurrent", "LinearAttention"),
     "GatedByTheFirst": ("recurrent", "CumSum"),

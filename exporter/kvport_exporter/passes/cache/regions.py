@@ -6,7 +6,6 @@ it is, for `rewrite.py`. Any other region is replaced by operators that carry th
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import Unsupported
@@ -18,7 +17,6 @@ from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan, Several
-from kvport_exporter.passes.cache.averages import as_average
 from kvport_exporter.passes.cache.chunks import in_chunks
 from kvport_exporter.passes.cache.counters import with_tables_outside
 from kvport_exporter.passes.cache.diagonal import as_diagonal
@@ -189,8 +187,9 @@ class _Finder:
         region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
         region = region.widened(shared_gates(region) | first_turn(region, self._trace.looped))
         region = region.widened(shared_layouts(region))
-        ways = (as_diagonal, partial(as_linear_attention, fitted=self._forms), as_average)
-        return self._by_samples(region, lambda: next(filter(None, (way(region, self._long) for way in ways)), None))
+        return self._by_samples(
+            region, lambda: as_diagonal(region, self._long) or as_linear_attention(region, self._long, self._forms)
+        )
 
     def _sum_or_repeat(self, node: Node) -> list[Node]:
         last = (chain := laid_out_from(node))[-1]
