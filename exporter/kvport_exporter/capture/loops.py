@@ -16,7 +16,7 @@ from contextlib import suppress
 import torch
 
 from kvport_exporter.capture.prefixes import all_turns_at_once
-from kvport_exporter.capture.strands import NoLoop, Strand, progression
+from kvport_exporter.capture.strands import NoLoop, Strand, progression, settings
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import children_first, rewrite, walk
 from kvport_exporter.ir.node import Node, map_leaves
@@ -214,7 +214,7 @@ class _Loop:
 
 def _alike(strand: Strand) -> bool:
     def form(node: Node) -> tuple:
-        return type(node), node.dtype, map_leaves(node.field_values, lambda x: None if isinstance(x, Node) else x)
+        return type(node), node.dtype, settings(node)
 
     nodes = list(filter(None, strand))
     return all(node.inputs for node in nodes) and len(set(map(form, nodes))) == 1

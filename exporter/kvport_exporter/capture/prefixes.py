@@ -11,11 +11,11 @@ from functools import cached_property
 
 import torch
 
-from kvport_exporter.capture.strands import NoLoop, Strand, progression
+from kvport_exporter.capture.strands import NoLoop, Strand, progression, settings
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import children_first, walk
 from kvport_exporter.ir.layers import Linear
-from kvport_exporter.ir.node import Node, made_at, map_leaves
+from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import (
     Arange,
     Concat,
@@ -160,7 +160,7 @@ class _Turns:
             return build.reshape(inputs[0], (lead, *shape))
         if isinstance(last, Expand):
             return build.expand(_with_rank(inputs[0], len(shape)), (lead, *shape))
-        if len({_settings(node) for node in strand[1:]}) > 1:
+        if len({settings(node) for node in strand[1:]}) > 1:
             raise NoLoop
         match last:
             case Permute():
@@ -225,10 +225,6 @@ class _Turns:
     def _masked(self, x: Node, axis: int, neutral: float) -> Node:
         visible = build.reshape(self._reach.visible, resized((LENGTH, *[1] * (x.rank - 1)), axis, self._reach.size))
         return Where(visible, x, build.number(neutral, x.dtype))
-
-
-def _settings(node: Node) -> tuple:
-    return map_leaves(node.field_values, lambda x: None if isinstance(x, Node) else x)
 
 
 def _with_rank(x: Node, rank: int) -> Node:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.ops import Arange, Binary, Unary, number_in
 from kvport_exporter.ir.sizes import Size
 
@@ -17,6 +17,11 @@ Strand = tuple[Any, ...]
 
 class NoLoop(Exception):
     pass
+
+
+def settings(node: Node) -> tuple:
+    """Its fields, without its inputs."""
+    return map_leaves(node.field_values, lambda x: None if isinstance(x, Node) else x)
 
 
 _CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (

@@ -138,6 +138,10 @@ def resized(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *map(plain, sizes), *shape[axis + 1 :])
 
 
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """A formula never counts as 1. Of two spellings of one size, the one with no count wins."""
     if all(shape == shapes[0] or not shape for shape in shapes):

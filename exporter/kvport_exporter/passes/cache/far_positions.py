@@ -15,7 +15,7 @@ from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import children_first
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import COMPARISONS, Binary, Cast, Constant, Elementwise, Narrow, Reshape, Take, Unary
-from kvport_exporter.ir.sizes import BATCH, LENGTH, axes_with, has, resized
+from kvport_exporter.ir.sizes import BATCH, LENGTH, axes_with, has, resized, squeezed
 from kvport_exporter.ir.thresholds import is_step
 from kvport_exporter.passes.cache.region import Region
 
@@ -67,14 +67,10 @@ def _last(node: Node, axis: int) -> Node:
         return node
     if isinstance(node, Elementwise):
         return node.with_inputs(lambda x: _last(x, axis - node.rank + x.rank))
-    if isinstance(node, Reshape) and _sizes(node) == _sizes(node.x):
+    if isinstance(node, Reshape) and squeezed(node.shape) == squeezed(node.x.shape):
         before = axes_with(node.x.shape, LENGTH)[axes_with(node.shape, LENGTH).index(axis)]
         return build.reshape(_last(node.x, before), resized(node.shape, axis, 1))
     return build.narrow(node, axis, node.shape[axis] - 1, node.shape[axis])
-
-
-def _sizes(node: Node) -> list:
-    return [size for size in node.shape if size != 1]
 
 
 def _is_constant(table: Tensor, axis: int) -> bool:

@@ -14,7 +14,7 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Cumsum, Fourier, Take
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, resolve
 from kvport_exporter.ir.stateful import CausalConv, LookBack, Several
-from kvport_exporter.passes.cache.mixing import counts_tokens, is_pair, sizes_worked_along
+from kvport_exporter.passes.cache.mixing import is_pair, works_along_tokens
 from kvport_exporter.passes.cache.positions import first_position, read_from
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
@@ -35,7 +35,7 @@ def without_idle_taps(node: Node) -> Node | None:
 
 def with_window(region: Region, length_near: Callable[[int], int]) -> Node | None:
     """As a function of the region's arguments."""
-    along = [node for node in region.nodes if any(map(counts_tokens, sizes_worked_along(node)))]
+    along = [node for node in region.nodes if works_along_tokens(node)]
     if any(isinstance(node, Cumsum | Fourier | Several) for node in along) or any(map(is_pair, region.nodes)):
         return None
     padding = _padding(region)

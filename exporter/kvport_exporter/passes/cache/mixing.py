@@ -55,6 +55,10 @@ def counts_tokens(size: Size) -> bool:
     return has(size, LENGTH) or bool(counts_in(size))
 
 
+def works_along_tokens(node: Node) -> bool:
+    return any(map(counts_tokens, sizes_worked_along(node)))
+
+
 def chunk_sizes(nodes: list[Node]) -> set[int]:
     """How many positions a turn takes, in the loops among the nodes."""
     sizes = (plain(LENGTH / node.shape[0]) for node in nodes if isinstance(node, Scan))
@@ -138,10 +142,10 @@ class Flow:
         first_turn = max(chunk_sizes(nodes), default=1)
         for node in nodes:
             is_first = isinstance(node, Narrow) and isinstance(node.stop, int) and node.stop <= first_turn
-            sums_up = any(map(counts_tokens, sizes_worked_along(node))) and not any(map(counts_tokens, node.shape))
+            sums_up = works_along_tokens(node) and not any(map(counts_tokens, node.shape))
             if (sums_up and not is_first) or summaries.intersection(node.operands):
                 summaries.add(node)
-            is_cap = isinstance(node, Between | TopIndices) and any(map(counts_tokens, sizes_worked_along(node)))
+            is_cap = isinstance(node, Between | TopIndices) and works_along_tokens(node)
             if (node in summaries and is_threshold(node)) or (is_cap and not any(map(is_pair, node.inputs))):
                 return node
         return None
@@ -168,4 +172,4 @@ def flow_of(logits: Node) -> Flow:
 
 
 def first_mixer(nodes: list[Node]) -> Node:
-    return next((node for node in nodes if any(map(counts_tokens, sizes_worked_along(node)))), nodes[0])
+    return next((node for node in nodes if works_along_tokens(node)), nodes[0])

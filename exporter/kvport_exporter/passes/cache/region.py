@@ -26,7 +26,7 @@ from kvport_exporter.ir.ops import (
 from kvport_exporter.ir.sizes import LENGTH, Size, resolve_shape
 from kvport_exporter.ir.stateful import Argument
 from kvport_exporter.ir.thresholds import is_threshold, limits_in
-from kvport_exporter.passes.cache.mixing import counts_tokens, has_one_length, sizes_worked_along
+from kvport_exporter.passes.cache.mixing import has_one_length, works_along_tokens
 
 _HUGE = 1e30
 _CUTS = 24
@@ -142,7 +142,7 @@ def _all_alike(sample: Sample) -> Iterator[Sample]:
 def _bounds(node: Node) -> bool:
     """Whether a sample passes through this step on its way to an input."""
     sources = [x for x in node.inputs if x.dependent]
-    is_local = all(map(has_one_length, [node, *sources])) and not any(map(counts_tokens, sizes_worked_along(node)))
+    is_local = all(map(has_one_length, [node, *sources])) and not works_along_tokens(node)
     is_float = all(x.dtype.is_floating_point for x in sources) or isinstance(node, Layout | Where)
     is_simple = isinstance(node, Elementwise | Layout | Narrow | Concat | Reduce | Norm | Softmax)
     return node.dependent and is_simple and is_local and is_float

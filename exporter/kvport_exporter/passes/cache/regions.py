@@ -26,11 +26,10 @@ from kvport_exporter.passes.cache.linear_attention import Form, as_linear_attent
 from kvport_exporter.passes.cache.look_back import with_window, without_idle_taps
 from kvport_exporter.passes.cache.mixing import (
     Flow,
-    counts_tokens,
     first_mixer,
     has_one_length,
     is_pair,
-    sizes_worked_along,
+    works_along_tokens,
 )
 from kvport_exporter.passes.cache.region import Region
 from kvport_exporter.passes.cache.roles import is_attention
@@ -103,7 +102,7 @@ class _Finder:
         sequences = node.sequences if isinstance(node, Scan) else (node.x,)
         others = [x for x in node.operands if x not in sequences and x not in node.initial]
         steps = [step for x in node.initial for step in reached_from(x, self.flow.inside.__contains__)[0]]
-        mixers = [step for step in steps if any(map(counts_tokens, sizes_worked_along(step)))]
+        mixers = [step for step in steps if works_along_tokens(step)]
         return (
             sequences[0].shape[0] == LENGTH
             and not any(x in self.flow.inside or x in self.flow.routed for x in sequences)
@@ -198,15 +197,16 @@ class _Finder:
         return chain if last in self._sums or (isinstance(last, Expand) and has_one_length(last.x)) else []
 
     def _by_samples(self, region: Region, find: Callable[[], Node | None]) -> bool:
-        found = self._found(region, find)
-        return bool(found) and holds_throughout(region, self._longest) and self._replace(region, lambda: found)
+        def checked() -> Node | None:
+            found = find()
+            return found if found and holds_throughout(region, self._longest) else None
 
-    def _found(self, region: Region, find: Callable[[], Node | None]) -> Node | None:
-        with made_at(first_mixer(region.nodes).origin):
-            return _survives(find)
+        return self._replace(region, checked)
 
     def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
-        if function := self._found(region, find):
+        with made_at(first_mixer(region.nodes).origin):
+            function = _survives(find)
+        if function:
             tokens = build.reshape(function, (self._batch, LENGTH, region.layout.width))
             self.replacements[region.output] = region.in_graph(tokens)
         return bool(function)

@@ -11,7 +11,7 @@ from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape, kind_of, number_in
 from kvport_exporter.ir.simplify import SIMPLIFICATIONS, simplify
-from kvport_exporter.ir.sizes import LENGTH, Shape
+from kvport_exporter.ir.sizes import LENGTH, squeezed
 from kvport_exporter.ir.stateful import CausalConv
 from kvport_exporter.passes.fuse.scans import into_body, long_axis_last, out_of_body
 
@@ -25,7 +25,7 @@ def tidy(logits: Node) -> Node:
     alone = {node.weight for node in used_by if isinstance(node, CausalConv | Norm) and len(used_by[node]) == 1}
 
     def fits(layer: CausalConv | Norm, vector: Constant, result: Node) -> bool:
-        is_vector = _squeezed(vector.shape) == vector.shape[-1:] == layer.shape[-1:]
+        is_vector = squeezed(vector.shape) == vector.shape[-1:] == layer.shape[-1:]
         return layer.weight in alone and is_vector and result.shape == layer.shape
 
     def absorb(node: Node) -> Node | None:
@@ -42,16 +42,12 @@ def tidy(logits: Node) -> Node:
     return simplify(logits, (absorb,))
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 def _without_unit_axes(node: Node) -> Node | None:
     """A permutation behind a reshape that only adds or drops axes of size 1 is one of the tensor before it."""
     if not (isinstance(node, Permute) and isinstance(node.x, Reshape)):
         return None
     x = node.x.x
-    if _squeezed(x.shape) != _squeezed(node.x.shape):
+    if squeezed(x.shape) != squeezed(node.x.shape):
         return None
     own = [axis for axis, size in enumerate(x.shape) if size != 1]
     sources = dict(zip((axis for axis, size in enumerate(node.x.shape) if size != 1), own, strict=True))
@@ -61,7 +57,7 @@ def _without_unit_axes(node: Node) -> Node | None:
 
 def _norm_first(node: Node) -> Node | None:
     """A norm over groups of channels, of which there is one."""
-    if isinstance(node, Norm) and isinstance(node.x, Reshape) and node.x.x.shape == _squeezed(node.shape):
+    if isinstance(node, Norm) and isinstance(node.x, Reshape) and node.x.x.shape == squeezed(node.shape):
         return build.reshape(node.replace(x=node.x.x), node.shape) if node.shape[-1] != 1 else None
     return None
 
