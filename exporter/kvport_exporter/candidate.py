@@ -14,6 +14,7 @@ from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import Attention, Remember, has_fixed_state
 from kvport_exporter.onnx.registry import can_lower
+from kvport_exporter.passes.cache.later_keys import require_causal_throughout
 from kvport_exporter.passes.cache.regions import give_state
 from kvport_exporter.passes.cache.rewrite import add_cache
 from kvport_exporter.passes.cache.states import as_states
@@ -24,7 +25,7 @@ from kvport_exporter.passes.fuse.head import keep_last_positions
 from kvport_exporter.passes.fuse.norms import fuse_norms
 from kvport_exporter.passes.fuse.single_heads import join_single_heads
 from kvport_exporter.passes.fuse.tidy import tidy
-from kvport_exporter.verify.inputs import Chosen
+from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def with_cache(plain: Candidate, trace: Trace, rerun: bool, fuse: bool) -> Candi
     logits, run_again = give_state(_fused_layers(plain.logits) if fuse else plain.logits, trace, rerun)
     logits, positions = add_cache(after_pass("state", logits), plain.context)
     after_pass("cache", logits)
+    if plain.context > MAX_LENGTH:
+        require_causal_throughout(logits, positions, plain.context)
     declined: list[str] = []
     if fuse:
         logits, declined = fuse_attention(logits, positions, plain.context)

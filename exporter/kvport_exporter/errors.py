@@ -20,6 +20,10 @@ class Unsupported(ExportError):
     """This way of exporting cannot express the model. A slower way may."""
 
 
+class LooksAhead(Unsupported):
+    """On some texts, which the probe did not meet, later tokens change earlier logits."""
+
+
 def bugs_are_fatal() -> bool:
     """Under the tests, a mistake of kvport's own must not turn into a slower file."""
     return bool(os.environ.get("KVPORT_STRICT"))

@@ -14,7 +14,7 @@ from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.capture.probe import Changes, probe
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.capture.tracer import Tracer
-from kvport_exporter.errors import Unsupported
+from kvport_exporter.errors import LooksAhead, Unsupported
 from kvport_exporter.ir.graph import walk_outside_bodies
 from kvport_exporter.ir.sizes import BATCH
 from kvport_exporter.ir.thresholds import rounds
@@ -48,11 +48,12 @@ class Planner:
         self._tracers = {batched: Tracer(original.module, original.context, batched) for batched in kinds}
         self._wrong_paths: set[tuple[int, int | None]] = set()
         """With a context at which another path of the code is known to give other logits."""
+        self._looks_ahead = False
         self._probed = cache(self._probe_with)
 
     def plans(self) -> Iterator[Plan]:
         yield from self._for_context(None)
-        if self._original.context <= MAX_WINDOW and not self._wrong_paths:
+        if self._original.context <= MAX_WINDOW and not (self._wrong_paths or self._looks_ahead):
             yield Plan("as a fixed window", self._fixed_window)
         for context in self._shorter_contexts():
             yield from self._for_context(context)
@@ -76,6 +77,7 @@ class Planner:
 
     def _fused_or_not(self, name: str, build: Callable[[bool], Candidate]) -> Generator[Plan, None, Exception | None]:
         yield (plan := Plan(name, partial(build, True)))
+        self._looks_ahead |= isinstance(plan.failure, LooksAhead)
         if not isinstance(plan.failure, Unsupported | PathDiffers):
             yield Plan(f"{name}, unfused", partial(build, False))
         return plan.failure
@@ -114,6 +116,8 @@ class Planner:
         sees_whole_text = flow.whole_text_test(
             [node for node in walk_outside_bodies(trace.logits) if node in flow.inside]
         )
+        if self._looks_ahead:
+            plain = replace(plain, findings=plain.findings.model_copy(update={"causal": False}))
         if sees_whole_text or any(path.in_table for path in trace.others):  # No probe could show that it never matters.
             plain = replace(plain, findings=plain.findings.model_copy(update={"length_independent": False}))
         return without_cache(replace(plain, batched=plain.batched and trace.logits not in flow.across), fuse)

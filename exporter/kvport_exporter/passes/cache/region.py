@@ -23,13 +23,14 @@ from kvport_exporter.ir.ops import (
     Take,
     Where,
 )
-from kvport_exporter.ir.sizes import LENGTH, Size, resolve_shape
-from kvport_exporter.ir.stateful import Argument
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, product, resolve, resolve_shape
+from kvport_exporter.ir.stateful import Argument, Scan
 from kvport_exporter.ir.thresholds import is_threshold, limits_in
 from kvport_exporter.passes.cache.mixing import has_one_length, works_along_tokens
 
 _HUGE = 1e30
 _CUTS = 24
+_MAX_ELEMENTS, _MAX_STEPS = 1 << 24, 1 << 17
 
 Sample = list[Tensor]
 """A value [length, channels] for each input of a region."""
@@ -114,13 +115,32 @@ class Region:
         for sample, other in zip(self.samples(long), self.samples(long, seed=1), strict=True):
             for inputs in (sample, *_all_alike(sample)):
                 whole = self.run(inputs)
-                for cut in cuts:
-                    changed = [torch.cat([x[:cut], y[cut:]]) for x, y in zip(inputs, other, strict=True)]
-                    if not close(self.run(changed)[:cut], whole[:cut]):
-                        return False
+                if not self._ignores_later(inputs, other, whole, cuts):
+                    return False
                 if not close(self.run([x[:short] for x in inputs]), whole[:short]):
                     return False
         return True
+
+    def is_causal_far(self, length: int) -> bool:
+        """The same on one long sample. Of two adjacent cuts, one lies inside any block."""
+        inputs = self.sample(length)
+        cuts = {max(cut, 1) for cut in (length * 3 // 5, length - 2, length - 1)}
+        return self._ignores_later(inputs, self.sample(length, seed=1), self.run(inputs), cuts)
+
+    def longest_sample(self, context: int) -> int:
+        """At which a run takes about a second at most."""
+        sizes = {size for node in self.nodes if not counts_in(size := product(node.shape))}
+        steps = sum(len(node.body) for node in self.nodes if isinstance(node, Scan))
+        length = min(context, _MAX_STEPS // (steps + 1))
+        while length > 1 and any(resolve(size, {BATCH: 1, LENGTH: length}) > _MAX_ELEMENTS for size in sizes):
+            length = length * 7 // 8
+        return length
+
+    def _ignores_later(self, inputs: Sample, other: Sample, whole: Tensor, cuts: set[int]) -> bool:
+        def changed(cut: int) -> Sample:
+            return [torch.cat([x[:cut], y[cut:]]) for x, y in zip(inputs, other, strict=True)]
+
+        return all(close(self.run(changed(cut))[:cut], whole[:cut]) for cut in cuts)
 
 
 def _notable_numbers(nodes: list[Node]) -> Iterator[int]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kvport_exporter.capture.trace import Trace
-from kvport_exporter.errors import Unsupported
+from kvport_exporter.errors import LooksAhead, Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import region as reached_from
 from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
@@ -72,6 +72,7 @@ class _Finder:
         self._head = [node for node in walk_outside_bodies(logits) if isinstance(node, Linear)][-1:]
         self._sums: set[Node] = set()
         self._failed: set[Node] = set()
+        self._reads_later: set[Node] = set()
         self._forms: list[Form] = []
         self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
         whole = trace.length_near(trace.context)  # Some graphs take only whole chunks.
@@ -94,7 +95,9 @@ class _Finder:
         return Unsupported(f"{self.flow.across[node].place} mixes the sequences of a batch")
 
     def unrecognised(self, node: Node) -> Unsupported:
-        mixer = first_mixer(reached_from(node, self.flow.inside.__contains__)[0])
+        mixer = first_mixer(nodes := reached_from(node, self.flow.inside.__contains__)[0])
+        if self._reads_later.intersection(nodes):
+            return LooksAhead(f"{mixer.place} reads later tokens in some texts")
         return Unrecognised(f"{mixer.place} mixes positions in a way that no state was found for")
 
     def _can_carry(self, node: Scan | RecurrentLayer) -> bool:
@@ -156,7 +159,7 @@ class _Finder:
             return True
         shorter = self._trace.length_near(_SHORT // 2)
         if region.picks_tokens and not _survives(lambda: region.is_causal(shorter, self._short)):
-            raise Unsupported(f"{node.place} lets some tokens attend to later ones")
+            raise LooksAhead(f"{node.place} lets some tokens attend to later ones")
         return True
 
     def _recognise(self, region: Region) -> bool:
@@ -176,10 +179,19 @@ class _Finder:
         return self._rerun and can_run and any(map(self._run_again, (region, region.widened(counting_steps(region)))))
 
     def _run_again(self, region: Region) -> bool:
-        if not _survives(lambda: region.is_causal(self._short, self._long)):
+        if not _survives(lambda: self._is_causal(region)):
             return False
         self.run_again.append(first_mixer(region.nodes).place)
         return self._replace(region, lambda: run_again(region))
+
+    def _is_causal(self, region: Region) -> bool:
+        far = self._trace.length_near(region.longest_sample(self._longest))
+        causal = region.is_causal(self._short, self._long) and (
+            far <= self._long or holds_throughout(region, self._longest) or region.is_causal_far(far)
+        )
+        if not causal:
+            self._reads_later.add(region.output)
+        return causal
 
     def _recurrence(self, region: Region) -> bool:
         """Decays are often summed, heads repeated and gates applied before the region. It is tried with those in it."""

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from kvport_exporter.ir.distance import depends_on_distance_alone
 from kvport_exporter.ir.evaluate import agree, measure, noise
 from kvport_exporter.ir.graph import region
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, product, resolve, resolve_shape
 from kvport_exporter.ir.stateful import Weighting
 from kvport_exporter.ir.thresholds import is_threshold
-from kvport_exporter.passes.fuse.distance import depends_on_distance_alone
 
 _ELEMENTS = 1 << 22
 _MIN_ROWS = 32
