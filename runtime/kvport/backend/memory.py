@@ -3,12 +3,15 @@
 import math
 import mmap
 from abc import ABC, abstractmethod
+from contextlib import suppress
 
 import numpy as np
 
 from kvport.backend.session import Session, ort
 
 Shape = tuple[int, int, int, int]
+
+_HUGE_PAGE = 2 << 20
 
 
 class Buffer(ABC):
@@ -43,14 +46,20 @@ def allocate(session: Session, shape: Shape, dtype: str) -> Buffer:
 
 
 class HostBuffer(Buffer):
-    """Pages straight from the system, which are free until written to. So a slot takes what its sequence needs."""
+    """Pages straight from the system, which are free until written to. So a slot takes what its sequence needs.
+
+    One sequence alone nearly fills its buffer, and so can have huge pages, which attention reads faster.
+    """
 
     def __init__(self, shape: Shape, dtype: str) -> None:
         super().__init__(shape, dtype)
-        self._pages = mmap.mmap(-1, shape[0] * self.slot_bytes, access=mmap.ACCESS_COPY)
-        if shape[0] > 1:
-            self._advise("MADV_NOHUGEPAGE", 0, len(self._pages))  # One position would take 2 MiB.
-        self.array = np.frombuffer(self._pages, dtype).reshape(shape)
+        size = shape[0] * self.slot_bytes
+        huge = size // _HUGE_PAGE * _HUGE_PAGE if shape[0] == 1 else 0
+        # Linux aligns a mapping to huge pages if its size is a multiple of theirs.
+        self._pages = mmap.mmap(-1, huge + _HUGE_PAGE if huge else size, access=mmap.ACCESS_COPY)
+        self._advise("MADV_HUGEPAGE", 0, huge)
+        self._advise("MADV_NOHUGEPAGE", huge, len(self._pages) - huge)  # One position would take 2 MiB.
+        self.array = np.frombuffer(self._pages, dtype, math.prod(shape)).reshape(shape)
         self.address = self.array.ctypes.data
 
     def read(self, index: int, length: int) -> np.ndarray:
@@ -66,8 +75,9 @@ class HostBuffer(Buffer):
             self._advise("MADV_DONTNEED", start, end - start)
 
     def _advise(self, advice: str, start: int, size: int) -> None:
-        if hasattr(mmap, advice):  # Not every system takes it.
-            self._pages.madvise(getattr(mmap, advice), start, size)
+        if hasattr(mmap, advice):  # Not every system knows it,
+            with suppress(OSError):  # and a kernel that is built without huge pages refuses advice on them.
+                self._pages.madvise(getattr(mmap, advice), start, size)
 
 
 class DeviceBuffer(Buffer):
