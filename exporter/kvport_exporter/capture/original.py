@@ -1,5 +1,6 @@
 """The untouched module, as the judge of everything else."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -43,9 +44,12 @@ class Original:
     def _first_ids(self) -> np.ndarray:
         """A model that hides its padding token from attention gives NaN when a text starts with that token."""
         every = np.arange(self.vocab_size)
-        usual = {*every[:4].tolist(), self.vocab_size - 1}
-        hidden = [one for one in usual if self._run(torch.full((1, min(self.context, 3)), one)).isnan().any()]
-        return np.setdiff1d(every, hidden) if len(hidden) < len(usual) else every
+        texts = torch.tensor(np.union1d(every[:4], every[-1:]))[:, None].repeat(1, min(self.context, 3))
+        with suppress(OriginalFails):  # One pass clears them all, in a model that takes a batch.
+            if len(logits := self._run(texts)) == len(texts) and not logits.isnan().any():
+                return every
+        hidden = [int(text[0]) for text in texts if self._run(text[None]).isnan().any()]
+        return np.setdiff1d(every, hidden) if len(hidden) < len(texts) else every
 
     def _run(self, ids: Tensor) -> Tensor:
         try:

@@ -22,10 +22,11 @@ _CHARACTERS_A_TOKEN = 64  # Far more than any tokenizer packs, so a huge file is
 # How many samples, and of what length.
 _HELD_OUT = {"fp32": (2, 48), "fp16": (4, 128), "int8": (8, 128), "int4": (8, 128)}
 _CALIBRATION = {"int8": (8, 128), "int4": (32, 256)}
-# Each step of writing reads the whole model, so past this many weights the samples are shorter.
+# Each step of writing reads the whole model, so past this many weights the samples are shorter. The kernel takes
+# 16 sequences at a time, and one more costs as much as another 16.
 _SLOW_WRITER = 500_000_000
-_SHORT_HELD_OUT = {"fp32": (4, 16), "fp16": (8, 32), "int8": (16, 32), "int4": (16, 32)}
-_SHORT_CALIBRATION = {"int8": (8, 32), "int4": (32, 256)}
+_SHORT_HELD_OUT = {"fp32": (4, 16), "fp16": (8, 32), "int8": (11, 48), "int4": (16, 32)}
+_SHORT_CALIBRATION = {"int8": (5, 48), "int4": (32, 256)}
 _LONG_TEXT = (16, 128)  # Joined into one, to measure an 8-bit cache on.
 
 
