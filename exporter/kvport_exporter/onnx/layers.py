@@ -1,5 +1,7 @@
 """Linear layers, embeddings, convolutions and norms."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -56,9 +58,12 @@ def _take(b: Builder, node: Take) -> str:
 def _packed_rows(b: Builder, node: Take, table: Constant) -> str:
     packed, index, dtype = table.value, node.indices, b.dtype(node)
     codes, scales, zeros = stored_packed(b, table, dtype)
-    attributes = {"bits": packed.bits, "block_size": packed.block, "gather_axis": 0, "quantize_axis": 1}
-    inputs = b.reshape(codes, (len(packed.codes), -1)), b.value(index), scales, zeros
-    rows = b.op("GatherBlockQuantized", *inputs, domain=MICROSOFT, **attributes)
+    gather = partial(b.op, "GatherBlockQuantized", domain=MICROSOFT, bits=packed.bits, block_size=packed.block)
+    if zeros:  # Those of a row are packed together, so it has to be one axis.
+        rows = gather(b.reshape(codes, (len(packed.codes), -1)), b.value(index), scales, zeros, quantize_axis=1)
+    else:  # ONNX Runtime would copy the codes twice on every load to reshape them.
+        blocks = gather(codes, b.value(index), b.op("Unsqueeze", scales, b.size(2)), quantize_axis=2)
+        rows = b.op("Reshape", blocks, b.literal([0] * index.rank + [packed.codes.shape[1]]))
     return rows if packed.width == packed.codes.shape[1] else b.narrow(rows, index.rank, 0, packed.width)
 
 

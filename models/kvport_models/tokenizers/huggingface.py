@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, processors
 from kvport_models.errors import LoadError, require_library
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import sentence_pieces
+from kvport_models.tokenizers.serialized import serialized
 
 # A bare tokenizer.json does not say which of its special tokens start and end a text.
 START_NAMES = ("<s>", "[BOS]", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
@@ -92,7 +93,7 @@ def _stored(tokenizer: Tokenizer, origin: str) -> Vocabulary:
     ids = tokenizer.get_vocab().values()
     if not ids:
         raise LoadError(f"The tokenizer from {origin} has no tokens. Name another with --tokenizer.")
-    return Vocabulary({"kind": "tokenizers", "json": tokenizer.to_str()}, max(ids) + 1, origin)
+    return Vocabulary({"kind": "tokenizers", "json": serialized(tokenizer)}, max(ids) + 1, origin)
 
 
 def _backend(original: Any, origin: str) -> Tokenizer:

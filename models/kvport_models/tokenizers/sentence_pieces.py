@@ -7,6 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from kvport_models.errors import LoadError, explained
 from kvport_models.loaded import Vocabulary
+from kvport_models.tokenizers.serialized import serialized
 
 # The enumerations of sentencepiece_model.proto.
 UNIGRAM, BPE, WORD, CHAR = 1, 2, 3, 4
@@ -19,7 +20,7 @@ PRIVATE_USE = 0x100000
 def from_model(data: bytes, origin: str) -> Vocabulary:
     model = parse(data, origin)
     control = {piece.piece: number for number, piece in enumerate(model.pieces) if piece.type == CONTROL}
-    spec = {"kind": "tokenizers", "json": convert(model, origin).to_str(), "silent_ids": list(control.values())}
+    spec = {"kind": "tokenizers", "json": serialized(convert(model, origin)), "silent_ids": list(control.values())}
     start, end = model.trainer_spec.bos_piece, model.trainer_spec.eos_piece
     return Vocabulary(
         spec,

@@ -16,7 +16,7 @@ _DIMS, _DATA_TYPE, _NAME, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 13, 14
 _EXTERNAL = 1
 
 _MAPPINGS = Path("/proc/self/maps")
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MADV_HUGEPAGE = 0x10, 14
 
 
 def mapped_model(file: ModelFile, location: str) -> bytes:
@@ -70,10 +70,12 @@ def _mappings() -> set[bytes]:
 
 def _private_pages(address: int, size: int) -> memoryview:
     """Python's own mmap cannot choose the address."""
-    call = ctypes.CDLL(None).mmap
+    library = ctypes.CDLL(None)
+    call = library.mmap
     call.restype = ctypes.c_void_p
     call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
     if call(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) != address:
         raise MemoryError
+    library.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_HUGEPAGE)  # They are quicker to fill.
     return memoryview((ctypes.c_char * size).from_address(address))
