@@ -10,6 +10,7 @@ from tables import Figure, Table
 
 COLOURS = {"kvport": "#0b6bcb", "genai": "#c2410c", "llama.cpp": "#4d7c0f"}
 _VECTOR_INSTRUCTIONS = {"avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm"}
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _COLUMNS = {
     "KL": ("kl", ".4f"),
     "File MiB": ("mib", ",.0f"),
@@ -35,7 +36,8 @@ def print_machine() -> None:
     vectors = sorted(_VECTOR_INSTRUCTIONS.intersection(cpu.get("flags", cpu.get("Features", "")).split()))
     model = f"{cpu.get('model name')} (family {cpu.get('cpu family')}, model {cpu.get('model')})"
     packages = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "onnxruntime-genai", "torch"))
-    print(f"{model} with {', '.join(vectors)}; {packages}. Medians, with their quartiles.")
+    pages = _HUGE_PAGES.read_text().partition("[")[2].partition("]")[0] if _HUGE_PAGES.exists() else "never"
+    print(f"{model} with {', '.join(vectors)}; huge pages: {pages}; {packages}. Medians, with their quartiles.")
 
 
 def print_table(name: str, table: Table, results: Results) -> None:
