@@ -160,11 +160,15 @@ def billion() -> Table:
 
 
 def billion_long() -> Table:
-    ours, peers = _ours("1B", "int4"), _peers("1B", "int4")
+    files = _ours("1B", "int4"), _ours("1B", "int4", f"{ROUNDED_TO_NEAREST} --kv-cache int8")
+    peers = _peers("1B", "int4")
     figures = [
-        Figure(f"int4 at 4,096 tokens, over {peer.label}: decode", ours, "long decode", (peer,)) for peer in peers
+        Figure(f"{ours.label} at 4,096 tokens, over {peer.label}: {quantity}", ours, f"long {quantity}", (peer,))
+        for ours in files
+        for peer in peers
+        for quantity in ("decode", "prompt")
     ]
-    return Table([], figures, long=[ours, *peers])
+    return Table([], figures, long=[*files, *peers])
 
 
 def largest() -> Table:
