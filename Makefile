@@ -34,8 +34,12 @@ check: lint
 test: lint
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync test-exporter test-rest
 
+# These run with the second half, so that both take about as long.
+MOVED := tests/exporter/test_transformers.py tests/exporter/test_other_runtimes.py
+
 test-exporter: setup
-	$(BIN)/pytest tests/exporter
+	$(BIN)/pytest tests/exporter $(addprefix --ignore ,$(MOVED))
 
 test-rest: setup
 	$(BIN)/pytest --ignore tests/exporter
+	$(BIN)/pytest $(MOVED)
