@@ -15,7 +15,7 @@ _VALUE_BYTES = {"float32": 4, "float16": 2, "int8": 1, "int64": 8}
 class Frozen(BaseModel):
     """Immutable. Unknown fields are skipped, so that adding one needs no new format version."""
 
-    model_config = ConfigDict(frozen=True, extra="ignore")
+    model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
 
 
 class Findings(Frozen):
