@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvport.errors import KvportError
-from kvport_models import LoadError
+from kvport_models import LoadError, Remedy
 
 
 class ExportError(KvportError):
     """The model cannot be exported as asked."""
+
+    def __init__(self, message: str, remedy: Remedy | None = None) -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
 
 class ParityError(ExportError):
@@ -35,4 +39,4 @@ def as_export_errors() -> Iterator[None]:
     try:
         yield
     except LoadError as error:
-        raise ExportError(str(error)) from error
+        raise ExportError(str(error), error.remedy) from error

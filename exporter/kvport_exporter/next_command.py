@@ -1,96 +1,79 @@
-"""Ends a refusal with the command to try next: the same one, with the flag that the refusal names first."""
+"""Ends a refusal with the command to try next: the user's own, changed as the error's remedy says."""
 
 import os
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from kvport.errors import KvportError
+from kvport_exporter.errors import ExportError
+from kvport_exporter.options import split_options
+from kvport_models import Remedy
 
-_PLACEHOLDERS = {
-    "--allow-missing": "GLOB",
-    "--base-model": "NAME_OR_FOLDER",
-    "--config": "FILE",
-    "--context": "N",
-    "--ignore-key": "GLOB",
-    "--max-kl": "LIMIT",
-    "--model": "FILE.py:Name",
-    "--model-config": "FILE.py:Config",
-    "--precision": "fp32",
-    "--qconfig": "qconfig.json",
-    "--script": "train.py",
-    "--set": "KEY=VALUE",
-    "--tokenizer": "FILE",
-    "--trust-remote-code": "",
-    "--weights": "KEY",
-}
 _FLAGS = {"overrides": "--set", "defaults": "--default"}
-_FLAG = re.compile(r"(--[a-z][a-z-]*)(?: (int8|fp16|fp32|\w+=N\b))?( does not apply)?")
-_MEND_AND_REPEAT = re.compile(r"again\.|Check the (path|name)|pip install|git lfs|Unpack it|Correct it, ")
-_NEEDS_ANOTHER_SOURCE = re.compile(
-    r"Name the one to use|Name the checkpoint|shard|float original|kvport takes|made from"
-)
+_DISPLACES = {
+    "script": ("model", "model_config", "config", "overrides", "qconfig", "trust_remote_code"),
+    "model": ("script", "script_args", "qconfig", "trust_remote_code"),
+}
+"""A model is built in one way, so naming one way removes the options of the others."""
 
 
 @contextmanager
 def ending_with_next_command(source: object, out: object, options: Mapping[str, Any]) -> Iterator[None]:
+    """Add a "Next:" line to an ExportError that has a remedy. A live module has no command line."""
     try:
         yield
-    except KvportError as error:
-        if isinstance(source, str | os.PathLike):
-            error.args = (f"{error}{_ending(str(error), os.fspath(source), str(out), options)}",)
+    except ExportError as error:
+        if error.remedy and isinstance(source, str | os.PathLike):
+            command = next_command(os.fspath(source), str(out), options, error.remedy)
+            error.args = (f"{error}\nNext: {command}",) if command else error.args
         raise
 
 
-def _ending(message: str, source: str, out: str, options: Mapping[str, Any]) -> str:
-    if message.rpartition("\n")[2].startswith("kvport export "):
-        return ""
-    flags, script_args = _flags(options), options.get("script_args") or ()
-
-    def command(source: str, flags: Mapping[str, list[str]]) -> str:
-        words = [word for flag, values in flags.items() for value in values for word in (flag, value) if word]
-        args = shlex.split(script_args) if isinstance(script_args, str) else map(str, script_args)
-        return shlex.join(["kvport", "export", source, out, *words, *(["--", *args] if script_args else [])])
-
-    is_script = source.lower().endswith(".py")
-    kept = {flag: values for flag, values in flags.items() if flag not in ("--model", "--model-config", "--set")}
-    with_script = command(source, {**kept, "--script": ["train.py"]})
-    named = next((one for one in _FLAG.finditer(message) if one[3] or one[1] in _PLACEHOLDERS), None)
-    if _NEEDS_ANOTHER_SOURCE.search(message):
-        following = command("SOURCE", flags)
-    elif named and named[3]:
-        following = command(source, {flag: values for flag, values in flags.items() if flag != named[1]})
-    elif _MEND_AND_REPEAT.search(message) or "failed before its first forward pass" in message:
-        following = command(source, flags)
-    elif named and named[1] == "--model":
-        others = {flag: values for flag, values in flags.items() if flag != "--script"}
-        script_args = ()
-        following = command("CHECKPOINT" if is_script else source, {**others, "--model": [_PLACEHOLDERS["--model"]]})
-    elif named and named[1] != "--script":
-        earlier = flags.get(named[1], []) if named[1] in ("--set", "--ignore-key", "--allow-missing") else []
-        following = command(source, {**flags, named[1]: [*earlier, named[2] or _PLACEHOLDERS[named[1]]]})
-    else:
-        following = command(source, flags) if is_script or "--script" in flags else with_script
-    if is_script or "--script" in flags or following == with_script:
-        return f"\nNext: {following}"
-    return f"\nYour own script can build the model instead: {with_script}\nNext: {following}"
+def next_command(source: str, out: str, options: Mapping[str, Any], remedy: Remedy) -> str | None:
+    """The command with the remedy applied. None if that changes nothing, or gives options that conflict."""
+    changed = dict(options)
+    for name, value in remedy.options.items():
+        if value is not None:
+            changed |= dict.fromkeys(_DISPLACES.get(name, ()))
+    changed |= {name: _merged(name, changed.get(name), value) for name, value in remedy.options.items()}
+    try:
+        split_options(changed)
+    except ExportError:
+        return None
+    command = _command(remedy.source or source, out, changed)
+    return None if command == _command(source, out, options) else command
 
 
-def _flags(options: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The options as they are typed. A switch has one empty value."""
-    flags = {}
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            value = [f"{key}={inner}" for key, inner in value.items()]
-        values = value if isinstance(value, list | tuple) else [value]
-        typed = [_typed(one) for one in values if one is not None and one is not False]
-        if typed and name != "script_args":
-            flags[_FLAGS.get(name, "--" + name.replace("_", "-"))] = typed
-    return flags
+def _merged(name: str, given: Any, added: Any) -> Any:
+    if isinstance(added, Mapping):
+        return {**(given or {}), **added}
+    if isinstance(added, tuple):
+        return (*_values(name, given), *added)
+    return added
+
+
+def _command(source: str, out: str, options: Mapping[str, Any]) -> str:
+    words = ["kvport", "export", source, out]
+    for name, given in options.items():
+        flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+        for value in _values(name, given) if name != "script_args" else ():
+            words += [flag] if value is True else [flag, _typed(value)]
+    script_args = [str(value) for value in _values("script_args", options.get("script_args"))]
+    return shlex.join([*words, "--", *script_args] if script_args else words)
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    """An option's values, one for each time that its flag is typed."""
+    if given is None or given is False:
+        return []
+    if isinstance(given, Mapping):
+        return [f"{key}={value}" for key, value in given.items()]
+    if name == "script_args" and isinstance(given, str):
+        return shlex.split(given)
+    return list(given) if isinstance(given, list | tuple) and name != "tokenizer" else [given]
 
 
 def _typed(value: object) -> str:
-    """A tokenizer object has no spelling."""
-    return "" if value is True else str(value) if isinstance(value, str | int | float | os.PathLike) else "FILE"
+    """The value as it is typed. A tokenizer object has no spelling, so it gets a placeholder."""
+    return str(value) if isinstance(value, str | int | float | os.PathLike) else "FILE"

@@ -1,7 +1,7 @@
 """Turns files into a `torch.nn.Module`, its settings and its tokenizer."""
 
 from kvport_models.dump import quantization_data, write_dump
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, Remedy
 from kvport_models.inspection import describe
 from kvport_models.loaded import LoadedModel, Vocabulary
 from kvport_models.loading import load
@@ -11,6 +11,7 @@ __all__ = [
     "LoadError",
     "LoadOptions",
     "LoadedModel",
+    "Remedy",
     "Vocabulary",
     "describe",
     "load",

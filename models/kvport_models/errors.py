@@ -1,17 +1,34 @@
-"""The error that loading raises."""
+"""The error that loading raises, and the remedy that an error may carry."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
+
+
+class Remedy:
+    """The change to an export command that gets past a refusal. The exporter shows the result as "Next: ...".
+
+    Options have their Python names, and None removes one: `Remedy(precision="fp16", target_kl=None)`. A dict or a
+    tuple is added to what the user gave: `Remedy(overrides={"n_head": 2})`. A value that only the user knows is a
+    placeholder in capitals: `Remedy(context="N")`. `source` replaces the source.
+    """
+
+    def __init__(self, *, source: str | None = None, **options: Any) -> None:
+        self.source, self.options = source, options
 
 
 class LoadError(Exception):
     """A source cannot be loaded. The message names the cause and the way out."""
 
+    def __init__(self, message: str, remedy: Remedy | None = None) -> None:
+        super().__init__(message)
+        self.remedy = remedy
+
 
 @contextmanager
-def explained(what: str, way_out: str = "") -> Iterator[None]:
+def explained(what: str, way_out: str = "", remedy: Remedy | None = None) -> Iterator[None]:
     """Report any failure of code that is not ours (a parser, a library, a user's model) as a LoadError."""
     try:
         yield
@@ -19,7 +36,7 @@ def explained(what: str, way_out: str = "") -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {str(error).strip()[:500]}".rstrip(": .")
-        raise LoadError(f"{what} ({cause}). {way_out}".strip()) from error
+        raise LoadError(f"{what} ({cause}). {way_out}".strip(), remedy) from error
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

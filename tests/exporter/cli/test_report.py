@@ -1,4 +1,4 @@
-"""What the report says first, and how a refusal ends."""
+"""What the report says first."""
 
 import shlex
 from pathlib import Path
@@ -21,7 +21,6 @@ def run(tmp_path, monkeypatch):
     contents = torch.load(CASE / "ckpt.pt")
     torch.save(contents, "ckpt.pt")
     torch.save(contents["model"], "bare.pt")
-    torch.save({"w": torch.ones(2, 2)}, "my model.pt")
     return lambda command: CliRunner().invoke(main, shlex.split(command))
 
 
@@ -33,21 +32,6 @@ def test_an_assumed_architecture_comes_first(source, label, run):
     assert line.split()[0] == label and "architecture is assumed" in line
     assert f"kvport check m.onnx {source.split()[0]} --script" in line
     assert kvport.load("m.onnx").info.chat_template == "{{ messages[0].content }}"
-
-
-@pytest.mark.parametrize(
-    ("command", "following"),
-    [
-        ("'my model.pt' m.onnx", "'my model.pt' m.onnx --script train.py"),
-        ("ckpt.pt m.onnx --precision int8", "ckpt.pt m.onnx --precision int8 --tokenizer FILE"),
-        ("bare.pt m.onnx --set bias=true", "bare.pt m.onnx --set bias=True --set KEY=VALUE"),
-        ("ckpt.pt m.onnx --qconfig q.json", "ckpt.pt m.onnx"),
-        ("ckpt.pt m.onnx --script gone.py -- --small", "ckpt.pt m.onnx --script gone.py -- --small"),
-    ],
-)
-def test_a_refusal_ends_with_the_next_command(command, following, run):
-    errors = run(f"export {command}").stderr
-    assert errors.endswith(f"\nNext: kvport export {following}\n") and "--script" in errors
 
 
 @pytest.mark.slow
