@@ -1,8 +1,9 @@
-"""The settings of one generation, shared by the library, the commands and the server."""
+"""The settings of one generation: the one schema behind the library, the commands, `batch` and the server."""
 
 import difflib
 import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
@@ -13,7 +14,7 @@ from kvport.errors import KvportError
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED = 1 << 18
-"""Entries in a setting that lists tokens, words or choices."""
+"""Token ids in one setting, such as all banned words together."""
 MAX_WORD_TOKENS = 64
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 """In a schema, a grammar, or all choices together."""
@@ -26,43 +27,122 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 Overflow = Literal["slide", "shift", "stop", "continue"]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TokenId = Annotated[int, Field(ge=0, lt=1 << 31)]
-Word = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=MAX_WORD_TOKENS)]
+Word = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=MAX_WORD_TOKENS, fail_fast=True)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+@dataclass(frozen=True)
+class Use:
+    """Where a setting can be given beside Python, and how its flag differs from what its name and type imply."""
+
+    in_file: bool = True
+    """Whether an exported file may store it as a default."""
+    in_request: bool = True
+    """Whether an HTTP request may set it under this name."""
+    beside_prompt: bool = False
+    """Whether `batch` reads it as a field of the line itself. Give this to no new setting: that would take a field
+    away from the data sets that have one of that name."""
+    flag: str | None = None
+    aliases: tuple[str, ...] = ()
+    metavar: str | None = None
+    """For `FILE`, the flag names a file that holds the value."""
+
+
+_BESIDE_PROMPT = Use(beside_prompt=True)
+
+
+class SettingError(KvportError):
+    """A setting has a value that it cannot take."""
+
+    def __init__(self, message: str, name: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name
 
 
 class Settings(BaseModel):
-    """How to generate. The values here apply when neither the caller nor the model's file gives one."""
+    """How to generate. The values here apply when neither the caller nor the model's file gives one.
+
+    This is the only list of settings. The commands' flags, the server's request bodies, the fields of `batch` and the
+    defaults that a file may store are all derived from these fields and their `Use`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_new_tokens: int = Field(default=256, ge=0)
-    temperature: float = Field(default=1.0, ge=0, le=1e6)
-    """0 is greedy."""
-    top_k: int = Field(default=0, ge=0)
-    """0 is no limit."""
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    seed: int | None = Field(default=None, ge=0, lt=1 << 64)
-    stop: tuple[StopString, ...] = Field(default=(), max_length=MAX_STOP_STRINGS)
-    ignore_eos: bool = False
-    overflow: Overflow = "slide"
-    speculate: bool = True
-    json_schema: dict[str, Any] | None = None
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, max_length=MAX_LISTED)
-    suppress_tokens: tuple[TokenId, ...] = Field(default=(), max_length=MAX_LISTED)
-    bad_words_ids: tuple[Word, ...] = Field(default=(), max_length=MAX_LISTED)
-    min_new_tokens: int = Field(default=0, ge=0)
-    no_repeat_ngram_size: int = Field(default=0, ge=0, le=MAX_WORD_TOKENS)
-    """0 allows any repeat."""
-    stop_token_ids: tuple[TokenId, ...] = Field(default=(), max_length=MAX_LISTED)
-    """End tokens beside the model's own. `ignore_eos` leaves these in force."""
-    regex: str | None = Field(default=None, min_length=1, max_length=MAX_REGEX_CHARACTERS)
-    choices: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=MAX_CHOICES)
-    grammar: str | None = Field(default=None, min_length=1, max_length=MAX_GRAMMAR_CHARACTERS)
-    chat_template_kwargs: dict[str, Any] = {}
-    """A chat template's switches, such as `enable_thinking`."""
+    max_new_tokens: Annotated[
+        int, Use(in_request=False, beside_prompt=True, aliases=("--max_new_tokens", "--max-tokens"))
+    ] = Field(default=256, ge=0, description="The most tokens to generate.")
+    temperature: Annotated[float, _BESIDE_PROMPT] = Field(
+        default=1.0, ge=0, le=1e6, description="Higher is more varied; 0 is greedy."
+    )
+    top_k: Annotated[int, Use(beside_prompt=True, aliases=("--top_k",))] = Field(
+        default=0, ge=0, description="Draw from this many best tokens; 0 is all."
+    )
+    top_p: Annotated[float, _BESIDE_PROMPT] = Field(
+        default=1.0, ge=0, le=1, description="Draw from the best tokens that together hold this probability."
+    )
+    min_p: Annotated[float, _BESIDE_PROMPT] = Field(
+        default=0.0, ge=0, le=1, description="Leave out tokens less likely than this share of the best."
+    )
+    repetition_penalty: Annotated[float, _BESIDE_PROMPT] = Field(
+        default=1.0, ge=0.01, le=100, description="Above 1, discourages tokens seen so far."
+    )
+    presence_penalty: Annotated[float, _BESIDE_PROMPT] = Field(
+        default=0.0, ge=-2, le=2, description="Taken from the logit of a token already generated."
+    )
+    frequency_penalty: Annotated[float, _BESIDE_PROMPT] = Field(
+        default=0.0, ge=-2, le=2, description="Taken from it once for each time it was generated."
+    )
+    seed: Annotated[int | None, Use(in_file=False, beside_prompt=True)] = Field(
+        default=None, ge=0, lt=1 << 64, description="Makes the output repeatable."
+    )
+    stop: Annotated[tuple[StopString, ...], Use(beside_prompt=True, aliases=("--stop_string",))] = Field(
+        default=(), max_length=MAX_STOP_STRINGS, description="End just before this text."
+    )
+    ignore_eos: Annotated[bool, _BESIDE_PROMPT] = Field(default=False, description="Go on past the model's end tokens.")
+    overflow: Annotated[Overflow, Use(in_request=False, beside_prompt=True)] = Field(
+        default="slide",
+        description="Past the context: rerun the last window, drop its older half, end, or go on if the model can.",
+    )
+    speculate: Annotated[bool, _BESIDE_PROMPT] = Field(
+        default=True, description="Speculative decoding: check repeated text several tokens at a time."
+    )
+    json_schema: Annotated[dict[str, Any] | None, Use(in_file=False, beside_prompt=True, metavar="FILE")] = Field(
+        default=None, description="Write JSON that fits this schema."
+    )
+    regex: Annotated[str | None, Use(metavar="PATTERN")] = Field(
+        default=None,
+        min_length=1,
+        max_length=MAX_REGEX_CHARACTERS,
+        description="Write a text that matches this regular expression.",
+    )
+    choices: Annotated[tuple[str, ...] | None, Use(aliases=("--choice",))] = Field(
+        default=None, min_length=1, max_length=MAX_CHOICES, description="Write one of these texts."
+    )
+    grammar: Annotated[str | None, Use(metavar="FILE")] = Field(
+        default=None,
+        min_length=1,
+        max_length=MAX_GRAMMAR_CHARACTERS,
+        description="Write a text of this grammar, in llguidance's form of Lark.",
+    )
+    logit_bias: Annotated[dict[TokenId, Bias], Use(metavar="ID=BIAS")] = Field(
+        default={}, max_length=MAX_LISTED, description="Add -100 to 100 to a token's logit."
+    )
+    suppress_tokens: Annotated[tuple[TokenId, ...], Use(metavar="ID")] = Field(
+        default=(), max_length=MAX_LISTED, description="Never write this token."
+    )
+    bad_words_ids: Annotated[tuple[Word, ...], Use(metavar="ID,ID,...")] = Field(
+        default=(), max_length=MAX_LISTED, description="Never write these tokens in succession."
+    )
+    no_repeat_ngram_size: int = Field(
+        default=0, ge=0, le=MAX_WORD_TOKENS, description="Never repeat a run of this many tokens; 0 allows any."
+    )
+    min_new_tokens: int = Field(default=0, ge=0, description="Allow no end token before this many.")
+    stop_token_ids: Annotated[tuple[TokenId, ...], Use(metavar="ID")] = Field(
+        default=(), max_length=MAX_LISTED, description="A further end token, which --ignore-eos leaves in force."
+    )
+    chat_template_kwargs: Annotated[
+        dict[str, Any], Use(flag="--template-var", aliases=("--chat-template-kwargs",), metavar="KEY=VALUE")
+    ] = Field(default={}, description="A switch of the chat template. The value is JSON, or else text.")
 
     def __hash__(self) -> int:
         return hash(tuple(value for _, value in self if not isinstance(value, dict)))
@@ -76,7 +156,7 @@ class Settings(BaseModel):
         """Take `given`, and `defaults` for what it leaves out or sets to None."""
         for name in given:
             if name not in cls.model_fields:
-                raise KvportError(_describe_unknown(name))
+                raise SettingError(_describe_unknown(name), name)
         # A newer exporter may have stored a default that this version has no use for.
         known = {name: value for name, value in defaults.items() if name in cls.model_fields}
         if any(given.get(name) is not None for name in CONSTRAINTS):
@@ -88,7 +168,8 @@ class Settings(BaseModel):
         try:
             return cls(**values)
         except ValidationError as error:
-            raise KvportError(_describe_invalid(error.errors()[0])) from None
+            first = error.errors()[0]
+            raise SettingError(_describe_invalid(first), str(first["loc"][0]) if first["loc"] else None) from None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -100,6 +181,13 @@ class Settings(BaseModel):
     def _limit_choices(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if value and sum(map(len, value)) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"together they are over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
+        return value
+
+    @field_validator("bad_words_ids")
+    @classmethod
+    def _limit_banned_words(cls, value: tuple[Word, ...]) -> tuple[Word, ...]:
+        if sum(map(len, value)) > MAX_LISTED:
+            raise ValueError(f"together they are over the limit of {MAX_LISTED:,} tokens")
         return value
 
     @field_validator("chat_template_kwargs")
@@ -121,6 +209,22 @@ class Settings(BaseModel):
         if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
             raise ValueError("it is not a switch")
         return value
+
+
+USES: dict[str, Use] = {
+    name: next((item for item in field.metadata if isinstance(item, Use)), Use())
+    for name, field in Settings.model_fields.items()
+}
+
+
+def file_defaults(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check and merge the defaults that `export` or `edit` writes into a file. A None in `given` removes one."""
+    for name in given:
+        if name in USES and not USES[name].in_file:
+            raise SettingError(f"--default {name}: that belongs to one request, and a file cannot set it.", name)
+    merged = {name: value for name, value in {**stored, **given}.items() if value is not None}
+    Settings.resolve(merged, **given)
+    return merged
 
 
 def _describe_unknown(name: str) -> str:

@@ -7,14 +7,10 @@ from typing import Any
 
 from kvport.bulk.source import InputRecord, parse
 from kvport.errors import KvportError
-from kvport.settings import Settings
+from kvport.settings import USES, Settings
 from kvport.text.prompts import Messages, Prompt
 
-# This list is closed: a further name would take a field away from the data sets that have it.
-_TOP_LEVEL = frozenset(
-    "max_new_tokens temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty seed stop "
-    "ignore_eos overflow speculate json_schema".split()
-)
+_TOP_LEVEL = frozenset(name for name, use in USES.items() if use.beside_prompt)
 _REQUEST_FIELDS = frozenset("max_completion_tokens n response_format logprobs top_logprobs tools tool_choice".split())
 _LOOKALIKES = (_REQUEST_FIELDS | Settings.model_fields.keys()) - _TOP_LEVEL - {"choices"}  # That one is common data.
 _SUSPECT = re.compile(f'"({"|".join([*_LOOKALIKES, "settings"])})"'.encode())

@@ -8,8 +8,9 @@ import click
 
 from kvport.cli.extras import require
 from kvport.cli.inputs import require_own_output
-from kvport.cli.options import generating_model_options, sampling_options
+from kvport.cli.options import generating_model_options
 from kvport.cli.progress import progress
+from kvport.cli.sampling import sampling_options
 from kvport.cli.terminal import note
 from kvport.errors import KvportError
 

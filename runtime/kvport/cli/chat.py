@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kvport.cli.loading import load_model
-from kvport.cli.options import generating_model_options, option, sampling_options
+from kvport.cli.options import generating_model_options, option
 from kvport.cli.prompts import at_most_one, prompt_options
+from kvport.cli.sampling import sampling_options
 from kvport.cli.terminal import note, write
 from kvport.errors import KvportError
 from kvport.text_input import standard_input

@@ -14,10 +14,11 @@ import click
 from kvport.cli.extras import require
 from kvport.cli.inputs import require_own_output
 from kvport.cli.loading import load_model
-from kvport.cli.options import generating_model_options, option, sampling_options
+from kvport.cli.options import generating_model_options, option
 from kvport.cli.prompts import at_most_one, or_piped, prompt_options
 from kvport.cli.run_files import new_folder, write_charts, write_text
 from kvport.cli.samples import Sample, Transcript
+from kvport.cli.sampling import sampling_options
 from kvport.cli.terminal import as_json, note, write
 
 if TYPE_CHECKING:

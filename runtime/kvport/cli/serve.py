@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from kvport.cli.options import generating_model_options, sampling_options
+from kvport.cli.options import generating_model_options
+from kvport.cli.sampling import sampling_options
 from kvport.cli.terminal import note
 from kvport.errors import KvportError
 from kvport.server.limits import Limits

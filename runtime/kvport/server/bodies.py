@@ -1,14 +1,14 @@
 """The bodies of requests."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 
 from kvport.server.errors import Refusal, not_supported
 from kvport.server.fields import Fields
 from kvport.server.limits import MAX_SAMPLES, MAX_TOOLS, MAX_TOP_LOGPROBS
-from kvport.settings import Settings
+from kvport.settings import USES, Settings
 
 # A long list of wrong items is refused at the first.
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -18,42 +18,35 @@ Json = dict[str, Any]
 _TOOL_NAME = re.compile(r"[\w.\-]{1,128}")
 
 
-class Body(Fields):
-    """The settings that every generating route takes. Their ranges are for `Settings` to check."""
+def _optional(annotation: Any) -> Any:
+    """Declare a setting as a field that a request may leave out. Its range is for `Settings` to check."""
+    is_list = any(get_origin(kind) is tuple for kind in (annotation, *get_args(annotation)))
+    return annotation | None, Field(default=None, fail_fast=is_list or None)
+
+
+_REQUEST_SETTINGS = {name: _optional(Settings.model_fields[name].annotation) for name in USES if USES[name].in_request}
+if TYPE_CHECKING:
+    SettingFields = Fields
+else:
+    SettingFields = create_model("SettingFields", __base__=Fields, **_REQUEST_SETTINGS)
+
+
+class Body(SettingFields):
+    """The settings that every generating route takes. Those listed here differ in OpenAI's or vLLM's API."""
 
     max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
     stop: str | Texts | None = None
-    ignore_eos: bool | None = None
-    speculate: bool | None = None
-    logit_bias: dict[str, float] | None = None
-    suppress_tokens: Ids | None = None
-    bad_words_ids: Annotated[list[Ids], Field(fail_fast=True)] | None = None
-    min_new_tokens: int | None = None
-    no_repeat_ngram_size: int | None = None
-    stop_token_ids: Ids | None = None
-    json_schema: Json | None = None
-    regex: str | None = None
-    choices: Texts | None = None
-    grammar: str | None = None
-    chat_template_kwargs: Json | None = None
 
     def settings(self) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in Body.model_fields if name in Settings.model_fields}
+        given = {name: getattr(self, name) for name in _REQUEST_SETTINGS}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return given | {
             "max_new_tokens": self.max_tokens,
-            "min_new_tokens": self.min_new_tokens if self.min_tokens is None else self.min_tokens,
+            "min_new_tokens": given["min_new_tokens"] if self.min_tokens is None else self.min_tokens,
             "seed": None if self.seed is None else self.seed % (1 << 64),  # OpenAI's seeds are signed.
-            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's spelling of no limit.
+            "top_k": 0 if given["top_k"] == -1 else given["top_k"],  # vLLM's spelling of no limit.
             "stop": stops and [stop for stop in stops if stop],
         }
 
@@ -95,7 +88,7 @@ class OpenAIBody(Body):
         schema = self.response_format.required_schema() if self.response_format else None
         if schema is None:
             return super().settings()
-        if self.json_schema is not None:
+        if super().settings()["json_schema"] is not None:
             raise Refusal(400, "Give response_format or json_schema, not both.", param="json_schema")
         return super().settings() | {"json_schema": schema}
 
