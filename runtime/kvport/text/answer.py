@@ -1,9 +1,11 @@
 """An assistant's answer, split into its thinking, its text and its tool calls while it arrives."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvport.text.reasoning import ThinkingMarks
+from kvport.text.stops import StopFilter
 from kvport.text.tools.call_format import CallFormat
 from kvport.text.tools.syntax import ToolCall, Tools
 
@@ -29,7 +31,8 @@ class AnswerPiece(NamedTuple):
 class AnswerReader:
     """Text that may be the start of a mark is held back. From the start of a call, all is held until the end."""
 
-    def __init__(self, form: AnswerForm) -> None:
+    def __init__(self, form: AnswerForm = AnswerForm(), stop: Iterable[str] = ()) -> None:  # noqa: B008
+        self._stops = StopFilter(stop)
         self._form = form
         self._held = self._space = ""
         self._call_text: list[str] = []
@@ -38,13 +41,19 @@ class AnswerReader:
         self._skip_space = form.thinking_open
         self._state = self._thinking if form.thinking_open else self._opening if form.thinking else self._answering
 
+    @property
+    def stopped(self) -> bool:
+        """Whether the content has reached a stop string."""
+        return self._stops.stopped
+
     def push(self, text: str, last: bool) -> AnswerPiece:
         """What is now known. The pieces of an answer are the same in sum however its text is cut."""
         self._held += text
         while self._state_after_space():
             pass
         calls = self._finish() if last else []
-        piece = AnswerPiece("".join(self._thoughts), "".join(self._texts), calls)
+        content = self._stops.push("".join(self._texts)) + (self._stops.flush() if last else "")
+        piece = AnswerPiece("".join(self._thoughts), content, calls)
         self._thoughts, self._texts = [], []
         return piece
 
