@@ -30,6 +30,8 @@ class Built:
     defaults: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     stand_in: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    unsimplified: nn.Module | None = None
 
 
 @dataclass(frozen=True)

@@ -36,3 +36,10 @@ class LoadedModel:
     """What the user should know: keys let through, bugs reproduced, guesses made."""
     stand_in: str | None = None
     """The note that kvport's own code stood in for the user's, which the report gives first."""
+    evidence: list[str] = field(default_factory=list)
+    """One sentence for each choice that was made about the model, which says what the choice rests on."""
+    unsimplified: nn.Module | None = None
+    """The same model, called as its own code calls it, where `module` was simplified so that it can be traced.
+
+    It takes and gives what `module` does, and it is the one that an exported file must be compared with.
+    """

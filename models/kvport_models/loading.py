@@ -42,7 +42,10 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
     chosen, notes = vocabulary.choose(built, width, options)
     defaults = {**built.defaults, **options.defaults}
     context = _context(built, options)
-    return LoadedModel(built.module, family, name, context, chosen, defaults, built.notes + notes, built.stand_in)
+    notes = built.notes + notes
+    return LoadedModel(
+        built.module, family, name, context, chosen, defaults, notes, built.stand_in, built.evidence, built.unsimplified
+    )
 
 
 def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, str, Built]:
