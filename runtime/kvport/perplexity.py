@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from kvport.decode.windows import Windows
 from kvport.errors import KvportError
 from kvport.text.long_text import encode_in_pieces
+from kvport.text.prompts import start_length
 
 if TYPE_CHECKING:
     from kvport.model import Model
@@ -49,8 +50,11 @@ def measure_perplexity(
             size += len(piece.encode())
             yield piece
 
+    ids = _framed(counted(), tokenizer)
+    opening = list(islice(ids, windows.size - 1))
+    windows = windows._replace(start_length=start_length(opening, tokenizer, model.info))
     previous = None
-    for token, logprob in model._score(_framed(counted(), tokenizer), windows):
+    for token, logprob in model._score(chain(opening, ids), windows):
         added = previous is None and logprob is None and token in tokenizer.prefix_ids
         length = 0 if added else len(tokenizer.bytes_after(previous, token))
         previous = token
@@ -63,7 +67,9 @@ def measure_perplexity(
             surprise, tokens = surprise - logprob, tokens + 1
     if not tokens or size < 1:
         raise KvportError("The text has nothing to score: a token needs one before it. Give a longer text.")
-    return Perplexity(perplexity_of(surprise, tokens), surprise / math.log(2) / size, tokens, size, *windows)
+    return Perplexity(
+        perplexity_of(surprise, tokens), surprise / math.log(2) / size, tokens, size, windows.size, windows.stride
+    )
 
 
 def _framed(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[int]:

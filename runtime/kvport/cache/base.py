@@ -1,14 +1,19 @@
 """Sequences of tokens, and the logits that follow them, whatever kind of cache the file has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from kvport.backend.session import Session
 from kvport.errors import KvportError
+
+CHUNK = 256
+"""The most tokens in one prefill pass over a cache, which keeps a long prompt's memory linear in its length."""
+_PAIRS, _SMALLEST_CHUNK = 1 << 19, 64  # Attention holds a score for each new token and each key, so chunks shrink.
 
 
 class Mark(NamedTuple):
@@ -29,17 +34,20 @@ class Slot:
     side: int = 0
     computed: int = 0
     """How many of the tokens the states stand for. After going back it may be fewer: the next pass reads the rest."""
+    aligned: int = 0
+    """How many of them were computed as in a prefill from the first token: alone, and one whole chunk to a pass."""
     marks: list[Mark] = field(default_factory=list)
     planned_marks: set[int] = field(default_factory=set)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """A slot, copied out of its cache: the growing states, and the fixed ones as marks."""
 
     tokens: list[int]
     states: list[np.ndarray]
     marks: tuple[Mark, ...] = ()
+    aligned: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -53,6 +61,21 @@ class Cache(ABC):
     def __init__(self, session: Session) -> None:
         self.session = session
         self.manifest = session.manifest
+        self._grows = any(state.grows for state in self.manifest.states)
+
+    def chunk_size(self, start: int) -> int:
+        """How many tokens a prefill pass takes when `start` tokens come before them."""
+        return min(max(_PAIRS // (start + CHUNK), _SMALLEST_CHUNK), CHUNK) if self._grows else CHUNK
+
+    def chunk_ends(self, start: int = 0) -> Iterator[int]:
+        """Yield, without end, the lengths at which the passes of a prefill from `start` end."""
+        while True:
+            start += self.chunk_size(start)
+            yield start
+
+    def align(self, length: int) -> int:
+        """Round a length down to whole chunks, counted from the first token."""
+        return max(takewhile(lambda end: end <= length, self.chunk_ends()), default=0)
 
     def add(self) -> Slot:
         return Slot()
@@ -72,7 +95,7 @@ class Cache(ABC):
         """Make the slot's present length reachable, until the next such call."""
 
     def plan_mark(self, slot: Slot, length: int) -> None:  # noqa: B027
-        """Make a length that the slot is about to pass reachable, for later sequences that start alike."""
+        """Make a length that the slot is at, or is about to pass, reachable, for later sequences that start alike."""
 
     def save(self, slot: Slot) -> Snapshot:
         return Snapshot(list(slot.tokens), [])

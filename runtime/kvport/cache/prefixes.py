@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Collection, Hashable, Iterable
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from kvport.cache.base import Cache, Slot, Snapshot
@@ -13,86 +14,119 @@ Holder = TypeVar("Holder", "Slot", "Snapshot")
 PREFIX_BYTES = 256 << 20
 MAX_SNAPSHOTS = 64
 WORTH_COPYING = 16  # Tokens. Fewer are quicker to compute again.
+_UNSETTLED = 16  # Tokens at the end of a prompt that a chat template may write differently in the next turn.
+
+
+class Query(NamedTuple):
+    """The tokens that a new sequence would like to find computed, and whose work it may take."""
+
+    tokens: list[int]
+    owner: Hashable
+    reuse: bool
+    """Whether finished sequences count, and not only running ones."""
+    aligned: bool
+    """Whether to take only whole prefill chunks, whose values are those of a cold run to the last bit."""
 
 
 class Prefixes:
     """Hands out slots, and keeps those handed back as snapshots, dropping the least recently used past `budget` bytes.
 
     The last slot to come back stays in the cache as it is, so the turns of one conversation copy nothing.
+
+    Tokens are only ever compared with tokens of the same owner. So neither what a sequence reuses nor how long it
+    takes depends on what another owner's text says.
     """
 
     def __init__(self, cache: Cache, budget: int) -> None:
         self._cache = cache
         self._budget = budget
-        self._snapshots: list[Snapshot] = []
+        self._snapshots: dict[Snapshot, Hashable] = {}  # With their owners, the least recently used first.
         self._parked: Slot | None = None
+        self._parked_owner: Hashable = None
 
-    def open(self, tokens: list[int], running: Collection[Slot], *, reuse: bool, queued: Iterable[list[int]]) -> Slot:
-        """A slot that holds as much of `tokens` as a running slot knows or, with `reuse`, a finished one.
+    def open(self, query: Query, running: Collection[Slot], queued: Iterable[list[int]]) -> Slot:
+        """Give a slot that holds as much of the query's tokens as can be found.
+
+        `running` are the slots of the owner's other sequences, and `queued` the prompts of those that have none yet.
 
         Fixed-size state can be taken up only at a mark. So the slot will leave one where this prompt parts from
-        earlier ones, one where it parts from the `queued` ones, and with `reuse` one at its end.
+        earlier ones, one where it parts from the queued ones, and with `reuse` one near its end.
         """
-        wanted: list[int] = []
-        if self._cache.manifest.has_fixed_state:
-            earlier = [slot.tokens for slot in running]
-            if reuse:
-                earlier += [holder.tokens for holder in [*self._snapshots, self._parked] if holder]
-            for texts in (earlier, queued, [tokens] * reuse):
-                wanted.append(max((common_length(text, tokens) for text in texts), default=0))
-        slot = self._take(tokens, running, reuse)
-        for length in wanted:
-            if length >= len(slot.tokens) + WORTH_COPYING:
-                self._cache.plan_mark(slot, length)
+        finished = self._snapshots_of(query.owner) if query.reuse else []
+        parked = self._parked if query.reuse and self._parked_owner == query.owner else None
+        earlier = [holder.tokens for holder in chain(running, finished, [parked] if parked else [])]
+        forks = []
+        if self._cache.manifest.has_fixed_state:  # Found first, as `_take` may cut the parked slot short.
+            forks = [_longest_start(query.tokens, texts) for texts in (earlier, queued)]
+        slot = self._take(query, running, finished, parked)
+        marks = [length for length in forks if length >= len(slot.tokens) + WORTH_COPYING]
+        if query.reuse and (settled := max(len(query.tokens) - _UNSETTLED, len(slot.tokens))) >= WORTH_COPYING:
+            marks.append(settled)
+        for length in marks:
+            self._cache.plan_mark(slot, self._cache.align(length) if query.aligned else length)
         return slot
 
-    def _take(self, tokens: list[int], running: Iterable[Slot], reuse: bool) -> Slot:
-        donor, from_donor = self._longest(running, tokens)
-        snapshot, from_snapshot = self._longest(self._snapshots if reuse else (), tokens)
-        if self._parked is not None:
-            parked, self._parked = self._parked, None
-            shared = self._shared(parked, tokens) if reuse else 0
-            if len(parked.tokens) - shared >= WORTH_COPYING:
-                self._keep(parked)
-            if shared > 0 and shared >= max(from_donor, from_snapshot):
-                self._cache.rewind(parked, shared)
-                return parked
-            self._cache.remove(parked)
+    def close(self, slot: Slot, owner: Hashable, *, last: bool) -> None:
+        """Take back a slot whose contents may serve again. `last` says that no other is running."""
+        if last and self._parked is None:
+            self._parked, self._parked_owner = slot, owner
+            return
+        if len(slot.tokens) >= WORTH_COPYING:
+            self._keep(slot, owner)
+        self._cache.remove(slot)
+
+    def _take(self, query: Query, running: Iterable[Slot], finished: Iterable[Snapshot], parked: Slot | None) -> Slot:
+        donor, from_donor = self._longest(running, query)
+        snapshot, from_snapshot = self._longest(finished, query)
+        from_parked = self._shared(parked, query) if parked else 0
+        if snapshot is not None:
+            self._snapshots[snapshot] = self._snapshots.pop(snapshot)
+        if (slot := self._parked) is not None:
+            self._parked = None
+            if len(slot.tokens) - from_parked >= WORTH_COPYING:
+                self._keep(slot, self._parked_owner)
+            if from_parked >= max(from_donor, from_snapshot, 1):
+                self._cache.rewind(slot, from_parked)
+                return slot
+            self._cache.remove(slot)
         slot = self._cache.add()
         if snapshot is not None and from_snapshot >= from_donor:
             self._cache.restore(slot, snapshot, from_snapshot)
-            self._snapshots.sort(key=lambda kept: kept is snapshot)
         elif donor is not None:
             self._cache.restore(slot, self._cache.save(donor), from_donor)
         return slot
 
-    def close(self, slot: Slot, *, last: bool) -> None:
-        """Take back a slot whose contents may serve again. `last` says that no other is running."""
-        if last:
-            self._parked = slot
-            return
-        if len(slot.tokens) >= WORTH_COPYING:
-            self._keep(slot)
-        self._cache.remove(slot)
-
-    def _keep(self, slot: Slot) -> None:
+    def _keep(self, slot: Slot, owner: Hashable) -> None:
         if self._cache.manifest.state_bytes(len(slot.tokens)) >= self._budget:
             return
         snapshot = self._cache.save(slot)
         if snapshot.nbytes > self._budget:
             return
-        kept = [old for old in self._snapshots if common_length(old.tokens, slot.tokens) < len(old.tokens)]
-        self._snapshots = [*kept, snapshot][-MAX_SNAPSHOTS:]
-        while sum(old.nbytes for old in self._snapshots) > self._budget:
-            del self._snapshots[0]
+        for old in self._snapshots_of(owner):
+            if common_length(old.tokens, slot.tokens) == len(old.tokens) and old.aligned <= snapshot.aligned:
+                del self._snapshots[old]
+        self._snapshots[snapshot] = owner
+        while len(self._snapshots) > MAX_SNAPSHOTS or sum(old.nbytes for old in self._snapshots) > self._budget:
+            del self._snapshots[next(iter(self._snapshots))]
 
-    def _shared(self, holder: Slot | Snapshot, tokens: list[int]) -> int:
-        return self._cache.reachable(holder, common_length(holder.tokens, tokens))
+    def _snapshots_of(self, owner: Hashable) -> list[Snapshot]:
+        return [snapshot for snapshot, its_owner in self._snapshots.items() if its_owner == owner]
 
-    def _longest(self, holders: Iterable[Holder], tokens: list[int]) -> tuple[Holder | None, int]:
-        """The holder that gives the longest start of `tokens`, if that is worth copying, and how long it is."""
-        lengths = ((holder, self._shared(holder, tokens)) for holder in holders)
+    def _shared(self, holder: Slot | Snapshot, query: Query) -> int:
+        """Count the query's tokens that can be taken from the holder."""
+        length = common_length(holder.tokens, query.tokens)
+        if query.aligned:
+            length = self._cache.align(min(length, holder.aligned))
+        return self._cache.reachable(holder, length)
+
+    def _longest(self, holders: Iterable[Holder], query: Query) -> tuple[Holder | None, int]:
+        """Find the holder that gives the most tokens, if they are worth copying, and how many they are."""
+        lengths = ((holder, self._shared(holder, query)) for holder in holders)
         return max((pair for pair in lengths if pair[1] >= WORTH_COPYING), key=lambda pair: pair[1], default=(None, 0))
+
+
+def _longest_start(tokens: list[int], texts: Iterable[list[int]]) -> int:
+    return max((common_length(text, tokens) for text in texts), default=0)
 
 
 def common_length(first: Iterable[int], second: Iterable[int]) -> int:

@@ -1,7 +1,7 @@
 """Running a file that has a cache."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 
@@ -10,12 +10,9 @@ from kvport.backend.session import Session
 from kvport.cache.base import Cache, Mark, Slot, Snapshot
 from kvport.cache.kinds import Fixed, Growing
 
-CHUNK = 256
-"""The most tokens in one pass over a cache, which keeps a long prompt's memory linear in its length."""
 STEP = 256
 """Buffers grow by at least this many positions."""
 LASTING_MARKS = 3
-_PAIRS, _SMALLEST_CHUNK = 1 << 19, 64  # Attention holds a score for each new token and each key, so chunks shrink.
 
 
 class StateCache(Cache):
@@ -31,7 +28,6 @@ class StateCache(Cache):
         self._growing = Growing(session, [state for state in states if state.grows])
         self._fixed = Fixed(session, [state for state in states if not state.grows])
         self._kinds = (self._growing, self._fixed)
-        self._grows = any(state.grows for state in states)
         self._needs_marks = self.manifest.has_fixed_state
         self._slots: list[Slot] = []
         self._bindings: dict[tuple[int, int, int], Binding] = {}
@@ -60,6 +56,8 @@ class StateCache(Cache):
         slot.planned_marks.clear()
         if length < slot.computed:
             slot.computed = min(kind.go_back(slot, length) for kind in self._kinds)
+            if slot.computed < slot.aligned:
+                slot.aligned = self.align(slot.computed)
 
     def reachable(self, holder: Slot | Snapshot, length: int) -> int:
         if not self._needs_marks:
@@ -72,15 +70,17 @@ class StateCache(Cache):
             slot.marks = self._with_mark(slot, [mark for mark in slot.marks if mark.lasting], lasting=False)
 
     def plan_mark(self, slot: Slot, length: int) -> None:
-        if self._needs_marks and length > slot.computed:
+        if self._needs_marks and length >= max(slot.computed, 1):
             slot.planned_marks.add(length)
+            if length == slot.computed:
+                self._keep_lasting_mark(slot)
 
     def save(self, slot: Slot) -> Snapshot:
         if not slot.computed:
             return Snapshot(list(slot.tokens), [])
         kept = [mark for mark in slot.marks if mark.lasting]
         marks = self._with_mark(slot, kept, lasting=False) if self._needs_marks else []
-        return Snapshot(list(slot.tokens), self._growing.save(slot), tuple(marks))
+        return Snapshot(list(slot.tokens), self._growing.save(slot), tuple(marks), slot.aligned)
 
     def restore(self, slot: Slot, snapshot: Snapshot, length: int) -> None:
         self.rewind(slot, 0)
@@ -88,6 +88,7 @@ class StateCache(Cache):
         if computed := self.reachable(snapshot, length) if self._needs_marks else min(length, stored):
             self._reserve(slot.index + 1, computed)
             slot.computed, slot.marks = computed, list(snapshot.marks)
+            slot.aligned = self.align(min(computed, snapshot.aligned))
             self._growing.restore(slot, snapshot.states)
             self._fixed.go_back(slot, computed)
         super().restore(slot, snapshot, length)
@@ -111,10 +112,10 @@ class StateCache(Cache):
     def _in_chunks(self, slot: Slot, keep: int) -> np.ndarray:
         end = len(slot.tokens)
         self._reserve(slot.index + 1, end)
-        size = min(max(_PAIRS // end, _SMALLEST_CHUNK), CHUNK) if self._grows else CHUNK
+        ends = takewhile(lambda length: length < end, self.chunk_ends(slot.computed))
         marks = (length for length in slot.planned_marks if slot.computed < length < end)
         kept = []
-        for start, stop in pairwise(sorted({*range(slot.computed, end, size), *marks, end})):
+        for start, stop in pairwise(sorted({slot.computed, *ends, *marks, end})):
             wanted = stop - max(start, end - keep)
             logits = self._pass([slot], stop - start, max(wanted, 1))
             if wanted > 0:
@@ -133,6 +134,8 @@ class StateCache(Cache):
         logits = binding.run([slot.tokens[slot.computed - length : slot.computed] for slot in slots], pasts, keep)
         for slot in slots:
             slot.side ^= self._fixed.alternates
+            if slot.aligned == slot.computed - length and length == self.chunk_size(slot.aligned):
+                slot.aligned = slot.computed
             if slot.computed in slot.planned_marks:
                 self._keep_lasting_mark(slot)
         return logits
@@ -191,7 +194,7 @@ class StateCache(Cache):
                 kind.move(targets)
         except BaseException:  # They are half moved, so their tokens will be read again.
             for slot in targets:
-                slot.computed, slot.marks = 0, []
+                slot.computed, slot.aligned, slot.marks = 0, 0, []
             raise
         for slot, index in targets.items():
             slot.index = index

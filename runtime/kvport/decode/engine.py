@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvport.cache.prefixes import PREFIX_BYTES, Prefixes
+from kvport.cache.prefixes import PREFIX_BYTES, Prefixes, Query
 from kvport.decode.sequence import Sequence
 from kvport.decode.speculation import Speculator
 from kvport.format.manifest import Manifest
@@ -17,12 +17,17 @@ if TYPE_CHECKING:
     from kvport.cache.base import Cache, Slot
 
 BATCH_SIZE = 16
-PROMPT_CHUNK = 512
-SHARED_PROMPT_CHUNK = 128  # While others wait for their next token.
+PREFILL_BUDGET = 512
+"""Prompt tokens in one step."""
+SHARED_PREFILL_BUDGET = 128  # While others wait for their next token.
 
 
 class Engine:
-    """Runs up to `batch_size` sequences together, and queues the rest. For one thread at a time."""
+    """Runs up to `batch_size` sequences together, and queues the rest. For one thread at a time.
+
+    Kernels round differently for passes of different shapes. So a reproducible sequence always gets the passes that
+    it would have cold and alone: a prefill in whole chunks, and decode passes that it shares with no other.
+    """
 
     def __init__(
         self,
@@ -36,7 +41,8 @@ class Engine:
         self.batch_size = batch_size
         self._cache = cache
         self._cached = info.can_speculate
-        self._speculator = speculator or Speculator(info)
+        self._by_lookup = Speculator(info)
+        self._speculator = speculator or self._by_lookup
         self._prefixes = Prefixes(cache, prefix_bytes)
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, Slot] = {}
@@ -62,13 +68,16 @@ class Engine:
             del self._reading[sequence]
         elif sequence in self._decoding:
             self._decoding.remove(sequence)
-        elif sequence in self._waiting:
-            self._waiting.remove(sequence)
+        else:
+            if sequence in self._waiting:
+                self._waiting.remove(sequence)
+            return
+        sequence.release()
         if (slot := self._slots.pop(sequence, None)) is None:
             return
         self._speculator.forget(sequence)
-        if self._cached and sequence.reuse and sequence.error is None:
-            self._prefixes.close(slot, last=not self._slots)
+        if self._cached and sequence.group.reuse and sequence.error is None:
+            self._prefixes.close(slot, sequence.group.owner, last=not self._slots)
         else:
             self._cache.remove(slot)
 
@@ -92,11 +101,11 @@ class Engine:
     def _admit(self) -> None:
         while self._waiting and self.running < self.batch_size:
             sequence = self._waiting.popleft()
-            sequence.started = time.perf_counter()
+            sequence.begin()
             self._reading[sequence] = self._tokens_read + sequence.window_length
 
     def _read_prompts(self) -> list[Sequence]:
-        budget = SHARED_PROMPT_CHUNK if self._decoding else PROMPT_CHUNK
+        budget = SHARED_PREFILL_BUDGET if self._decoding else PREFILL_BUDGET
         moved, started = [], self._start_together()
         for sequence in sorted(self._reading, key=self._reading.__getitem__):
             try:
@@ -116,7 +125,7 @@ class Engine:
     def _start_together(self) -> list[Sequence]:
         """Prompts of a single token share a pass, as later tokens do."""
         new = [one for one in self._reading if one not in self._slots and not (one.done or one.unscored)]
-        if len(single := [one for one in new if one.window_length == 1]) < 2:
+        if len(single := [one for one in new if one.window_length == 1 and not one.group.reproducible]) < 2:
             return []
         for sequence in single:
             self._open(sequence)
@@ -129,18 +138,24 @@ class Engine:
             self._open(sequence)
         if sequence.unscored:
             return sequence.score_prompt(self._cache, self._slots[sequence])
-        unread = self._unread(sequence)
+        slot, unread = self._slots[sequence], self._unread(sequence)
+        if sequence.group.reproducible or not self._decoding:  # Round the budget up to whole chunks.
+            start = len(slot.tokens)
+            budget = next(end - start for end in self._cache.chunk_ends(start) if end - start >= budget)
         if self._cached and len(unread) > budget:
-            self._cache.extend([self._slots[sequence]], [unread[:budget]], 1)
+            self._cache.extend([slot], [unread[:budget]], 1)
             return budget
-        self._accept(sequence, self._cache.extend([self._slots[sequence]], [unread], 1)[0], [])
+        self._accept(sequence, self._cache.extend([slot], [unread], 1)[0], [])
         return len(unread)
 
     def _open(self, sequence: Sequence) -> None:
         if self._cached and not sequence.unscored:
+            group = sequence.group
             known = sequence.window()[:-1]  # The last token has to run, for its logits.
-            queued = (other.window() for other in self._reading if other is not sequence and other not in self._slots)
-            slot = self._prefixes.open(known, self._slots.values(), reuse=sequence.reuse, queued=queued)
+            peers = [other for other in (*self._reading, *self._decoding) if other.group.owner == group.owner]
+            running = [self._slots[other] for other in peers if other in self._slots]
+            queued = (other.window() for other in peers if other is not sequence and other not in self._slots)
+            slot = self._prefixes.open(Query(known, group.owner, group.reuse, group.reproducible), running, queued)
         else:
             slot = self._cache.add()
         self._slots[sequence] = slot
@@ -150,25 +165,35 @@ class Engine:
         return sequence.window(len(self._slots[sequence].tokens))
 
     def _decode(self) -> list[Sequence]:
-        sequences = list(self._decoding)
-        # A pass over several tokens of one slot is not shared, so guessing pays only for a sequence that is alone.
-        if len(sequences) == 1 and not self._is_behind(self._slots[sequences[0]]):
-            self._speculate(sequences[0])
-        else:
-            self._pass(sequences, [])
-        return sequences
+        """Run one pass for all sequences that may share it, and the passes of the reproducible ones."""
+        shared = [sequence for sequence in self._decoding if not sequence.group.reproducible]
+        apart = [sequence for sequence in self._decoding if sequence.group.reproducible]
+        if shared and apart:  # These take turns, so that the others never wait for more than one of them.
+            del apart[1:]
+            self._decoding.remove(apart[0])
+            self._decoding.append(apart[0])
+        if len(shared) > 1:  # A pass over several tokens of one slot is not shared, so speculation would not pay.
+            self._pass(shared, [])
+        elif shared:
+            self._speculate(shared[0], self._speculator)
+        for sequence in apart:  # A draft model is used as the clock suggests, which no second run would repeat.
+            self._speculate(sequence, self._by_lookup)
+        return shared + apart
 
     def _is_behind(self, slot: Slot) -> bool:
         """After a wrong guess, fixed-size state has tokens to read again. Another would only add to them."""
         return self._cache.reachable(slot, len(slot.tokens)) < len(slot.tokens)
 
-    def _speculate(self, sequence: Sequence) -> None:
-        if guesses := self._speculator.guess(sequence):
+    def _speculate(self, sequence: Sequence, speculator: Speculator) -> None:
+        if self._is_behind(self._slots[sequence]):
+            self._pass([sequence], [])
+            return
+        if guesses := speculator.guess(sequence):
             self._cache.mark(self._slots[sequence])
         before, only_last = len(sequence.tokens), len(self._slots[sequence].tokens) == sequence.window_length - 1
         seconds = self._pass([sequence], guesses)
         if only_last and not sequence.done:
-            self._speculator.record(len(guesses), len(sequence.tokens) - before - 1, seconds)
+            speculator.record(len(guesses), len(sequence.tokens) - before - 1, seconds)
 
     def _pass(self, sequences: list[Sequence], guesses: list[int]) -> float:
         """Gives the model's time for it."""

@@ -1,7 +1,8 @@
 """The settings that change logits according to the tokens so far."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -16,21 +17,30 @@ class Processor(Protocol):
     def accept(self, token: int, /) -> None: ...
 
 
-def processors_for(settings: Settings, prompt: list[int], end_ids: Collection[int]) -> Iterator[Processor]:
-    """Only those that the settings ask for, in the order in which they apply."""
+ProcessorFactory = Callable[[list[int]], Processor]
+"""Makes the processor of one sequence, given its prompt."""
+
+
+def processors_for(settings: Settings, end_ids: Collection[int]) -> Iterator[ProcessorFactory]:
+    """Yield a factory for each processor that the settings ask for, in the order in which they apply.
+
+    Long lists become arrays and tables here, once, and all sequences of a request share them.
+    """
     if settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
-        yield Penalties(settings, prompt)
+        yield partial(Penalties, settings)
     if settings.logit_bias:
-        yield Bias(settings.logit_bias)
+        yield partial(Bias, _array(settings.logit_bias), np.array(list(settings.logit_bias.values()), np.float32))
     if settings.suppress_tokens:
-        yield Suppression(settings.suppress_tokens, settings.max_new_tokens)
+        yield partial(Suppression, _array(settings.suppress_tokens), settings.max_new_tokens)
     if settings.min_new_tokens:
-        yield Suppression(end_ids, settings.min_new_tokens)
+        yield partial(Suppression, _array(end_ids), settings.min_new_tokens)
     if settings.bad_words_ids:
         # As in transformers, an end token alone is never a bad word.
-        yield BadWords((word for word in settings.bad_words_ids if len(word) > 1 or word[0] not in end_ids), prompt)
+        yield partial(
+            BadWords, Words(word for word in settings.bad_words_ids if len(word) > 1 or word[0] not in end_ids)
+        )
     if settings.no_repeat_ngram_size:
-        yield NoRepeats(settings.no_repeat_ngram_size, prompt)
+        yield partial(NoRepeats, settings.no_repeat_ngram_size)
 
 
 class Penalties:
@@ -59,9 +69,9 @@ class Penalties:
 
 
 class Bias:
-    def __init__(self, bias: Mapping[int, float]) -> None:
-        self._ids = np.array(list(bias), np.intp)
-        self._offsets = np.array(list(bias.values()), np.float32)
+    def __init__(self, ids: np.ndarray, offsets: np.ndarray, prompt: list[int]) -> None:
+        self._ids = ids
+        self._offsets = offsets
 
     def mask(self, logits: np.ndarray) -> None:
         logits[self._ids] += self._offsets
@@ -73,8 +83,8 @@ class Bias:
 class Suppression:
     """Bans some tokens for the first `steps` steps."""
 
-    def __init__(self, ids: Iterable[int], steps: int) -> None:
-        self._ids = np.array(list(ids), np.intp)
+    def __init__(self, ids: np.ndarray, steps: int, prompt: list[int]) -> None:
+        self._ids = ids
         self._steps = steps
 
     def mask(self, logits: np.ndarray) -> None:
@@ -85,24 +95,34 @@ class Suppression:
         self._steps -= 1
 
 
-class BadWords:
-    """Bans the last token of each word wherever the text, prompt included, ends with the rest of it."""
+class Words:
+    """Runs of tokens, indexed by all but their last token."""
 
-    def __init__(self, words: Iterable[tuple[int, ...]], prompt: list[int]) -> None:
-        self._tokens = list(prompt)
+    def __init__(self, words: Iterable[tuple[int, ...]] = ()) -> None:
         self._endings: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
         self._lengths: set[int] = set()
         for word in words:
-            self._add(word)
+            self.add(word)
 
-    def _add(self, word: tuple[int, ...]) -> None:
+    def add(self, word: tuple[int, ...]) -> None:
         self._endings[word[:-1]].add(word[-1])
         self._lengths.add(len(word) - 1)
 
-    def mask(self, logits: np.ndarray) -> None:
+    def completions(self, tokens: list[int]) -> Iterator[int]:
+        """Yield each token that would complete a word if it came after `tokens`."""
         for length in self._lengths:
-            if ids := self._endings.get(tuple(self._tokens[-length:]) if length else ()):
-                _ban(logits, np.fromiter(ids, np.intp))
+            yield from self._endings.get(tuple(tokens[-length:]) if length else (), ())
+
+
+class BadWords:
+    """Bans the last token of each word wherever the text, prompt included, ends with the rest of it."""
+
+    def __init__(self, words: Words, prompt: list[int]) -> None:
+        self._words = words
+        self._tokens = list(prompt)
+
+    def mask(self, logits: np.ndarray) -> None:
+        _ban(logits, _array(self._words.completions(self._tokens)))
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)
@@ -112,7 +132,7 @@ class NoRepeats(BadWords):
     """Each run of `size` tokens becomes a bad word once it has occurred."""
 
     def __init__(self, size: int, prompt: list[int]) -> None:
-        super().__init__((), [])
+        super().__init__(Words(), [])
         self._size = size
         for token in prompt:
             self.accept(token)
@@ -120,7 +140,11 @@ class NoRepeats(BadWords):
     def accept(self, token: int) -> None:
         super().accept(token)
         if len(self._tokens) >= self._size:
-            self._add(tuple(self._tokens[-self._size :]))
+            self._words.add(tuple(self._tokens[-self._size :]))
+
+
+def _array(ids: Iterable[int]) -> np.ndarray:
+    return np.fromiter(ids, np.intp)
 
 
 def _ban(logits: np.ndarray, ids: np.ndarray) -> None:

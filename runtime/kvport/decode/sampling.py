@@ -2,12 +2,12 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from kvport.decode.processors import Processor, processors_for
+from kvport.decode.processors import Processor
 from kvport.errors import KvportError
 from kvport.settings import Settings
 
@@ -43,14 +43,13 @@ class Sampler:
     def __init__(
         self,
         settings: Settings,
-        prompt: list[int],
         generator: np.random.Generator,
+        processors: Iterable[Processor] = (),
         constraint: Processor | None = None,
-        end_ids: Collection[int] = (),
     ) -> None:
         self._settings = settings
         self._generator = generator
-        self._processors = list(processors_for(settings, prompt, end_ids))
+        self._processors = list(processors)
         self._constraint = constraint
         if constraint is not None:
             self._processors.append(constraint)

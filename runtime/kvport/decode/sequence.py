@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, Protocol
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from kvport.decode.lookup import Lookup
-from kvport.decode.processors import Processor
+from kvport.decode.processors import Processor, processors_for
 from kvport.decode.sampling import Sampler, Scores, score
 from kvport.decode.scoring import score_next
 from kvport.decode.seeds import fresh_seed, generator_for
@@ -35,27 +35,84 @@ class Constraint(Processor, Protocol):
         """The latest token ended the text and is no part of it, like an end token."""
 
 
-class Sequence:
-    """The tokens so far, the part of them that the model sees, and the choice of the next."""
+class SequenceGroup:
+    """The sequences of one request: what they have in common, prepared once.
+
+    With `top`, each token gets its log-probability and that many best candidates. With `score_prompt`, so do the
+    prompt's tokens.
+    """
 
     def __init__(
         self,
         info: Manifest,
-        prompt: list[int],
         settings: Settings,
         *,
-        schema: Constraint | None = None,
-        top: int | None = None,
+        owner: Hashable = None,
         reuse: bool = False,
+        reproducible: bool = False,
+        top: int | None = None,
         score_prompt: bool = False,
-        start_length: int = 0,
     ) -> None:
-        """The prompt's first `start_length` tokens are start tokens, which `shift` keeps in front."""
         require_overflow(settings.overflow, info)
+        self.info = info
         self.settings = settings
-        self.seed = fresh_seed() if settings.seed is None else settings.seed
+        self.owner = owner
+        """A cached prefix serves only sequences whose owner equals that of the sequence that computed it."""
         self.reuse = reuse
-        """Whether it may use what finished sequences left in the cache, and leaves its own."""
+        """Whether they may use what finished sequences left in the cache, and leave their own."""
+        self.reproducible = reproducible
+        """Whether their logits must be the same to the last bit, whatever is cached or runs beside them."""
+        self.top = top
+        self.score_prompt = score_prompt
+        own_ends = () if settings.ignore_eos and not settings.constrained else info.eos_ids
+        self.end_ids = frozenset((*own_ends, *settings.stop_token_ids))
+        self.processors = list(processors_for(settings, self.end_ids))
+
+    def start(
+        self, prompt: list[int], seed: int, *, constraint: Constraint | None = None, start_length: int = 0
+    ) -> Sequence:
+        """Make a sequence for an engine. `shift` keeps the prompt's first `start_length` tokens in front."""
+        return Sequence(self, prompt, seed, constraint, start_length)
+
+
+class Output(NamedTuple):
+    """What a sequence has produced, for the layers above to read."""
+
+    tokens: list[int]
+    scores: list[Scores]
+    """Those of `tokens`, if the group asked for any."""
+    prompt_scores: list[Scores]
+    """Those of the prompt's tokens after the first."""
+    end_token: tuple[int, Scores] | None
+    finish_reason: FinishReason | None
+    error: Exception | None
+    overflowed: bool
+    """Whether the model no longer sees the start of the text."""
+    reused: int
+    started: float
+    first_token_at: float
+
+
+class Sequence:
+    """The tokens so far, the part of them that the model sees, and the choice of the next."""
+
+    _sampler: Sampler
+
+    def __init__(
+        self,
+        group: Any,
+        prompt: list[int],
+        seed: Any,
+        constraint: Constraint | None = None,
+        start_length: int = 0,
+        **old: Any,
+    ) -> None:
+        if not isinstance(group, SequenceGroup):
+            constraint = old.pop("schema", None)
+            group, seed = SequenceGroup(group, seed, **old), fresh_seed() if seed.seed is None else seed.seed
+        self.group: SequenceGroup = group
+        self.settings = settings = self.group.settings
+        self.seed: int = seed
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.window_start = 0
@@ -64,26 +121,50 @@ class Sequence:
         self.end_token: tuple[int, Scores] | None = None
         self.prompt_scores: list[Scores] = []
         """Of each token after the first."""
-        self.unscored = len(prompt) - 1 if score_prompt else 0
+        self.unscored = len(prompt) - 1 if group.score_prompt else 0
         self.reused = 0
         self.started = self.first_token_at = 0.0
         self.finish_reason: FinishReason | None = None if settings.max_new_tokens else "length"
         self.error: Exception | None = None
 
-        self._context = sys.maxsize if settings.overflow == "continue" else info.context_length
+        self._context = sys.maxsize if settings.overflow == "continue" else group.info.context_length
         self._start_length = start_length
         self._head: list[int] = []
         self._end = len(prompt) + settings.max_new_tokens
         if settings.overflow == "stop":
             self._end = min(self._end, max(self._context, len(prompt) + 1))
-        own_ends = () if settings.ignore_eos and schema is None else info.eos_ids
-        self._eos_ids = frozenset((*own_ends, *settings.stop_token_ids))
-        self._schema = schema
-        self._top = top
-        self._sampler = Sampler(settings, prompt, generator_for(self.seed, prompt), schema, self._eos_ids)
+        self._constraint = constraint
+        self.lookup: Lookup | None = None
+        """None where no draft tokens may be proposed."""
         self._fit_window()
-        self.lookup = Lookup(prompt[self.window_start :]) if settings.speculate and info.can_speculate else None
-        """None where nothing may be guessed."""
+
+    def begin(self) -> None:
+        """Build the sampler and the lookup table. They wait for a place in the batch, as both grow with the prompt."""
+        self.started = time.perf_counter()
+        processors = [make(self.tokens) for make in self.group.processors]
+        self._sampler = Sampler(self.settings, generator_for(self.seed, self.tokens), processors, self._constraint)
+        if self.settings.speculate and self.group.info.can_speculate:
+            self.lookup = Lookup(self.tokens[self.window_start :])
+
+    def release(self) -> None:
+        """Free what `begin` built."""
+        del self._sampler
+        self.lookup = self._constraint = None
+
+    def output(self, since: int = 0) -> Output:
+        """Report the generated tokens after the first `since`, and how the sequence stands."""
+        return Output(
+            tokens=self.tokens[self.prompt_length + since :],
+            scores=self.scores[since:],
+            prompt_scores=self.prompt_scores,
+            end_token=self.end_token,
+            finish_reason=None if self.unscored else self.finish_reason,
+            error=self.error,
+            overflowed=self.window_start > 0,
+            reused=self.reused,
+            started=self.started,
+            first_token_at=self.first_token_at,
+        )
 
     @property
     def done(self) -> bool:
@@ -112,7 +193,7 @@ class Sequence:
 
     def score_prompt(self, cache: Cache, slot: Slot) -> int:
         """Read and score some more of the prompt. Gives how many tokens that was."""
-        scores = score_next(cache, slot, self.tokens, len(self.prompt_scores) + 1, self._top or 0)
+        scores = score_next(cache, slot, self.tokens, len(self.prompt_scores) + 1, self.group.top or 0)
         self.prompt_scores += scores
         self.unscored -= len(scores)
         return len(scores)
@@ -121,16 +202,16 @@ class Sequence:
         """Choose the next token from the logits at the last one. An end token is not kept."""
         token = self._sampler.choose(logits)
         self.first_token_at = self.first_token_at or time.perf_counter()
-        if token in self._eos_ids or (self._schema is not None and self._schema.dropped_last):
-            self.end_token = None if self._top is None else (token, score(logits, token, self._top))
+        if token in self.group.end_ids or (self._constraint is not None and self._constraint.dropped_last):
+            self.end_token = None if self.group.top is None else (token, score(logits, token, self.group.top))
             self.finish_reason = "stop"
             return token
         self.tokens.append(token)
-        if self._top is not None:
-            self.scores.append(score(logits, token, self._top))
+        if self.group.top is not None:
+            self.scores.append(score(logits, token, self.group.top))
         if self.lookup is not None:
             self.lookup.push(token)
-        if self._schema is not None and self._schema.finished:
+        if self._constraint is not None and self._constraint.finished:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self._end:
             self.finish_reason = "length"

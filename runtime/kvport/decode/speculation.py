@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import islice, repeat
 from statistics import median_low
 from time import perf_counter
@@ -89,6 +89,7 @@ class DraftSpeculator(Speculator):
         super().__init__(info)
         self._draft = draft
         self._follows: Sequence | None = None
+        self._owner: Hashable = None
         self._hits = HitRate(0.8, _TRIAL_GUESSES)
         self._plain_seconds = Readings()
         self._checking, self._stepping, self._reading = Readings(), Readings(), Readings()
@@ -99,6 +100,9 @@ class DraftSpeculator(Speculator):
 
     def guess(self, sequence: Sequence) -> list[int]:
         self._drafted = False
+        if sequence.group.owner != self._owner:  # Whether the draft has read a text already would show in the time.
+            self._owner = sequence.group.owner
+            self._draft.forget()
         if sequence.lookup is None or len(self._plain_seconds) < 2 or self._since_plain >= _PLAIN_EVERY:
             return []
         count, rate = self._by_lookup(sequence)
@@ -122,7 +126,7 @@ class DraftSpeculator(Speculator):
     def forget(self, sequence: Sequence) -> None:
         if sequence is self._follows:
             self._follows = None
-            if not sequence.reuse:
+            if not sequence.group.reuse:
                 self._draft.forget()
 
     def _token_cost(self) -> float:

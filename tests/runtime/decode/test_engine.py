@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from kvport import KvportError, Settings
-from kvport.decode.engine import SHARED_PROMPT_CHUNK, Engine
-from kvport.decode.sequence import Sequence
+from kvport.decode.engine import SHARED_PREFILL_BUDGET, Engine
+from kvport.decode.sequence import SequenceGroup
 from toy import BYTES_PER_TOKEN, ToyCache, chaotic, copying, plain_greedy, toy_session
 
 
@@ -17,7 +17,7 @@ class Bench:
 
     def add(self, prompt, count, *, reuse=True, **settings):
         given = Settings(**{"temperature": 0, "max_new_tokens": count} | settings)
-        self.engine.add(sequence := Sequence(self.session.manifest, list(prompt), given, reuse=reuse))
+        self.engine.add(sequence := SequenceGroup(self.session.manifest, given, reuse=reuse).start(list(prompt), 0))
         return sequence
 
     def finish(self):
@@ -76,7 +76,7 @@ def test_a_long_prompt_stalls_neither_a_running_sequence_nor_a_short_prompt():
     for _ in range(5):
         bench.engine.step()
     assert (len(output(running)), short.done, long.done) == (6, True, False)
-    assert max(max(counts) for counts in bench.session.passes) == SHARED_PROMPT_CHUNK
+    assert max(max(counts) for counts in bench.session.passes) == SHARED_PREFILL_BUDGET
 
 
 def test_short_prompts_cannot_starve_a_long_one():

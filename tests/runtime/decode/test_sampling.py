@@ -4,6 +4,7 @@ import torch
 import transformers as hf
 
 from kvport import KvportError, Settings
+from kvport.decode.processors import processors_for
 from kvport.decode.sampling import Sampler, draw, score, weigh
 
 CASES = [
@@ -34,7 +35,8 @@ def transformers_probabilities(logits, settings):
 
 
 def sampler(prompt=(), **settings):
-    return Sampler(Settings(**settings), list(prompt), np.random.default_rng(0))
+    given = Settings(**settings)
+    return Sampler(given, np.random.default_rng(0), [make(list(prompt)) for make in processors_for(given, ())])
 
 
 @pytest.mark.parametrize("size", [3, 65, 50257])

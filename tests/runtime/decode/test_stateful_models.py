@@ -48,11 +48,18 @@ def test_a_ragged_batch_that_sequences_join_and_leave(model_of, parts):
 def test_a_conversation_reads_only_what_is_new(model_of):
     model, prompt = model_of(HYBRID), text(40)
     assert reused(model, prompt) == 0
-    assert reused(model, prompt) == 39
+    assert [reused(model, prompt), reused(model, prompt)] == [23, 39]
     following = prompt + greedy(prompt, 10, HYBRID) + text(30, 1)
     assert reused(model, following) == 49
     reused(model, text(40, 2))
-    assert reused(model, [*following, 0, 0]) == 79  # From a snapshot, though the reply has changed.
+    assert reused(model, [*following, 0, 0]) == 63  # From a snapshot, though the reply has changed.
+
+
+def test_a_turn_is_reused_though_the_template_rewrites_the_end_of_its_prompt(model_of):
+    model, history = model_of(HYBRID), text(100)
+    for turn in range(3):
+        assert reused(model, [*history, *b"<think>\n"]) >= (len(history) - 60 - 16 if turn else 0)
+        history += text(60, turn)
 
 
 def test_a_shared_start_is_kept_once_two_prompts_have_parted_there(model_of):
