@@ -1,6 +1,6 @@
 """What every operator has in common. A graph is its output node, and a node never changes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
@@ -10,6 +10,13 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir.sizes import Shape, Size, is_symbolic, resolve
+
+
+class Origin(str):
+    """The torch operator and source line that made a node, as text for messages, and the loop that it was made in."""
+
+    loop: Hashable = None
+
 
 ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 """The torch operator and source line being recorded."""
@@ -94,6 +101,11 @@ class Node:
     def place(self) -> str:
         """For messages."""
         return self.origin or type(self).__name__
+
+    @property
+    def loop(self) -> Hashable:
+        """The Python loop or recursion over the length that made this node, or None. Equal for all its iterations."""
+        return getattr(self.origin, "loop", None)
 
     def replace(self, **changes: Any) -> Self:
         return self.with_fields(changes.get(name, self.__dict__[name]) for name in self.field_names)
