@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from kvport_models.errors import LoadError, explained
@@ -15,9 +16,11 @@ WEIGHTS_FILES = (
 )
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
+_OTHER_SETTINGS = ("generation_config.json", "modules.json")
 _SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
 _SHORT_NAMES["distilgpt2"] = "distilbert/distilgpt2"
 _WAY_OUT = "Check the name and the network; a private or gated model needs `hf auth login`."
+_NO_GGUF = "Check the name. GGUF files are not exported: name the model that they were made from."
 
 
 def name_of(source: str | Path) -> str | None:
@@ -28,10 +31,11 @@ def name_of(source: str | Path) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Repository:
     name: str
     revision: str | None = None
+    """The first download replaces a branch or a tag with its commit, so that all files come from that one."""
     subfolder: str | None = None
 
     @property
@@ -42,11 +46,12 @@ class Repository:
         }
 
     def download_config(self) -> Path:
-        """The local folder that now holds the model's or the adapter's config, and any generation config."""
+        """Download the model's or the adapter's config and its other settings, and return their local folder."""
         config = self.download("config.json") or self.download(ADAPTER_CONFIG)
         if config is None:
-            raise LoadError(f"{self.name} is no file or folder, and the hub gives no config.json for it. {_WAY_OUT}")
-        self.download("generation_config.json")
+            raise LoadError(f"{self.name} is no file or folder, and the hub gives no config.json for it. {_NO_GGUF}")
+        for filename in _OTHER_SETTINGS:
+            self.download(filename)
         return config.parent
 
     def download_weights(self) -> Path:
@@ -55,18 +60,36 @@ class Repository:
         for filename in (*WEIGHTS_FILES, *ADAPTER_FILES):
             if path := self.download(filename):
                 for shard in shard_names(path) if path.suffix == ".json" else ():
-                    self.download(shard)
+                    if self.download(shard) is None:
+                        raise LoadError(f"{self.name} lacks {shard}, which its {filename} lists. {_WAY_OUT}")
                 if filename in ADAPTER_FILES:
                     self.download(ADAPTER_CONFIG)
                 return path
-        raise LoadError(f"The hub gives no model.safetensors or pytorch_model.bin for {self.name}. {_WAY_OUT}")
+        raise LoadError(f"The hub gives no model.safetensors or pytorch_model.bin for {self.name}. {_NO_GGUF}")
 
     def download(self, filename: str) -> Path | None:
+        """Download a file, or return None if the repository has none of that name. A failure of the hub is an error."""
         from huggingface_hub import errors, hf_hub_download
 
         what = f"{self.name} is no file or folder, and its {filename} cannot be downloaded from the hub"
         with explained(what, _WAY_OUT):
             try:
-                return Path(hf_hub_download(self.name, filename, revision=self.revision, subfolder=self.subfolder))
+                path = Path(hf_hub_download(self.name, filename, revision=self.revision, subfolder=self.subfolder))
+            except errors.LocalEntryNotFoundError as error:  # A timeout, a 429, a 5xx, or a mirror's plain 404.
+                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                if status != HTTPStatus.NOT_FOUND and not self._is_absent_without_asking(filename):
+                    raise
+                return None
             except errors.EntryNotFoundError:
                 return None
+        if commit := re.search(r"/snapshots/([0-9a-f]{40})/", path.as_posix()):
+            self.revision = commit[1]
+        return path
+
+    def _is_absent_without_asking(self, filename: str) -> bool:
+        """Whether the cache remembers that the file does not exist, or HF_HUB_OFFLINE makes the cache all there is."""
+        from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
+
+        inner = Path(self.subfolder or "", filename).as_posix()
+        cached = try_to_load_from_cache(self.name, inner, revision=self.revision)
+        return constants.HF_HUB_OFFLINE or cached is _CACHED_NO_EXIST

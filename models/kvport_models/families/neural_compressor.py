@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, explained, nearest
 from kvport_models.families import pretrained
+from kvport_models.families.generation import read_generation_config
 from kvport_models.family import Built, Family
 from kvport_models.options import LoadOptions
 from kvport_models.packed import PackedLinear
@@ -171,7 +172,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     for name, scale in input_scales.items():
         if not (scale == 1).all():
             model.set_submodule(name, ScaledInput(scale.to(torch.float32, copy=True), model.get_submodule(name)))
-    built = pretrained.with_conventions(model, pretrained.generation_config(base), options, notes)
+    built = pretrained.with_conventions(model, read_generation_config(base.folder), options, notes)
     built.find_tokenizer = base.find_tokenizer
     return built
 

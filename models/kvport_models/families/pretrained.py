@@ -1,33 +1,30 @@
 """Causal language models of the transformers library, which is imported only when one is built."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kvport_models import hub, tokenizers
+from kvport_models import hub, tasks, tokenizers
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, explained, require_library
-from kvport_models.families.generation import sampling_defaults, unapplied
+from kvport_models.families import model_config
+from kvport_models.families.generation import read_generation_config, sampling_defaults, token_ids, unapplied
 from kvport_models.family import Built, Family
-from kvport_models.limits import budget, check_claims
+from kvport_models.limits import budget
 from kvport_models.loaded import Vocabulary
 from kvport_models.mapped import widened_on_use
 from kvport_models.options import LoadOptions
 from kvport_models.reading.formats import read_settings
 from kvport_models.reading.names import shared_prefixes, without_prefix
-from kvport_models.settings import check_names
 from kvport_models.strict import check_shapes, is_mask, judge, refuse_quantized
 
 OPTIONS = frozenset({"overrides", "base_model", "allow_missing", "ignore_key", "trust_remote_code"})
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length", "max_target_positions")
-_UNSTATED_CONTEXT = 2048
-_TAKEN = "kvport takes decoder-only (causal) language models, such as GPT-2 and Llama."
 
 
 class Logits(nn.Module):
@@ -91,33 +88,22 @@ def base_of(checkpoint: Checkpoint, options: LoadOptions) -> Base:
 
 
 def skeleton(base: Base, weights: dict[str, Tensor], options: LoadOptions, packing: int = 1) -> Any:
-    """The model with no weights. `packing` is the most weights that one stored value can hold."""
+    """Build the model with no weights. `packing` is the most weights that one stored value can hold."""
     require_library("transformers", f"The transformers model {base.name}")
     import transformers
 
-    _check_config(base, options)
-    trust = options.trust_remote_code
-    place = {"trust_remote_code": trust, **(base.repository.keywords if base.repository else {})}
     with explained(f"transformers cannot build a causal language model from {base.name}"), _quiet():
-        config = transformers.AutoConfig.from_pretrained(base.name, **place)
-        if options.overrides:
-            check_names(options.overrides, {*config.to_dict(), *config.attribute_map})
-            config = transformers.AutoConfig.from_pretrained(base.name, **place, **options.overrides)
-        require_decoder(config, base.name)
+        revision = base.repository.keywords if base.repository else {}
+        config = model_config.load(base.folder, base.name, revision, options)
+        tasks.require_decoder(config, base.name)
         sees = _sees_images(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        code = model_config.code_arguments(config, kind.__name__, revision, options)
         with torch.device("meta"), budget(weights, packing):
-            return kind.from_config(config, trust_remote_code=trust, attn_implementation="eager")
-
-
-def require_decoder(config: Any, name: str) -> None:
-    from transformers import MODEL_FOR_MASKED_LM_MAPPING
-
-    if getattr(config, "is_encoder_decoder", False):
-        raise LoadError(f"{name} is an encoder-decoder model ({config.model_type}). {_TAKEN}")
-    decodes = any(re.search("CausalLM|LMHead", kind) for kind in config.architectures or ())
-    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not (decodes or getattr(config, "is_decoder", False)):
-        raise LoadError(f"{name} is an encoder ({config.model_type}), which does not predict the next token. {_TAKEN}")
+            empty = kind.from_config(config, attn_implementation="eager", **code)
+    if "architectures" not in options.overrides:
+        tasks.require_saved_as_generator(empty, weights, base.folder, base.name)
+    return empty
 
 
 def without_images(built: Built) -> Built:
@@ -157,54 +143,29 @@ def filled(empty: Any, weights: dict[str, Tensor], options: LoadOptions) -> tupl
         )
     check_shapes(sorted(report["mismatched_keys"]))
     unused = [name for name in report["unexpected_keys"] if not _is_stored_mask(name, weights, model.base_model_prefix)]
+    tasks.require_no_other_head([name for name in unused if not any(fnmatchcase(name, g) for g in options.ignore_key)])
     return model.requires_grad_(False), judge(report["missing_keys"], unused, weights, model.state_dict(), options)
 
 
-def generation_config(base: Base) -> dict[str, Any]:
-    """What the model's publisher stated, without the library's own defaults."""
-    from transformers import GenerationConfig
-
-    if (base.folder / "generation_config.json").exists():
-        return read_settings(base.folder / "generation_config.json")
-    known = vars(GenerationConfig())
-    return {name: value for name, value in read_settings(base.folder / "config.json").items() if name in known}
-
-
 def with_conventions(model: Any, generation: dict[str, Any], options: LoadOptions, notes: list[str]) -> Built:
-    """The context length, special ids and sampling defaults that a model's two configs give."""
+    """Give a model the context length, special ids and sampling defaults that its two configs state."""
     text = model.config.get_text_config()
-    lengths = [getattr(text, name, None) for name in _CONTEXT_NAMES]
-    context = next((length for length in lengths if isinstance(length, int) and length > 0), options.context)
-    if context is None:
-        notes = [*notes, f"The config states no context length, so it is {_UNSTATED_CONTEXT}. --context sets another."]
-
-    def special(name: str) -> list[int]:
-        value = generation.get(name, getattr(text, name, None))
-        return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
+    context, remarks = model_config.context_length(text, options.context)
+    starts, ends = (
+        token_ids(name, generation.get(name, getattr(text, name, None))) for name in ("bos_token_id", "eos_token_id")
+    )
     return Built(
         Logits(model).eval(),
-        context or _UNSTATED_CONTEXT,
-        start_ids=lambda vocabulary: (special("bos_token_id") or vocabulary.start_ids or special("eos_token_id"))[:1],
-        eos_ids=lambda vocabulary: special("eos_token_id") or vocabulary.eos_ids,
-        defaults=sampling_defaults(generation, special("eos_token_id")),
-        notes=[*notes, *unapplied(generation)],
+        context,
+        start_ids=lambda vocabulary: (starts or vocabulary.start_ids or ends)[:1],
+        eos_ids=lambda vocabulary: ends or vocabulary.eos_ids,
+        defaults=sampling_defaults(generation, ends),
+        notes=[*notes, *remarks, *unapplied(generation)],
     )
 
 
 def settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
     return {**read_settings(base_of(checkpoint, options).folder / "config.json"), **options.overrides}
-
-
-def _check_config(base: Base, options: LoadOptions) -> None:
-    from transformers import CONFIG_MAPPING
-
-    stated = {**read_settings(base.folder / "config.json"), **options.overrides}
-    check_claims(stated)
-    if stated.get("quantization_config"):
-        raise LoadError(f"{base.name} has a quantization_config, which is not supported. Export its float original.")
-    if stated.get("auto_map") and not options.trust_remote_code and str(stated.get("model_type")) not in CONFIG_MAPPING:
-        raise LoadError(f"{base.name} comes with its own Python code. If you trust it, pass --trust-remote-code.")
 
 
 def _unwrapped(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -248,8 +209,10 @@ def _recognises(checkpoint: Checkpoint) -> bool:
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     base = base_of(checkpoint, options)
+    if model_config.quantization(base.folder, options):
+        raise LoadError(f"{base.name} has a quantization_config, which is not supported. Export its float original.")
     model, notes = filled(skeleton(base, checkpoint.weights, options), checkpoint.weights, options)
-    built = with_conventions(model, generation_config(base), options, notes)
+    built = with_conventions(model, read_generation_config(base.folder), options, notes)
     built.find_tokenizer = base.find_tokenizer
     return built
 

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from kvport_models import hub, lora
+from kvport_models import hub, lora, tasks
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import explained
 from kvport_models.families import pretrained
@@ -84,7 +84,7 @@ def _prepare(module: nn.Module) -> None:
 def _pretrained(model: Any, options: LoadOptions) -> Built | None:
     """None for a class of the user's that does not take the library's arguments."""
     if getattr(model.config, "is_encoder_decoder", False):
-        pretrained.require_decoder(model.config, f"This {type(model).__name__}")
+        tasks.require_decoder(model.config, f"This {type(model).__name__}")
     built = pretrained.with_conventions(model, model.generation_config.to_diff_dict(), options, [])
     try:
         with torch.no_grad():
