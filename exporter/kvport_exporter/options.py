@@ -66,7 +66,7 @@ class ExportOptions(BaseModel):
 def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:
     loading = {field.name for field in fields(LoadOptions)}
     given = {name: value for name, value in options.items() if value is not None}
-    for name in ("allow_missing", "ignore_key", "eos_token_id"):
+    for name in ("allow_missing", "ignore_key", "ignore_setting", "eos_token_id"):
         if isinstance(given.get(name), str | int):
             given[name] = (given[name],)
     if "chat_template" in given:

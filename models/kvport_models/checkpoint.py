@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvport_models.errors import LoadError, listed
+from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.hub import Repository
 from kvport_models.limits import MAX_INFLATION, SPARE_ELEMENTS
 from kvport_models.reading.formats import read_file
@@ -55,7 +55,8 @@ class Checkpoint:
         if name not in self.weights or self.weights[name].ndim != rank or not self.weights[name].numel():
             raise LoadError(
                 f"{self.path} lacks the {rank}-dimensional tensor {name}. "
-                "If the model's code was changed, name it with --script FILE.py or --model FILE.py:Name."
+                "If the model's code was changed, name it with --script FILE.py or --model FILE.py:Name.",
+                Remedy(script="SCRIPT.py"),
             )
         return tuple(self.weights[name].shape)
 

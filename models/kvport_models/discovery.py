@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvport_models import hub
 from kvport_models.checkpoint import Checkpoint, read_checkpoint
-from kvport_models.errors import LoadError, listed
+from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.options import LoadOptions
 from kvport_models.reading.distributed import METADATA
 from kvport_models.reading.state_dicts import JOIN_SHARDS
@@ -53,7 +53,10 @@ def open_source(source: str | Path, options: LoadOptions | None = None, verify: 
         repository = hub.Repository(name, options.revision, options.subfolder)
         return replace(read_checkpoint(repository.download_weights(), options.weights, verify), repository=repository)
     if (options.revision or options.subfolder) and not options.base_model:
-        raise LoadError(f"--{'revision' if options.revision else 'subfolder'} does not apply to a path. Leave it out.")
+        raise LoadError(
+            f"--{'revision' if options.revision else 'subfolder'} does not apply to a path. Leave it out.",
+            Remedy(revision=None, subfolder=None),
+        )
     file, notes = find_weights(path) if path.is_dir() else (path, [])
     _refuse_one_shard(file)
     checkpoint = read_checkpoint(file, options.weights, verify)
@@ -72,7 +75,7 @@ def find_weights(folder: Path) -> tuple[Path, list[str]]:
     if not passed:
         return file, []
     newer = [path for path in passed if path.stat().st_mtime > file.stat().st_mtime + 60]
-    names = [path.relative_to(folder).as_posix() + " (newer)" * (path in newer) for path in passed]
+    names = [path.relative_to(folder).as_posix() + (" (newer)" if path in newer else "") for path in passed]
     return file, [f"Read {file.relative_to(folder).as_posix()}, and not {listed(names)}. Name another to read that."]
 
 
@@ -109,10 +112,23 @@ def _choose_file(folder: Path, files: list[Path]) -> Path | None:
         r"\d\.\d|rank", files[0].stem
     )
     if len(files) > 1 and not series:
+        if 0 < len(holding := [path for path in files if _holds_weights(path)]) < len(files):
+            return _choose_file(folder, holding)
         names = listed([path.name for path in files])
-        ranks = f" If each is one rank's shard: {JOIN_SHARDS}" * ("rank" in names)
-        raise LoadError(f"{folder} holds several weights files: {names}. Name the one to use.{ranks}")
+        ranks = f" If each is one rank's shard: {JOIN_SHARDS}" if "rank" in names else ""
+        raise LoadError(
+            f"{folder} holds several weights files: {names}. Name the one to use.{ranks}",
+            Remedy(source=str(folder / "FILE")),
+        )
     return max(files, key=_numbers, default=None)
+
+
+def _holds_weights(file: Path) -> bool:
+    """False for the state of an optimizer or a trainer. A file that cannot be read may be the one that is meant."""
+    try:
+        return bool(read_checkpoint(file, verify=False).weights)
+    except LoadError:
+        return True
 
 
 def _deepspeed_latest(folder: Path, entries: Iterable[Path]) -> list[Path]:

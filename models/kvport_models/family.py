@@ -11,7 +11,7 @@ from kvport_models.checkpoint import Checkpoint
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
 
-OWN_SETTINGS = frozenset({"overrides", "config", "ignore_key"})
+OWN_SETTINGS = frozenset({"overrides", "config", "ignore_key", "ignore_setting"})
 """The options of a family whose forward pass is written here."""
 
 
@@ -32,6 +32,7 @@ class Built:
     stand_in: str | None = None
     evidence: list[str] = field(default_factory=list)
     unsimplified: nn.Module | None = None
+    context_origin: str = "what the model's settings state"
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,14 @@ class StandIn:
     """A forward pass written here, in place of the code that trained the model."""
 
     original: str
-    doubt: str = ""
-    """Why the checkpoint may come from other code."""
+    marks: str | None
+    """What shows that this trainer wrote the checkpoint. None if nothing does, and other code has the same names."""
 
-    def note(self, source: str) -> str:
-        start = "Warning: The" if self.doubt else "The"
+    def sentence(self, source: str) -> str:
         return (
-            f"{start} architecture is assumed: it is kvport's own code for {self.original}, chosen by the tensors' "
-            f"names, and the proof is against that code. {self.doubt}{' ' * bool(self.doubt)}To verify against "
-            f"yours: kvport check MODEL.onnx {shlex.quote(source)} --script train.py"
+            f"The architecture is assumed: it is kvport's own code for {self.original}, chosen by "
+            f"{self.marks or '--family'}, and the proof is against that code. To verify against yours: "
+            f"kvport check MODEL.onnx {shlex.quote(source)} --script train.py"
         )
 
 

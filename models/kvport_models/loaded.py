@@ -35,7 +35,7 @@ class LoadedModel:
     notes: list[str] = field(default_factory=list)
     """What the user should know: keys let through, bugs reproduced, guesses made."""
     stand_in: str | None = None
-    """The note that kvport's own code stood in for the user's, which the report gives first."""
+    """The sentence that kvport's own code stood in for the user's, which the report gives before `evidence`."""
     evidence: list[str] = field(default_factory=list)
     """One sentence for each choice that was made about the model, which says what the choice rests on."""
     unsimplified: nn.Module | None = None

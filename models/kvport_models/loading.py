@@ -9,7 +9,7 @@ from torch import nn
 from kvport_models import lora, vocabulary
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.discovery import open_source
-from kvport_models.errors import LoadError, explained, nearest
+from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.families import pretrained
 from kvport_models.family import Built
 from kvport_models.limits import MAX_SIZE
@@ -19,20 +19,12 @@ from kvport_models.own import script
 from kvport_models.own.live import build_live
 from kvport_models.registry import recognise
 
-_SAMPLING = (
-    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "overflow"),
-    *("suppress_tokens", "bad_words_ids", "min_new_tokens", "no_repeat_ngram_size"),
-)
-
 
 def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> LoadedModel:
     """Load a checkpoint file, its folder, a transformers folder, a hub name, a script or a live module."""
     options = options or LoadOptions()
-    for name in options.defaults:
-        if name not in _SAMPLING:
-            raise LoadError(f"--default {name}: a file can set only {', '.join(_SAMPLING)}{nearest(name, _SAMPLING)}.")
     if options.context is not None and not 0 < options.context <= MAX_SIZE:
-        raise LoadError(f"--context must lie between 1 and {MAX_SIZE:,}.")
+        raise LoadError(f"--context must lie between 1 and {MAX_SIZE:,}.", Remedy(context=None))
     # Whatever a model draws while it is built is the same each time, and the caller's generator does not move.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -42,9 +34,9 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
     chosen, notes = vocabulary.choose(built, width, options)
     defaults = {**built.defaults, **options.defaults}
     context = _context(built, options)
-    notes = built.notes + notes
+    notes, evidence = built.notes + notes, [*built.evidence, *_conventions(built, context, chosen, options)]
     return LoadedModel(
-        built.module, family, name, context, chosen, defaults, notes, built.stand_in, built.evidence, built.unsimplified
+        built.module, family, name, context, chosen, defaults, notes, built.stand_in, evidence, built.unsimplified
     )
 
 
@@ -57,7 +49,10 @@ def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, s
         options.require_only(script.ALONE, "a script that loads its own weights")
         return script.FAMILY.name, str(source), script.build_alone(Path(source), options)
     if options.script_args and not options.script:
-        raise LoadError("Arguments for a script were given, and no script. Name it with --script FILE.py.")
+        raise LoadError(
+            "Arguments for a script were given, and no script. Name it with --script FILE.py.",
+            Remedy(script="SCRIPT.py"),
+        )
     checkpoint = open_source(source, options)
     name = checkpoint.repository.name if checkpoint.repository else str(source)
     is_adapter = lora.is_adapter(checkpoint) and not (options.model or options.script)
@@ -68,10 +63,17 @@ def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, s
 
 def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions, name: str) -> tuple[str, Built]:
     family, checkpoint = recognise(checkpoint, options)
-    options.require_only(family.options | ABOUT_THE_FILE, f"a {family.name} checkpoint")
+    options.require_only(family.options | ABOUT_THE_FILE | {"family"}, f"a {family.name} checkpoint")
+    stand_in = family.stands_in(checkpoint)
+    if stand_in and not stand_in.marks and not options.family:
+        raise LoadError(
+            f"{name} has the tensor names of {stand_in.original}, and none of its trainer's marks. Other code uses the "
+            "same names for another forward pass. Name the code that trained it with --script FILE.py or "
+            f"--model FILE.py:Name, or state that it is {stand_in.original} with --family {family.name}.",
+            Remedy(script="SCRIPT.py"),
+        )
     built = family.build(checkpoint, options)
-    if stand_in := family.stands_in(checkpoint):
-        built.stand_in = stand_in.note(name)
+    built.stand_in = stand_in.sentence(name) if stand_in else None
     return family.name, built
 
 
@@ -108,12 +110,25 @@ def _width(module: nn.Module) -> int:
 def _context(built: Built, options: LoadOptions) -> int:
     context = options.context or built.context_length
     if context is None:
-        raise LoadError("No setting gives this model's context length. Give it with --context N.")
+        raise LoadError("No setting gives this model's context length. Give it with --context N.", Remedy(context="N"))
     if built.context_length and context > built.context_length:
         raise LoadError(
             f"--context {context:,} is more than the model's {built.context_length:,}. "
-            "Where its positions allow more, raise the model's own setting with --set."
+            "Where its positions allow more, raise the model's own setting with --set.",
+            Remedy(context=built.context_length),
         )
     if not 0 < context <= MAX_SIZE:
-        raise LoadError(f"The model's context length is outside the limits, 1 to {MAX_SIZE:,}. Give --context N.")
+        raise LoadError(
+            f"The model's context length is outside the limits, 1 to {MAX_SIZE:,}. Give --context N.",
+            Remedy(context="N"),
+        )
     return context
+
+
+def _conventions(built: Built, context: int, chosen: Vocabulary, options: LoadOptions) -> list[str]:
+    """Where the context length and the tokenizer came from."""
+    sentences = [f"The context, {context:,}, is {'given by --context' if options.context else built.context_origin}."]
+    if chosen.size:
+        how = "fits the model's vocabulary" if options.tokenizer is None else "is the one that --tokenizer names"
+        sentences.append(f"The tokenizer {how}: {chosen.origin}.")
+    return sentences

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, Remedy
 
 _FLAGS = {"overrides": "--set", "defaults": "--default", "script_args": "What follows --"}
 _FOR_EVERY_SOURCE = {"tokenizer", "context", "bos_token_id", "eos_token_id", "defaults", "chat_template"}
@@ -38,10 +39,17 @@ class LoadOptions:
     subfolder: str | None = None
     chat_template: str | None = None
     """The template's text."""
+    family: str | None = None
+    logits: str | None = None
+    ignore_setting: tuple[str, ...] = ()
+
+    def ignores(self, setting: str) -> bool:
+        """Whether --ignore-setting lets a stored setting, or a stored loss, disagree with the model."""
+        return any(fnmatchcase(setting, glob) for glob in self.ignore_setting)
 
     def require_only(self, accepted: Collection[str], source: str) -> None:
         """Refuse the options that would have no effect on `source`."""
         for name in (f.name for f in fields(self)):
             if getattr(self, name) and name not in accepted and name not in _FOR_EVERY_SOURCE:
                 flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
-                raise LoadError(f"{flag} does not apply to {source}. Leave it out.")
+                raise LoadError(f"{flag} does not apply to {source}. Leave it out.", Remedy(**dict.fromkeys([name])))

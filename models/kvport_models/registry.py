@@ -1,7 +1,7 @@
 """Chooses how a checkpoint becomes a model: by the user's own code, or by a built-in family."""
 
 from kvport_models.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, listed
+from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.families import FAMILIES, pretrained
 from kvport_models.family import Family
 from kvport_models.options import LoadOptions
@@ -19,15 +19,24 @@ def recognise(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Family, Che
             f"Save the state dict alone, or under one of {', '.join(WRAPPERS[:4])}."
         )
     if options.script or options.model:
+        if options.family:
+            raise LoadError("--family does not apply to your own code. Leave it out.", Remedy(family=None))
         return script.FAMILY if options.script else code.FAMILY, checkpoint
     for inner in map(checkpoint.without, shared_prefixes(checkpoint.weights)):
         for family in FAMILIES:
-            if family.recognises(inner):
+            if options.family in (None, family.name) and family.recognises(inner):
                 return family, inner
+    if options.family:
+        raise LoadError(
+            f"--family {options.family}: {checkpoint.path} does not have the tensors of such a family. The families "
+            f"are {', '.join(family.name for family in FAMILIES)}.",
+            Remedy(family=None),
+        )
     if options.base_model:
         return pretrained.FAMILY, checkpoint
     raise LoadError(
         f"{checkpoint.path} is of no known family; its tensors are {listed(list(checkpoint.weights), 3)}. Name the "
         "code that wrote it with --script FILE.py or --model FILE.py:Name, or, for a transformers model, give "
-        "--base-model NAME_OR_FOLDER."
+        "--base-model NAME_OR_FOLDER.",
+        Remedy(script="SCRIPT.py"),
     )

@@ -7,10 +7,11 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvport_models.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, nearest
+from kvport_models.errors import LoadError, Remedy, listed, nearest
 from kvport_models.limits import MAX_LAYERS, MAX_SIZE
 from kvport_models.options import LoadOptions
 from kvport_models.reading.formats import read_settings
+from kvport_models.setting_names import concerns_model, is_on
 
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
@@ -36,6 +37,44 @@ def stored_settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, A
     return next(filter(None, (_at(checkpoint.contents, place) for place in _PLACES)), {})
 
 
+def sections(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, dict[str, Any]]:
+    """Every set of settings that is stored, by its key. The one that `stored_settings` gives is first."""
+    if options.config:
+        return {str(options.config): stored_settings(checkpoint, options)}
+    return {place: found for place in _PLACES if (found := _at(checkpoint.contents, place))}
+
+
+def is_about_the_model(place: str) -> bool:
+    """Whether the section of this key holds the model's settings alone, with none of the trainer's."""
+    return place in _PLACES[:3]
+
+
+def refuse_fork(
+    original: str, known: Collection[str], stored: dict[str, dict[str, Any]], options: LoadOptions
+) -> dict[str, Any]:
+    """Refuse `stored` sections with a setting that is on, and that the family's code does not have.
+
+    Gives the --set values, without those that only switch such a setting off.
+    """
+    unknown = {
+        name: value
+        for place, section in stored.items()
+        for name, value in section.items()
+        if name not in known and concerns_model(name, among_the_models=is_about_the_model(place))
+        if "lora" not in name  # An adapter shows in the tensors, and is merged by its stored settings.
+    }
+    cleared = {name for name, value in options.overrides.items() if name in unknown and not value}
+    on = [name for name, value in unknown.items() if is_on(value) and name not in cleared and not options.ignores(name)]
+    if on:
+        raise LoadError(
+            f"{original} has no setting {listed(on)}, so this checkpoint comes from a fork or another version, whose "
+            "forward pass kvport cannot know. Name the code that trained it with --script FILE.py or "
+            "--model FILE.py:Name. If a setting changes no logit, give --ignore-setting NAME.",
+            Remedy(script="SCRIPT.py"),
+        )
+    return {name: value for name, value in options.overrides.items() if name not in cleared}
+
+
 def parse(kind: type[S], stored: dict[str, Any], overrides: dict[str, Any]) -> S:
     """Typed settings, or an error that names each one that is missing or impossible."""
     check_names(overrides, kind.model_fields)
@@ -48,7 +87,8 @@ def parse(kind: type[S], stored: dict[str, Any], overrides: dict[str, Any]) -> S
             else f"{problem['loc'][0]}: {problem['msg'].lower()}"
             for problem in error.errors()[:8]
         ]
-        raise LoadError(f"The settings cannot work: {'; '.join(problems)}. Use --set KEY=VALUE.") from error
+        remedy = Remedy(overrides={str(problem["loc"][0]): "VALUE" for problem in error.errors()[:8]})
+        raise LoadError(f"The settings cannot work: {'; '.join(problems)}. Use --set KEY=VALUE.", remedy) from error
 
 
 def check_names(overrides: Collection[str], known: Collection[str]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kvport_models.checkpoint import identity
-from kvport_models.errors import LoadError, listed, nearest
+from kvport_models.errors import LoadError, Remedy, listed, nearest
 from kvport_models.limits import budget
 from kvport_models.mapped import copy_on_disk, is_large
 from kvport_models.options import LoadOptions
@@ -39,7 +39,7 @@ def fill(module: nn.Module, weights: dict[str, Tensor], options: LoadOptions) ->
     weights = {name: tensor for name, tensor in weights.items() if not _is_stale(module, expected, name, tensor)}
     refuse_quantized(weights, expected)
     shared = [name for name in expected if name in weights and not nn.parameter.is_lazy(expected[name])]
-    check_shapes((name, weights[name].shape, expected[name].shape) for name in shared)
+    check_shapes(((name, weights[name].shape, expected[name].shape) for name in shared), bool(options.script))
     filled = _check_ties(expected, weights)
     result = module.load_state_dict(weights, strict=False)
     missing = [name for name in result.missing_keys if name in expected and id(expected[name]) not in filled]
@@ -64,12 +64,20 @@ def judge(
     if missing or unused:
         lines = ["The checkpoint does not fit the model."]
         lines += _lines("Missing", missing, unused or stored) + _lines("Unused", unused, missing or wanted)
-        lines.append("Check the settings (--set), or name the code that wrote the checkpoint (--script or --model).")
+        is_own_code = options.script or options.model
+        if options.script:
+            lines.append("Give the script the flags of the training run, after --.")
+        elif options.model:
+            lines.append("Check the settings (--set), or let the training script build the model (--script).")
+        else:
+            lines.append(
+                "Check the settings (--set), or name the code that wrote the checkpoint (--script or --model)."
+            )
         if missing:
             lines.append("With your own code, --allow-missing GLOB keeps the initial values of missing tensors.")
         if unused:
             lines.append("--ignore-key GLOB skips unused tensors.")
-        raise LoadError("\n".join(lines))
+        raise LoadError("\n".join(lines), None if is_own_code or options.base_model else Remedy(script="SCRIPT.py"))
     notes = {"--allow-missing left these at their initial values": allowed, "--ignore-key skipped": ignored}
     return [f"{what}: {listed(names, 200)}." for what, names in notes.items() if names]
 
@@ -87,11 +95,13 @@ def refuse_quantized(weights: Mapping[str, Tensor], expected: Mapping[str, Tenso
             )
 
 
-def check_shapes(tensors: Iterable[tuple[str, Any, Any]]) -> None:
+def check_shapes(tensors: Iterable[tuple[str, Any, Any]], by_script: bool = False) -> None:
     """Refuse each (name, stored shape, wanted shape) whose shapes differ."""
     wrong = [f"{name} is {list(has)} and should be {list(wants)}" for name, has, wants in tensors if has != wants]
     if wrong:
-        raise LoadError(f"The checkpoint does not fit the settings: {listed(wrong, 3)}. Correct them with --set.")
+        way_out = "Give the script the flags of the training run, after --" if by_script else "Correct them with --set"
+        remedy = Remedy(script_args=("--FLAG=VALUE",)) if by_script else Remedy(overrides={"KEY": "VALUE"})
+        raise LoadError(f"The checkpoint does not fit the settings: {listed(wrong, 3)}. {way_out}.", remedy)
 
 
 def tied(weights: dict[str, Tensor], *names: str) -> dict[str, Tensor]:

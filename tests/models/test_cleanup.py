@@ -29,7 +29,7 @@ def test_prefixes(rename, nanogpt, save, assert_matches):
 def test_wrappers(wrapper, nanogpt, save, assert_matches):
     weights = nanogpt.pop("model")
     contents = {**nanogpt, wrapper: weights} if wrapper else weights
-    assert_matches(save(contents), overrides={"n_head": nanogpt["model_args"]["n_head"]})
+    assert_matches(save(contents), overrides={"n_head": nanogpt["model_args"]["n_head"]}, family="nanogpt")
 
 
 def test_stale_masks_are_dropped_but_a_lookalike_is_not(nanogpt, save, assert_matches):

@@ -153,7 +153,7 @@ def test_yaml_settings(nanogpt, save, assert_matches, tmp_path):
     lines = [f"  {name}: {json.dumps(value)}" for name, value in nanogpt["model_args"].items() if name != "dropout"]
     text = "\r\n".join(["betas: !!python/tuple [0.9, 0.95]", "model:", "  dropout: 1e-5", *lines])
     (tmp_path / "model.YAML").write_text(text, "utf-8-sig")
-    assert_matches(save(nanogpt["model"]), config=tmp_path / "model.YAML")
+    assert_matches(save(nanogpt["model"]), config=tmp_path / "model.YAML", family="nanogpt")
 
 
 @pytest.mark.parametrize(

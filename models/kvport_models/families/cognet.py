@@ -9,15 +9,17 @@ from torch.nn import functional as F
 
 from kvport_models import tokenizers
 from kvport_models.checkpoint import Checkpoint
+from kvport_models.errors import LoadError, Remedy
 from kvport_models.families.layers import RMSNorm, linear, rotary_angles
 from kvport_models.family import Built, Family, StandIn
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Layers, Settings, Size, parse, require, stored_settings
+from kvport_models.settings import Layers, Settings, Size, parse, refuse_fork, require, sections, stored_settings
 from kvport_models.strict import assemble, tied
 
-_TIERS = {"working_slots": 1, "episodic_slots": 2, "semantic_slots": 4}
-"""The tiers of the memory, with the shares that the presets give them."""
+_TIERS = ("working_slots", "episodic_slots", "semantic_slots")
+_PRESETS = {896: (128, 256, 512), 336: (48, 96, 192)}
+"""How the trainer's two presets split their memory slots into the tiers."""
 _CODE_POINTS = 256
 
 
@@ -192,23 +194,27 @@ def _sizes(checkpoint: Checkpoint) -> dict[str, int]:
 
 
 def _config(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Config, list[str]]:
+    overrides = refuse_fork("CogNet", Config.model_fields, sections(checkpoint, options), options)
     stored: dict[str, Any] = {**stored_settings(checkpoint, options), **_sizes(checkpoint)}
-    slots, notes = checkpoint.shape("blocks.0.memory.memory_keys")[0], []
-    stated = [options.overrides.get(name, stored.get(name)) for name in _TIERS]
+    slots, evidence = checkpoint.shape("blocks.0.memory.memory_keys")[0], []
+    stated = [overrides.get(name, stored.get(name)) for name in _TIERS]
     if sum(count for count in stated if isinstance(count, int)) != slots or None in stated:
-        stored |= {name: max(slots // 7 * share, 1) for name, share in _TIERS.items()}
-        notes = [
-            f"The checkpoint does not say how its {slots} memory slots are split, so they are split 1:2:4 as in the "
-            f"presets. For another split, --set {', '.join(_TIERS)}."
-        ]
-    config = parse(Config, stored, options.overrides)
+        if slots not in _PRESETS:
+            raise LoadError(
+                f"The checkpoint does not say how its {slots} memory slots are split, and no preset of CogNet has "
+                f"that many. Give {', '.join(_TIERS)} with --set.",
+                Remedy(overrides=dict.fromkeys(_TIERS, "N")),
+            )
+        stored |= zip(_TIERS, _PRESETS[slots], strict=True)
+        evidence = [f"The memory's tiers are {_PRESETS[slots]}, as in the trainer's only preset of {slots} slots."]
+    config = parse(Config, stored, overrides)
     require(sum(config.tiers) == slots, f"{', '.join(_TIERS)} must add up to {slots}; give each of them with --set")
     require(config.hidden_dim % 2 == 0, "hidden_dim must be even")
-    return config, notes
+    return config, evidence
 
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
-    config, guesses = _config(checkpoint, options)
+    config, evidence = _config(checkpoint, options)
     weights = tied(checkpoint.weights, "encoder.token_emb.weight", "output_proj.weight")
     module, notes = assemble(lambda: CogNet(config), weights, options)
     folders = checkpoint.folders
@@ -225,7 +231,8 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
         start_ids=lambda vocabulary: [0],
         eos_ids=lambda vocabulary: [],
         defaults={"temperature": 0.8, "top_k": 40},
-        notes=guesses + notes,
+        notes=notes,
+        evidence=evidence,
     )
 
 
@@ -234,5 +241,9 @@ def _recognises(checkpoint: Checkpoint) -> bool:
 
 
 FAMILY = Family(
-    "cognet", _recognises, lambda *given: _config(*given)[0].model_dump(), _build, stands_in=lambda _: StandIn("CogNet")
+    "cognet",
+    _recognises,
+    lambda *given: _config(*given)[0].model_dump(),
+    _build,
+    stands_in=lambda _: StandIn("CogNet", "tensor names that only it has"),
 )

@@ -1,19 +1,19 @@
 """karpathy/nanoGPT."""
 
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kvport_models import tokenizers
+from kvport_models import stored_loss, tokenizers
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.families.layers import join_heads, split_heads
 from kvport_models.family import Built, Family, StandIn
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Layers, Settings, Size, parse, require, stored_settings
+from kvport_models.settings import Layers, Settings, Size, parse, refuse_fork, require, sections, stored_settings
 from kvport_models.strict import assemble, tied
 from kvport_models.vocabulary import GPT2_SIZES, newline_ids
 
@@ -103,13 +103,22 @@ def learned_positions(checkpoint: Checkpoint, block_size: int) -> int:
     return rows
 
 
-def with_conventions(module: GPT, checkpoint: Checkpoint, block_size: int, notes: list[str]) -> Built:
+def with_conventions(
+    module: GPT, checkpoint: Checkpoint, options: LoadOptions, block_size: int, notes: list[str]
+) -> Built:
     """What the sampling script does: start from a line break, and never stop."""
     vocab_size = module.lm_head.out_features
-    folders = _tokenizer_folders(checkpoint)
+    folders = [*checkpoint.folders, *stored_loss.dataset_folders(checkpoint)]
+    trained_length = stored_settings(checkpoint, options).get("block_size")
+    length = min(block_size, trained_length) if isinstance(trained_length, int) and trained_length > 0 else block_size
+    evidence = stored_loss.check(module, checkpoint, stored_loss.validation_batch(checkpoint, length), options)
 
     def find_tokenizer() -> Vocabulary | None:
-        return tokenizers.find(folders) or (tokenizers.resolve("gpt2") if vocab_size in GPT2_SIZES else None)
+        found = tokenizers.find(folders)
+        if found is None and vocab_size in GPT2_SIZES:
+            origin = f"GPT-2's BPE (gpt2), which nanoGPT uses for {vocab_size:,} symbols and no meta.pkl"
+            return replace(tokenizers.resolve("gpt2"), origin=origin)
+        return found
 
     return Built(
         module,
@@ -120,17 +129,8 @@ def with_conventions(module: GPT, checkpoint: Checkpoint, block_size: int, notes
         eos_ids=lambda vocabulary: [],
         defaults={"temperature": 0.8, "top_k": 200},
         notes=notes,
+        evidence=evidence,
     )
-
-
-def _tokenizer_folders(checkpoint: Checkpoint) -> list[Path]:
-    """The script reads data/DATASET from the repository's root: the current folder, or one above the checkpoint."""
-    training = checkpoint.contents.get("config")
-    dataset = training.get("dataset") if isinstance(training, dict) else None
-    if not isinstance(dataset, str) or "\0" in dataset or len(dataset.encode(errors="replace")) > 200:
-        return checkpoint.folders
-    roots = [Path(), *checkpoint.path.absolute().parents[:3]]
-    return [*checkpoint.folders, *(root / "data" / dataset for root in roots)]
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
@@ -148,7 +148,8 @@ def _config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
     stored = {name: value for name, value in stored_settings(checkpoint, options).items() if value is not None}
     if "block_size" not in stored:
         shown["block_size"] = checkpoint.shape("transformer.wpe.weight")[0]
-    config = parse(Config, {**shown, **stored}, options.overrides)
+    overrides = refuse_fork("nanoGPT", Config.model_fields, sections(checkpoint, options), options)
+    config = parse(Config, {**shown, **stored}, overrides)
     require(config.n_embd % config.n_head == 0, f"n_head {config.n_head} does not divide n_embd {config.n_embd}")
     return config
 
@@ -161,25 +162,14 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
         tied(checkpoint.weights, *TIED),
         options,
     )
-    model_args = checkpoint.contents.get("model_args")
-    if isinstance(model_args, dict) and (
-        unknown := [str(name) for name in model_args if name not in Config.model_fields]
-    ):
-        notes.append(
-            f"nanoGPT has no settings {', '.join(unknown)}, so they were not applied. "
-            "If they change the model, export with its own code (--script FILE.py)."
-        )
-    return with_conventions(module, checkpoint, config.block_size, notes)
+    return with_conventions(module, checkpoint, options, config.block_size, notes)
 
 
 def _stands_in(checkpoint: Checkpoint) -> StandIn:
-    if "model_args" in checkpoint.contents:
-        return StandIn("nanoGPT")
-    doubt = (
-        "The file lacks nanoGPT's model_args, and minGPT, build-nanogpt and others use the same tensor names "
-        "with another activation, so the text may be wrong."
-    )
-    return StandIn("nanoGPT", doubt)
+    """minGPT, build-nanogpt and others use the same tensor names, with another activation."""
+    model_args = checkpoint.contents.get("model_args")
+    is_marked = isinstance(model_args, dict) and "n_head" in model_args
+    return StandIn("nanoGPT", "the tensors' names and the model_args that its trainer stores" if is_marked else None)
 
 
 FAMILY = Family("nanogpt", _recognises, lambda *given: _config(*given).model_dump(), _build, stands_in=_stands_in)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from kvport_models import tokenizers
 from kvport_models.checkpoint import Checkpoint
+from kvport_models.errors import LoadError, Remedy
 from kvport_models.families.layers import (
     RMSNorm,
     frequencies,
@@ -21,10 +22,12 @@ from kvport_models.families.layers import (
 )
 from kvport_models.family import Built, Family, StandIn
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Count, Layers, Settings, Size, parse, require, stored_settings
+from kvport_models.settings import Count, Layers, Settings, Size, parse, refuse_fork, require, stored_settings
 from kvport_models.strict import assemble, tied
 
 _ROTARY_TABLES = {"gqa": "freqs_cis", "mla": "freqs_cis_mla"}
+_NOT_IN_TENSORS = {"act_threshold": 0.99, "rope_theta": 500000.0}
+"""The settings that change no shape, with their defaults. A stored rotary table does give `rope_theta`."""
 _BLOCK = "recurrent.block."
 
 
@@ -49,8 +52,8 @@ class Config(Settings):
     n_experts_per_tok: Layers
     expert_dim: Size
     lora_rank: Size
-    act_threshold: Annotated[float, Field(gt=0)] = 0.99
-    rope_theta: Annotated[float, Field(gt=0)] = 500000.0
+    act_threshold: Annotated[float, Field(gt=0)]
+    rope_theta: Annotated[float, Field(gt=0)]
 
 
 class GroupedAttention(nn.Module):
@@ -258,7 +261,15 @@ def _attention_sizes(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
 def _config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
     cfg = None if options.config else checkpoint.contents.get("cfg")
     stored = cfg if isinstance(cfg, dict) else stored_settings(checkpoint, options)
-    config = parse(Config, {**_sizes(checkpoint), **stored}, options.overrides)
+    overrides = refuse_fork("OpenMythos", {*Config.model_fields, "max_output_tokens"}, {"cfg": stored}, options)
+    given = {**_sizes(checkpoint), **stored}
+    if lacking := {name: usual for name, usual in _NOT_IN_TENSORS.items() if name not in given | overrides}:
+        raise LoadError(
+            f"{checkpoint.path} stores no {' and no '.join(lacking)}. Give what the model was trained with by --set. "
+            f"OpenMythos's default is {' and '.join(map(str, lacking.values()))}.",
+            Remedy(overrides=lacking),
+        )
+    config = parse(Config, given, overrides)
     require(config.n_experts_per_tok <= config.n_experts, "n_experts_per_tok is more than n_experts")
     if config.attn_type == "gqa":
         require(config.n_heads % config.n_kv_heads == 0, "n_kv_heads must divide n_heads")
@@ -271,8 +282,6 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     config = _config(checkpoint, options)
     weights = {name: tensor for name, tensor in checkpoint.weights.items() if name not in _ROTARY_TABLES.values()}
     module, notes = assemble(lambda: OpenMythos(config), tied(weights, "embed.weight", "head.weight"), options)
-    if "act_threshold" not in config.model_fields_set:
-        notes.append(f"No act_threshold is stored, so it is {config.act_threshold}. --set act_threshold gives another.")
     folders = checkpoint.folders
     return Built(
         module,
@@ -293,5 +302,5 @@ FAMILY = Family(
     _recognises,
     lambda *given: _config(*given).model_dump(),
     _build,
-    stands_in=lambda _: StandIn("OpenMythos"),
+    stands_in=lambda _: StandIn("OpenMythos", "tensor names that only it has"),
 )

@@ -19,6 +19,13 @@ _SOURCE: dict[str, dict[str, Any]] = {
     "config": {**_FILE, "help": "Its settings, as JSON or YAML."},
     "allow_missing": {"multiple": True, "metavar": "GLOB", "help": "Tensors that the checkpoint may lack."},
     "ignore_key": {"multiple": True, "metavar": "GLOB", "help": "Tensors of the checkpoint that may go unused."},
+    "ignore_setting": {
+        "multiple": True,
+        "metavar": "GLOB",
+        "help": "Stored settings or losses that may disagree with the model.",
+    },
+    "family": {"metavar": "NAME", "help": "The built-in family, for weights that lack their trainer's marks."},
+    "logits": {"metavar": "KEY", "help": "Which output of your model is the logits: its position or its name."},
     "weights": {"metavar": "KEY", "help": "Which set of weights to take, where a file holds several, such as ema."},
     "revision": {"help": "The branch, tag or commit of a hub model."},
     "subfolder": {"help": "The folder inside a hub model's repository."},
@@ -57,5 +64,5 @@ def script_options(command: Command) -> Command:
         return command(*args, **{**values, "loading": values["loading"] | given})
 
     decorated = click.argument("script_args", nargs=-1, metavar="[-- SCRIPT_ARGS]")(source_options(gathering))
-    purpose = "Your script that builds the model. It is stopped at its first forward pass."
+    purpose = "Your script that builds the model. It is stopped after its first forward pass."
     return click.option("--script", type=click.Path(path_type=Path), metavar="FILE.py", help=purpose)(decorated)

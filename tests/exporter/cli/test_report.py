@@ -25,11 +25,13 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "label"), [("ckpt.pt", "Code"), ("bare.pt --set n_head=2", "Warning")])
-def test_an_assumed_architecture_comes_first(source, label, run):
+@pytest.mark.parametrize(
+    ("source", "reason"), [("ckpt.pt", "model_args"), ("bare.pt --set n_head=2 --family nanogpt", "--family")]
+)
+def test_an_assumed_architecture_comes_first(source, reason, run):
     Path("chat.jinja").write_text("{{ messages[0].content }}")
     line = run(f"export {source} m.onnx --tokenizer none --chat-template chat.jinja").stdout.splitlines()[1]
-    assert line.split()[0] == label and "architecture is assumed" in line
+    assert reason in line and "architecture is assumed" in line
     assert f"kvport check m.onnx {source.split()[0]} --script" in line
     assert kvport.load("m.onnx").info.chat_template == "{{ messages[0].content }}"
 

@@ -76,7 +76,7 @@ def test_impossible_setting_is_refused_with_the_reason(name, overrides, reason):
         ({"trust_remote_code": True}, "--trust-remote-code does not apply"),
         ({"context": 33}, "more than the model's 32"),
         ({"eos_token_id": (37,)}, "between 0 and 36"),
-        ({"defaults": {"temprature": 1}}, "nearest: temperature"),
+        ({"family": "cognet"}, "does not have the tensors of such a family"),
     ],
 )
 def test_option_that_cannot_apply_is_refused(options, reason):
@@ -94,12 +94,20 @@ def test_conventions_and_their_overrides():
     assert changed.defaults == {"temperature": 0.8, "top_k": 5}
 
 
-def test_cognet_memory_split_is_guessed_aloud_and_can_be_set(assert_matches):
-    assert "1:2:4" in load(CASES / "cognet-char").notes[0]
+def test_cognet_memory_split_is_the_presets_and_can_be_set(assert_matches):
+    assert "(48, 96, 192)" in load(CASES / "cognet-char").evidence[0]
     split = {"working_slots": 48, "episodic_slots": 96, "semantic_slots": 192}
-    assert assert_matches(CASES / "cognet-char", "cognet-char", overrides=split).notes == []
+    assert assert_matches(CASES / "cognet-char", "cognet-char", overrides=split).evidence[0].startswith("The context")
     with pytest.raises(AssertionError):
         assert_matches(CASES / "cognet-char", "cognet-char", overrides=dict.fromkeys(split, 112))
+
+
+def test_cognet_memory_of_no_preset_is_not_split_by_a_guess(save):
+    contents = torch.load(CASES / "cognet-bpe" / "best.pt")
+    weights = contents["model_state_dict"]
+    weights |= {name: tensor[:70] for name, tensor in weights.items() if "memory.memory_" in name}
+    with pytest.raises(LoadError, match="70 memory slots"):
+        load(save(contents))
 
 
 def test_cognet_of_256_symbols_falls_back_to_code_points(save):
@@ -116,10 +124,12 @@ def mythos_weights(name):
         return torch.load(CASES / name / "step_0000130.pt")["model"]
 
 
-@pytest.mark.parametrize(("name", "overrides"), [("rdt-gqa", {}), ("rdt-mla", {"act_threshold": 0.9})])
-def test_openmythos_settings_are_recovered_from_bare_weights(name, overrides, save, assert_matches):
-    model = assert_matches(save(mythos_weights(name)), name, overrides=overrides)
-    assert any("act_threshold" in note for note in model.notes) == (not overrides)
+@pytest.mark.parametrize(("name", "threshold"), [("rdt-gqa", 0.99), ("rdt-mla", 0.9)])
+def test_openmythos_bare_weights_give_all_settings_but_the_threshold(name, threshold, save, assert_matches):
+    path = save(mythos_weights(name))
+    with pytest.raises(LoadError, match=r"stores no act_threshold\."):
+        load(path)
+    assert_matches(path, name, overrides={"act_threshold": threshold})
 
 
 def test_openmythos_extra_loops_reuse_the_last_scale(save):
@@ -127,7 +137,8 @@ def test_openmythos_extra_loops_reuse_the_last_scale(save):
     weights["recurrent.lora.scale.weight"] = weights["recurrent.lora.scale.weight"][[0, 1, 2, 3, 3, 3]]
     ids = torch.arange(40).view(2, 20)
     looped = load(CASES / "rdt-gqa", LoadOptions(overrides={"n_loops": 6})).module(ids)
-    torch.testing.assert_close(looped, load(save(weights), LoadOptions(tokenizer="none")).module(ids))
+    bare = LoadOptions(tokenizer="none", overrides={"act_threshold": 0.99})
+    torch.testing.assert_close(looped, load(save(weights), bare).module(ids))
     assert not torch.allclose(looped, load(CASES / "rdt-gqa").module(ids))
 
 
@@ -158,7 +169,7 @@ def test_safetensors_with_one_of_the_tied_names(nanogpt, tmp_path, assert_matche
     del nanogpt["model"]["transformer.wte.weight"]
     safetensors.torch.save_file(nanogpt["model"], tmp_path / "w.safetensors")
     with pytest.raises(LoadError, match="n_head is not stored"):
-        load(tmp_path)
+        load(tmp_path, LoadOptions(family="nanogpt"))
     (tmp_path / "args.json").write_text(json.dumps(nanogpt["model_args"]), "utf-8-sig")
-    module = assert_matches(tmp_path, config=tmp_path / "args.json").module
+    module = assert_matches(tmp_path, config=tmp_path / "args.json", family="nanogpt").module
     assert module.lm_head.weight is module.transformer.wte.weight

@@ -85,6 +85,6 @@ def test_shared_layers_stay_shared_when_quantized(cases):
 def test_option_of_another_version_is_refused_until_dropped(cases, save, assert_matches):
     contents = torch.load(cases / "reallm-default" / "ckpt.pt")
     contents["model_args"] |= {"use_qk_norm": True, "use_lsv": False}
-    with pytest.raises(LoadError, match="options use_qk_norm come from another version"):
+    with pytest.raises(LoadError, match=r"no setting use_qk_norm, so .* another version"):
         load(save(contents))
     assert_matches(save(contents), "reallm-default", overrides={"use_qk_norm": None})

@@ -39,7 +39,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     )
     if any(isinstance(layer, Fire) and layer.c < 0 for layer in module.modules()):
         raise LoadError("use_fire_embeddings has learned a negative c, which gives NaN. Use an earlier checkpoint.")
-    return nanogpt.with_conventions(module, checkpoint, config.block_size, notes + settle_weights(module))
+    return nanogpt.with_conventions(module, checkpoint, options, config.block_size, notes + settle_weights(module))
 
 
 def _quantized(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:
@@ -56,5 +56,5 @@ FAMILY = Family(
     lambda *given: read_config(*given).model_dump(),
     _build,
     quantized=_quantized,
-    stands_in=lambda _: StandIn("ReaLLMASIC's nanoGPT"),
+    stands_in=lambda _: StandIn("ReaLLMASIC's nanoGPT", "the tensors' names and the options of that fork"),
 )

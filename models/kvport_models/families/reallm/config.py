@@ -5,10 +5,10 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from kvport_models.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, listed
+from kvport_models.errors import LoadError, Remedy
 from kvport_models.families import nanogpt
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Layers, Settings, Size, parse, stored_settings
+from kvport_models.settings import Layers, Settings, Size, parse, refuse_fork, stored_settings
 
 Switch = Annotated[bool, BeforeValidator(lambda value: False if value is None else value)]
 """The trainer stores None for some flags that were not given."""
@@ -211,26 +211,12 @@ POINTS = [name.removeprefix("quantize_") for name in Config.model_fields if "_ac
 """Where activations can be quantized."""
 
 
-def _is_on(value: object) -> bool:
-    return not isinstance(value, int | float | str | list | None) or bool(value)
-
-
 def read_config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
     stored = stored_settings(checkpoint, options)
     if not stored and not options.overrides:
         raise LoadError(
-            f"{checkpoint.path} has no model_args, and the tensors do not show them. Give --config FILE.json."
+            f"{checkpoint.path} has no model_args, and the tensors do not show them. Give --config FILE.json.",
+            Remedy(config="FILE.json"),
         )
-    cleared = {name for name, value in options.overrides.items() if name in stored and not value}
-    unknown = [
-        name for name in stored if name not in Config.model_fields and _is_on(stored[name]) and name not in cleared
-    ]
-    if unknown and not options.config:
-        raise LoadError(
-            f"The options {listed(unknown)} come from another version of ReaLLMASIC's nanoGPT. Export with that "
-            "version's code (--model model.py:GPT), or drop each one that changes no logit with --set NAME=null."
-        )
-    overrides = {
-        name: value for name, value in options.overrides.items() if name in Config.model_fields or name not in cleared
-    }
+    overrides = refuse_fork("ReaLLMASIC's nanoGPT at a5e75924", Config.model_fields, {"model_args": stored}, options)
     return parse(Config, {**nanogpt.stored_sizes(checkpoint), **stored}, overrides)
