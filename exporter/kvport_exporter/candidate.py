@@ -1,11 +1,14 @@
-"""From a trace to a graph that is ready to be written and verified: the passes, in their order."""
+"""The passes that turn a traced graph into one that is ready to be written, in their order."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kvport.format.manifest import Findings
 from kvport_exporter.capture.trace import Trace
+from kvport_exporter.errors import InternalError, Unsupported, reporting_internal_errors
+from kvport_exporter.ir.experts import Experts
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.node import Node
@@ -21,37 +24,61 @@ from kvport_exporter.passes.cache.states import as_states
 from kvport_exporter.passes.cache.uncached import with_tables
 from kvport_exporter.passes.fuse.activations import fuse_activations
 from kvport_exporter.passes.fuse.attention import fuse_attention
-from kvport_exporter.passes.fuse.head import keep_last_positions
+from kvport_exporter.passes.fuse.experts import fuse_experts
+from kvport_exporter.passes.fuse.head import keep_last_in_experts, keep_last_positions
 from kvport_exporter.passes.fuse.norms import fuse_norms
 from kvport_exporter.passes.fuse.single_heads import join_single_heads
 from kvport_exporter.passes.fuse.tidy import tidy
 from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
 
+Method = Literal["with a cache", "with steps that run again", "without a cache", "as a fixed window"]
+
 
 @dataclass(frozen=True)
 class Candidate:
-    """A graph that has yet to be verified."""
+    """A graph that has yet to be verified, and what is known about it."""
 
     logits: Node
-    context: int
+    trace: Trace
+    method: Method
     findings: Findings
-    tolerance: float
     chosen: Chosen
     batched: bool
-    cache: Literal["kv", "state", "none"] = "none"
+    fuses_experts: bool = False
+    """Whether the file's target has a kernel for mixtures of experts."""
+    positions: Node | None = None
+    """The `position_ids` input, once the cache has been added."""
     unbounded: bool = False
-    fixed_window: bool = False
-    is_fused: bool = True
     unfused_attention: int = 0
+    fusions: tuple[str, ...] = ()
+    """The optional passes that changed the graph."""
+    switched_off: Mapping[str, str] = field(default_factory=dict)
+    """The optional passes that are left out, each with the reason."""
+    before_quantization: Node | None = None
+    """The graph whose weights are to be quantized, which the last passes have not changed."""
     notes: list[str] = field(default_factory=list)
     proven: list[str] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
 
     @property
+    def context(self) -> int:
+        return self.trace.context
+
+    @property
+    def cached(self) -> bool:
+        return self.method in ("with a cache", "with steps that run again")
+
+    @property
+    def cache(self) -> Literal["kv", "state", "none"]:
+        return "none" if not self.cached else "state" if any(map(_is_state, walk(self.logits))) else "kv"
+
+    @property
     def fused(self) -> dict[str, int]:
+        """Count the fused operators, for the report."""
         nodes = walk(self.logits)
         kinds = Counter(map(kind_of, nodes))
         attention = [node for node in nodes if isinstance(node, Attention)]
+        mixtures = sum(isinstance(node, Experts) for node in nodes)
         return {
             "attention": len(attention),
             "attention_unfused": self.unfused_attention,
@@ -59,47 +86,128 @@ class Candidate:
             "rotary": sum(bool(node.rotary) for node in attention),
             "norms": sum(isinstance(node, Norm) for node in nodes),
             "activations": sum(kinds[kind] for kind in ACTIVATIONS),
+            **({"experts": mixtures} if mixtures else {}),
         }
 
 
-def with_cache(plain: Candidate, trace: Trace, rerun: bool, fuse: bool) -> Candidate:
-    logits, run_again = give_state(_fused_layers(plain.logits) if fuse else plain.logits, trace, rerun)
-    logits, positions = add_cache(after_pass("state", logits), plain.context)
-    after_pass("cache", logits)
-    if plain.context > MAX_LENGTH:
-        require_causal_throughout(logits, positions, plain.context)
-    declined: list[str] = []
-    if fuse:
-        logits, declined = fuse_attention(logits, positions, plain.context)
-    logits = simplify(join_single_heads(as_states(logits, positions.shape[0])))
-    nodes = walk(logits)
-    has_state = any(has_fixed_state(node) or (isinstance(node, Remember) and node.role == "input") for node in nodes)
-    logits = tidy(logits) if has_state and fuse else logits
-    has_limit = any(isinstance(node, Attention | Remember) or _reads_table(node) for node in nodes)
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[Candidate], Candidate]
+    when: Callable[[Candidate], bool] = lambda candidate: True
+    optional: bool = False
+    """It only makes the file faster. If it fails, or makes verification fail, it is switched off alone."""
+    after_quantization: bool = False
+    """Quantization needs the graph from before this pass, which then runs on the quantized graph."""
+
+
+def _on_graph(*steps: Callable[[Node], Node]) -> Callable[[Candidate], Candidate]:
+    """Make a pass of functions from graph to graph."""
+
+    def run(candidate: Candidate) -> Candidate:
+        logits = candidate.logits
+        for step in steps:
+            logits = step(logits)
+        return replace(candidate, logits=logits)
+
+    return run
+
+
+def _give_state(candidate: Candidate) -> Candidate:
+    logits, run_again = give_state(candidate.logits, candidate.trace, candidate.method == "with steps that run again")
     notes = [
-        *(f"Attention keeps standard operators, as {why}." for why in dict.fromkeys(declined)),
-        *(f"The steps from {place} run again on the whole text for each token." for place in dict.fromkeys(run_again)),
+        f"The steps from {place} run again on the whole text for each token." for place in dict.fromkeys(run_again)
     ]
+    return replace(candidate, logits=logits, notes=candidate.notes + notes)
+
+
+def _add_kv_cache(candidate: Candidate) -> Candidate:
+    logits, positions = add_cache(candidate.logits, candidate.context)
+    if candidate.context > MAX_LENGTH:
+        require_causal_throughout(logits, positions, candidate.context)
+    return replace(candidate, logits=logits, positions=positions)
+
+
+def _fuse_attention(candidate: Candidate) -> Candidate:
+    assert candidate.positions
+    logits, declined = fuse_attention(candidate.logits, candidate.positions, candidate.context)
+    notes = [f"Attention keeps standard operators, as {why}." for why in dict.fromkeys(declined)]
+    return replace(candidate, logits=logits, unfused_attention=len(declined), notes=candidate.notes + notes)
+
+
+def _lay_out_states(candidate: Candidate) -> Candidate:
+    assert candidate.positions
+    logits = as_states(candidate.logits, candidate.positions.shape[0])
+    nodes = walk(logits)
+    has_limit = any(isinstance(node, Attention | Remember) or _reads_table(node) for node in nodes)
     return replace(
-        plain,
-        logits=after_pass("fused", keep_last_positions(logits)),
-        cache="state" if has_state else "kv",
-        unbounded=has_state and not has_limit,
-        is_fused=fuse,
-        unfused_attention=len(declined),
-        notes=plain.notes + notes,
+        candidate, logits=logits, unbounded=candidate.unbounded and any(map(_is_state, nodes)) and not has_limit
     )
 
 
-def without_cache(plain: Candidate, fuse: bool) -> Candidate:
-    logits = with_tables(_fused_layers(plain.logits) if fuse else plain.logits, plain.context, can_lower)
-    return replace(plain, logits=after_pass("fused", keep_last_positions(logits)), is_fused=fuse)
+def _store_tables(candidate: Candidate) -> Candidate:
+    return replace(candidate, logits=with_tables(candidate.logits, candidate.context, can_lower))
 
 
-def _fused_layers(logits: Node) -> Node:
-    return after_pass("layers", simplify(fuse_activations(fuse_norms(logits))))
+PASSES = (
+    Pass("norms", _on_graph(fuse_norms, simplify), optional=True),
+    Pass("activations", _on_graph(fuse_activations, simplify), optional=True),
+    Pass("tables", _store_tables, when=lambda candidate: not candidate.cached),
+    Pass("state", _give_state, when=lambda candidate: candidate.cached),
+    Pass("cache", _add_kv_cache, when=lambda candidate: candidate.cached),
+    Pass("attention", _fuse_attention, when=lambda candidate: candidate.cached, optional=True),
+    Pass("state-layout", _lay_out_states, when=lambda candidate: candidate.cached),
+    Pass("single-heads", _on_graph(join_single_heads, simplify), lambda candidate: candidate.cached, optional=True),
+    Pass("tidying", _on_graph(tidy), when=lambda candidate: candidate.cache == "state", optional=True),
+    Pass("last-positions", _on_graph(keep_last_positions)),
+    Pass(
+        "experts",
+        _on_graph(fuse_experts, keep_last_in_experts),
+        when=lambda candidate: candidate.fuses_experts,
+        optional=True,
+        after_quantization=True,
+    ),
+)
+
+
+def run_passes(candidate: Candidate) -> Candidate:
+    """Run all passes on a traced graph, but for those that the candidate has switched off."""
+    for step in PASSES:
+        if not step.after_quantization:
+            candidate = _run(step, candidate)
+    return with_weights_of(candidate.logits, candidate)
+
+
+def with_weights_of(logits: Node, candidate: Candidate) -> Candidate:
+    """Finish `logits`, which is the candidate's `before_quantization` graph or a quantized copy of it."""
+    candidate = replace(candidate, logits=logits, before_quantization=logits)
+    for step in PASSES:
+        if step.after_quantization:
+            candidate = _run(step, candidate)
+    return candidate
+
+
+def _run(step: Pass, candidate: Candidate) -> Candidate:
+    if step.name in candidate.switched_off or not step.when(candidate):
+        return candidate
+    try:
+        with reporting_internal_errors():
+            result = step.run(candidate)
+    except (Unsupported, InternalError) as error:
+        if not step.optional:
+            raise
+        return replace(candidate, switched_off={**candidate.switched_off, step.name: str(error)})
+    if result.logits is candidate.logits:
+        return result
+    after_pass(step.name, result.logits)
+    return replace(result, fusions=(*result.fusions, step.name)) if step.optional else result
+
+
+def _is_state(node: Node) -> bool:
+    """Whether the node carries anything from pass to pass but attention's keys and values."""
+    return has_fixed_state(node) or (isinstance(node, Remember) and node.role == "input")
 
 
 def _reads_table(node: Node) -> bool:
-    """A table of positions ends at the context."""
+    """Whether the node reads a table of positions, which ends at the context."""
     return isinstance(node, Take) and not node.dependent

@@ -10,10 +10,10 @@ from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.options import split_options
-from kvport_exporter.verify.inputs import Chosen
-from kvport_exporter.verify.parity import Verifier
+from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
 from kvport_exporter.verify.quality import greedy_agreement, measure_quality
 from kvport_exporter.verify.samples import own_text, text_windows
+from kvport_exporter.verify.trials import Trials
 from kvport_models import load
 
 TEXT_TOKENS, TEXT_WINDOW = 2048, 512
@@ -46,7 +46,7 @@ def compare(harness: Harness, source: str, loading: dict[str, Any], text: Path |
     samples = text_windows(manifest, text, TEXT_TOKENS, TEXT_WINDOW) if text else []
     with as_export_errors():  # The file has its tokenizer, so the source need not have one.
         loaded = load(source, split_options({**loading, "tokenizer": "none"})[0])
-    original = Original(loaded.module, manifest.context_length, manifest.vocab_size)
+    original = Original(loaded.module, manifest.context_length, manifest.vocab_size, loaded.unsimplified)
     if original.vocab_size != manifest.vocab_size:
         raise ExportError(
             f"{source} scores {original.vocab_size:,} tokens, and the file {manifest.vocab_size:,}. "
@@ -54,11 +54,11 @@ def compare(harness: Harness, source: str, loading: dict[str, Any], text: Path |
         )
     samples = samples or own_text(harness, original, 4, 128, seed=2)
     chosen = Chosen(special=(*manifest.start_ids, *manifest.eos_ids))
-    error = max(
-        float(errors_by_position(case.found, case.expected).max())
-        for case in Verifier(original).comparisons(harness, chosen)
-    )
-    tolerance = (manifest.parity.tolerance if manifest.parity else TOLERANCE) if manifest.precision == "fp32" else None
+    trials = Trials(original).run(harness, chosen, min(manifest.context_length, MAX_LENGTH))
+    error, ids = max((float(errors_by_position(trial.found, trial.expected).max()), trial.ids) for trial in trials)
+    is_exact = manifest.precision == "fp32" and all(state.dtype != "int8" for state in manifest.states)
+    was_widened = manifest.parity is not None and manifest.parity.tolerance > TOLERANCE
+    tolerance = original.tolerance_for(error, was_widened, ids) if is_exact else None
     agreed, steps = greedy_agreement(harness, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
     quality = measure_quality(harness, original, samples)
     return Verdict(

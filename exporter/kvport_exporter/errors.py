@@ -20,6 +20,14 @@ class ParityError(ExportError):
     """The written file disagrees with the original."""
 
 
+class PathDiffers(ParityError):
+    """The file is wrong only at a length where the model's code takes another path."""
+
+
+class InternalError(ExportError):
+    """A bug in kvport. A slower way of exporting has fewer passes, and may not meet it."""
+
+
 class Unsupported(ExportError):
     """This way of exporting cannot express the model. A slower way may."""
 
@@ -31,6 +39,19 @@ class LooksAhead(Unsupported):
 def bugs_are_fatal() -> bool:
     """Under the tests, a mistake of kvport's own must not turn into a slower file."""
     return bool(os.environ.get("KVPORT_STRICT"))
+
+
+@contextmanager
+def reporting_internal_errors() -> Iterator[None]:
+    """Turn the exceptions that only a bug raises into an InternalError, after which the export can step down."""
+    try:
+        yield
+    except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
+        if bugs_are_fatal():
+            raise
+        raise InternalError(
+            f"it met a bug in kvport ({type(error).__name__}: {error}), which you may report"
+        ) from error
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The first, float32, file of an export: the fastest way of writing the model that agrees with the original."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,49 +10,49 @@ from kvport.errors import ModelFileError
 from kvport.format.manifest import Manifest
 from kvport.format.versions import oldest_runtime
 from kvport.harness import Harness
-from kvport_exporter.capture.original import Original
-from kvport_exporter.errors import ExportError, ParityError, Unsupported, bugs_are_fatal
-from kvport_exporter.ir.experts import Experts
-from kvport_exporter.ir.graph import walk
-from kvport_exporter.ir.node import Node
+from kvport_exporter.candidate import PASSES, Candidate, run_passes
+from kvport_exporter.errors import (
+    ExportError,
+    InternalError,
+    ParityError,
+    PathDiffers,
+    Unsupported,
+    reporting_internal_errors,
+)
+from kvport_exporter.ir.thresholds import rounds
 from kvport_exporter.onnx.builder import Target
-from kvport_exporter.onnx.model import lower
+from kvport_exporter.onnx.folder import require_plain_cache
+from kvport_exporter.onnx.model import Lowered, lower
 from kvport_exporter.onnx.writer import Draft, write
 from kvport_exporter.options import ExportOptions
-from kvport_exporter.passes.fuse.experts import fuse_experts
-from kvport_exporter.passes.fuse.head import keep_last_in_experts
-from kvport_exporter.plans import Candidate, Planner
+from kvport_exporter.plans import Planner
 from kvport_exporter.progress import Progress
-from kvport_exporter.verify.parity import Verifier
-from kvport_models import LoadedModel
+from kvport_exporter.verify.parity import require_same_logits
+from kvport_exporter.verify.trials import Trial, Trials, long_length
+from kvport_models import LoadedModel, Remedy
 from kvport_models.mapped import LARGE_MODEL
 from kvport_models.packed import PackedLinear
 
 _LOG = logging.getLogger(__name__)
-_OUR_BUG = "a faster way met a bug in kvport"
+_WRONG_FILE = (ParityError, ModelFileError, InternalError)
+"""Failures that may be a fusion's fault."""
 
 
 @dataclass
 class Written:
     """A sealed file, and the graph that it holds. Close its sessions before it is written again: they map it."""
 
-    logits: Node
+    candidate: Candidate
     manifest: Manifest
     draft: Draft
     threads: int | None = None
 
     @classmethod
-    def write(cls, logits: Node, manifest: Manifest, path: Path, target: Target, threads: int | None) -> "Written":
-        """Experts are fused last, so that quantization sees their layers as it does any others."""
-        fused = keep_last_in_experts(fuse_experts(logits)) if target.fuses_experts else logits
-        lowered, mixtures = lower(fused, manifest.cached, target), sum(isinstance(one, Experts) for one in walk(fused))
-        facts: dict[str, object] = {"states": lowered.states, "operators": lowered.operators, "packed": lowered.packed}
-        if mixtures or "experts" in manifest.fused:
-            facts["fused"] = manifest.fused | {"experts": mixtures}
-        if any(not state.grows for state in lowered.states):
-            facts["cache"] = "state"
-        written = cls(logits, manifest, write(lowered, path, len(manifest.model_dump_json().encode())), threads)
-        written.record(**facts, oldest_runtime=oldest_runtime(lowered.model.graph.node, manifest.activations))
+    def write(
+        cls, candidate: Candidate, lowered: Lowered, manifest: Manifest, path: Path, threads: int | None
+    ) -> "Written":
+        written = cls(candidate, manifest, write(lowered, path, len(manifest.model_dump_json().encode())), threads)
+        written.record()
         return written
 
     def record(self, **facts: object) -> None:
@@ -58,84 +60,152 @@ class Written:
         self.draft.seal(self.manifest)
 
     def open(self) -> Harness:
-        """Prepacking would copy a large float32 file's weights into memory."""
+        """Load the file. Prepacking would copy a large float32 file's weights into memory."""
         mapped = self.manifest.precision == "fp32" and self.manifest.parameters >= LARGE_MODEL
         return Harness(self.draft.path, device="cpu", threads=self.threads, prepack=not mapped)
 
+    def trials(self, trials: Trials, harness: Harness, progress: Progress) -> Iterator[Trial]:
+        longest = long_length(self.candidate.trace.logits, self.candidate.context)
+        return trials.run(harness, self.candidate.chosen, longest, progress)
 
-def write_verified(
-    loaded: LoadedModel, original: Original, path: Path, target: Target, options: ExportOptions, progress: Progress
-) -> tuple[Written, Harness]:
-    verifier = Verifier(original)
-    planner = Planner(original, [*loaded.vocabulary.start_ids, *loaded.vocabulary.eos_ids], options.cache == "auto")
-    failures: dict[str, str] = {}
-    progress("Tracing")
-    for plan in planner.plans():
+
+def lower_with_facts(candidate: Candidate, manifest: Manifest, target: Target) -> tuple[Lowered, Manifest]:
+    """Lower the graph to ONNX, and complete the manifest with what only that shows."""
+    lowered = lower(candidate.logits, candidate.cached, target)
+    facts = {
+        "cache": candidate.cache if all(state.grows for state in lowered.states) else "state",
+        "fused": candidate.fused,
+        "states": lowered.states,
+        "operators": lowered.operators,
+        "packed": lowered.packed,
+        "oldest_runtime": oldest_runtime(lowered.model.graph.node, manifest.activations),
+    }
+    return lowered, manifest.model_copy(update=facts)
+
+
+class FloatFile:
+    """Tries the planner's plans in order, and keeps the first whose file passes verification."""
+
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        trials: Trials,
+        path: Path,
+        target: Target,
+        options: ExportOptions,
+        progress: Progress,
+    ) -> None:
+        self._loaded, self._trials, self._path = loaded, trials, path
+        self._target, self._options, self._progress = target, options, progress
+        self._reasons: dict[str, str] = {}
+        """Why plans failed, each with the first plan that failed so."""
+
+    def write(self) -> tuple[Written, Harness]:
+        vocabulary = self._loaded.vocabulary
+        special = [*vocabulary.start_ids, *vocabulary.eos_ids]
+        planner = Planner(self._trials.original, special, self._options.cache == "auto")
+        self._progress("Tracing")
+        for plan in planner.plans():
+            if not planner.is_promising(plan):
+                continue
+            try:
+                with reporting_internal_errors():
+                    traced = planner.build(plan)
+                return self._with_most_fusions(replace(traced, fuses_experts=self._target.has_kernel("MoE")))
+            except (Unsupported, *_WRONG_FILE) as error:
+                _LOG.debug("%s: %s", plan, error)
+                planner.failures[plan] = error.with_traceback(None)  # It would keep the file's session open.
+                self._reasons.setdefault(self._worded(error), str(plan))
+        reasons = "".join(f"\n  {plan}: {reason}" for reason, plan in self._reasons.items())
+        raise ExportError(
+            f"No way of exporting this model agrees with the original, so nothing was written.{reasons}\n"
+            "Change the line that is named, or try the same command with a smaller --context."
+        )
+
+    def _with_most_fusions(self, traced: Candidate) -> tuple[Written, Harness]:
+        """If the file is wrong with all optional passes and right with none, switch off the one that is at fault."""
+        suspects = tuple(step.name for step in PASSES if step.optional)
         try:
-            candidate = plan.build()
-            progress(f"Writing the graph {plan.name}")
-            manifest = _manifest(loaded, original, candidate, list(failures))
-            allowed = target if candidate.is_fused else replace(target, fuses_experts=False)
-            written = Written.write(candidate.logits, manifest, path, allowed, options.threads)
-            progress("Verifying against the original")
-            return written, _verified(written, verifier, candidate, progress)
-        except (Unsupported, ParityError, ModelFileError) as error:
-            plan.failure = error
-            _LOG.debug("%s: %s", plan.name, error)
-            failures.setdefault(str(error).replace(str(path), "the graph"), plan.name)
-        except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
-            if bugs_are_fatal():
+            candidate = self._after_passes(traced)
+            suspects = candidate.fusions
+            return self._verified(candidate)
+        except _WRONG_FILE as error:
+            if isinstance(error, PathDiffers) or not suspects:
                 raise
-            plan.failure = error  # A slower plan has fewer passes, and may not meet it.
-            failures.setdefault(f"{_OUR_BUG} ({type(error).__name__}: {error})", plan.name)
-        plan.failure.__traceback__ = None  # It would keep the file's session open.
-    reasons = "".join(f"\n  {name}: {reason}" for reason, name in failures.items())
-    raise ExportError(
-        f"No way of exporting this model agrees with the original, so nothing was written.{reasons}\n"
-        "Change the line that is named, or try the same command with a smaller --context."
-    )
+            reason = self._worded(error)
+
+        def without(*names: str) -> tuple[Written, Harness]:
+            return self._verified(self._after_passes(replace(traced, switched_off=dict.fromkeys(names, reason))))
+
+        if len(suspects) > 1:
+            without(*suspects)
+            for name in suspects:
+                with suppress(Unsupported, *_WRONG_FILE):
+                    return without(name)
+        return without(*suspects)
+
+    def _after_passes(self, traced: Candidate) -> Candidate:
+        self._progress(f"Writing the graph {traced.method}")
+        return run_passes(traced)
+
+    def _verified(self, candidate: Candidate) -> tuple[Written, Harness]:
+        with reporting_internal_errors():
+            lowered, manifest = lower_with_facts(candidate, self._manifest(candidate), self._target)
+            _require_options_met(manifest, self._options)
+            written = Written.write(candidate, lowered, manifest, self._path, self._options.threads)
+            self._progress("Verifying against the original")
+            harness = written.open()
+            trials = written.trials(self._trials, harness, self._progress)
+            parity = require_same_logits(trials, self._trials.original, rounds(candidate.trace.logits))
+        written.manifest = manifest.model_copy(update={"parity": parity})
+        return written, harness
+
+    def _worded(self, error: Exception) -> str:
+        return str(error).replace(str(self._path), "the graph")
+
+    def _manifest(self, candidate: Candidate) -> Manifest:
+        loaded, vocabulary = self._loaded, self._loaded.vocabulary
+        reason = next(iter(self._reasons), None)
+        notes = [*loaded.notes, *candidate.notes]
+        if candidate.cached and not candidate.batched and reason:
+            notes.append(f"Sequences run one at a time. With several, {reason}.")
+        notes += [
+            f"The pass for {name} is switched off. With it, {why}." for name, why in candidate.switched_off.items()
+        ]
+        return Manifest(
+            source=loaded.source,
+            family=loaded.family,
+            parameters=count_parameters(loaded),
+            context_length=candidate.context,
+            vocab_size=self._trials.original.vocab_size,
+            cache=candidate.cache,
+            cache_reason=None if candidate.cached else reason or "--cache none was given",
+            unbounded=candidate.unbounded,
+            fixed_window=candidate.method == "as a fixed window",
+            batched=candidate.batched,
+            findings=candidate.findings,
+            tokenizer=vocabulary.spec,
+            chat_template=vocabulary.chat_template,
+            special_tokens=vocabulary.special_tokens,
+            start_ids=vocabulary.start_ids,
+            eos_ids=vocabulary.eos_ids,
+            defaults=loaded.defaults,
+            notes=notes,
+            evidence=loaded.evidence,
+            proven=candidate.proven,
+            assumed=candidate.assumed,
+        )
 
 
-def _verified(written: Written, verifier: Verifier, candidate: Candidate, progress: Progress) -> Harness:
-    harness = written.open()
-    parity = verifier.verify(harness, candidate.tolerance, candidate.chosen, progress)
-    written.manifest = written.manifest.model_copy(update={"parity": parity})
-    return harness
-
-
-def _manifest(loaded: LoadedModel, original: Original, candidate: Candidate, reasons: list[str]) -> Manifest:
-    vocabulary, cached = loaded.vocabulary, candidate.cache != "none"
-    notes = [*loaded.notes, *candidate.notes]
-    if cached and not candidate.batched and reasons:
-        notes.append(f"Sequences run one at a time. With several, {reasons[0]}.")
-    if cached and not candidate.is_fused and reasons:
-        notes.append(f"Nothing is fused. With fusions, {reasons[-1]}.")
-    notes += [
-        f"This file is slower than it should be, as {why}. Please report that." for why in reasons if _OUR_BUG in why
-    ]
-    return Manifest(
-        source=loaded.source,
-        family=loaded.family,
-        parameters=count_parameters(loaded),
-        context_length=candidate.context,
-        vocab_size=original.vocab_size,
-        cache=candidate.cache,
-        cache_reason=None if cached else next(iter(reasons), "--cache none was given"),
-        unbounded=candidate.unbounded,
-        fixed_window=candidate.fixed_window,
-        batched=candidate.batched,
-        findings=candidate.findings,
-        tokenizer=vocabulary.spec,
-        chat_template=vocabulary.chat_template,
-        special_tokens=vocabulary.special_tokens,
-        start_ids=vocabulary.start_ids,
-        eos_ids=vocabulary.eos_ids,
-        defaults=loaded.defaults,
-        fused=candidate.fused,
-        notes=notes,
-        proven=candidate.proven,
-        assumed=candidate.assumed,
-    )
+def _require_options_met(manifest: Manifest, options: ExportOptions) -> None:
+    """Refuse, before it is verified, a file that cannot be what was asked for. Any later plan is only slower."""
+    if options.layout == "folder":
+        require_plain_cache(manifest)
+    if options.kv_cache and not manifest.fused["attention"]:
+        raise ExportError(
+            "--kv-cache int8 needs fused attention with a cache, and this model has none. Leave it out.",
+            Remedy(kv_cache=None),
+        )
 
 
 def count_parameters(loaded: LoadedModel) -> int:

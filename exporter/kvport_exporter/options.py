@@ -41,6 +41,11 @@ class ExportOptions(BaseModel):
         return self.precision or ("fp16" if self.device == "cuda" else "fp32")
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the float32 file that is verified is also the one that ships."""
+        return self.chosen_precision == "fp32" and not self.kv_cache
+
+    @property
     def packs(self) -> bool:
         return self.chosen_precision in ("int8", "int4")
 
@@ -60,7 +65,11 @@ class ExportOptions(BaseModel):
     @property
     def kl_limit(self) -> float:
         limits = [limit for limit in (self.max_kl, self.target_kl) if limit is not None]
-        return min(limits, default=max(MAX_KL[self.chosen_precision], MAX_KL[self.kv_cache or "fp32"]))
+        return min(limits, default=self.default_kl_limit)
+
+    @property
+    def default_kl_limit(self) -> float:
+        return max(MAX_KL[self.chosen_precision], MAX_KL[self.kv_cache or "fp32"])
 
 
 def split_options(options: dict[str, Any]) -> tuple[LoadOptions, ExportOptions]:

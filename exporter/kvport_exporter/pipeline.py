@@ -1,21 +1,21 @@
-"""An export from a loaded model to a sealed file: verify in float32, quantize if asked, and measure."""
+"""An export from a loaded model to a sealed file: verify in float32, quantize if asked, and judge what ships."""
 
 import gc
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from kvport.format.manifest import Manifest, Quality
-from kvport.format.versions import EXPERTS, release
-from kvport.harness import Harness, runtime_version
-from kvport.settings import Settings
+from kvport.format.manifest import Quality
+from kvport.format.versions import is_available
+from kvport.harness import Harness
+from kvport.settings import file_defaults
+from kvport_exporter.candidate import with_weights_of
 from kvport_exporter.capture.agreement import TOLERANCE
 from kvport_exporter.capture.original import Original
-from kvport_exporter.errors import ParityError
-from kvport_exporter.float_file import Written, count_parameters, write_verified
+from kvport_exporter.errors import ExportError, ParityError
+from kvport_exporter.float_file import FloatFile, Written, count_parameters, lower_with_facts
 from kvport_exporter.ir.node import Node
 from kvport_exporter.onnx.builder import Target
-from kvport_exporter.onnx.folder import require_plain_cache
 from kvport_exporter.options import ExportOptions
 from kvport_exporter.passes.quantize.cache import with_int8_cache
 from kvport_exporter.passes.quantize.dial import within_kl
@@ -23,55 +23,64 @@ from kvport_exporter.passes.quantize.half import require_half_range
 from kvport_exporter.passes.quantize.weights import quantize
 from kvport_exporter.progress import Progress, counting
 from kvport_exporter.resources import require_room
+from kvport_exporter.verify.parity import require_same_predictions
 from kvport_exporter.verify.quality import Prediction, compare, predictions
 from kvport_exporter.verify.samples import Samples, as_batches, export_samples
-from kvport_models import LoadedModel
+from kvport_exporter.verify.trials import Trials
+from kvport_models import LoadedModel, Remedy
 from kvport_models.mapped import LARGE_MODEL
 
-_WAYS_OUT = {"int4": "--precision int8", "int8": "--precision fp16 or fp32", "fp16": "--precision fp32"}
+_MORE_PRECISE = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
 _WINDOW_SLACK = 128  # A local layer's cache is moved down once in so many steps.
 
 
 def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progress: Progress) -> Written:
-    Settings.resolve({}, **loaded.defaults)
+    """Write the model to `path`, or raise ExportError."""
+    file_defaults({}, loaded.defaults)
     parameters = count_parameters(loaded)
     require_room(parameters, options, path.parent)
     progress("Probing the model")
-    original = Original(loaded.module, loaded.context_length, loaded.vocabulary.size)
-    target = _target(options, original)
+    original = Original(loaded.module, loaded.context_length, loaded.vocabulary.size, loaded.unsimplified)
+    trials, target = Trials(original), _target(options, original)
     streams = parameters >= LARGE_MODEL and options.chosen_precision != "fp32" and not target.standard_ops
-    written, harness = write_verified(
-        loaded, original, path, replace(target, streams_weights=streams), options, progress
-    )
+    written, harness = FloatFile(
+        loaded, trials, path, replace(target, streams_weights=streams), options, progress
+    ).write()
     gc.collect()  # The logits of verification are as large as a small model.
-    if options.layout == "folder":
-        require_plain_cache(written.manifest)
     calibration, held_out = export_samples(harness, original, options, progress)
     expected = predictions(original, held_out, written.manifest.batched, progress)
-    if options.chosen_precision == "fp32" and not options.kv_cache:
+    if options.is_exact:
         _measure(written, harness, expected, progress)
         del harness
+        _require_acceptable(_quality(written), options)
     else:
         del harness
         written.draft.remove()
-        target = replace(target, half=options.half_activations, fuses_experts="experts" in written.manifest.fused)
-        written = _smaller(written, target, options, calibration, expected, progress)
-    _require_acceptable(_quality(written), options)
+        written = _smaller(
+            written, replace(target, half=options.half_activations), options, calibration, expected, progress
+        )
+        _require_acceptable(_quality(written), options)
+        _require_trials_passed(written, trials, options, progress)
     progress("Sealing the file")
     written.record(max_kl=options.kl_limit)
     return written
 
 
 def _target(options: ExportOptions, original: Original) -> Target:
-    is_folder, cuda = options.layout == "folder", options.device == "cuda"
-    portable = options.standard_ops or is_folder or cuda or options.half_activations
-    return Target(
+    is_folder = options.layout == "folder"
+    target = Target(
         standard_ops=options.standard_ops or options.float_on_cuda,
-        cuda=cuda,
+        cuda=options.device == "cuda",
         # Other runtimes would sample a head's padding, and one of them needs an end token even where there is none.
         vocabulary=original.vocab_size if is_folder else None,
-        fuses_experts=not portable and release(runtime_version()) >= release(EXPERTS),
+        portable=is_folder or options.half_activations,
     )
+    if options.kv_cache and not is_available(target.runtime, "GroupQueryAttention", "k_quant_type"):
+        raise ExportError(
+            f"--kv-cache int8 needs a newer ONNX Runtime than {target.runtime}. Upgrade it, or leave the flag out.",
+            Remedy(kv_cache=None),
+        )
+    return target
 
 
 def _smaller(
@@ -82,37 +91,49 @@ def _smaller(
     expected: list[Prediction],
     progress: Progress,
 ) -> Written:
+    """Replace the verified float32 file by one in the precision that was asked for, and measure it."""
     activations = "float16" if target.half else "float32"
     manifest = verified.manifest.model_copy(update={"precision": options.chosen_precision, "activations": activations})
 
     @lru_cache(maxsize=1)
     def tried(logits: Node) -> Written:
-        """Replaces the file. A search's last trial is often its answer."""
+        """Write and measure one version. A search's last trial is often its answer."""
         if target.half:
             progress("Checking the range of activations")
             require_half_range(logits, as_batches([ids for ids, _ in expected], manifest))
         progress("Writing the file")
-        written = Written.write(logits, manifest, verified.draft.path, target, options.threads)
+        candidate = with_weights_of(logits, verified.candidate)
+        written = Written.write(
+            candidate, *lower_with_facts(candidate, manifest, target), verified.draft.path, options.threads
+        )
         _measure(written, written.open(), expected, progress)
         return written
 
     def kl_of(logits: Node) -> float:
         return _quality(tried(logits)).kl
 
-    logits, batches = verified.logits, as_batches(calibration, manifest) if calibration else []
+    logits, fuses_experts = verified.candidate.before_quantization, "experts" in manifest.fused
+    assert logits
+    batches = as_batches(calibration, manifest) if calibration else []
     if options.kv_cache:
-        logits = with_int8_cache(logits, batches, manifest.context_length, _WINDOW_SLACK, progress)
+        drops_old_keys = is_available(target.runtime, "GroupQueryAttention", "sliding_window_cache")
+        slack = _WINDOW_SLACK if drops_old_keys else manifest.context_length
+        logits = with_int8_cache(logits, batches, manifest.context_length, slack, progress)
     if options.target_kl:
-        logits = within_kl(logits, options.target_kl, batches, kl_of, progress, target.fuses_experts)
+        logits = within_kl(logits, options.target_kl, batches, kl_of, progress, fuses_experts)
     elif bits := {"int8": 8, "int4": 4}.get(options.chosen_precision):
-        logits = quantize(logits, bits, batches if options.calibrates else [], progress, target.fuses_experts)
+        logits = quantize(logits, bits, batches if options.calibrates else [], progress, fuses_experts)
     return tried(logits)
 
 
 def _measure(written: Written, harness: Harness, expected: list[Prediction], progress: Progress) -> None:
+    """Record the file's quality, and its self-test."""
+    manifest = written.manifest
     quality = compare(harness, counting(expected, "Measuring quality", progress))
-    self_test = harness.record_self_test(expected[0][0], _rounds(written.manifest))
-    written.manifest = written.manifest.model_copy(update={"quality": quality, "self_test": self_test})
+    is_packed = manifest.precision != "fp32" or any(state.dtype == "int8" for state in manifest.states)
+    rounds = is_packed or (manifest.parity is not None and manifest.parity.tolerance > TOLERANCE)
+    self_test = harness.record_self_test(expected[0][0], rounds)
+    written.manifest = manifest.model_copy(update={"quality": quality, "self_test": self_test})
 
 
 def _quality(written: Written) -> Quality:
@@ -124,17 +145,34 @@ def _require_acceptable(quality: Quality, options: ExportOptions) -> None:
     if options.target_kl and quality.kl > options.target_kl:
         raise ParityError(
             f"No mix of 4 and 8 bits is within --target-kl {options.target_kl:g}: with 8 bits throughout, KL is "
-            f"{quality.kl:.3g}. Nothing was written. Raise the target, or use --precision fp16 or fp32 without it."
+            f"{quality.kl:.3g}. Nothing was written. Raise the target, or use --precision fp32 without it.",
+            _more_precise(options, "fp32")[1],
         )
     if quality.kl > options.kl_limit:
-        other = _WAYS_OUT.get(options.chosen_precision, "no --kv-cache" if options.kv_cache else None)
+        advice, remedy = _more_precise(options)
         raise ParityError(
             f"In {options.chosen_precision} the predictions lie too far from the original's: KL is {quality.kl:.3g} "
             f"and the limit {options.kl_limit:g} (top-1 agreement {quality.top1_agreement:.0%}). Nothing was written. "
-            f"{f'Use {other}, or raise' if other else 'Raise'} --max-kl."
+            f"{'Raise' if options.is_exact else f'{advice}, or raise'} --max-kl.",
+            remedy,
         )
 
 
-def _rounds(manifest: Manifest) -> bool:
-    is_packed = manifest.precision != "fp32" or any(state.dtype == "int8" for state in manifest.states)
-    return is_packed or (manifest.parity is not None and manifest.parity.tolerance > TOLERANCE)
+def _require_trials_passed(written: Written, trials: Trials, options: ExportOptions, progress: Progress) -> None:
+    """Run the trials of verification again on the file that ships, which has other kernels than the verified one."""
+    try:
+        limit = max(options.kl_limit, options.default_kl_limit)
+        require_same_predictions(written.trials(trials, written.open(), progress), limit)
+    except ParityError as error:
+        advice, remedy = _more_precise(options)
+        kind = f"In {options.chosen_precision}{' with an int8 cache' if options.kv_cache else ''}"
+        raise ParityError(f"{kind}, {error}. Nothing was written. {advice}, or a smaller --context.", remedy) from None
+
+
+def _more_precise(options: ExportOptions, precision: str | None = None) -> tuple[str, Remedy]:
+    """The next more precise export, in words and as a remedy."""
+    precision = precision or _MORE_PRECISE.get(options.chosen_precision)
+    if precision is None:
+        return "Use no --kv-cache", Remedy(kv_cache=None, calibration_text=None)
+    unused = {"calibration_text": None} if precision == "fp32" and not options.kv_cache else {}
+    return f"Use --precision {precision}", Remedy(precision=precision, target_kl=None, **unused)

@@ -1,44 +1,51 @@
 """The ways to export a model, fastest first. Slower is allowed, and wrong is not."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from kvport.format.manifest import Findings
-from kvport_exporter.candidate import Candidate, with_cache, without_cache
-from kvport_exporter.capture.agreement import ROUNDED_TOLERANCE, TOLERANCE
+from kvport_exporter.candidate import Candidate, Method
 from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.capture.probe import Changes, probe
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.capture.tracer import Tracer
-from kvport_exporter.errors import LooksAhead, Unsupported
+from kvport_exporter.errors import LooksAhead, PathDiffers, Unsupported
 from kvport_exporter.ir.graph import walk_outside_bodies
 from kvport_exporter.ir.sizes import BATCH
 from kvport_exporter.ir.thresholds import rounds
 from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pair
 from kvport_exporter.passes.cache.regions import Unrecognised
 from kvport_exporter.verify.inputs import chosen_tokens, coverage
-from kvport_exporter.verify.parity import PathDiffers
 
 MAX_WINDOW = 4096
 MIN_CONTEXT = 16
 """A shorter context than this is not offered in place of the model's own."""
 
-Traced = Callable[[], Trace]
 
-
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    name: str
-    build: Callable[[], Candidate]
-    failure: Exception | None = None
-    """Set by whoever tries the plan. It decides which plans follow."""
+    """One way to export: a trace of the model, and what is done with it."""
+
+    method: Method
+    traced: Callable[[], Trace]
+    batched: bool = True
+    path: int = 0
+    """Which of the tracer's traces this is. Batched or not, the same number stands for the same path of the code."""
+    context: int | None = None
+    """A shorter one than the model's own."""
+
+    def __str__(self) -> str:
+        alone = "" if self.batched else ", one sequence at a time"
+        return f"{self.method}{alone}" + (f", up to {self.context} tokens" if self.context else "")
 
 
 class Planner:
+    """Lists the plans, and builds the graph of each. The caller tries them in order, and notes each failure."""
+
     def __init__(self, original: Original, special: list[int], wants_cache: bool) -> None:
         self._original = original
         self._special = special
@@ -46,48 +53,51 @@ class Planner:
         self._changes = probe(original)
         kinds = (True, False) if self._changes.alone is not None else (False,)
         self._tracers = {batched: Tracer(original.module, original.context, batched) for batched in kinds}
-        self._wrong_paths: set[tuple[int, int | None]] = set()
-        """With a context at which another path of the code is known to give other logits."""
-        self._looks_ahead = False
         self._probed = cache(self._probe_with)
+        self.failures: dict[Plan, Exception] = {}
 
     def plans(self) -> Iterator[Plan]:
+        """Yield every plan, fastest first. It is a generator only so that nothing is traced before it is needed."""
         yield from self._for_context(None)
-        if self._original.context <= MAX_WINDOW and not (self._wrong_paths or self._looks_ahead):
-            yield Plan("as a fixed window", self._fixed_window)
+        if self._original.context <= MAX_WINDOW:
+            yield Plan("as a fixed window", self._tracers[False].fixed_window)
         for context in self._shorter_contexts():
             yield from self._for_context(context)
 
+    def is_promising(self, plan: Plan) -> bool:
+        """Whether the plan may still work, given how the earlier ones failed."""
+        wrong_paths = {(one.path, one.context) for one in self.failures if self._has_wrong_path(one)}
+        if plan.method == "as a fixed window":
+            return not wrong_paths and not self._looks_ahead
+        if plan.method == "with steps that run again":
+            return isinstance(self.failures.get(replace(plan, method="with a cache")), Unrecognised)
+        return (plan.path, plan.context) not in wrong_paths
+
+    def build(self, plan: Plan) -> Candidate:
+        """Trace the model as the plan says. Raises Unsupported if its method cannot be right for this model."""
+        candidate = self._traced(plan)
+        if plan.method == "without a cache":
+            return self._without_cache(candidate)
+        _require_incremental(candidate.findings, candidate.trace)
+        return candidate
+
     def _for_context(self, context: int | None) -> Iterator[Plan]:
-        """With no `context`, the model's whole one."""
-        unrecognised = []
-        for path, how, traced in self._traces(context) if self._wants_cache else ():
-            failure = yield from self._fused_or_not(f"with a cache{how}", partial(self._cached, traced, context, False))
-            if isinstance(failure, Unrecognised):
-                unrecognised.append((how, traced))
-            if isinstance(failure, PathDiffers) and not (traced().looped or any(x.in_table for x in traced().others)):
-                self._wrong_paths.add((path, context))
-        for how, traced in unrecognised:
-            build = partial(self._cached, traced, context, True)
-            yield from self._fused_or_not(f"with steps that run again{how}", build)
-        for path, how, traced in self._traces(context):
-            failure = yield from self._fused_or_not(f"without a cache{how}", partial(self._uncached, traced, context))
-            if isinstance(failure, PathDiffers) and not traced().looped:
-                self._wrong_paths.add((path, context))
+        cached: tuple[Method, ...] = ("with a cache", "with steps that run again") if self._wants_cache else ()
+        for method in (*cached, "without a cache"):
+            for batched, tracer in self._tracers.items():
+                for path, traced in enumerate(tracer.traces()[: 1 if context else None]):
+                    yield Plan(method, traced, batched, path, context)
 
-    def _fused_or_not(self, name: str, build: Callable[[bool], Candidate]) -> Generator[Plan, None, Exception | None]:
-        yield (plan := Plan(name, partial(build, True)))
-        self._looks_ahead |= isinstance(plan.failure, LooksAhead)
-        if not isinstance(plan.failure, Unsupported | PathDiffers):
-            yield Plan(f"{name}, unfused", partial(build, False))
-        return plan.failure
+    @property
+    def _looks_ahead(self) -> bool:
+        return any(isinstance(failure, LooksAhead) for failure in self.failures.values())
 
-    def _traces(self, context: int | None) -> Iterator[tuple[int, str, Traced]]:
-        for batched, tracer in self._tracers.items():
-            how = ", one sequence at a time" * (not batched) + f", up to {context} tokens" * bool(context)
-            for path, traced in enumerate(tracer.traces()[: 1 if context else None]):
-                if (path, context) not in self._wrong_paths:
-                    yield path, how, traced
+    def _has_wrong_path(self, plan: Plan) -> bool:
+        """Whether the plan failed because another path of the code gives other logits, which no method mends."""
+        if not isinstance(self.failures[plan], PathDiffers) or plan.method not in ("with a cache", "without a cache"):
+            return False
+        trace = plan.traced()
+        return not trace.looped and (plan.method == "without a cache" or not any(x.in_table for x in trace.others))
 
     def _shorter_contexts(self) -> list[int]:
         """Each ends before a path that the graph of short prompts does not hold: the last two, and the first."""
@@ -105,48 +115,49 @@ class Planner:
                 return list(dict.fromkeys(usable[:2] + usable[-1:]))
         return []
 
-    def _cached(self, traced: Traced, context: int | None, rerun: bool, fuse: bool) -> Candidate:
-        trace, plain = self._plain(traced(), context)
-        _require_incremental(plain.findings, trace)
-        return with_cache(plain, trace, rerun, fuse)
-
-    def _uncached(self, traced: Traced, context: int | None, fuse: bool) -> Candidate:
-        trace, plain = self._plain(traced(), context)
+    def _without_cache(self, candidate: Candidate) -> Candidate:
+        trace, findings = candidate.trace, candidate.findings
         flow = flow_of(trace.logits)
         sees_whole_text = flow.whole_text_test(
             [node for node in walk_outside_bodies(trace.logits) if node in flow.inside]
         )
         if self._looks_ahead:
-            plain = replace(plain, findings=plain.findings.model_copy(update={"causal": False}))
+            findings = findings.model_copy(update={"causal": False})
         if sees_whole_text or any(path.in_table for path in trace.others):  # No probe could show that it never matters.
-            plain = replace(plain, findings=plain.findings.model_copy(update={"length_independent": False}))
-        return without_cache(replace(plain, batched=plain.batched and trace.logits not in flow.across), fuse)
+            findings = findings.model_copy(update={"length_independent": False})
+        return replace(candidate, findings=findings, batched=candidate.batched and trace.logits not in flow.across)
 
-    def _fixed_window(self) -> Candidate:
-        trace, plain = self._plain(self._tracers[False].fixed_window(), None)
-        _require_incremental(plain.findings, trace)
-        return replace(without_cache(plain, fuse=True), fixed_window=True)
-
-    def _plain(self, trace: Trace, context: int | None) -> tuple[Trace, Candidate]:
-        covered = coverage(trace, context or trace.context)
+    def _traced(self, plan: Plan) -> Candidate:
+        trace = plan.traced()
+        covered = coverage(trace, plan.context or trace.context)
         if covered.cut_at:
             raise Unsupported(
                 f"{covered.cut_at} takes another path past {covered.context:,} tokens, which cannot be verified"
             )
         chosen = replace(chosen_tokens(trace.logits, self._special, self._original.vocab_size), lengths=covered.lengths)
-        tolerance = ROUNDED_TOLERANCE if rounds(trace.logits) else TOLERANCE
-        findings = self._probed(chosen.compared).findings(tolerance)
+        changes = self._probed(chosen.compared)
+        largest = max(changes.later_tokens_removed, changes.alone or 0)
+        findings = changes.findings(self._original.tolerance_for(largest, rounds(trace.logits)))
         notes, proven = [], list(trace.proven)
-        if covered.context < self._original.context:
+        is_whole = covered.context == self._original.context
+        if not is_whole:
             places = "".join(f" ({path.place})" for path in trace.others if path.lengths[covered.context + 1])
             change = f"The model computes differently past {covered.context:,} tokens{places}"
             notes.append(f"{change}, so that is this file's context.")
         if not covered.assumed:
             proven.insert(0, f"The model's code takes the graph's steps at every length up to {covered.context:,}.")
-        batched = trace.logits.shape[0] == BATCH and findings.row_independent
-        plain = Candidate(trace.logits, covered.context, findings, tolerance, chosen, batched)
-        plain = replace(plain, notes=notes, proven=proven, assumed=covered.assumed + trace.assumed)
-        return replace(trace, context=covered.context), plain
+        return Candidate(
+            trace.logits,
+            replace(trace, context=covered.context),
+            plan.method,
+            findings,
+            chosen,
+            batched=trace.logits.shape[0] == BATCH and findings.row_independent,
+            unbounded=is_whole and plan.method in ("with a cache", "with steps that run again"),
+            notes=notes,
+            proven=proven,
+            assumed=covered.assumed + trace.assumed,
+        )
 
     def _probe_with(self, compared: tuple[int, ...]) -> Changes:
         with suppress(OriginalFails):

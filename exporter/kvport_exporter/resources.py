@@ -7,6 +7,7 @@ import psutil
 
 from kvport_exporter.errors import ExportError
 from kvport_exporter.options import ExportOptions
+from kvport_models import Remedy
 
 _BYTES_A_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
 
@@ -30,7 +31,8 @@ def require_room(weights: int, options: ExportOptions, folder: Path) -> None:
         smaller = "" if precision == "int4" else ", or use --precision int4"
         raise ExportError(
             f"{task} {_gib(memory)} of memory to run the result, and {_gib(free)} is free. "
-            f"Close other programs{smaller}."
+            f"Close other programs{smaller}.",
+            None if precision == "int4" else Remedy(precision="int4"),
         )
 
 

@@ -80,7 +80,8 @@ def test_each_loop_has_its_own_entry(tmp_path):
 @pytest.mark.parametrize("name", ["gptq-int4", "teq-int4-asym", "rtn-int8"])
 def test_arrived_weights_stay_packed(name, exported):
     info = kvport.load(exported(name)).info
-    assert "MatMulNBits" in info.operators
+    assert info.packed
+    assert ("MatMulNBits" in info.operators) == ("int4" in name)  # 8 bits have no kernel for float activations.
     assert {matrix.bits for matrix in info.packed.values()} == {8 if "int8" in name else 4}
 
 

@@ -32,27 +32,34 @@ def earlier(tmp_path):
     assert path.read_bytes() == b"earlier"
 
 
-def damage(monkeypatch, rule):
-    cut = candidate.keep_last_positions
-    monkeypatch.setattr(candidate, "keep_last_positions", lambda logits: cut(rewrite(logits, rule)))
+def damage(monkeypatch, name, rule):
+    """The pass of this name also applies `rule` to every node."""
+
+    def damaged(step):
+        return replace(step, run=lambda given: replace(done := step.run(given), logits=rewrite(done.logits, rule)))
+
+    monkeypatch.setattr(
+        candidate, "PASSES", [damaged(step) if step.name == name else step for step in candidate.PASSES]
+    )
 
 
 def test_a_damaged_graph_fails_and_says_where(earlier, monkeypatch):
     def slightly_off(node):
         return node.replace(weight=Constant(node.weight.value * 1.001)) if isinstance(node, Linear) else None
 
-    damage(monkeypatch, slightly_off)
+    damage(monkeypatch, "last-positions", slightly_off)
     with pytest.raises(kvport.KvportError, match=r"nothing was written.\n.*differs from the original from position 0"):
         export(CASE, earlier)
 
 
-def test_a_damaged_fusion_steps_down_and_says_so(tmp_path, monkeypatch):
+def test_a_damaged_fusion_is_switched_off_alone_and_says_so(tmp_path, monkeypatch):
     def forgetful(node):
         return node.replace(weighting=replace(node.weighting, window=25)) if isinstance(node, Attention) else None
 
-    damage(monkeypatch, forgetful)
+    damage(monkeypatch, "attention", forgetful)
     report = export(CASE, tmp_path / "model.onnx")
     assert (report.cache, report.fused["attention"]) == ("kv", 0)
+    assert report.fused["norms"] and report.fused["activations"]
     assert "from position 25 on" in " ".join(report.notes)
     assert_close(stock_logits(tmp_path / "model.onnx", EXPECTED["input_ids"]), EXPECTED["logits"])
 
@@ -65,7 +72,7 @@ def test_a_bug_of_ours_is_loud_and_never_blames_the_model(step, tmp_path, monkey
     monkeypatch.delenv("KVPORT_STRICT")
     report = export(CASE, tmp_path / "model.onnx")
     assert report.cache == ("kv" if step == "fuse_attention" else "none")
-    assert "a bug in kvport (TypeError" in " ".join(report.notes)
+    assert "a bug in kvport (TypeError" in " ".join([*report.notes, report.cache_reason or ""])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import torch
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import COMPARISONS, Binary, Constant, kind_of, number_in
-from kvport_exporter.ir.packed import Packed
 
 _HUGE = 1e30
 """From here on a constant stands for infinity, and no number of a working model passes it."""
@@ -42,11 +41,9 @@ def limits_in(nodes: Iterable[Node]) -> set[tuple[str, float]]:
 
 
 def rounds(logits: Node) -> bool:
-    """Whether the model rounds its own activations or holds packed weights, so that a last bit can flip a code."""
+    """Whether the model rounds its own activations, so that a last bit can move one by a whole step."""
 
     def step_rounds(node: Node) -> bool:
-        if isinstance(node, Constant):
-            return isinstance(node.value, Packed)
         stepped = kind_of(node) in ("round", "floor", "ceil") and node.dtype.is_floating_point
         return node.dependent and (stepped or node.dtype in (torch.float16, torch.bfloat16))
 

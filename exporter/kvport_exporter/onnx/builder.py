@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from sympy.codegen.cfunctions import log2
 from torch import Tensor
 
 from kvport.format.manifest import State
+from kvport.format.versions import is_available
+from kvport.harness import runtime_version
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant
@@ -52,15 +54,21 @@ class Target:
     half: bool = False
     """Activations are float16. What does not depend on the ids stays float32 until it is used: float16 cannot count
     past 2,048."""
-    fuses_experts: bool = False
+    portable: bool = False
+    """Other runtimes read the file, so it has none of the kernels that only a recent ONNX Runtime has."""
+    runtime: str = field(default_factory=runtime_version)
+    """The release of ONNX Runtime that verifies the file, and so has to run it."""
     streams_weights: bool = False
     """Float matrices stay [out, in], for a file that is only verified. It is written without transposing them, and
     runs faster from its mapped pages."""
 
-    @property
-    def has_recurrent_kernels(self) -> bool:
-        """For convolutions and linear attention with a state. Only the CPU's float32 ones were run."""
-        return not (self.standard_ops or self.cuda or self.half)
+    def has_kernel(self, operator: str, *attributes: str) -> bool:
+        """Whether to use one of the kernels for convolutions, linear attention or experts.
+
+        Only the CPU's float32 ones were run.
+        """
+        is_plain_cpu = not (self.standard_ops or self.portable or self.cuda or self.half)
+        return is_plain_cpu and is_available(self.runtime, operator, *attributes)
 
 
 class Builder:

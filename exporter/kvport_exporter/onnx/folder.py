@@ -9,6 +9,7 @@ from kvport.format.model_file import FOLDER_MODEL
 from kvport.harness import load_tokenizer
 from kvport.settings import Settings
 from kvport_exporter.errors import ExportError
+from kvport_models import Remedy
 
 _MARKER = "genai_config.json"
 
@@ -25,11 +26,21 @@ def require_free(folder: Path) -> None:
 
 def require_plain_cache(manifest: Manifest) -> None:
     """Both runtimes make the cache from three numbers."""
+    single_file = Remedy(layout=None)
     if manifest.cache != "kv":
-        raise ExportError(f"The folder layout needs a cache, and this model has none: {manifest.cache_reason}.")
+        has = (
+            "also carries other state, as a recurrence does"
+            if manifest.cached
+            else f"gets none: {manifest.cache_reason}"
+        )
+        raise ExportError(
+            f"The folder layout needs a plain KV cache, and this model {has}. Export a single file.", single_file
+        )
     keys = sum(state.input.endswith("key") for state in manifest.states)
     if len({(state.heads, state.width) for state in manifest.states}) != 1 or 2 * keys != len(manifest.states):
-        raise ExportError("The folder layout needs keys and values of one shape in every layer. Export a single file.")
+        raise ExportError(
+            "The folder layout needs keys and values of one shape in every layer. Export a single file.", single_file
+        )
 
 
 def write_side_files(folder: Path, manifest: Manifest) -> None:

@@ -20,7 +20,7 @@ INT8_KERNEL = 4  # MatMulNBits' accuracy_level that rounds activations to 8 bits
 def _linear(b: Builder, node: Linear) -> str:
     weight, bias, dtype = node.weight, node.bias, b.dtype(node)
     name, packed = b.value(node.x, dtype), weight.value
-    if isinstance(packed, Packed) and not b.target.standard_ops:
+    if isinstance(packed, Packed) and _runs_packed(b, packed):
         rows, width = packed.shape
         inputs = name, *stored_packed(b, weight, dtype), "", b.value(bias, dtype)
         level = 0 if packed.exact_activations or b.target.cuda else INT8_KERNEL
@@ -31,6 +31,15 @@ def _linear(b: Builder, node: Linear) -> str:
     else:
         product = b.op("MatMul", name, _stored_transposed(b, weight, dtype))
     return product if bias is None else b.op("Add", product, b.value(bias, dtype))
+
+
+def _runs_packed(b: Builder, packed: Packed) -> bool:
+    """Whether MatMulNBits multiplies by this matrix. Otherwise ONNX Runtime dequantizes it once, at load.
+
+    On a CPU, 8 bits with float activations have no kernel, and the matrix would be dequantized in every pass.
+    """
+    is_slow = packed.bits == 8 and packed.exact_activations and not b.target.cuda
+    return not b.target.standard_ops and (b.target.streams_weights or not is_slow)
 
 
 def _weights_first(b: Builder, node: Linear, x: str, weight: str) -> str:

@@ -161,7 +161,7 @@ def _recurrent_layer(b: Builder, node: RecurrentLayer) -> list[str]:
 
 @lowers(LinearAttention)
 def _linear_attention(b: Builder, node: LinearAttention) -> str:
-    if not b.target.has_recurrent_kernels:
+    if not b.target.has_kernel("LinearAttention"):
         return lower_as(b, _as_scan(node))
     shape = (node.heads, node.key.shape[2] // node.key_heads, node.value.shape[2] // node.heads)
     state = b.fixed_state("recurrent", shape, torch.float32, node, in_place=True)

@@ -28,7 +28,7 @@ def _look_back(b: Builder, node: LookBack) -> str:
 @lowers(CausalConv)
 def _causal_conv(b: Builder, node: CausalConv) -> str:
     channels, dtype = node.shape[2], b.dtype(node)
-    if not b.target.has_recurrent_kernels:
+    if not b.target.has_kernel("CausalConvWithState", "channels_last", "dilation"):
         window = build.move(LookBack(node.x, node.reach).at(node.origin), 1, 2)
         y = build.move(Conv(window, node.weight, (1,), (0,), (node.dilation,), channels), 1, 2)
         return lower_as(b, y if node.bias is None else build.add(y, node.bias))

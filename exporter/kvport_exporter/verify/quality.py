@@ -8,6 +8,7 @@ import torch
 
 from kvport.format.manifest import Quality
 from kvport.harness import Harness
+from kvport_exporter.capture.agreement import kl_by_position
 from kvport_exporter.capture.original import Original
 from kvport_exporter.progress import Progress, counting, silent
 from kvport_exporter.verify.samples import Samples, in_batches
@@ -38,7 +39,7 @@ def compare(harness: Harness, originals: Iterable[Prediction]) -> Quality:
                 expected[start : start + len(logits)].log_softmax(-1),
                 torch.from_numpy(logits).log_softmax(-1),
             )
-            kl.append(torch.where(wanted > -torch.inf, wanted.exp() * (wanted - found), 0).sum(-1))
+            kl.append(kl_by_position(found, wanted))
             agreed.append(wanted.argmax(-1) == found.argmax(-1))
             following = torch.tensor(ids[start + 1 : start + 1 + len(logits)], dtype=torch.int64)[:, None]
             surprise.append(-found[: len(following)].gather(1, following))

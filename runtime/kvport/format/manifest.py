@@ -84,7 +84,7 @@ class Quality(Frozen):
 
 
 class Parity(Frozen):
-    """The largest logit error, as a share of the largest logit, over all that was verified."""
+    """The largest error of a log-probability over all that was verified, in units of the logits' spread."""
 
     error: float
     tolerance: float
@@ -143,6 +143,8 @@ class Facts(Frozen):
     quality: Quality | None = None
     max_kl: float = 0.01
     notes: list[str] = []
+    evidence: list[str] = []
+    """What each choice rests on that was made in loading the model: its settings, call, output and tokenizer."""
     proven: list[str] = []
     """What holds on every input, since the export showed it from the model's code."""
     assumed: list[str] = []

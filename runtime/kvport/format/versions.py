@@ -68,6 +68,12 @@ def oldest_runtime_by_name(operators: Iterable[str], activations: str) -> dict[s
     return _newest([need for need in NEEDS if need.provider and need.operator in operators], activations)
 
 
+def is_available(version: str, operator: str, *attributes: str) -> bool:
+    """Whether this release of ONNX Runtime computes the operator on a CPU, with these attributes."""
+    needs = [need for need in NEEDS if need.operator == operator and need.provider is None and need.given is None]
+    return all(release(version) >= release(need.version) for need in needs if need.attribute in (None, *attributes))
+
+
 def release(version: str) -> tuple[int, int]:
     """(1, 32) for 1.32.1."""
     major, minor = version.split(".")[:2]

@@ -11,6 +11,6 @@ def test_the_graph_is_written_after_each_pass(tmp_path, monkeypatch):
         path.stem.partition("-")[2]: path.read_text(encoding="utf-8")
         for path in sorted((tmp_path / "graphs").iterdir())
     }
-    assert list(graphs) == ["traced", "layers", "state", "cache", "fused"]
+    assert list(graphs) == ["traced", "state", "cache", "state-layout", "last-positions"]
     assert re.search(r"%2: \[B, T, 16\] = Cumsum\(x=%1, axis=1\)  # cumsum at test_printing.py:\d+", graphs["traced"])
-    assert "RunningSum" in graphs["fused"] and "Cumsum" not in graphs["fused"]
+    assert "RunningSum" in graphs["state"] and "Cumsum" not in graphs["state"]

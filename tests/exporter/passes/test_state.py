@@ -137,7 +137,7 @@ def test_other_operators_and_precisions(name, options, tolerance, tmp_path):
 def test_a_last_convolution_reads_only_its_reach_of_a_prompt(standard_ops, tmp_path, monkeypatch):
     monkeypatch.setenv("KVPORT_DEBUG", str(tmp_path / "graphs"))
     original, path = exported("TrimmedConvolution", tmp_path, standard_ops=standard_ops)
-    (fused,) = (tmp_path / "graphs").glob("*fused.txt")
+    (fused,) = (tmp_path / "graphs").glob("*last-positions.txt")
     assert "[B, kept_length + 2, 16] = CausalConv" in fused.read_text(encoding="utf-8")
     cache, expected = Harness(path).open_cache(), logits_of(original, IDS)[0]
     slot = cache.add()

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvport_exporter.errors import ExportError
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, Values
@@ -22,8 +21,6 @@ def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: in
     largest: dict[Node, Tensor] = {
         node: torch.zeros(2, node.kv_heads, node.width) for node in walk(logits) if isinstance(node, Attention)
     }
-    if not largest:
-        raise ExportError("--kv-cache int8 needs fused attention with a cache, and this model has none. Leave it out.")
 
     def step(node: Node, value: Values) -> Any:
         if isinstance(node, Attention):

@@ -7,6 +7,7 @@ from kvport_exporter.errors import ExportError
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, Values
+from kvport_models import Remedy
 
 LARGEST = torch.finfo(torch.float16).max
 _MASKED = -1e8  # At or below this a score is a mask's stand-in for −∞, and may saturate.
@@ -24,7 +25,8 @@ def require_half_range(logits: Node, batches: list[Tensor]) -> None:
                 if size > LARGEST:
                     raise ExportError(
                         f"This model overflows float16: {node.place} reaches {size:.3g}, and the "
-                        f"largest float16 is {LARGEST:.0f}. Use --precision fp32, or int8 without --device cuda."
+                        f"largest float16 is {LARGEST:.0f}. Use --precision fp32, or int8 without --device cuda.",
+                        Remedy(precision="fp32"),
                     )
         return result
 
