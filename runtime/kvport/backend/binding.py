@@ -1,6 +1,7 @@
 """Passes that read and write the cache where it lies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from kvport.backend.session import Session, ort
 class Binding:
     """The inputs and outputs of passes over `count` adjacent slots, from the one numbered `first`.
 
-    Binding every state costs as much as a layer does, so it is done once. And a pass leaves the processor's caches
-    cold, so each call between two passes costs: the other inputs are filled in place.
+    ONNX Runtime copies an input at the moment of binding if the node that reads it runs on another device. Such an
+    input is bound again before every pass. The others are bound once, as binding them all costs as much as a layer.
     """
 
     def __init__(self, session: Session, first: int, count: int) -> None:
@@ -24,14 +25,23 @@ class Binding:
         self._ids = self._positions = self._mask = np.empty((count, 0), np.int64)
         self._inputs: dict[str, ort.OrtValue] = {}
         self._step_logits: np.ndarray | None = None
+        self._before_each_pass: list[Callable[[], None]] = []
 
     def bind_state(self, names: tuple[str, str], shape: tuple[int, ...], past: Buffer, present: Buffer) -> None:
-        for bind, name, buffer in ((self._io.bind_input, names[0], past), (self._io.bind_output, names[1], present)):
-            address = buffer.address + self._first * buffer.slot_bytes
-            bind(name, *self._session.memory, buffer.dtype.type, (self._count, *shape), address)
+        """Make passes read the input named first from `past`, and write the output named second to `present`."""
+        layout = (*self._session.memory, past.dtype.type, (self._count, *shape))
+        offset = self._first * past.slot_bytes
+        self._io.bind_output(names[1], *layout, present.address + offset)
+        bind_past = partial(self._io.bind_input, names[0], *layout, past.address + offset)
+        if names[0] in self._session.read_in_place:
+            bind_past()
+        else:
+            self._before_each_pass.append(bind_past)
 
     def run(self, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> np.ndarray:
         """The slots hold `pasts` positions each. Gives logits [count, keep, width]."""
+        for bind in self._before_each_pass:
+            bind()
         self._feed(tokens, pasts, keep)
         if "attention_mask" in self._session.input_names:
             self._feed_mask(pasts, len(tokens[0]))

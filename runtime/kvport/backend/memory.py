@@ -38,7 +38,7 @@ class Buffer(ABC):
 
 def allocate(session: Session, shape: Shape, dtype: str) -> Buffer:
     try:
-        if session.placement.provider.memory == "cpu":
+        if session.memory[0] == "cpu":
             return HostBuffer(shape, dtype)
         return DeviceBuffer(session, shape, dtype)
     except (OSError, RuntimeError) as error:

@@ -46,9 +46,11 @@ class Placement:
     provider: Provider
     options: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def device_id(self) -> int:
-        return int(self.options.get("device_id", 0)) if self.provider.memory != "cpu" else 0
+    def cache_memory(self, manifest: Manifest) -> tuple[str, int]:
+        """Choose the device for the cache. Where attention runs on the CPU, every pass would copy it there and back."""
+        if self.provider.memory == "cpu" or not self.keeps_attention(manifest):
+            return "cpu", 0
+        return self.provider.memory, int(self.options.get("device_id", 0))
 
     def unusable(self, why: str) -> DeviceError:
         return DeviceError(

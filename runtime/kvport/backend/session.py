@@ -80,15 +80,25 @@ class Session:
             self.fall_back(error)
             return
         self.device = self.placement.label
-        self.memory = (self.placement.provider.memory, self.placement.device_id)
+        self.memory = self.placement.cache_memory(self.manifest)
+        """The kind and number of the device that holds the cache."""
         ports = [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
         self.input_names = {port.name for port in ports}
+        self.read_in_place = self.input_names if self.device == "cpu" else self._inputs_beside_the_cache()
+        """The inputs that ONNX Runtime is known to read where the cache lies, and not from a copy."""
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
         if not self.placement.keeps_attention(self.manifest):
             self.notices.append(
                 f"This file's attention has no {self.device} kernel and runs on the CPU. To mend that: "
                 f"kvport export {self.manifest.source} {self.file.path.name} {self.placement.provider.mend}"
             )
+
+    def _inputs_beside_the_cache(self) -> set[str]:
+        """Name the inputs whose readers run on the device that holds the cache. None counts if that is the host."""
+        kind, _ = self.memory
+        places = zip(self.graph.get_inputs(), self.graph.get_input_memory_infos(), strict=True)
+        kinds = {port.name: place.name.lower().partition("_")[0] for port, place in places}  # "Cuda", "WebGPU_Buf"
+        return {name for name, its_kind in kinds.items() if its_kind == kind != "cpu"}
 
     def fall_back(self, error: KvportError) -> None:
         """Move to the next place that `auto` allows and say why, or else raise the error."""

@@ -97,6 +97,9 @@ class Cache(ABC):
     def plan_mark(self, slot: Slot, length: int) -> None:  # noqa: B027
         """Make a length that the slot is at, or is about to pass, reachable, for later sequences that start alike."""
 
+    def unbind(self) -> None:  # noqa: B027
+        """Make the next pass bind its states afresh, as a first pass does."""
+
     def save(self, slot: Slot) -> Snapshot:
         return Snapshot(list(slot.tokens), [])
 

@@ -46,7 +46,7 @@ class StateCache(Cache):
         if self._slots:
             self._growing.reset(slot)
         elif self._room > 1 or self._capacity > STEP:  # Any less is what the next sequence will need.
-            self._bindings.clear()
+            self.unbind()
             self._room = self._capacity = 0
             for kind in self._kinds:
                 kind.release()
@@ -151,6 +151,9 @@ class StateCache(Cache):
             return earlier
         return [*earlier, Mark(slot.computed, self._fixed.save(slot), lasting)]
 
+    def unbind(self) -> None:
+        self._bindings.clear()
+
     def _binding(self, first: int, count: int, side: int) -> Binding:
         if (binding := self._bindings.get((first, count, side))) is None:
             binding = Binding(self.session, first, count)
@@ -166,10 +169,10 @@ class StateCache(Cache):
         capacity = self._capacity
         if length > capacity and self._grows:
             capacity = min(-(-max(length, capacity * 5 // 4) // STEP) * STEP, self.manifest.context_length)
-        if self.session.placement.provider.memory == "cpu":  # Spare slots cost nothing there, and save copying.
+        if self.session.memory[0] == "cpu":  # Spare slots cost nothing there, and save copying.
             room = 1 << (room - 1).bit_length()
         room = max(room, self._room)
-        self._bindings.clear()
+        self.unbind()
         for kind in self._kinds:
             kind.grow(room, capacity, self._slots)
         self._room, self._capacity = room, capacity

@@ -8,7 +8,7 @@ from kvport.backend.session import Session, start_sessions
 from kvport.cache import open_cache
 from kvport.cache.base import Cache
 from kvport.cache.prefixes import PREFIX_BYTES
-from kvport.cache.self_test import require_sound_provider
+from kvport.cache.self_test import require_sound_machine
 from kvport.decode.draft import DraftModel, require_fit
 from kvport.decode.engine import BATCH_SIZE, Engine
 from kvport.decode.speculation import DraftSpeculator
@@ -43,7 +43,7 @@ class EngineFactory:
             require_fit(session.file.manifest, draft.file.manifest, str(draft.file.path))
         for each in filter(None, (session, draft)):
             each.wait()
-            require_sound_provider(each)
+            require_sound_machine(each)
         return cls(session, draft=draft)
 
     def new_cache(self) -> Cache:

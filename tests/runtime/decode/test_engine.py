@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kvport import KvportError, Settings
+from kvport.decode import processors
 from kvport.decode.engine import SHARED_PREFILL_BUDGET, Engine
 from kvport.decode.sequence import SequenceGroup
 from toy import BYTES_PER_TOKEN, ToyCache, chaotic, copying, plain_greedy, toy_session
@@ -15,9 +16,11 @@ class Bench:
         self.cache = ToyCache(self.session)
         self.engine = Engine(self.cache, self.session.manifest, **options)
 
-    def add(self, prompt, count, *, reuse=True, **settings):
+    def add(self, prompt, count, *, reuse=True, owner=None, **settings):
         given = Settings(**{"temperature": 0, "max_new_tokens": count} | settings)
-        self.engine.add(sequence := SequenceGroup(self.session.manifest, given, reuse=reuse).start(list(prompt), 0))
+        self.engine.add(
+            sequence := SequenceGroup(self.session.manifest, given, reuse=reuse, owner=owner).start(list(prompt), 0)
+        )
         return sequence
 
     def finish(self):
@@ -104,6 +107,39 @@ def test_a_prefix_outlives_other_requests_until_its_memory_is_needed():
     for seed in (3, 4, 5):
         bench.run(text_of(100, seed))
     assert bench.run(text_of(100, 1)).reused == 0
+
+
+@pytest.mark.parametrize("where", ["running", "parked", "saved"])
+def test_a_prefix_serves_its_owner_and_no_other(where):
+    def passes(owner, prompt):
+        bench = Bench()
+        bench.add(text_of(100), 50 if where == "running" else 1, owner="ann", speculate=False)
+        bench.engine.step()
+        if where == "saved":
+            bench.run(text_of(100, 2), owner="cyd")
+        bench.run(prompt, owner=owner)
+        return bench.session.passes
+
+    assert passes("bob", text_of(100)) == passes("bob", text_of(100, 1)) != passes("ann", text_of(100))
+
+
+def test_a_prefix_is_not_replaced_by_another_owners_longer_one():
+    bench = Bench()
+    for owner, length in (("ann", 100), ("bob", 120), ("cyd", 20)):
+        bench.run(text_of(length), owner=owner)
+    assert bench.run(text_of(100), owner="ann").reused == 99
+
+
+def test_choices_share_their_banned_words_and_wait_without_a_sampler(monkeypatch):
+    built, words = [], processors.Words
+    monkeypatch.setattr(processors, "Words", lambda *given: built.append(given) or words(*given))
+    bench = Bench(batch_size=2)
+    settings = Settings(max_new_tokens=2, bad_words_ids=[[1, 2]], no_repeat_ngram_size=2)
+    group = SequenceGroup(bench.session.manifest, settings)
+    for seed in range(9):
+        bench.engine.add(group.start([1, 2, 3], seed))
+    bench.engine.step()
+    assert len(built) == 1 + 2
 
 
 def test_without_reuse_nothing_is_taken_or_left():
