@@ -1,5 +1,6 @@
 """Writing a file whole or not at all, and never over someone's work."""
 
+import errno
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ AnyPath = str | os.PathLike[str]
 
 _ONNX_MODEL = "an ONNX model"
 _STAGING_PREFIX, _STAGING_LOCK = ".kvport-", "writing.lock"
+_OPEN_FILE = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 _WEIGHTS = {
     rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]": _ONNX_MODEL,
     rb"PK\x03\x04.{26}[^/]*/(data\.pkl|\.?data/|\.format_version|version|byteorder)": "a PyTorch checkpoint",
@@ -65,26 +67,76 @@ def require_onnx_output(output: AnyPath) -> None:
 def written_whole(path: AnyPath, *, folder: bool = False) -> Iterator[Path]:
     """Yield a temporary path with the same name. On success it, and all that was written beside it, moves into place.
 
-    The named file moves last, so it never appears before a file that it refers to.
+    The named file moves last, so it never appears before a file that it refers to. A link stays, and the file that it
+    points to is replaced. A file that is replaced keeps its mode. A pipe or a device gets the bytes once all are there.
     """
-    target = Path(os.path.abspath(path))
-    if target.exists() and target.is_dir() != folder:
-        raise KvportError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}. Give another name.")
+    given = Path(os.path.abspath(path))
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _staging(target.parent) as staging:
-            draft = staging / target.name
+        if given.exists() and given.is_dir() != folder:
+            raise KvportError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}. Give another name.")
+        if given.exists() and not os.access(given, os.W_OK):
+            raise KvportError(f"Cannot write {path}: it is read-only. Change its mode, or give another name.")
+        with _poured_into(given) if _is_stream(given) else _moved_to(given) as draft:
             yield draft
-            files = sorted((file for file in staging.rglob("*") if file.is_file()), key=draft.__eq__)
-            for file in files:
-                with file.open("r+b") as stream:
-                    os.fsync(stream.fileno())
-            for file in files:
-                place = target.parent / file.relative_to(staging)
-                place.parent.mkdir(parents=True, exist_ok=True)
-                file.replace(place)
     except OSError as error:
         raise KvportError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether the path names a pipe, a device, or a file that this process already has open, as /dev/stdout does."""
+    return path.exists() and (not (path.is_file() or path.is_dir()) or bool(_OPEN_FILE.fullmatch(str(path))))
+
+
+@contextmanager
+def _poured_into(stream: Path) -> Iterator[Path]:
+    with _staging(Path(tempfile.gettempdir())) as staging:
+        yield (draft := staging / stream.name)
+        if list(staging.iterdir()) != [draft]:
+            raise KvportError(f"Cannot write {stream}: it is a pipe or a device, and this output has several files.")
+        with draft.open("rb") as source, stream.open("ab") as target:
+            shutil.copyfileobj(source, target)
+
+
+@contextmanager
+def _moved_to(given: Path) -> Iterator[Path]:
+    real = Path(os.path.realpath(given))
+    if real.is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+    real.parent.mkdir(parents=True, exist_ok=True)
+    with _staging(real.parent) as staging:
+        yield (draft := staging / given.name)
+        files = sorted((file for file in staging.rglob("*") if file.is_file()), key=draft.__eq__)
+        for file in files:
+            with file.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        for file in files:
+            # A reader looks for what was written beside the file beside the name that was given, link or not.
+            place = real / file.relative_to(draft) if file.is_relative_to(draft) else given.with_name(file.name)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            _keep_permissions(place if place.exists() else real, file)
+            _move(file, place)
+
+
+def _keep_permissions(old: Path, new: Path) -> None:
+    """Give the new file the old one's mode, and its group and owner as far as this user may."""
+    if not old.is_file():
+        return
+    status = old.stat()
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    with suppress(OSError):  # Some file systems have no modes.
+        new.chmod(status.st_mode & 0o777)
+
+
+def _move(file: Path, place: Path) -> None:
+    try:
+        file.replace(place)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(file, place)  # The link and its file are on different file systems.
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """No output replaces someone's work, and no hidden folder outlives the next writer."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -65,3 +66,69 @@ def test_a_killed_writers_folder_goes_and_a_live_ones_stays(tmp_path):
         writer.kill()
     assert write() == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == [".kvport-notes", "other"]
+
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links, pipes and modes")
+
+
+def write(path, beside=None):
+    with written_whole(path) as draft:
+        draft.write_text("new")
+        if beside:
+            draft.with_name(beside).write_text("more")
+
+
+@posix
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_stays_and_its_file_is_written(tmp_path, exists):
+    (real := tmp_path / "runs" / "one.txt").parent.mkdir()
+    if exists:
+        real.write_text("old")
+    (link := tmp_path / "latest.txt").symlink_to("runs/one.txt")
+    write(link, beside="latest.txt_data")
+    assert (link.is_symlink(), real.read_text(), (tmp_path / "latest.txt_data").read_text()) == (True, "new", "more")
+
+
+@posix
+def test_a_folder_is_written_through_a_link(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    with written_whole(tmp_path / "link", folder=True) as draft:
+        (draft / "onnx").mkdir(parents=True)
+        (draft / "onnx" / "model.onnx").write_text("new")
+    assert ((tmp_path / "link").is_symlink(), (tmp_path / "real/onnx/model.onnx").read_text()) == (True, "new")
+
+
+@posix
+def test_a_loop_of_links_is_an_error(tmp_path):
+    (link := tmp_path / "link").symlink_to("link")
+    with pytest.raises(KvportError, match="symbolic links"):
+        write(link)
+    assert link.is_symlink()
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_keeps_its_mode_and_passes_it_to_new_files_beside_it(tmp_path, mode):
+    (file := tmp_path / "model.onnx").touch()
+    file.chmod(mode)
+    write(file, beside="model.onnx_data")
+    assert [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [mode, mode]
+
+
+@posix
+def test_a_pipe_gets_the_bytes_of_one_file_and_stays_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        with pytest.raises(KvportError, match="several files"):
+            write(pipe, beside="more")
+        write(pipe)
+        assert (reader.read(), pipe.is_fifo()) == (b"new", True)
+
+
+@posix
+def test_an_open_file_is_added_to(tmp_path):
+    (log := tmp_path / "log").write_text("earlier ")
+    with log.open("a") as stream:
+        write(f"/dev/fd/{stream.fileno()}")
+    assert log.read_text() == "earlier new"
