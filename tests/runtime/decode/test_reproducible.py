@@ -24,7 +24,7 @@ def finish(engine):
 
 
 def assert_reproducible(engines, seed=0, requests=14):
-    """Run requests of both kinds in random company, and the reproducible ones again as unseeded ones, cold and alone."""
+    """Run requests in random company, and the reproducible ones again as ordinary ones, cold and alone."""
     chance, engine, sequences = random.Random(seed), engines.new_engine(6), []
     text = [chance.randrange(40) for _ in range(30)] * 2 + [chance.randrange(40) for _ in range(600)]
     for _ in range(requests):
