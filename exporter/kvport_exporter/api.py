@@ -5,28 +5,34 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvport.files import require_onnx_output, written_whole
 from kvport.format.model_file import FOLDER_MODEL
 from kvport.harness import require_chat_template
+from kvport.settings import file_defaults
 from kvport_exporter.dump import packed_arrays, require_dump_target, write_arrays
 from kvport_exporter.errors import ExportError, as_export_errors
+from kvport_exporter.isolating import isolated_if_needed
 from kvport_exporter.next_command import ending_with_next_command
 from kvport_exporter.onnx.folder import require_free, write_side_files
-from kvport_exporter.options import split_options
+from kvport_exporter.options import ExportOptions, split_options
 from kvport_exporter.pipeline import export_loaded
 from kvport_exporter.progress import Progress, silent
 from kvport_exporter.report import Report
-from kvport_models import describe, load, quantization_data
+from kvport_models import LoadOptions, describe, load, quantization_data
 from kvport_models.mapped import scratch_in
+
+Source = str | os.PathLike[str] | torch.nn.Module
 
 
 def export(
-    source: str | os.PathLike[str] | torch.nn.Module,
+    source: Source,
     path: str | os.PathLike[str],
     *,
     progress: Progress | None = None,
@@ -37,7 +43,6 @@ def export(
     `path` is replaced only by a file that passed verification. `progress` is told of each stage.
     """
     started = time.perf_counter()
-    report_stage = progress or silent
     loading, wanted = split_options(options)
     out = Path(path)
     is_folder = wanted.layout == "folder"
@@ -47,16 +52,31 @@ def export(
         _require_replaceable(out, source)
     if wanted.quantization_data_file:
         require_dump_target(wanted.quantization_data_file, out)
+    file_defaults({}, loading.defaults)  # Refuse a misspelt name before the work.
     with (
         ending_with_next_command(source, path, options),
         as_export_errors(),
+        written_whole(out, folder=is_folder) as draft,
+    ):
+        job = partial(_write_draft, source, loading, wanted, draft, out)
+        facts, dump = isolated_if_needed(source, loading, job, progress or silent, draft.parent.parent)
+        if wanted.quantization_data_file:
+            write_arrays(dump, wanted.quantization_data_file)
+        size = sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())
+    return Report(**facts | {"path": str(out), "size_bytes": size}, seconds=time.perf_counter() - started)
+
+
+def _write_draft(
+    source: Source, loading: LoadOptions, wanted: ExportOptions, draft: Path, out: Path, progress: Progress
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Load the source and write the verified model to `draft`. Returns the report's facts, and the arrays to dump."""
+    with (
         _torch_threads(wanted.threads),
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
-        written_whole(out, folder=is_folder) as draft,
         scratch_in(draft.parent.parent),
     ):
-        report_stage("Loading")
+        progress("Loading")
         loaded = load(source if isinstance(source, torch.nn.Module) else os.fspath(source), loading)
         if loading.chat_template is not None:
             require_chat_template(loading.chat_template, loaded.vocabulary.special_tokens)
@@ -64,17 +84,15 @@ def export(
             loaded.notes.insert(0, loaded.stand_in.replace("MODEL.onnx", shlex.quote(str(out))))
         # A float export has nothing quantized but what its source had, so lacking that shows before the work.
         from_source = wanted.quantization_data_file and wanted.chosen_precision in ("fp32", "fp16")
-        dump = quantization_data(loaded.source, loading) if from_source else None
-        file = draft / FOLDER_MODEL if is_folder else draft
+        dump = quantization_data(loaded.source, loading) if from_source else {}
+        file = draft / FOLDER_MODEL if wanted.layout == "folder" else draft
         file.parent.mkdir(parents=True, exist_ok=True)
-        written = export_loaded(loaded, file, wanted, report_stage)
-        if is_folder:
+        written = export_loaded(loaded, file, wanted, progress)
+        if wanted.layout == "folder":
             write_side_files(draft, written.manifest)
         if wanted.quantization_data_file:
-            write_arrays(dump or packed_arrays(file), wanted.quantization_data_file)
-        size = sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())
-    facts = {"path": str(out), "tokenizer": loaded.vocabulary.origin, "size_bytes": size}
-    return Report(**{**dict(written.manifest), **facts}, seconds=time.perf_counter() - started)
+            dump = dump or packed_arrays(file)
+    return {**dict(written.manifest), "tokenizer": loaded.vocabulary.origin}, dump
 
 
 def _require_replaceable(out: Path, source: object) -> None:

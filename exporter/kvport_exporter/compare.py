@@ -1,5 +1,6 @@
 """An existing file against its source."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ from kvport.harness import Harness
 from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original
 from kvport_exporter.errors import ExportError, as_export_errors
+from kvport_exporter.isolating import isolated_if_needed
 from kvport_exporter.options import split_options
 from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
 from kvport_exporter.verify.quality import greedy_agreement, measure_quality
 from kvport_exporter.verify.samples import own_text, text_windows
 from kvport_exporter.verify.trials import Trials
-from kvport_models import load
+from kvport_models import LoadOptions, load
 
 TEXT_TOKENS, TEXT_WINDOW = 2048, 512
 _GREEDY_STEPS = 64
@@ -41,11 +43,19 @@ class Verdict:
         ]
 
 
-def compare(harness: Harness, source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None) -> Verdict:
+def compare(
+    open_file: Callable[[], Harness], source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
+) -> Verdict:
+    """Compare a file with its source. The job opens the file, since a session's threads do not survive a fork."""
+    options, _ = split_options({**loading, "tokenizer": "none"})  # The file has its own.
+    with as_export_errors():
+        return isolated_if_needed(source, options, lambda _: _verdict(open_file(), source, options, text, max_kl))
+
+
+def _verdict(harness: Harness, source: str, options: LoadOptions, text: Path | None, max_kl: float | None) -> Verdict:
     manifest = harness.manifest
     samples = text_windows(manifest, text, TEXT_TOKENS, TEXT_WINDOW) if text else []
-    with as_export_errors():  # The file has its tokenizer, so the source need not have one.
-        loaded = load(source, split_options({**loading, "tokenizer": "none"})[0])
+    loaded = load(source, options)
     original = Original(loaded.module, manifest.context_length, manifest.vocab_size, loaded.unsimplified)
     if original.vocab_size != manifest.vocab_size:
         raise ExportError(

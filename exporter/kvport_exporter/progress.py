@@ -19,6 +19,9 @@ class Counted(str):
         text.stage, text.done, text.total = stage, done, total
         return text
 
+    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
+        return Counted, (self.stage, self.done, self.total)
+
 
 def counting(items: Collection[Item], stage: str, progress: Progress) -> Iterator[Item]:
     for done, item in enumerate(items):

@@ -6,6 +6,7 @@ from kvport_models.inspection import describe
 from kvport_models.loaded import LoadedModel, Vocabulary
 from kvport_models.loading import load
 from kvport_models.options import LoadOptions
+from kvport_models.own.running.isolation import isolated, runs_own_code
 
 __all__ = [
     "LoadError",
@@ -14,7 +15,9 @@ __all__ = [
     "Remedy",
     "Vocabulary",
     "describe",
+    "isolated",
     "load",
     "quantization_data",
+    "runs_own_code",
     "write_dump",
 ]

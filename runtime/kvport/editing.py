@@ -12,11 +12,9 @@ from kvport.files import require_apart, require_onnx_output, written_whole
 from kvport.format.manifest import Manifest
 from kvport.format.model_file import open_model_file
 from kvport.format.sealing import seal
-from kvport.settings import Settings
+from kvport.settings import file_defaults
 from kvport.text.chat_template import ChatTemplate
 from kvport.text_input import read_text
-
-_OF_ONE_REQUEST = ("seed", "json_schema")
 
 
 def edit_file(
@@ -31,7 +29,7 @@ def edit_file(
     require_apart(out, file.path)
     require_onnx_output(out)
     old = file.manifest
-    changes: dict[str, Any] = {"defaults": _merged(old.defaults, defaults or {})}
+    changes: dict[str, Any] = {"defaults": file_defaults(old.defaults, defaults or {})}
     if bos_token_id is not None:
         changes["start_ids"] = _token_ids("--bos-token-id", [bos_token_id], old)
     if eos_token_id:
@@ -60,14 +58,6 @@ def require_chat_template(template: str, special_tokens: Mapping[str, str]) -> N
         raise KvportError(f"--chat-template is no working Jinja template: {error.__cause__ or error}.") from error
     if text not in rendered:
         raise KvportError("--chat-template leaves out the user's message. Give a Jinja template that reads `messages`.")
-
-
-def _merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    if names := [name for name in given if name in _OF_ONE_REQUEST]:
-        raise KvportError(f"--default {names[0]}: that belongs to one request, and a file cannot set it.")
-    merged = {name: value for name, value in {**stored, **given}.items() if value is not None}
-    Settings.resolve(merged, **given)
-    return merged
 
 
 def _token_ids(flag: str, ids: Sequence[int], manifest: Manifest) -> list[int]:

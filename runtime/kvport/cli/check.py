@@ -1,12 +1,13 @@
 """`kvport check`."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kvport.cli.describe import aligned, labelled, quality
+from kvport.cli.describe import aligned, quality
 from kvport.cli.extras import require
 from kvport.cli.options import model_options
 from kvport.cli.plugins import plugin
@@ -44,19 +45,21 @@ def check(
     elif text or loading or max_kl is not None:
         raise click.UsageError("These flags compare MODEL with its source. Give SOURCE too.")
     open_model_file(path).verify_checksum()
-    harness = Harness(path, **placement)
+    open_file = partial(Harness, path, **placement)
+    # The source's code may be run in a fork, which must come before this process starts a GPU's driver.
+    found = None if source is None else plugin("compare")(open_file, source, loading, text, max_kl)
+    harness = open_file()
     for notice in harness.notices:
         note(notice)
     error = harness.require_self_test()
     record: dict[str, Any] = {"model": str(path), "device": harness.device, "checksum": "ok", "self_test_error": error}
     rows = [("Checksum", "ok"), ("Self-test", f"ok on {harness.device} (logits off by {error:.1e})")]
     failures: list[str] = []
-    if source is not None:
-        found = plugin("compare")(harness, source, loading, text, max_kl)
+    if found:
         failures = found.failures
         record |= {**asdict(found), "quality": found.quality.model_dump()}
         limit = "quantized, so judged by KL" if found.tolerance is None else f"limit {found.tolerance:.0e}"
-        rows[:0] = [labelled(found.stand_in)] if found.stand_in else []
+        rows[:0] = [("Rests on", found.stand_in)] if found.stand_in else []
         rows += [
             ("Parity", f"largest logit error {found.logit_error:.1e} ({limit})"),
             ("Quality", quality(found.quality, found.max_kl)),
