@@ -68,7 +68,7 @@ class Original:
             return float(min(_NOISE_MARGIN * step, _WIDEST_ROUNDED))
         # A quantile, as a router that flips at one position is no arithmetic noise.
         noise = np.quantile(np.concatenate([self._jitter_errors(text, _LAST_BIT) for text in texts]), 0.99)
-        return float(np.clip(_NOISE_MARGIN * noise, TOLERANCE, _WIDEST_SMOOTH))
+        return min(max(_NOISE_MARGIN * float(noise), TOLERANCE), _WIDEST_SMOOTH)
 
     def _errors_under_jitter(self, ids: tuple[int, ...], size: float) -> np.ndarray:
         with suppress(OriginalFails):

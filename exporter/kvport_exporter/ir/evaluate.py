@@ -112,9 +112,10 @@ def whole_sequences(batch: int, length: int) -> dict[Size, int]:
     return {BATCH: batch, **dict.fromkeys((LENGTH, TOTAL, KEPT), length)}
 
 
-def on_tokens(logits: Node, ids: Tensor) -> Evaluation:
+def on_tokens(logits: Node, ids: Tensor, positions: Tensor | None = None) -> Evaluation:
     """A whole model's pass over ids [batch, length], with no past."""
-    inputs: dict[type, Tensor] = {Ids: ids, Positions: torch.arange(ids.shape[1]).expand_as(ids)}
+    positions = torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions
+    inputs: dict[type, Tensor] = {Ids: ids, Positions: positions}
     given = {node: inputs[type(node)] for node in walk(logits) if type(node) in inputs}
     return Evaluation(logits, whole_sequences(*ids.shape), given)
 

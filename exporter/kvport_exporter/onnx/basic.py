@@ -1,16 +1,18 @@
 """General operators, which need only standard ONNX."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 
 import torch
 
+from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import ops
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.stateful import Result
 from kvport_exporter.onnx.builder import MICROSOFT, Builder
 from kvport_exporter.onnx.registry import lowers
 
-_SAME_NAME = "Add Sub Mul Div Neg Abs Sign Exp Log Sqrt Reciprocal Sin Cos Tan Atan Tanh Sigmoid Erf Relu Gelu"
+_SAME_NAME = "Add Sub Mul Div Neg Abs Sign Exp Log Sqrt Reciprocal Sin Cos Tan Atan Tanh Erf Relu Gelu"
 _NAMES = {
     **{name.lower(): name for name in [*_SAME_NAME.split(), "Round", "Floor", "Ceil", "Pow", "Softplus"]},
     **{f"logical_{name.lower()}": name for name in ("And", "Or", "Xor", "Not")},
@@ -61,12 +63,21 @@ def _unary(b: Builder, node: ops.Unary) -> str:
         return _test(b, node.kind, node.x)
     if node.kind in ("round", "floor", "ceil") and not node.dtype.is_floating_point:
         return b.value(node.x)
+    if node.kind == "relu" and not node.dtype.is_floating_point:
+        return _computed(b, node, lambda dtype: b.op("Max", b.value(node.x, dtype), b.literal(0, dtype)))
+    if node.kind == "sigmoid":
+        return _computed(b, node, lambda dtype: _sigmoid(b, b.value(node.x, dtype), dtype))
     if node.kind in ("gelu_tanh", "silu"):
         return _computed(
             b, node, lambda dtype: _activation(b, node.kind, b.value(node.x, dtype)), float64=torch.float32
         )
     wider = {"float64": torch.float32} if node.kind in ("erf", "tan", "atan", "gelu", "softplus") else {}
     return _direct(b, node, _NAMES[node.kind], node.x, **wider)
+
+
+def _sigmoid(b: Builder, x: str, dtype: torch.dtype) -> str:
+    """As 1 / (1 + exp(−x)). The Sigmoid kernel gives 0 from −17 on, and few digits before, which a logarithm shows."""
+    return b.op("Reciprocal", b.op("Add", b.op("Exp", b.op("Neg", x)), b.literal(1, dtype)))
 
 
 def _activation(b: Builder, kind: str, x: str) -> str:
@@ -81,23 +92,46 @@ def _activation(b: Builder, kind: str, x: str) -> str:
 def _binary(b: Builder, node: ops.Binary) -> str:
     if node.kind in ops.COMPARISONS:
         return _test(b, node.kind, node.a, node.b)
-    if node.kind in ("fmod", "remainder", "floor_divide"):
-        return _computed(
-            b, node, lambda dtype: _division(b, node.kind, b.value(node.a, dtype), b.value(node.b, dtype), dtype)
-        )
     if node.kind == "pow" and not node.b.rank and ops.number_in(node.b) == 2:
         return _direct(b, node, "Mul", node.a, node.a)
+    is_float = node.dtype.is_floating_point
+    if node.kind in ("fmod", "remainder", "floor_divide") or (node.kind == "pow" and not is_float):
+        lowering = _float_division if is_float else _integer_power if node.kind == "pow" else _integer_division
+
+        def compute(dtype: torch.dtype) -> str:
+            return lowering(b, node.kind, b.value(node.a, dtype), b.value(node.b, dtype), dtype)
+
+        return _computed(b, node, compute)
     return _direct(b, node, _NAMES[node.kind], node.a, node.b)
 
 
-def _division(b: Builder, kind: str, x: str, y: str, dtype: torch.dtype) -> str:
+def _float_division(b: Builder, kind: str, x: str, y: str, dtype: torch.dtype) -> str:
+    """From the exact fmod, as in torch and Python: floor(1 / 0.1) is 10, where 1 // 0.1 is 9."""
+    rest, zero = b.op("Mod", x, y, fmod=1), b.literal(0, dtype)
     if kind == "fmod":
-        return b.op("Mod", x, y, fmod=1)
-    if dtype.is_floating_point:
-        whole = b.op("Floor", b.op("Div", x, y))
-        return whole if kind == "floor_divide" else b.op("Sub", x, b.op("Mul", whole, y))
+        return rest
+    signs_differ = b.op("Less", b.op("Mul", rest, b.op("Sign", y)), zero)
+    if kind == "remainder":
+        return b.op("Where", signs_differ, b.op("Add", rest, y), rest)
+    whole = b.op("Sub", b.op("Round", b.op("Div", b.op("Sub", x, rest), y)), b.cast(signs_differ, dtype))
+    return b.op("Where", b.op("Equal", y, zero), b.op("Div", x, y), whole)
+
+
+def _integer_division(b: Builder, kind: str, x: str, y: str, dtype: torch.dtype) -> str:
+    if kind == "fmod":  # The kernel's own goes through float64.
+        return b.op("Sub", x, b.op("Mul", b.op("Div", x, y), y))
     rest = b.op("Mod", x, y)
     return rest if kind == "remainder" else b.op("Div", b.op("Sub", x, rest), y)
+
+
+def _integer_power(b: Builder, kind: str, x: str, y: str, dtype: torch.dtype) -> str:
+    """By repeated squaring, as the Pow kernel goes through float64. Past an exponent of 63 only 0 and ±1 fit."""
+    one = b.literal(1, dtype)
+    result, square = one, x
+    for bit in range(6):
+        is_set = b.op("Equal", b.op("Mod", b.op("Div", y, b.literal(1 << bit, dtype)), b.literal(2, dtype)), one)
+        result, square = b.op("Mul", result, b.op("Where", is_set, square, one)), b.op("Mul", square, square)
+    return b.op("Where", b.op("Less", y, b.literal(64, dtype)), result, b.op("Pow", x, y))
 
 
 @lowers(ops.Where)
@@ -185,10 +219,30 @@ def _nonzero(b: Builder, node: ops.NonZero) -> str:
 
 @lowers(ops.Reduce)
 def _reduce(b: Builder, node: ops.Reduce) -> str:
+    if node.kind in ("sum", "prod") and node.x.dtype == torch.int64 and not _counts_flags(node.x):
+        return _exact_reduction(b, node)
     if node.kind in _REDUCTIONS:
         return _computed(b, node, lambda dtype: b.op(_REDUCTIONS[node.kind], b.value(node.x, dtype), b.size(node.axis)))
-    x = b.value(node.x, None if node.x.dtype.is_floating_point else torch.int32)
+    x = b.value(node.x, torch.int32 if node.x.dtype == torch.bool else _WIDENED.get(node.x.dtype))
     return b.op("ArgMax" if node.kind == "argmax" else "ArgMin", x, axis=node.axis)
+
+
+def _counts_flags(x: Node) -> bool:
+    """Whether these integers are all 0 or 1, so that their sum or product is small."""
+    while isinstance(x, ops.Layout | ops.Narrow | ops.Cast):
+        x = x.x
+    return x.dtype == torch.bool
+
+
+def _exact_reduction(b: Builder, node: ops.Reduce) -> str:
+    """The kernels for reductions go through float64, which loses the low bits of a hash."""
+    x, axis, count = b.value(node.x), node.axis, node.x.shape[node.axis]
+    if node.kind == "sum":  # A zero in front, for a sum of nothing.
+        padded = b.op("Pad", x, b.literal([1, 0]), "", b.size(axis))
+        return b.narrow(b.op("CumSum", padded, b.literal(axis)), axis, -1, 1 << 62)
+    if not isinstance(count, int):
+        raise Unsupported(f"{node.place} multiplies integers along the length")
+    return reduce(partial(b.op, "Mul"), (b.narrow(x, axis, index, index + 1) for index in range(count)))
 
 
 @lowers(ops.Softmax)
@@ -198,10 +252,12 @@ def _softmax(b: Builder, node: ops.Softmax) -> str:
 
 @lowers(ops.Cumsum)
 def _cumsum(b: Builder, node: ops.Cumsum) -> str:
+    """In float64, as torch adds up on a CPU."""
+
     def compute(dtype: torch.dtype) -> str:
         return b.op("CumSum", b.value(node.x, dtype), b.literal(node.axis))
 
-    return _computed(b, node, compute, float16=torch.float32)
+    return _computed(b, node, compute, float16=torch.float64, float32=torch.float64)
 
 
 @lowers(ops.TopIndices)

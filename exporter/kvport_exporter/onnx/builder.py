@@ -18,9 +18,11 @@ from kvport.format.manifest import State
 from kvport.format.versions import is_available
 from kvport.harness import runtime_version
 from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant
+from kvport_exporter.ir.ops import Constant, Matmul, Take
 from kvport_exporter.ir.sizes import Shape, Size, is_symbolic
+from kvport_exporter.ir.stateful import Attention
 
 MICROSOFT = "com.microsoft"
 NUMPY_TYPES = {
@@ -87,13 +89,16 @@ class Builder:
         """The constants that linear layers multiply by."""
         self.packed: dict[Constant, str] = {}
         self.symbols: dict[Size, Callable[[], str]] = {}
+        self.keeps_float32 = False
+        """In a float16 file, only the operators that read weights compute in float16."""
         self._shared: dict[Hashable, Any] = {}
         self._stored: dict[Hashable, str] = {}
         self._made = 0
 
     def dtype(self, node: Node) -> torch.dtype:
         """The type that the node is computed in."""
-        return torch.float16 if self.target.half and node.dependent and node.dtype == torch.float32 else node.dtype
+        is_half = self.target.half and node.dependent and node.dtype == torch.float32
+        return torch.float16 if is_half and (_reads_weights(node) or not self.keeps_float32) else node.dtype
 
     @contextmanager
     def body(self) -> Iterator[list[onnx.NodeProto]]:
@@ -151,7 +156,7 @@ class Builder:
         """The node's name, in the type asked for. An absent optional input has the empty name."""
         if node is None:
             return ""
-        wanted = dtype or self.dtype(node)
+        wanted = dtype or (node.dtype if self.keeps_float32 else self.dtype(node))
         if isinstance(node, Constant) and wanted != torch.bfloat16:
             return self.stored(
                 (node, wanted), node.value.numel() * wanted.itemsize, lambda: converted(node.value, wanted)
@@ -225,6 +230,11 @@ class Builder:
         line = node.origin.rpartition(" at ")[2] or None
         self.states.append(State.model_validate({**facts, "dtype": str(dtype).removeprefix("torch."), "origin": line}))
         return self.states[-1]
+
+
+def _reads_weights(node: Node) -> bool:
+    has_constant = isinstance(node, Take | Matmul) and any(isinstance(x, Constant) for x in node.inputs)
+    return has_constant or isinstance(node, Linear | Conv | Attention)
 
 
 def converted(value: Tensor, dtype: torch.dtype) -> Tensor:

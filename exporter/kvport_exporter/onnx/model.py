@@ -13,7 +13,9 @@ from kvport.format.manifest import PackedMatrix, State
 from kvport_exporter.ir.graph import walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Cast, Cumsum
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL
+from kvport_exporter.ir.stateful import LinearAttention, RecurrentLayer, RunningSum, Scan
 from kvport_exporter.onnx import attention, basic, experts, layers, recurrence, windows  # noqa: F401
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
 from kvport_exporter.onnx.registry import lower_node
@@ -46,6 +48,7 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
     nodes = walk_outside_bodies(logits)
     b = Builder(target)
     b.matrices = {node.weight for node in walk(logits) if isinstance(node, Linear)}
+    b.keeps_float32 = target.half and any(map(_needs_float32, walk(logits)))
     b.symbols = {
         BATCH: partial(b.dimension, "input_ids", 0),
         **dict.fromkeys((LENGTH, SPAN), partial(b.dimension, "input_ids", 1)),
@@ -68,6 +71,16 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
         for node, name in b.packed.items()
     }
     return Lowered(_model(b, logits, cached), b.initializers, b.sizes, b.states, packed)
+
+
+def _needs_float32(node: Node) -> bool:
+    """Whether the node accumulates over positions, or makes a float of a whole number such as an id.
+
+    Such values lose in float16 what a long text needs, and so do the gates before them and the differences after.
+    """
+    if isinstance(node, Cast):
+        return node.dtype.is_floating_point and node.x.dtype in (torch.int32, torch.int64, torch.float64)
+    return node.dependent and isinstance(node, Cumsum | RunningSum | Scan | RecurrentLayer | LinearAttention)
 
 
 def _name_output(b: Builder, name: str) -> None:
@@ -99,6 +112,8 @@ def _model(b: Builder, logits: Node, cached: bool) -> onnx.ModelProto:
             ports.append(declare(name, kind, BATCH, *shape))
     inputs.append(declare("logits_to_keep", TensorProto.INT64, 1))
     keep_all = helper.make_tensor("logits_to_keep", TensorProto.INT64, [1], [0])
-    opsets = [helper.make_opsetid("", OPSET)] + [helper.make_opsetid(MICROSOFT, 1)] * (not b.target.standard_ops)
+    opsets = [helper.make_opsetid("", OPSET)]
+    if not b.target.standard_ops:
+        opsets.append(helper.make_opsetid(MICROSOFT, 1))
     graph = helper.make_graph(b.nodes, "kvport", inputs, outputs, [keep_all])
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="kvport")

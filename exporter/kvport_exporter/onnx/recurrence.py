@@ -120,14 +120,13 @@ def _body(b: Builder, scan: Scan) -> Any:
 
 @lowers(RunningSum)
 def _running_sum(b: Builder, node: RunningSum) -> str:
-    """A float total is kept as two float32 numbers, the second being what the first rounds away."""
-    is_float = node.dtype.is_floating_point
-    wide, kept = (torch.float64, torch.float32) if is_float else (torch.int64, torch.int64)
-    state = b.fixed_state("recurrent", (1 + is_float, node.shape[2]), kept, node)
-    before = b.op("ReduceSum", b.cast(state.input, wide), b.size(1))
+    """Sums in float64. A float32 total is kept as two numbers, the second being what the first rounds away."""
+    wide, kept = torch.float64 if node.dtype.is_floating_point else torch.int64, kept_as(b, b.dtype(node))
+    state = b.fixed_state("recurrent", (1 if kept == wide else 2, node.shape[2]), kept, node)
+    before = state.input if kept == wide else b.op("ReduceSum", b.cast(state.input, wide), b.size(1))
     totals = b.op("Add", b.op("CumSum", b.value(node.x, wide), b.literal(1)), before)
     parts = [b.cast(last := b.narrow(totals, 1, -1, 1 << 62), kept)]
-    if is_float:
+    if kept != wide:
         rest = b.cast(b.op("Sub", last, b.cast(parts[0], wide)), kept)
         parts.append(b.op("Where", b.op("IsNaN", rest), b.literal(0.0, kept), rest))
     b.several("Concat", parts, [state.output], axis=1)
@@ -147,9 +146,11 @@ def _recurrent_layer(b: Builder, node: RecurrentLayer) -> list[str]:
     (operator, gates, attributes), dtype = _RECURRENT[node.kind], b.dtype(node)
     if not all(isinstance(weight, Constant) for weight in node.weights):
         raise Unsupported(f"{node.place} has weights that change from pass to pass")
-    ordered = [x.value.unflatten(0, (len(gates), -1))[gates].flatten(0, 1).to(dtype) for x in node.weights]  # type: ignore[attr-defined]
+    narrow = torch.float16 if b.target.half and dtype == torch.float32 else dtype  # Widened once, at load.
+    ordered = [x.value.unflatten(0, (len(gates), -1))[gates].flatten(0, 1).to(narrow) for x in node.weights]  # type: ignore[attr-defined]
     tensors = [*ordered[:2], torch.cat(ordered[2:])]
     stored = [b.stored((node.weights, index), one.nbytes, one[None].clone) for index, one in enumerate(tensors)]
+    stored = stored if narrow == dtype else [b.cast(name, dtype) for name in stored]
     carried = [_Carried(b, node, initial, dtype) for initial in node.initial if node.carried]
     starts = [one.start() for one in carried] or [b.value(initial, dtype) for initial in node.initial]
     inputs = [b.value(node.x, dtype), *stored, "", *starts]
@@ -161,12 +162,12 @@ def _recurrent_layer(b: Builder, node: RecurrentLayer) -> list[str]:
 
 @lowers(LinearAttention)
 def _linear_attention(b: Builder, node: LinearAttention) -> str:
-    if not b.target.has_kernel("LinearAttention"):
+    if not b.target.has_kernel("LinearAttention") or node.dtype != torch.float32:
         return lower_as(b, _as_scan(node))
     shape = (node.heads, node.key.shape[2] // node.key_heads, node.value.shape[2] // node.heads)
     state = b.fixed_state("recurrent", shape, torch.float32, node, in_place=True)
     q, k, v, decay, rate = (b.value(x) for x in (node.query, node.key, node.value, node.decay, node.rate))
-    rule = "_".join(["gated"] * bool(decay) + ["delta"] * bool(rate)) or "linear"
+    rule = "_".join(word for word, given in (("gated", decay), ("delta", rate)) if given) or "linear"
     settings = {"update_rule": rule, "q_num_heads": node.key_heads, "kv_num_heads": node.heads, "scale": node.scale}
     return b.several(
         "LinearAttention", [q, k, v, state.input, decay, rate], [None, state.output], MICROSOFT, **settings

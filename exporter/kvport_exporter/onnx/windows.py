@@ -11,9 +11,9 @@ from kvport_exporter.onnx.registry import lower_as, lowers
 
 def kept_as(b: Builder, dtype: torch.dtype) -> torch.dtype:
     """Of the types that a state may have, the one that holds this."""
-    if dtype.is_floating_point:
-        return dtype if dtype == torch.float16 and b.target.half else torch.float32
-    return torch.int64
+    if dtype == torch.float64 or (dtype == torch.float16 and b.target.half):
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int64
 
 
 @lowers(LookBack)
@@ -28,7 +28,7 @@ def _look_back(b: Builder, node: LookBack) -> str:
 @lowers(CausalConv)
 def _causal_conv(b: Builder, node: CausalConv) -> str:
     channels, dtype = node.shape[2], b.dtype(node)
-    if not b.target.has_kernel("CausalConvWithState", "channels_last", "dilation"):
+    if not b.target.has_kernel("CausalConvWithState", "channels_last", "dilation") or dtype != torch.float32:
         window = build.move(LookBack(node.x, node.reach).at(node.origin), 1, 2)
         y = build.move(Conv(window, node.weight, (1,), (0,), (node.dilation,), channels), 1, 2)
         return lower_as(b, y if node.bias is None else build.add(y, node.bias))

@@ -9,7 +9,7 @@ Precision = Literal["fp32", "fp16", "int8", "int4"]
 
 MAX_CONTEXT = 1 << 24
 MAX_VOCABULARY = 1 << 24
-_VALUE_BYTES = {"float32": 4, "float16": 2, "int8": 1, "int64": 8}
+_VALUE_BYTES = {"float64": 8, "float32": 4, "float16": 2, "int8": 1, "int64": 8}
 
 
 class Frozen(BaseModel):
@@ -44,7 +44,7 @@ class State(Frozen):
     heads: PositiveInt = 1
     width: PositiveInt = 1
     shape: tuple[PositiveInt, ...] = ()
-    dtype: Literal["float32", "float16", "int8", "int64"] = "float32"
+    dtype: Literal["float64", "float32", "float16", "int8", "int64"] = "float32"
     in_place: bool = False
     """A fixed-size past and its present may be one buffer, as a growing one's always may."""
     origin: str | None = None
@@ -168,12 +168,6 @@ class Facts(Frozen):
     def has_fixed_state(self) -> bool:
         """Going back then takes a saved copy, or computing again."""
         return not all(state.grows for state in self.states)
-
-    @property
-    def format_version(self) -> int:
-        """The oldest that can hold this file."""
-        plain = all(state.grows and state.dtype.startswith("float") for state in self.states)
-        return 1 if plain and self.cache != "state" else 2
 
     def state_bytes(self, length: int) -> int:
         """The size of one sequence's cache when it holds `length` tokens."""

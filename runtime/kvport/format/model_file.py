@@ -23,8 +23,8 @@ from kvport.errors import ModelFileError
 if TYPE_CHECKING:
     from kvport.format.manifest import Manifest
 
-FORMAT_VERSION = 2
-"""The newest that this kvport reads. `Manifest.format_version` says which one a file is written as."""
+FORMAT_VERSION = 3
+"""The version that this kvport writes. It reads every earlier one too."""
 MANIFEST_KEY = "kvport.manifest"
 TRAILER_KEY = "kvport.trailer"
 FOLDER_MODEL = Path("onnx", "model.onnx")

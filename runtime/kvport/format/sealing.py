@@ -22,7 +22,7 @@ def seal(path: Path, graph_end: int, weights_end: int, manifest: Manifest, check
     with path.open("r+b") as stream:
         structure = hashlib.sha256(stream.read(graph_end) + text).hexdigest()
         fields = {"graph_end": graph_end, "manifest_start": end - len(text), "manifest_end": end}
-        trailer = TRAILER.format(**fields, structure=structure, whole="0" * 64, version=manifest.format_version)
+        trailer = TRAILER.format(**fields, structure=structure, whole="0" * 64, version=model_file.FORMAT_VERSION)
         stream.truncate(weights_end)
         stream.seek(0, os.SEEK_END)
         stream.write(entry + _metadata(TRAILER_KEY, trailer.encode()))

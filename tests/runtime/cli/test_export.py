@@ -41,7 +41,7 @@ def test_flags_reach_the_file(cli):
         7,
         [3],
         [4],
-        1,
+        3,
     )
     assert [port["name"] for port in record["inputs"][:4]] == [
         "input_ids",

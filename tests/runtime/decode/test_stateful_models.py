@@ -31,7 +31,7 @@ def reused(model, prompt):
 
 def test_the_file_says_what_a_sequence_takes(model_of):
     fixed, hybrid = model_of(FIXED).info, model_of(HYBRID).info
-    assert (fixed.cache, fixed.format_version, fixed.unbounded, hybrid.unbounded) == ("state", 2, True, False)
+    assert (fixed.cache, fixed.unbounded, hybrid.unbounded) == ("state", True, False)
     assert fixed.state_bytes(1) == fixed.state_bytes(1000) == 2 * 8 * 4 + 8 * 4 + 8
     assert hybrid.state_bytes(1000) == fixed.state_bytes(1000) + 1000 * 8 * 4
 

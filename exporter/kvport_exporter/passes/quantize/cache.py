@@ -8,7 +8,7 @@ from torch import Tensor
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, Values
-from kvport_exporter.ir.ops import Constant
+from kvport_exporter.ir.ops import Constant, Positions
 from kvport_exporter.ir.stateful import Attention
 from kvport_exporter.progress import Progress, counting
 
@@ -29,6 +29,10 @@ def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: in
 
     for ids in counting(batches, "Measuring keys and values", progress):
         on_tokens(logits, ids).finish(step)
+    # Keys that are rotated or scaled before the kernel reach other values at far positions.
+    for ids in batches if any(map(_reads_positions, largest)) else ():
+        spread = torch.linspace(0, context - 1, ids.numel()).long().view(ids.shape[::-1]).T
+        on_tokens(logits, ids, spread).finish(step)
     done: dict[Node, Node] = {}
     for node in walk(logits):
         done[node] = node.with_inputs(done.__getitem__)
@@ -38,6 +42,12 @@ def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: in
             kept = (node.weighting.window or context) + slack
             done[node] = done[node].replace(cache_scales=scales, capacity=kept if kept < context else None)
     return done[logits]
+
+
+def _reads_positions(attention: Node) -> bool:
+    """Whether a table of positions enters the keys or values, in this layer or an earlier one."""
+    reached = walk(attention, lambda node: node.projections if isinstance(node, Attention) else node.inputs)
+    return any(isinstance(node, Positions) for node in reached)
 
 
 def _largest(node: Attention, value: Values) -> Tensor:
