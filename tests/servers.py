@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvport.decode.factory import EngineFactory
 from kvport.server import listener
+from kvport.server.access import Access
 from kvport.server.app import create_app
 from kvport.server.limits import Limits
 from kvport.server.service import Service
@@ -70,9 +71,10 @@ def served(model, log, *flags, env=None):
 
 
 @contextmanager
-def served_toy(session, api_key=None, *, origins=(), reasoning=False, defaults=None, **limits):
+def served_toy(session, api_key=None, *, origins=(), hosts=(), proxies=(), reasoning=False, defaults=None, **limits):
     service = Service("toy", EngineFactory(session, ToyCache), Limits(**limits), defaults or {}, reasoning)
-    runner = listener.create_server(create_app(service, api_key, origins))
+    access = Access(api_key.split() if api_key else (), origins, hosts, proxies)
+    runner = listener.create_server(create_app(service, access))
     with listener.listen("127.0.0.1", 0) as bound:
         server = Server(listener.url_of(bound))
         thread = threading.Thread(target=runner.run, args=([bound],), daemon=True)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvport.errors import KvportError
 from kvport.settings import Settings
-from kvport.text.prompts import Messages, last_ids, prompt_ids, settings_for, start_length
+from kvport.text.messages import ChatPrompt
+from kvport.text.prompts import EncodedPrompt, Prompt, PromptTooLongError, encode_prompt, last_ids, start_length
 
 if TYPE_CHECKING:
     from kvport.model import Model
     from kvport.text.generation import Event
 
-Message = dict[str, str]
+_FORGOT = "The context is full, so the oldest text was forgotten."
 
 
 def converse(model: Model, system: str | None = None, **settings: Any) -> Conversation:
@@ -28,10 +30,10 @@ def converse(model: Model, system: str | None = None, **settings: Any) -> Conver
     return Continuation(model, settings)
 
 
-def asking(messages: list[Message], system: str | None, settings: Settings) -> Messages:
-    """The prompt that asks for the assistant's next message."""
+def asking(messages: list[dict[str, str]], system: str | None) -> ChatPrompt:
+    """Make the prompt that asks for the assistant's next message."""
     opening = [] if system is None else [{"role": "system", "content": system}]
-    return Messages(opening + messages, settings.chat_template_kwargs)
+    return ChatPrompt.read(opening + messages)
 
 
 class Conversation(ABC):
@@ -52,10 +54,10 @@ class Conversation(ABC):
         prompt = self._prompt(text)
         seen: list[Event] = []
         try:
-            with closing(self._model.events([prompt], reuse=True, **dict(self._settings))) as events:
+            with closing(self._model.events_of([prompt], reuse=True)) as events:
                 for event in events:
-                    seen.append(event)
-                    yield event
+                    seen.append(_noting_forgetting(event, is_first=not seen) if self.forgot else event)
+                    yield seen[-1]
         finally:
             if seen:
                 self._remember(seen)
@@ -65,7 +67,7 @@ class Conversation(ABC):
         """Forget every turn."""
 
     @abstractmethod
-    def _prompt(self, text: str) -> list[int]: ...
+    def _prompt(self, text: str) -> EncodedPrompt: ...
 
     @abstractmethod
     def _remember(self, events: list[Event]) -> None:
@@ -75,23 +77,26 @@ class Conversation(ABC):
 class Chat(Conversation):
     def __init__(self, model: Model, system: str | None, settings: dict[str, Any]) -> None:
         super().__init__(model, settings)
-        self._settings = settings_for(Messages([]), self._settings, model.tokenizer, model.info)
         self._system = system
-        self._asked: list[Message] = []
-        self.messages: list[Message] = []
+        self._asked: list[dict[str, str]] = []
+        self.messages: list[dict[str, str]] = []
 
     def reset(self) -> None:
         self.messages = []
 
-    def _prompt(self, text: str) -> list[int]:
+    def _prompt(self, text: str) -> EncodedPrompt:
         self._asked = [*self.messages, {"role": "user", "content": text}]
-        while len(ids := self._ids()) > self._room and len(self._asked) > 1:
+        self.forgot = False
+        while len(self._asked) > 1:
+            with suppress(PromptTooLongError):
+                if len((prompt := self._encoded()).ids) <= self._room:
+                    return prompt
             del self._asked[:2]
-        self.forgot = len(self._asked) <= len(self.messages)
-        return ids
+            self.forgot = True
+        return self._encoded()
 
-    def _ids(self) -> list[int]:
-        return prompt_ids(asking(self._asked, self._system, self._settings), self._model.tokenizer, self._model.info)
+    def _encoded(self) -> EncodedPrompt:
+        return encode_prompt(asking(self._asked, self._system), self._settings, self._model.tokenizer, self._model.info)
 
     def _remember(self, events: list[Event]) -> None:
         self.messages = [*self._asked, {"role": "assistant", "content": "".join(event.text for event in events)}]
@@ -108,13 +113,25 @@ class Continuation(Conversation):
     def reset(self) -> None:
         self.token_ids = []
 
-    def _prompt(self, text: str) -> list[int]:
+    def _prompt(self, text: str) -> EncodedPrompt:
         tokenizer, info = self._model.tokenizer, self._model.info
-        new = tokenizer.encode_continuation(text) if self.token_ids else prompt_ids(text, tokenizer, info)
+        new = tokenizer.encode_continuation(text) if self.token_ids else self._encoded(text).ids
         room = max(self._room, len(new) + start_length(self.token_ids, tokenizer, info))
         self._asked = last_ids(self.token_ids + new, room, tokenizer, info)
         self.forgot = len(self._asked) < len(self.token_ids) + len(new)
-        return self._asked
+        return self._encoded(self._asked)
+
+    def _encoded(self, prompt: Prompt) -> EncodedPrompt:
+        return encode_prompt(prompt, self._settings, self._model.tokenizer, self._model.info)
 
     def _remember(self, events: list[Event]) -> None:
         self.token_ids = self._asked + [event.token_id for event in events if event.token_id is not None]
+
+
+def _noting_forgetting(event: Event, *, is_first: bool) -> Event:
+    """Add the notice that earlier turns were dropped to a reply's first event, and to its result."""
+    if is_first:
+        event = event._replace(notice=" ".join(filter(None, [_FORGOT, event.notice])))
+    if event.result:
+        event = event._replace(result=replace(event.result, notices=(_FORGOT, *event.result.notices)))
+    return event

@@ -15,6 +15,7 @@ from kvport.format.manifest import SelfTest
 from kvport.model import Model
 from kvport.settings import Settings
 from kvport.text.generation import Event
+from kvport.text.prompts import encode_prompt
 from kvport.text.tokenizers import load_tokenizer
 
 __all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer", "require_chat_template", "runtime_version"]
@@ -59,7 +60,9 @@ class Harness:
         room = _WRITING_BYTES // max(self.manifest.state_bytes(max(map(len, prompts)) + new_tokens), 1)
         engines = EngineFactory(self._session, batch_size=max(room, BATCH_SIZE))
         settings = Settings(max_new_tokens=new_tokens, seed=seed, ignore_eos=True, speculate=False)
-        return Model(engines).events(prompts, **dict(settings))
+        model = Model(engines)
+        encoded = [encode_prompt(ids, settings, model.tokenizer, self.manifest) for ids in prompts]
+        return model.events_of(encoded, keep_batches=True)
 
     def record_self_test(self, text: list[int], rounds: bool) -> SelfTest:
         """`rounds` says that activations are rounded somewhere, so that kernels differ by more than a last bit."""

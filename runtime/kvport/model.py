@@ -1,6 +1,5 @@
 """A loaded model: the Python interface."""
 
-from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any
@@ -9,15 +8,14 @@ import numpy as np
 
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sampling import LogitsError
-from kvport.decode.seeds import fresh_seed, nth_seed
-from kvport.decode.sequence import require_overflow
 from kvport.decode.windows import Windows
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Settings
 from kvport.text.generation import Event, Generation, Result
-from kvport.text.prompts import Prompt, checked_ids, constraint_for, prepare, prompt_ids
+from kvport.text.prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt, prompt_ids, start_length
 from kvport.text.scheduler import Scheduler
+from kvport.text.start import start_generations
 from kvport.text.tokenizers import Tokenizer, load_tokenizer
 
 
@@ -61,13 +59,12 @@ class Model:
         if top is not None and (not isinstance(top, int) or top < 0):
             raise KvportError(f"top cannot be {top!r}: it should be a number of candidates, from 0.")
         resolved = Settings.resolve(self.info.defaults, **settings)
-        require_overflow(resolved.overflow, self.info)
-        encoded = [prompt_ids(prompt, self.tokenizer, self.info, resolved.overflow) for prompt in prompts]
-        constraint = constraint_for(resolved, self.tokenizer, self.info)
-        return self._run(
-            prepare(ids, own, self.tokenizer, self.info, index=index, top=top, reuse=reuse, constraint=constraint)
-            for index, (ids, own) in enumerate(_seeded(encoded, resolved))
-        )
+        encoded = [encode_prompt(prompt, resolved, self.tokenizer, self.info) for prompt in prompts]
+        return self.events_of(encoded, top=top, reuse=reuse)
+
+    def events_of(self, prompts: list[EncodedPrompt], **options: Any) -> Generator[Event, None, None]:
+        """`events` for kvport's own layers, which encode their prompts. Takes the options of `start_generations`."""
+        return self._run(start_generations(prompts, self.tokenizer, self.info, **options))
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """What the original's forward pass gives for `ids`: float32, [len(ids), vocabulary]."""
@@ -85,7 +82,7 @@ class Model:
     def score(self, prompt: Prompt) -> list[float]:
         """The log-probability of each token after the first. Past the context, in windows that overlap by half."""
         ids, context = prompt_ids(prompt, self.tokenizer, self.info), self.info.context_length
-        scored = self._score(ids, Windows.within(context, context, None))
+        scored = self._score(ids, Windows.within(context, context, None, start_length(ids, self.tokenizer, self.info)))
         return [logprob for _, logprob in scored if logprob is not None]
 
     def _score(self, ids: Iterable[int], windows: Windows) -> Iterator[tuple[int, float | None]]:
@@ -104,16 +101,6 @@ class Model:
                 yield from outcome
         scheduler.clear()
         self._idle[:] = [scheduler]
-
-
-def _seeded(prompts: list[list[int]], settings: Settings) -> Iterator[tuple[list[int], Settings]]:
-    """Each prompt with its own seed, which depends only on how often the same prompt came before."""
-    seed = fresh_seed() if settings.seed is None else settings.seed
-    repeats: Counter[tuple[int, ...]] = Counter()
-    for ids in prompts:
-        key = tuple(ids)
-        yield ids, settings.model_copy(update={"seed": nth_seed(seed, repeats[key])})
-        repeats[key] += 1
 
 
 def _texts(events: Generator[Event, None, None]) -> Iterator[str]:

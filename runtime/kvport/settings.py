@@ -141,7 +141,7 @@ class Settings(BaseModel):
         default=(), max_length=MAX_LISTED, description="A further end token, which --ignore-eos leaves in force."
     )
     chat_template_kwargs: Annotated[
-        dict[str, Any], Use(flag="--template-var", aliases=("--chat-template-kwargs",), metavar="KEY=VALUE")
+        dict[str, Any], Use(flag="--template-var --chat-template-kwargs", metavar="KEY=VALUE")
     ] = Field(default={}, description="A switch of the chat template. The value is JSON, or else text.")
 
     def __hash__(self) -> int:

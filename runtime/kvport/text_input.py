@@ -2,8 +2,9 @@
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
@@ -31,7 +32,15 @@ def opened_text(path: Path) -> Iterator[Iterator[str]]:
             stream = standard_input() if str(path) == "-" else stack.enter_context(path.open(encoding="utf-8-sig"))
         except OSError as error:
             raise KvportError(f"Cannot read {path}: {error.strerror}.") from error
-        yield _pieces(stream, _name(path))
+        yield _pieces(partial(stream.read, _PIECE), _name(path))
+
+
+def piped_lines() -> Iterator[str]:
+    """Read standard input line by line, without the line ends. Each line has the limit of a whole text."""
+    for line in _pieces(partial(standard_input().readline, MAX_CHARACTERS + 1), "Standard input"):
+        if len(text := line.removesuffix("\n")) > MAX_CHARACTERS:
+            raise KvportError(f"A line of standard input is over the limit of {MAX_CHARACTERS:,} characters.")
+        yield text
 
 
 def standard_input() -> TextIO:
@@ -45,9 +54,9 @@ def _name(path: Path) -> str:
     return "Standard input" if str(path) == "-" else str(path)
 
 
-def _pieces(stream: TextIO, name: str) -> Iterator[str]:
+def _pieces(read: Callable[[], str], name: str) -> Iterator[str]:
     try:
-        while piece := stream.read(_PIECE):
+        while piece := read():
             yield piece
     except UnicodeDecodeError as error:
         raise KvportError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error

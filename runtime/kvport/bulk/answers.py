@@ -8,8 +8,9 @@ from kvport.bulk.source import InputRecord
 _OURS = ("completion", "finish_reason", "error")
 
 
-def completed(record: InputRecord, text: str, finish_reason: str) -> bytes:
-    return _encode(_kept(record, _OURS) | {"completion": text, "finish_reason": finish_reason})
+def completed(record: InputRecord, text: str, finish_reason: str, notice: str | None = None) -> bytes:
+    noted = {"notice": notice} if notice else {}
+    return _encode(_kept(record, (*_OURS, *noted)) | {"completion": text, "finish_reason": finish_reason} | noted)
 
 
 def failed(record: InputRecord, message: str) -> bytes:
@@ -28,7 +29,8 @@ def belongs(answer: bytes, record: InputRecord) -> bool:
         answer = _encode(fields)
         if "error" in fields:
             return answer == failed(record, fields["error"])
-        return answer == completed(record, fields["completion"], fields["finish_reason"])
+        notices = (None, fields.get("notice"))  # A field of that name may be the record's own.
+        return any(answer == completed(record, fields["completion"], fields["finish_reason"], one) for one in notices)
     except (ValueError, TypeError, KeyError, RecursionError):
         return False
 

@@ -8,7 +8,8 @@ from typing import Any
 from kvport.bulk.source import InputRecord, parse
 from kvport.errors import KvportError
 from kvport.settings import USES, Settings
-from kvport.text.prompts import Messages, Prompt
+from kvport.text.messages import ChatPrompt
+from kvport.text.prompts import Prompt
 
 _TOP_LEVEL = frozenset(name for name, use in USES.items() if use.beside_prompt)
 _REQUEST_FIELDS = frozenset("max_completion_tokens n response_format logprobs top_logprobs tools tool_choice".split())
@@ -16,14 +17,14 @@ _LOOKALIKES = (_REQUEST_FIELDS | Settings.model_fields.keys()) - _TOP_LEVEL - {"
 _SUSPECT = re.compile(f'"({"|".join([*_LOOKALIKES, "settings"])})"'.encode())
 
 
-def own_prompt(record: InputRecord, settings: Settings) -> Prompt | Messages:
+def own_prompt(record: InputRecord) -> Prompt | ChatPrompt:
     if record.error:
         raise KvportError(record.error)
     prompt, messages = record.fields.get("prompt"), record.fields.get("messages")
     if isinstance(prompt, str | list):
         return prompt
-    if "prompt" not in record.fields and isinstance(messages, list) and all(isinstance(one, dict) for one in messages):
-        return Messages(messages, settings.chat_template_kwargs)
+    if prompt is None and messages is not None:
+        return ChatPrompt.read(messages)
     raise KvportError('The line needs a "prompt", as text or a list of token ids, or a list of "messages".')
 
 

@@ -12,9 +12,10 @@ from kvport.decode.factory import EngineFactory
 from kvport.decode.seeds import nth_seed
 from kvport.errors import KvportError
 from kvport.settings import Settings
-from kvport.text.generation import Generation
-from kvport.text.prompts import prepare, prompt_ids, settings_for
+from kvport.text.generation import Generation, cut_notice
+from kvport.text.prompts import encode_prompt
 from kvport.text.scheduler import Scheduler
+from kvport.text.start import start_generations
 from kvport.text.tokenizers import load_tokenizer
 
 
@@ -54,7 +55,8 @@ class Runner:
                 if isinstance(outcome, Exception):
                     done[running.pop(generation)] = answers.failed(record, str(outcome))
                 elif result := outcome[-1].result:
-                    done[running.pop(generation)] = answers.completed(record, result.text, result.finish_reason)
+                    answer = answers.completed(record, result.text, result.finish_reason, **cut_notice(result))
+                    done[running.pop(generation)] = answer
             yield done.pop(index)
 
     def _generations(
@@ -71,7 +73,5 @@ class Runner:
 
     def _prepare(self, record: InputRecord, seed: int) -> Generation:
         settings = Settings.resolve(dict(self._spec.settings) | {"seed": seed}, **own_settings(record))
-        prompt = own_prompt(record, settings)
-        ids = prompt_ids(prompt, self._tokenizer, self._info, settings.overflow)
-        settings = settings_for(prompt, settings, self._tokenizer, self._info)
-        return prepare(ids, settings, self._tokenizer, self._info, reuse=True)
+        prompt = encode_prompt(own_prompt(record), settings, self._tokenizer, self._info)
+        return next(start_generations([prompt], self._tokenizer, self._info, reuse=True, keep_batches=True))

@@ -78,6 +78,11 @@ def read_block(path: Path, block: InputBlock) -> list[InputRecord]:
     return [parse(start.line, data) for start, data in lines]
 
 
+def split_block(path: Path, block: InputBlock) -> list[InputBlock]:
+    """Make a block of each of the block's records."""
+    return [start.extended(data) for start, data in islice(_lines(path, block), block.size)]
+
+
 def _refuse_other_formats(path: Path, first_line: bytes) -> None:
     for kind, pattern in _OTHER_FORMATS.items():
         if re.match(pattern, first_line[:4096].removeprefix(_BOM).strip(), re.IGNORECASE):

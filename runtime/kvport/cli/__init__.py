@@ -26,7 +26,7 @@ COMMANDS = {
     "run": Entry("kvport.cli.run:run", "Continue a prompt."),
     "chat": Entry("kvport.cli.chat:chat", "Talk with a model, turn by turn."),
     "batch": Entry("kvport.cli.batch:batch", "Continue every prompt in a file."),
-    "serve": Entry("kvport.cli.serve:serve", "Serve a model over an OpenAI-compatible API.", "serve"),
+    "serve": Entry("kvport.cli.serve:serve", "Serve a model over an OpenAI-compatible API."),
     "analyze": Entry("kvport.cli.analyze:analyze", "Show what a model expects after a prompt."),
     "score": Entry("kvport.cli.score:score", "Measure a model's perplexity on a text."),
     "bench": Entry("kvport.cli.bench:bench", "Measure a model's speed and memory."),

@@ -16,7 +16,7 @@ from kvport.cli.prompts import at_most_one, prompt_options
 from kvport.cli.sampling import sampling_options
 from kvport.cli.terminal import note, write
 from kvport.errors import KvportError
-from kvport.text_input import standard_input
+from kvport.text_input import piped_lines
 
 if TYPE_CHECKING:
     from kvport.conversation import Conversation
@@ -50,7 +50,7 @@ def talk(model: Model, first: str | None, system: str | None, settings: dict[str
         note("exit leaves, /reset forgets, Ctrl-C ends a reply.")
     if first is not None:
         _answer(conversation, first)
-    for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+    for line in _typed_lines() if sys.stdin.isatty() else piped_lines():
         command = line.strip().lower()
         if command in ("exit", "quit"):
             return
@@ -74,7 +74,7 @@ def _answer(conversation: Conversation, text: str) -> None:
         note(f"Error: {error}")
         return
     write("\n")
-    for notice in notices or ["The context is full, so the oldest text was forgotten."] * conversation.forgot:
+    for notice in notices:
         note(notice)
 
 
@@ -96,10 +96,3 @@ def _ask() -> str:
         return input(CUE)
     click.echo(CUE, nl=False, err=True)
     return input()
-
-
-def _piped_lines() -> Iterator[str]:
-    try:
-        yield from (line.removesuffix("\n") for line in standard_input())
-    except UnicodeDecodeError as error:
-        raise KvportError("Standard input is not UTF-8 text. Save it as UTF-8.") from error

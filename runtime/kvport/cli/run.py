@@ -20,10 +20,11 @@ from kvport.cli.run_files import new_folder, write_charts, write_text
 from kvport.cli.samples import Sample, Transcript
 from kvport.cli.sampling import sampling_options
 from kvport.cli.terminal import as_json, note, write
+from kvport.settings import Settings
 
 if TYPE_CHECKING:
     from kvport.model import Model
-    from kvport.settings import Settings
+    from kvport.text.prompts import EncodedPrompt
 
 MAX_SAMPLES = 100_000
 CHART_CANDIDATES = 10
@@ -122,8 +123,6 @@ def run(
 
 def _check(request: Request, settings: dict[str, Any], interactive: bool) -> None:
     """Refuse what is wrong whatever the model, before the wait for it to load."""
-    from kvport.settings import Settings
-
     Settings.resolve({}, **settings)
     if request.system is not None and not (request.chat or interactive):
         raise click.UsageError("--system needs --chat.")
@@ -134,21 +133,20 @@ def _check(request: Request, settings: dict[str, Any], interactive: bool) -> Non
 
 
 def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any], request: Request) -> None:
-    from kvport.decode.seeds import fresh_seed
-    from kvport.settings import Settings
-
-    settings = Settings.resolve({"seed": fresh_seed(), **model.info.defaults}, **given)
-    encoded = [(prompt, _encode(model, prompt, settings, request)) for prompt in prompts]
-    samples = [Sample(prompt, ids) for prompt, ids in encoded for _ in range(request.num_samples)]
+    settings = Settings.resolve(model.info.defaults, **given)
+    encoded = [_encode(model, prompt, settings, request) for prompt in prompts]
+    pairs = zip(prompts, encoded, strict=True)
+    samples = [Sample(prompt, own.ids) for prompt, own in pairs for _ in range(request.num_samples)]
     echo = not (request.chat or settings.constrained) if request.echo is None else request.echo
     transcript = Transcript(samples, model.tokenizer, echo=echo, boundary=request.token_boundary)
-    _generate(model, samples, settings, request, transcript.advance)
+    _generate(model, encoded, samples, request, transcript.advance)
+    seed = samples[0].record()["seed"]  # The seeds of the other samples follow from it.
     record = {
         "model": str(path),
         "device": model.device,
         "precision": model.info.precision,
-        "seed": settings.seed,
-        "settings": settings.model_dump(mode="json"),
+        "seed": seed,
+        "settings": settings.model_dump(mode="json") | {"seed": seed},
         "samples": [sample.record() for sample in samples],
     }
     _save(model, samples, transcript.text, record, request)
@@ -156,28 +154,24 @@ def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any],
         write(as_json(record))
 
 
-def _encode(model: Model, prompt: str, settings: Settings, request: Request) -> list[int]:
+def _encode(model: Model, prompt: str, settings: Settings, request: Request) -> EncodedPrompt:
     from kvport.conversation import asking
-    from kvport.text.prompts import prompt_ids
+    from kvport.text.prompts import encode_prompt
 
-    chat = asking([{"role": "user", "content": prompt}], request.system, settings)
-    return prompt_ids(chat if request.chat else prompt, model.tokenizer, model.info)
+    given = asking([{"role": "user", "content": prompt}], request.system) if request.chat else prompt
+    return encode_prompt(given, settings, model.tokenizer, model.info)
 
 
 def _generate(
-    model: Model, samples: list[Sample], settings: Settings, request: Request, new_text: Callable[[], str]
+    model: Model, prompts: list[EncodedPrompt], samples: list[Sample], request: Request, new_text: Callable[[], str]
 ) -> None:
-    if request.chat:
-        from kvport.text.turns import ending_turns
-
-        settings = ending_turns(settings, model.tokenizer, model.info)
-    top, told = CHART_CANDIDATES if request.chart else None, False
-    with closing(model.events([sample.prompt_ids for sample in samples], top=top, **dict(settings))) as events:
+    top, told = CHART_CANDIDATES if request.chart else None, set()
+    with closing(model.events_of(prompts, n=request.num_samples, top=top)) as events:
         for event in events:
             samples[event.prompt_index].events.append(event)
-            if event.notice and not told:
+            if event.notice and event.notice not in told:
                 note(f"\n{event.notice}" if sys.stdout.isatty() else event.notice)  # Not on the text's own line.
-                told = True
+                told.add(event.notice)
             if (text := new_text()) and not request.json:
                 write(text)
 

@@ -23,6 +23,8 @@ class Sample:
         return self.events[-1].result if self.events else None
 
     def record(self) -> dict[str, Any]:
+        from kvport.text.generation import cut_notice
+
         result = self.result
         assert result is not None
         count = len(result.token_ids)
@@ -36,7 +38,7 @@ class Sample:
             "completion_tokens": count,
             "seconds": result.seconds,
             "tokens_per_second": count / result.seconds if count else 0.0,
-        }
+        } | cut_notice(result)
 
 
 class Transcript:

@@ -1,5 +1,6 @@
 """`kvport serve`."""
 
+import ipaddress
 import re
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import click
 
+from kvport.cli.extras import require
 from kvport.cli.options import generating_model_options
 from kvport.cli.sampling import sampling_options
 from kvport.cli.terminal import note
@@ -25,11 +27,42 @@ def _read_origins(ctx: click.Context, parameter: click.Parameter, given: tuple[s
     return origins
 
 
+def _read_networks(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    try:
+        return [str(ipaddress.ip_network(text, strict=False)) for text in given]
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @_number("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free port.")
-@click.option("--api-key", envvar="KVPORT_API_KEY", show_envvar=True, help="Generate only for clients that send it.")
+@click.option(
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    envvar="KVPORT_API_KEY",
+    show_envvar=True,
+    metavar="KEY",
+    help="Generate only for clients that send it. Repeatable.",
+)
+@click.option("--no-api-key", is_flag=True, help="Listen beyond loopback although there is no key.")
+@click.option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NAME",
+    help="Answer under this public name although there is no key; * is any. Repeatable.",
+)
+@click.option(
+    "--trusted-proxy",
+    "proxies",
+    multiple=True,
+    metavar="ADDRESS",
+    callback=_read_networks,
+    help="Take a client's address from the X-Forwarded-For of this address or network. Repeatable.",
+)
 @click.option(
     "--allow-origin",
     "origins",
@@ -42,7 +75,7 @@ def _read_origins(ctx: click.Context, parameter: click.Parameter, given: tuple[s
 @click.option("--name", help="The model's name in answers.  [default: the file's name]")
 @_number("--batch-size", type=click.IntRange(1), default=Limits.batch_size, help="Sequences that run together.")
 @_number("--max-queue", type=click.IntRange(0), default=Limits.queue, help="Sequences that may wait; more get 503.")
-@_number("--max-tokens-limit", type=click.IntRange(1), default=Limits.max_tokens, help="The most a request may ask.")
+@_number("--max-tokens-limit", type=click.IntRange(1), default=Limits.max_tokens, help="The longest answer.")
 @_number("--prefix-cache-mib", type=click.IntRange(0), default=Limits.prefix_bytes >> 20, help="For earlier prompts.")
 @generating_model_options
 @sampling_options
@@ -50,7 +83,10 @@ def serve(
     model: Path,
     host: str,
     port: int,
-    api_key: str | None,
+    api_keys: tuple[str, ...],
+    no_api_key: bool,
+    hosts: tuple[str, ...],
+    proxies: list[str],
     origins: list[str],
     reasoning: bool,
     name: str | None,
@@ -65,30 +101,34 @@ def serve(
 
     The sampling flags are defaults for what a request leaves out.
     """
+    require("serve", "`kvport serve`")
     from kvport.cache.self_test import require_self_test
     from kvport.decode.factory import EngineFactory
     from kvport.server import listener
+    from kvport.server.access import Access
     from kvport.server.app import create_app
+    from kvport.server.request_log import logging_to_stderr
     from kvport.server.service import Service
-    from kvport.text.chat_template import ChatTemplate
-    from kvport.text.reasoning import thinking_marks
+    from kvport.text.tools.plan import format_notices
 
-    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+    if not all(re.fullmatch("[!-~]+", key) for key in api_keys):
         raise KvportError("The API key travels in a header, so it must be ASCII, with no spaces, and not empty.")
+    if api_keys and no_api_key:
+        raise click.UsageError("--no-api-key contradicts the key that --api-key or KVPORT_API_KEY gives.")
+    address = listener.resolve(host)
+    if not (api_keys or no_api_key):
+        listener.require_loopback(address)
     engines = EngineFactory.load(model, **placement)
-    for notice in engines.notices:
-        note(notice)
-    require_self_test(engines.session)
+    require_self_test(engines.session)  # At every start, and not only at the first on this machine.
     limits = Limits(max_tokens_limit, batch_size, max_queue, prefix_cache_mib << 20)
     name = (name or model.absolute().name.removesuffix(".onnx")).encode(errors="replace").decode()
     service = Service(name, engines, limits, settings, reasoning)
-    if reasoning and not (engines.info.chat_template and thinking_marks(ChatTemplate.of(engines.info))):
-        note("Warning: --reasoning does nothing here, as the model has no chat template that marks thinking.")
-    server = listener.create_server(create_app(service, api_key, origins))
+    for notice in (*engines.notices, *format_notices(engines.info, reasoning)):
+        note(notice)
+    access = Access(api_keys, origins, [own.lower().partition(":")[0] for own in (host, *hosts)], proxies)
+    server = listener.create_server(create_app(service, access))
     listener.stop_on_signals(server)
-    with listener.listen(host, port) as socket:
-        if warning := listener.exposure_warning(socket.getsockname()[0], api_key):
-            note(warning)
+    with listener.listen(address, port) as socket, logging_to_stderr():
         url = listener.url_of(socket)
         note(f"Serving {name} on {url} ({engines.device}). Try it at {url}/ui")
         server.run([socket])

@@ -1,9 +1,8 @@
 """The routes."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.resources import files
 
@@ -16,24 +15,28 @@ from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingR
 from starlette.types import ASGIApp
 
 from kvport.errors import KvportError
-from kvport.server.bodies import ChatBody, CompletionBody, DetokenizeBody, OpenAIBody, SimpleBody, TokenizeBody
-from kvport.server.chat import chat_task
+from kvport.server.access import Access, Gate
+from kvport.server.bodies import ChatBody, CompletionBody, DetokenizeBody, SimpleBody, TokenizeBody
 from kvport.server.errors import Refusal, answer_error
-from kvport.server.metrics import CountRequests
-from kvport.server.reading import read_body
+from kvport.server.reading import Kind, read_body
 from kvport.server.replies import ChatReply, CompletionReply, Reply
+from kvport.server.request_log import LogRequests
+from kvport.server.responses.body import ResponsesBody
+from kvport.server.responses.reply import ResponseReply
 from kvport.server.service import Service
 from kvport.server.tokenizing import detokenize, tokenize, tokenizer_info
+from kvport.text.generation import cut_notice
+from kvport.text.messages import ChatPrompt
 
 _USAGE = (
     'POST / with {"prompt": "...", "max_tokens": 256, "temperature": 0.7}. '
-    "OpenAI's routes: /v1/models, /v1/completions, /v1/chat/completions. "
+    "OpenAI's routes: /v1/models, /v1/completions, /v1/chat/completions, /v1/responses. "
     "Also /tokenize, /detokenize, /ui, /health and /metrics."
 )
 _PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:"
 
 
-def create_app(service: Service, api_key: str | None = None, origins: Sequence[str] = ()) -> ASGIApp:
+def create_app(service: Service, access: Access = Access()) -> ASGIApp:  # noqa: B008
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.worker.start()
@@ -41,7 +44,7 @@ def create_app(service: Service, api_key: str | None = None, origins: Sequence[s
         service.worker.stop()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    routes = Routes(service, api_key)
+    routes = Routes(service, access)
     for method, path, handler in (
         ("GET", "/", routes.usage),
         ("POST", "/", routes.simple),
@@ -53,6 +56,7 @@ def create_app(service: Service, api_key: str | None = None, origins: Sequence[s
         ("GET", "/v1/models/{name:path}", routes.model),
         ("POST", "/v1/completions", routes.completions),
         ("POST", "/v1/chat/completions", routes.chat),
+        ("POST", "/v1/responses", routes.responses),
         ("POST", "/tokenize", routes.tokenize),
         ("POST", "/detokenize", routes.detokenize),
         ("GET", "/tokenizer_info", routes.tokenizer_info),
@@ -60,17 +64,18 @@ def create_app(service: Service, api_key: str | None = None, origins: Sequence[s
         app.add_api_route(path, handler, methods=[method])
     for kind in (KvportError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, answer_error)
-    app.add_middleware(CountRequests, metrics=service.metrics)
-    if not origins:
-        return app
-    # Around the whole app, so that a page can read its 500s too.
-    return CORSMiddleware(app, origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"])
+    # These go around the whole app, so that its 500s too are logged, and can be read by a page.
+    guarded: ASGIApp = Gate(app, access)
+    if access.origins:
+        methods = ["GET", "POST"]
+        guarded = CORSMiddleware(guarded, access.origins, methods, allow_headers=["*"], expose_headers=["Retry-After"])
+    return LogRequests(guarded, service.metrics)
 
 
 class Routes:
-    def __init__(self, service: Service, api_key: str | None) -> None:
+    def __init__(self, service: Service, access: Access) -> None:
         self._service = service
-        self._api_key = api_key
+        self._access = access
         self._card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "kvport"}
         self._card |= {"max_model_len": service.info.context_length, "chat": service.info.chat_template is not None}
 
@@ -102,59 +107,50 @@ class Routes:
         return JSONResponse(self._card)
 
     async def simple(self, request: Request) -> Response:
-        self._authorize(request)
-        body = await read_body(request, SimpleBody)
-        settings = self._service.settings(body.settings(), {"max_new_tokens": 256, "temperature": 0.7})
-        job = await self._service.start(request, [body.prompt], settings)
-        pieces = [event.text async for events in job for event in events]
-        return JSONResponse({"output": body.prompt + "".join(pieces), "status": "ok"})
+        body = await self._read(request, SimpleBody)
+        job = await self._service.start(request, body, [body.prompt], max_new_tokens=256, temperature=0.7)
+        (result,) = [event.result async for events in job for event in events if event.result]
+        return JSONResponse({"output": body.prompt + result.text, "status": "ok"} | cut_notice(result))
 
     async def completions(self, request: Request) -> Response:
-        self._authorize(request)
-        service, body = self._service, await read_body(request, CompletionBody)
-        settings, n, prompts = service.settings(body.settings(), {}), body.n or 1, body.prompts()
-        logprobs, echo, streamed = body.logprobs is not None, bool(body.echo), bool(body.stream)
-        job = await service.start(
-            request, prompts, settings, n=n, top=body.logprobs, score_prompt=echo and logprobs, streamed=streamed
-        )
-        return await _respond(CompletionReply(service, job, n=n, logprobs=logprobs, prompts=prompts, echo=echo), body)
+        service, body = self._service, await self._read(request, CompletionBody)
+        job = await service.start(request, body, body.prompts())
+        return await _respond(CompletionReply(service, job, body), body.streamed)
 
     async def chat(self, request: Request) -> Response:
-        self._authorize(request)
-        service, body = self._service, await read_body(request, ChatBody)
-        settings, n = service.settings(body.settings(), {"max_new_tokens": service.limits.max_tokens}), body.n or 1
-        prompt, settings, form = await chat_task(service, body, settings)
-        top = (body.top_logprobs or 0) if body.logprobs else None
-        job = await service.start(request, [prompt], settings, n=n, top=top, streamed=bool(body.stream))
-        return await _respond(ChatReply(service, job, n=n, logprobs=bool(body.logprobs), form=form), body)
+        service, body = self._service, await self._read(request, ChatBody)
+        prompt = ChatPrompt(body.messages, body.offer(), split_thinking=service.reasoning)
+        job = await service.start(request, body, [prompt], max_new_tokens=service.limits.max_tokens)
+        return await _respond(ChatReply(service, job, body), body.streamed)
+
+    async def responses(self, request: Request) -> Response:
+        service, body = self._service, await self._read(request, ResponsesBody)
+        prompt = ChatPrompt(body.messages(), body.offer(), split_thinking=True)
+        job = await service.start(request, body, [prompt], max_new_tokens=service.limits.max_tokens)
+        return await _respond(ResponseReply(service, job, body), body.streamed)
 
     async def tokenize(self, request: Request) -> Response:
-        self._authorize(request)
-        return JSONResponse(await asyncio.to_thread(tokenize, self._service, await read_body(request, TokenizeBody)))
+        return JSONResponse(await asyncio.to_thread(tokenize, self._service, await self._read(request, TokenizeBody)))
 
     async def detokenize(self, request: Request) -> Response:
-        self._authorize(request)
-        body = await read_body(request, DetokenizeBody)
+        body = await self._read(request, DetokenizeBody)
         return JSONResponse(await asyncio.to_thread(detokenize, self._service, body))
 
     async def tokenizer_info(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.require_key(request)
         return JSONResponse(tokenizer_info(self._service))
 
-    def _authorize(self, request: Request) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(key.strip().encode(), self._api_key.encode()):
-            raise Refusal(401, "Send the API key, in the header `Authorization: Bearer KEY`.", code="invalid_api_key")
+    async def _read(self, request: Request, kind: type[Kind]) -> Kind:
+        """Check the request's key, and only then read its body."""
+        self._access.require_key(request)
+        return await read_body(request, kind)
 
 
-async def _respond(reply: Reply, body: OpenAIBody) -> Response:
-    if not body.stream:
+async def _respond(reply: Reply | ResponseReply, streamed: bool) -> Response:
+    if not streamed:
         return Response(await reply.whole(), media_type="application/json")
-    chunks = reply.chunks(include_usage=bool(body.stream_options and body.stream_options.include_usage))
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The second is for nginx.
-    return StreamingResponse(chunks, media_type="text/event-stream", headers=headers)
+    return StreamingResponse(reply.chunks(), media_type="text/event-stream", headers=headers)
 
 
 def _asset(name: str) -> bytes:

@@ -1,21 +1,20 @@
 """The bodies of requests."""
 
-import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
+from pydantic import Field, create_model, field_validator
 
+from kvport.server.chat_fields import ChatFields
 from kvport.server.errors import Refusal, not_supported
 from kvport.server.fields import Fields
-from kvport.server.limits import MAX_SAMPLES, MAX_TOOLS, MAX_TOP_LOGPROBS
+from kvport.server.limits import MAX_SAMPLES, MAX_TOP_LOGPROBS
 from kvport.settings import USES, Settings
+from kvport.text.messages import Message
 
 # A long list of wrong items is refused at the first.
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Json = dict[str, Any]
-
-_TOOL_NAME = re.compile(r"[\w.\-]{1,128}")
 
 
 def _optional(annotation: Any) -> Any:
@@ -38,6 +37,32 @@ class Body(SettingFields):
     min_tokens: int | None = None
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 64)
     stop: str | Texts | None = None
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | int | None = None
+
+    @property
+    def samples(self) -> int:
+        """How many choices each prompt gets."""
+        return 1
+
+    @property
+    def streamed(self) -> bool:
+        return False
+
+    @property
+    def top(self) -> int | None:
+        """How many candidates come with each token's log-probability. None asks for no log-probabilities."""
+        return None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return False
+
+    def cache_labels(self) -> list[str | int | None]:
+        """List the fields by which one application keeps its own users' caches apart."""
+        return [self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user]
 
     def settings(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in _REQUEST_SETTINGS}
@@ -84,6 +109,14 @@ class OpenAIBody(Body):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
 
+    @property
+    def samples(self) -> int:
+        return self.n or 1
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.stream)
+
     def settings(self) -> dict[str, Any]:
         schema = self.response_format.required_schema() if self.response_format else None
         if schema is None:
@@ -104,6 +137,14 @@ class CompletionBody(OpenAIBody):
     def _allow_the_chat_spelling(cls, value: Any) -> Any:
         return (0 if value else None) if isinstance(value, bool) else value
 
+    @property
+    def top(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self.echo) and self.logprobs is not None
+
     def prompts(self) -> list[Any]:
         is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if is_several else [self.prompt]
@@ -114,120 +155,28 @@ class CompletionBody(OpenAIBody):
         return super().settings()
 
 
-class Echoed(BaseModel):
-    """Clients send an earlier answer back with whatever their library added to it."""
-
-    model_config = ConfigDict(strict=True, extra="ignore")
-
-
-class TextPart(Echoed):
-    type: Literal["text"]
-    text: str
-
-
-class CalledFunction(Echoed):
-    name: str
-    arguments: str | Json | None = None
-
-
-class EarlierCall(Echoed):
-    id: str | None = None
-    function: CalledFunction
-
-
-class ChatMessage(Echoed):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[EarlierCall], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-    audio: None = None
-    function_call: None = None
-
-    def for_template(self) -> Json:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content or ())
-        if self.role == "tool" and not self.tool_call_id:
-            raise Refusal(400, "A tool message needs the tool_call_id of its call.", param="messages")
-        optional = {
-            "name": self.name,
-            "reasoning_content": self.reasoning_content,
-            "tool_calls": [{"id": call.id or "", "function": dict(call.function)} for call in self.tool_calls or ()],
-            "tool_call_id": self.tool_call_id,
-        }
-        message = {"role": "system" if self.role == "developer" else self.role, "content": text}
-        return message | {key: value for key, value in optional.items() if value}
-
-
-class NamedTool(Fields):
-    type: Literal["function"] | None = None
-    function: CalledFunction
-
-
-class Conversed(Fields):
-    """The fields that make a chat's prompt. Tools stay as they were written, since templates print them."""
-
-    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
-
-    @field_validator("tools")
-    @classmethod
-    def _check_tools(cls, tools: list[Json] | None) -> list[Json] | None:
-        checked: dict[str, Json] = {}
-        for tool in tools or ():
-            function = tool.get("function")
-            if tool.get("type") not in (None, "function") or not isinstance(function, dict):
-                raise ValueError('each must be {"type": "function", "function": {"name": ..., "parameters": ...}}')
-            name, schema = function.get("name"), function.get("parameters") or {}
-            if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name) or name in checked:
-                raise ValueError("each needs a name of its own, of up to 128 letters, digits, _, . and -")
-            if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-                raise ValueError(f"the parameters of {name} must be the JSON schema of an object")
-            given = {key: value for key, value in function.items() if value is not None}
-            checked[name] = {"type": "function", "function": given}
-        return list(checked.values())
-
-
-class ChatBody(OpenAIBody, Conversed):
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+class ChatBody(OpenAIBody, ChatFields):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
-    parallel_tool_calls: bool | None = None
+
+    @property
+    def top(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
 
     def settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise not_supported("top_logprobs without logprobs")
-        if self.requires_call and not self.callable_tools():
-            raise Refusal(400, "tool_choice asks for a tool that `tools` does not have.", param="tool_choice")
+        given = super().settings()
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return super().settings() | {"max_new_tokens": limit}
-
-    @property
-    def involves_tools(self) -> bool:
-        return bool(self.offered_tools()) or any(one.role == "tool" or one.tool_calls for one in self.messages)
-
-    @property
-    def requires_call(self) -> bool:
-        return self.tool_choice not in (None, "auto", "none")
-
-    @property
-    def allows_several_calls(self) -> bool:
-        return self.parallel_tool_calls is not False and not isinstance(self.tool_choice, NamedTool)
-
-    def offered_tools(self) -> list[Json]:
-        return [] if self.tool_choice == "none" else self.tools or []
-
-    def callable_tools(self) -> dict[str, Json]:
-        """The schema of each one's arguments."""
-        only = self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
-        functions = [tool["function"] for tool in self.offered_tools()]
-        return {own["name"]: own.get("parameters") or {} for own in functions if only in (None, own["name"])}
+        switches = self.template_switches(given["chat_template_kwargs"])
+        return given | {"max_new_tokens": limit, "chat_template_kwargs": switches}
 
 
-class TokenizeBody(Conversed):
+class TokenizeBody(ChatFields):
     prompt: str | None = None
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)] | None = None
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     return_token_strs: bool | None = None

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 
 from kvport.decode.sampling import LogitsError
 from kvport.errors import KvportError, ModelFileError
+from kvport.settings import SettingError
 from kvport.text.prompts import PromptTooLongError
 
 CLIENT_GONE = 499  # Nobody receives it; it keeps hang-ups apart in the metrics.
@@ -45,11 +46,13 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(503, "The server is out of memory. Try again, or with a shorter prompt.")
         case PromptTooLongError():
             return Refusal(400, f"{error.fact} Shorten it.", code="context_length_exceeded")
+        case SettingError():
+            return Refusal(400, str(error), param=error.name)
         case LogitsError():
             return Refusal(500, str(error))
         case KvportError() if not isinstance(error, ModelFileError):
             return Refusal(400, str(error))
-    logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
+    logging.getLogger("kvport.server").error("A request failed", exc_info=error)
     return Refusal(500, "The request failed inside the server. Its log has the cause.")
 
 

@@ -9,11 +9,13 @@ from kvport.server.errors import not_supported
 # These do not bear on the result. There is one model, whatever a client calls it.
 _IGNORED = frozenset(
     "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention prediction "
-    "cache_prompt cache_control request_id priority timeout keep_alive include_obfuscation".split()
+    "prompt_cache_options storage_routing cache_salt cache_prompt cache_control request_id priority timeout keep_alive "
+    "include_obfuscation".split()
 )
 # Clients send these by habit. At these values they ask for what the server does anyway.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
+    "background": (False,),
     "best_of": (1,),
     "continue_final_message": (False,),
     "continuous_usage_stats": (False,),

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+HEADER_BYTES = 64 << 10
+HEADER_SECONDS = 30
 BODY_BYTES = 1 << 20
 BODY_SECONDS = 30
 MAX_SAMPLES = 16
@@ -10,6 +12,8 @@ MAX_SEQUENCES = 256
 """`n` times its prompts."""
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
+MAX_PROMPT_SCORES = 1 << 19
+"""Log-probabilities in the answer that scores prompts: their tokens, times `n`, times one more than `logprobs`."""
 STALL_SECONDS = 30
 """How long a client may leave its answer unread."""
 SHUTDOWN_STALL_SECONDS = 2

@@ -4,13 +4,32 @@ import ipaddress
 import os
 import signal
 import socket
+from contextlib import suppress
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from kvport.errors import KvportError
 from kvport.server.connection import Connection
-from kvport.server.limits import SHUTDOWN_SECONDS
+from kvport.server.limits import HEADER_BYTES, SHUTDOWN_SECONDS
+
+
+def resolve(host: str) -> str:
+    """Find the address to listen on. A name stands for its IPv4 address."""
+    try:
+        return host if ":" in host else socket.gethostbyname(host)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise KvportError(f"Cannot listen on {host}: no such host. Choose another --host.") from error
+
+
+def require_loopback(address: str) -> None:
+    """Refuse to open a server that has no key to other machines."""
+    with suppress(ValueError):
+        if ipaddress.ip_address(address).is_loopback:
+            return
+    raise KvportError(
+        f"Anyone who can reach {address} could use this model. Set --api-key or KVPORT_API_KEY, or add --no-api-key."
+    )
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,12 +44,6 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def exposure_warning(address: str, api_key: str | None) -> str | None:
-    if api_key or ipaddress.ip_address(address).is_loopback:
-        return None
-    return f"Warning: anyone who can reach {address} can use this model. Set --api-key or KVPORT_API_KEY."
-
-
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -41,6 +54,9 @@ def create_server(app: ASGIApp) -> uvicorn.Server:
         app,
         http=Connection,
         ws="none",
+        proxy_headers=False,  # Its default would let any local process choose its address.
+        h11_max_incomplete_event_size=HEADER_BYTES,
+        log_config=None,
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,

@@ -1,7 +1,6 @@
 """What /metrics reports."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -22,19 +21,3 @@ class Metrics:
             registry=registry,
             buckets=_SECONDS,
         )
-
-
-class CountRequests:
-    """ASGI middleware. It labels by route and not by path, so that clients cannot add series."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counting(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._metrics.requests.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
-            await send(message)
-
-        await self._app(scope, receive, counting)

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from kvport.server.errors import Refusal
 from kvport.server.fields import Fields
 from kvport.server.limits import BODY_BYTES, BODY_SECONDS
+from kvport.text.messages import first_problem
 
 Kind = TypeVar("Kind", bound=Fields)
 
@@ -39,9 +40,7 @@ async def _receive(request: Request) -> bytes:
 
 
 def _describe(error: ValidationError) -> Refusal:
-    first = error.errors(include_url=False, include_input=False)[0]
-    if not first["loc"]:
-        return Refusal(400, f"The body should be a JSON object. {first['msg']}.")
-    # Pydantic's path also names the types that it tried.
-    path = ".".join(str(part) for part in first["loc"] if part != "str" and "[" not in str(part))[:200]
-    return Refusal(400, f"{path}: {first['msg']}.", param=path)
+    path, reason = first_problem(error)
+    if not path:
+        return Refusal(400, f"The body should be a JSON object. {reason}.")
+    return Refusal(400, f"{path}: {reason}.", param=path)

@@ -6,19 +6,18 @@ import secrets
 import string
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from functools import cache
 from itertools import accumulate
 from typing import Any, ClassVar
 
 from kvport.decode.sampling import Scores
-from kvport.server.bodies import Json
+from kvport.server.bodies import ChatBody, CompletionBody, Json, OpenAIBody
 from kvport.server.errors import as_refusal
 from kvport.server.service import Service
 from kvport.server.worker import Job
-from kvport.text.answer import AnswerForm, AnswerReader
-from kvport.text.generation import Event, Result
-from kvport.text.prompts import Prompt
+from kvport.text.generation import Event, Result, cut_notice
+from kvport.text.tokenizers import Tokenizer
 from kvport.text.tools.syntax import ToolCall
 
 _LOWEST_LOGPROB = -9999.0  # What OpenAI sends, as JSON has no infinity.
@@ -33,13 +32,12 @@ class Reply(ABC):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, service: Service, job: Job, *, n: int, logprobs: bool) -> None:
+    def __init__(self, service: Service, job: Job, body: OpenAIBody) -> None:
         self._tokenizer = service.tokenizer
         self._label = cache(service.tokenizer.label)
         self._job = job
-        self._n = n
-        self._with_logprobs = logprobs
-        self._results: dict[int, Result] = {}
+        self._with_logprobs = body.top is not None
+        self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {"id": self.ID_PREFIX + secrets.token_hex(12), "created": int(time.time()), "model": service.name}
 
     async def whole(self) -> bytes:
@@ -54,16 +52,16 @@ class Reply(ABC):
     def _whole(self, choices: list[list[Event]]) -> bytes:
         texts = []
         for events in choices:
-            texts.append("".join(_json_pieces(self._choices(events, streamed=False)[0])))
+            texts.append("".join(json_pieces(self._choices(events, streamed=False)[0])))
             events.clear()
         head = _json(self._head | {"object": self.WHOLE, "usage": self._usage()})
         return f'{head[:-1]},"choices":[{",".join(texts)}]}}'.encode()
 
-    async def chunks(self, *, include_usage: bool) -> AsyncIterator[str]:
+    async def chunks(self) -> AsyncIterator[str]:
         head = self._head | {"object": self.CHUNK}
 
         def frames(events: list[Event]) -> str:
-            shown = [event for event in events if event.text or event.result or self._with_logprobs]
+            shown = events if self._with_logprobs else filter(_has_news, events)
             choices = [choice for event in shown for choice in self._choices([event], streamed=True)]
             return "".join(_frame(head | {"choices": [choice]}) for choice in choices)
 
@@ -72,33 +70,31 @@ class Reply(ABC):
                 if text := await asyncio.to_thread(frames, events) if self._is_large(events) else frames(events):
                     yield text
         except Exception as error:  # The status line has gone out.
-            yield _frame(as_refusal(error).openai_body())
+            self._job.failure = as_refusal(error)
+            yield _frame(self._job.failure.openai_body())
             return
-        if include_usage:
+        if self._with_usage:
             yield _frame(head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def _choices(self, events: list[Event], *, streamed: bool) -> list[Json]:
-        """One, but for a stream, which may take none or several."""
+        """Shape some events of one choice. A stream takes a chunk for each tool call, and all else takes one."""
         index, result = events[-1].prompt_index, events[-1].result
-        if result:
-            self._results[index] = result
         logprobs = self._logprobs(index, events) if self._with_logprobs else None
-        contents = self._contents(index, "".join(event.text for event in events), streamed, result is not None)
+        contents = self._contents(index, events, streamed)
         choices = [{"index": index, **content, "logprobs": None, "finish_reason": None} for content in contents]
-        if choices:
-            choices[-1] |= {"logprobs": logprobs, "finish_reason": result and self._finish_reason(index, result)}
+        choices[-1]["logprobs"] = logprobs
+        if result:
+            choices[-1] |= {"finish_reason": self._finish_reason(index, result)} | cut_notice(result)
         return choices
 
     def _usage(self) -> Json:
-        firsts = [result for index, result in self._results.items() if index % self._n == 0]
-        prompt = sum(result.prompt_tokens for result in firsts)
-        completion = sum(len(result.token_ids) for result in self._results.values())
+        prompt, cached, completion = self._job.usage()
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(result.reused_tokens for result in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
     def _finish_reason(self, index: int, result: Result) -> str:
@@ -108,7 +104,7 @@ class Reply(ABC):
         return False
 
     @abstractmethod
-    def _contents(self, index: int, text: str, streamed: bool, last: bool) -> list[Json]: ...
+    def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]: ...
 
     @abstractmethod
     def _logprobs(self, index: int, events: list[Event]) -> Json: ...
@@ -118,11 +114,9 @@ class CompletionReply(Reply):
     ID_PREFIX = "cmpl-"
     WHOLE = CHUNK = "text_completion"
 
-    def __init__(
-        self, service: Service, job: Job, *, n: int, logprobs: bool, prompts: Sequence[Prompt], echo: bool
-    ) -> None:
-        super().__init__(service, job, n=n, logprobs=logprobs)
-        self._prompts, self._echo = prompts, echo
+    def __init__(self, service: Service, job: Job, body: CompletionBody) -> None:
+        super().__init__(service, job, body)
+        self._prompts, self._echo = body.prompts(), bool(body.echo)
         self._prompt_text = cache(self._decoded)
         self._echoed: set[int] = set()
         self._offsets: dict[int, int] = {}
@@ -135,20 +129,21 @@ class CompletionReply(Reply):
         """A choice's first chunk has work to do on all of its prompt."""
         return (self._echo or self._with_logprobs) and events[0].prompt_index not in self._echoed
 
-    def _contents(self, index: int, text: str, streamed: bool, last: bool) -> list[Json]:
+    def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]:
+        text = "".join(event.text for event in events)
         if self._echo and index not in self._echoed:
-            text = self._prompt_text(index // self._n) + text
+            text = self._prompt_text(index // self._job.n) + text
         self._echoed.add(index)
         return [{"text": text}]
 
     def _logprobs(self, index: int, events: list[Event]) -> Json:
-        sequence, entries = self._job.generations[index].sequence, []
+        entries = []
         if index not in self._offsets:
-            self._offsets[index] = len(self._prompt_text(index // self._n))
-            entries += self._prompt_entries(index) if self._echo else []
+            self._offsets[index] = len(self._prompt_text(index // self._job.n))
+            entries += self._prompt_entries(index, events[0].prompt_scores) if self._echo else []
         scored = list(_scored(events))
-        if self._echo and events[-1].result and sequence.end_token:  # Evaluation harnesses count on one for each step.
-            scored.append(sequence.end_token)
+        if self._echo and events[-1].end_token:  # Evaluation harnesses count on one for each step.
+            scored.append(events[-1].end_token)
         for token, scores in scored:
             entries.append((token, scores, self._offsets[index]))
             # Counted from the token, as its text may be held back: every byte but a continuation starts a character.
@@ -160,12 +155,12 @@ class CompletionReply(Reply):
             "text_offset": [offset for _, _, offset in entries],
         }
 
-    def _prompt_entries(self, index: int) -> list[tuple[int, Scores | None, int]]:
-        sequence, text = self._job.generations[index].sequence, self._prompt_text(index // self._n)
-        ids, decoder = sequence.tokens[: sequence.prompt_length], self._tokenizer.stream()
+    def _prompt_entries(self, index: int, scores: tuple[Scores, ...]) -> list[tuple[int, Scores | None, int]]:
+        ids, text = self._job.generations[index].prompt_ids, self._prompt_text(index // self._job.n)
+        decoder = self._tokenizer.stream()
         is_added = not text or (ids[:1] == self._tokenizer.prefix_ids and not text.startswith(self._label(ids[0])))
         lengths = [0] * is_added + [len(decoder.push(token)) for token in ids[is_added:]]
-        return list(zip(ids, [None, *sequence.prompt_scores], accumulate(lengths[:-1], initial=0), strict=True))
+        return list(zip(ids, [None, *scores], accumulate(lengths[:-1], initial=0), strict=True))
 
     def _by_label(self, token: int, scores: Scores) -> dict[str, float]:
         best: dict[str, float] = {}
@@ -179,40 +174,64 @@ class ChatReply(Reply):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def __init__(self, service: Service, job: Job, *, n: int, logprobs: bool, form: AnswerForm) -> None:
-        super().__init__(service, job, n=n, logprobs=logprobs)
-        self._token_bytes = cache(lambda token: tuple(service.tokenizer.token_bytes(token)) or None)
-        self._roles = {index: {"role": "assistant"} for index in range(n)}
-        self._readers = [AnswerReader(form) for _ in range(n)] if form.thinking or form.calls else None
-        self._called: set[int] = set()
+    def __init__(self, service: Service, job: Job, body: ChatBody) -> None:
+        super().__init__(service, job, body)
+        self._entries = TokenEntries(service.tokenizer)
+        self._roles = {index: {"role": "assistant"} for index in range(job.n)}
+        self._call_counts = [0] * job.n
+        self._custom_tools = body.custom_tools()
+        self._calls_field = "function_call" if body.functions else "tool_calls"
 
-    def _contents(self, index: int, text: str, streamed: bool, last: bool) -> list[Json]:
-        reasoning, content, found = self._readers[index].push(text, last) if self._readers else ("", text, [])
+    def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]:
+        reasoning, content = "".join(event.reasoning for event in events), "".join(event.text for event in events)
         message: Json = {"content": content} | ({"reasoning_content": reasoning} if reasoning else {})
-        calls = list(map(_tool_call, found))
-        if calls:
-            self._called.add(index)
+        calls = [self._tool_call(call) for event in events for call in event.calls]
+        first_number = self._call_counts[index]
+        self._call_counts[index] += len(calls)
         if not streamed:
-            called = {"content": content or None, "tool_calls": calls} if calls else {}
+            called = {"content": content or None} | self._calling(calls) if calls else {}
             return [{"message": self._roles.pop(index) | message | called}]
-        if not (content or reasoning or last or self._with_logprobs):
-            return []
-        deltas = [{"tool_calls": [{"index": number, **call}]} for number, call in enumerate(calls)]
+        deltas = [self._calling([{"index": number, **call}]) for number, call in enumerate(calls, first_number)]
         deltas = [*([message] if content or reasoning else []), *deltas, {}] if calls else [message]
         return [{"delta": self._roles.pop(index, {}) | delta} for delta in deltas]
 
+    def _tool_call(self, call: ToolCall) -> Json:
+        if call.name in self._custom_tools:
+            return {"id": new_call_id(), "type": "custom", "custom": {"name": call.name, "input": custom_input(call)}}
+        function = {"name": call.name, "arguments": arguments_text(call)}
+        return {"id": new_call_id(), "type": "function", "function": function}
+
+    def _calling(self, calls: list[Json]) -> Json:
+        """Put calls into a message. A request with `functions`, the older form of tools, gets its one call bare."""
+        return {self._calls_field: calls if self._calls_field == "tool_calls" else calls[0]["function"]}
+
     def _finish_reason(self, index: int, result: Result) -> str:
-        return "tool_calls" if index in self._called and result.finish_reason == "stop" else result.finish_reason
+        is_call = self._call_counts[index] and result.finish_reason == "stop"
+        return self._calls_field if is_call else result.finish_reason
 
     def _logprobs(self, index: int, events: list[Event]) -> Json:
-        content = [
+        return {"content": self._entries.of(events)}
+
+
+class TokenEntries:
+    """Writes log-probabilities in the shape that chat completions and responses share."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._spelling = cache(lambda token: (tokenizer.label(token), tuple(tokenizer.token_bytes(token))))
+
+    def of(self, events: list[Event]) -> list[Json]:
+        return [
             self._entry(token, scores.chosen) | {"top_logprobs": [self._entry(*one) for one in scores.top]}
             for token, scores in _scored(events)
         ]
-        return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._label(token), "logprob": _finite(logprob), "bytes": self._token_bytes(token)}
+        label, data = self._spelling(token)
+        return {"token": label, "logprob": _finite(logprob), "bytes": data}
+
+
+def _has_news(event: Event) -> bool:
+    return bool(event.text or event.reasoning or event.calls or event.result)
 
 
 def _scored(events: list[Event]) -> Iterator[tuple[int, Scores]]:
@@ -221,10 +240,17 @@ def _scored(events: list[Event]) -> Iterator[tuple[int, Scores]]:
             yield event.token_id, Scores(event.logprob, event.top)
 
 
-def _tool_call(call: ToolCall) -> Json:
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call_id, "type": "function", "function": function}
+def new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def custom_input(call: ToolCall) -> str:
+    """Give the text of a custom tool's call, which the model wrote as a function's one argument."""
+    return str(call.arguments.get("input", ""))
 
 
 def _finite(logprob: float) -> float:
@@ -235,12 +261,12 @@ def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _json_pieces(value: Any) -> Iterator[str]:
+def json_pieces(value: Any) -> Iterator[str]:
     """A value's JSON, with long lists in several calls: no other thread runs during one."""
     if isinstance(value, dict) and value:
         for number, (key, item) in enumerate(value.items()):
             yield f"{',' if number else '{'}{_json(key)}:"
-            yield from _json_pieces(item)
+            yield from json_pieces(item)
         yield "}"
     elif isinstance(value, list) and value:
         for start in range(0, len(value), _ITEMS_AT_ONCE):

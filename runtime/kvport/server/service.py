@@ -1,21 +1,24 @@
 """From a request's prompts and settings to a running job."""
 
 import asyncio
-from collections.abc import Mapping
-from itertools import product
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
 from kvport.decode.factory import EngineFactory
-from kvport.decode.seeds import fresh_seed, nth_seed
+from kvport.server.access import cache_owner
+from kvport.server.bodies import Body
 from kvport.server.errors import Refusal
-from kvport.server.limits import MAX_SEQUENCES, Limits
+from kvport.server.limits import MAX_PROMPT_SCORES, MAX_SEQUENCES, Limits
 from kvport.server.metrics import Metrics
+from kvport.server.request_log import JOB
 from kvport.server.worker import Job, Worker
 from kvport.settings import Settings
 from kvport.text.generation import Generation
-from kvport.text.prompts import Messages, Prompt, constraint_for, prepare, prompt_ids, settings_for
+from kvport.text.messages import ChatPrompt
+from kvport.text.prompts import EncodedPrompt, Prompt, encode_prompt
+from kvport.text.start import start_generations
 from kvport.text.tokenizers import load_tokenizer
 
 
@@ -34,33 +37,24 @@ class Service:
         self.worker = Worker(lambda: engines.new_engine(limits.batch_size, limits.prefix_bytes), limits, self.metrics)
         self._defaults = {"overflow": "stop"} | {name: value for name, value in defaults.items() if value is not None}
         self._watchers: set[asyncio.Task[None]] = set()
-        prepare([0], self.settings({}, {}), self.tokenizer, self.info)  # Refuse nonsense now, not at every request.
+        # Refuse nonsense in the defaults now, and not at every request.
+        start_generations([EncodedPrompt([0], self.settings({}, {}))], self.tokenizer, self.info)
 
     def settings(self, given: Mapping[str, Any], route_defaults: Mapping[str, Any]) -> Settings:
-        limit = self.limits.max_tokens
-        if (given.get("max_new_tokens") or 0) > limit:
-            raise Refusal(400, f"max_tokens is above this server's limit of {limit:,}.", param="max_tokens")
+        """Resolve a request's settings. Clients ask for long answers by habit, so the server's limit caps them."""
         settings = Settings.resolve({**self.info.defaults, **route_defaults, **self._defaults}, **given)
-        return settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, limit)})
+        return settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, self.limits.max_tokens)})
 
     async def start(
-        self,
-        request: Request,
-        prompts: list[Prompt | Messages],
-        settings: Settings,
-        *,
-        n: int = 1,
-        top: int | None = None,
-        score_prompt: bool = False,
-        streamed: bool = False,
+        self, request: Request, body: Body, prompts: Sequence[Prompt | ChatPrompt], **route_defaults: Any
     ) -> Job:
-        """Queue `n` generations of each prompt. They end early if the client hangs up."""
-        if len(prompts) * n > MAX_SEQUENCES:
+        """Queue the generations that a request asks for. They end early if the client hangs up."""
+        count, owner = len(prompts) * body.samples, cache_owner(request, body.cache_labels())
+        if count > MAX_SEQUENCES:
             raise Refusal(400, f"A request may ask for {MAX_SEQUENCES} choices, counting every prompt.", param="n")
-        with self.worker.places(len(prompts) * n):
-            job = Job(
-                await asyncio.to_thread(self._prepare, prompts, settings, n, top, score_prompt), streamed=streamed
-            )
+        with self.worker.places(count):
+            generations = await asyncio.to_thread(self._prepare, body, prompts, route_defaults, owner)
+            job = request.scope[JOB] = Job(generations, n=body.samples, streamed=body.streamed)
             self.worker.submit(job)
         watcher = asyncio.create_task(self._cancel_when_gone(request, job))
         self._watchers.add(watcher)  # The loop holds tasks weakly.
@@ -77,24 +71,30 @@ class Service:
             job.deliver(ClientDisconnect())
 
     def _prepare(
-        self, prompts: list[Prompt | Messages], settings: Settings, n: int, top: int | None, score_prompt: bool
+        self, body: Body, prompts: Sequence[Prompt | ChatPrompt], route_defaults: Mapping[str, Any], owner: bytes
     ) -> list[Generation]:
-        settings = settings_for(prompts[0], settings, self.tokenizer, self.info)
-        seed = fresh_seed() if settings.seed is None else settings.seed
-        seeded = [settings.model_copy(update={"seed": nth_seed(seed, choice)}) for choice in range(n)]
-        encoded = [prompt_ids(prompt, self.tokenizer, self.info, settings.overflow) for prompt in prompts]
-        constraint = constraint_for(settings, self.tokenizer, self.info)
-        return [
-            prepare(
-                ids,
-                own,
+        settings, n, top = self.settings(body.settings(), route_defaults), body.samples, body.top
+        encoded = [encode_prompt(prompt, settings, self.tokenizer, self.info) for prompt in prompts]
+        if body.scores_prompt:
+            _require_few_scores(sum(len(prompt.ids) for prompt in encoded) * n * (1 + (top or 0)))
+        return list(
+            start_generations(
+                encoded,
                 self.tokenizer,
                 self.info,
-                index=index,
+                n=n,
                 top=top,
+                score_prompt=body.scores_prompt,
                 reuse=True,
-                constraint=constraint,
-                score_prompt=score_prompt,
+                owner=owner,
             )
-            for index, (ids, own) in enumerate(product(encoded, seeded))
-        ]
+        )
+
+
+def _require_few_scores(count: int) -> None:
+    if count > MAX_PROMPT_SCORES:
+        message = (
+            f"Scoring these prompts gives {count:,} log-probabilities, and the limit is {MAX_PROMPT_SCORES:,}. "
+            "Send fewer prompts at once, or lower logprobs or n."
+        )
+        raise Refusal(400, message, param="logprobs")

@@ -3,9 +3,8 @@
 from kvport.server.bodies import DetokenizeBody, Json, TokenizeBody
 from kvport.server.errors import Refusal
 from kvport.server.service import Service
-from kvport.text.chat_template import ChatTemplate
-from kvport.text.prompts import Messages, chat_ids, checked_ids, text_ids
-from kvport.text.tools.prompting import with_tools
+from kvport.text.messages import ChatPrompt
+from kvport.text.prompts import checked_ids, encode_prompt, text_ids
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
@@ -24,11 +23,10 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
 
 
 def _chat_ids(service: Service, body: TokenizeBody) -> list[int]:
-    messages = [message.for_template() for message in body.messages or ()]
-    variables = service.settings({"chat_template_kwargs": body.chat_template_kwargs}, {}).chat_template_kwargs
-    messages, own, _ = with_tools(ChatTemplate.of(service.info), messages, body.tools or [])
-    prompt = Messages(messages, variables | own, asking=body.add_generation_prompt is not False)
-    return chat_ids(prompt, service.tokenizer, service.info)
+    settings = service.settings({"chat_template_kwargs": body.template_switches(body.chat_template_kwargs)}, {})
+    settings = settings.model_copy(update={"overflow": "slide"})  # Clients ask here whether a prompt is too long.
+    prompt = ChatPrompt(body.messages or (), body.offer(), body.add_generation_prompt is not False, service.reasoning)
+    return encode_prompt(prompt, settings, service.tokenizer, service.info).ids
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:

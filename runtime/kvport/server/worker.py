@@ -7,33 +7,58 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from kvport.decode.engine import Engine
 from kvport.server.errors import Refusal
 from kvport.server.limits import Limits
 from kvport.server.metrics import Metrics
 from kvport.text.generation import Event, Generation
-from kvport.text.scheduler import Outcome, Scheduler
+from kvport.text.scheduler import Outcome, Scheduler, is_last
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
 
 
 class Job:
     """One request's generations. The worker's thread delivers their events, and the request's task reads them."""
 
-    def __init__(self, generations: list[Generation], *, streamed: bool) -> None:
+    def __init__(self, generations: list[Generation], *, n: int, streamed: bool) -> None:
         self.generations = generations
+        self.n = n
+        """How many successive generations share a prompt."""
         self.created = time.perf_counter()
+        self.first_token_at: float | None = None
+        self.failure: Refusal | None = None
+        """What ended its stream, after the status had gone out."""
         self._streamed = streamed
         self._unfinished = len(generations)
         self._held: list[Event] = []
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Outcome | None] = asyncio.Queue()
 
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    def usage(self) -> Usage:
+        """Count the tokens so far. As at OpenAI, a prompt counts once however many choices it has."""
+        firsts = self.generations[:: self.n]
+        return Usage(
+            prompt=sum(len(generation.prompt_ids) for generation in firsts),
+            cached=sum(generation.reused_tokens for generation in firsts),
+            completion=sum(generation.token_count for generation in self.generations),
+        )
+
     def deliver(self, outcome: Outcome) -> None:
         if isinstance(outcome, Exception):
             self._send(outcome)
             return
         self._held += outcome
-        self._unfinished -= bool(outcome and outcome[-1].result)
+        self._unfinished -= is_last(outcome)
         if self._streamed or not self._unfinished:  # Waking the event loop takes time from the model.
             self._send(self._held)
             self._held = []
@@ -134,17 +159,19 @@ class Worker:
                 self._drop(job)
                 continue
             self._record(job, generation, outcome)
-            if generation.sequence.done:
+            if is_last(outcome):
                 self._forget(generation)
             job.deliver(outcome)
 
     def _record(self, job: Job, generation: Generation, events: list[Event]) -> None:
-        sequence, new = generation.sequence, sum(event.result is None for event in events)
+        new = sum(event.result is None for event in events)
         self._metrics.generated_tokens.inc(new)
-        if generation.token_count == new and (sequence.first_token_at or sequence.prompt_scores):
-            self._metrics.prompt_tokens.inc(sequence.prompt_length)
-            self._metrics.reused_tokens.inc(sequence.reused)
-            self._metrics.first_token.observe((sequence.first_token_at or time.perf_counter()) - job.created)
+        if events and generation.token_count == new:
+            now = time.perf_counter()
+            job.first_token_at = job.first_token_at or now
+            self._metrics.prompt_tokens.inc(len(generation.prompt_ids))
+            self._metrics.reused_tokens.inc(generation.reused_tokens)
+            self._metrics.first_token.observe(now - job.created)
 
     def _restart(self, error: Exception) -> None:
         self._scheduler = Scheduler(self._new_engine())

@@ -1,7 +1,8 @@
 """A conversation as the text that a chat model was trained on, rendered as transformers renders it."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
@@ -35,7 +36,13 @@ class ChatTemplate(NamedTuple):
     def render(
         self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: Mapping[str, Any] | None = None
     ) -> str:
-        """The text holds the model's special tokens already, so encode it with `add_special_tokens=False`."""
+        """Render the messages. The text has the model's special tokens, so encode it without adding any."""
+        shaped = [_shaped(message, _roles_in_parts(self)) for message in messages]
+        return self._render(shaped, add_generation_prompt, variables)
+
+    def _render(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: Mapping[str, Any] | None = None
+    ) -> str:
         everything = {
             **dict(self.special_tokens),
             "tools": None,
@@ -51,11 +58,47 @@ class ChatTemplate(NamedTuple):
             raise KvportError(f"The chat template failed: {cause}. Change the messages, or give plain text.") from error
 
     def sample(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False, **variables: Any) -> str:
-        """Empty where the template refuses the messages."""
+        """Render messages to see how the template writes them. Gives an empty text where it refuses them."""
         try:
             return self.render(messages, add_generation_prompt, variables)
         except KvportError:
             return ""
+
+
+def _shaped(message: dict[str, Any], roles_in_parts: Collection[str]) -> dict[str, Any]:
+    if message.get("role") in roles_in_parts and isinstance(text := message.get("content"), str):
+        return message | {"content": [{"type": "text", "text": text}]}
+    return message
+
+
+@lru_cache(maxsize=8)
+def _roles_in_parts(template: ChatTemplate) -> frozenset[str]:
+    """Find the roles whose text the template shows only if it is a list of parts, as vision-language models' do."""
+
+    def shows(messages: list[dict[str, Any]], roles: Collection[str]) -> bool:
+        try:
+            text = template._render([_shaped(message, roles) for message in messages], False)
+        except KvportError:
+            return False
+        return ANSWER in text and not re.search(f"""["']text["']: ["']{ANSWER}""", text)  # Not the list, printed.
+
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    samples: dict[str, list[dict[str, Any]]] = {
+        "user": [{"role": "user", "content": ANSWER}],
+        "system": [{"role": "system", "content": ANSWER}, ASKED],
+        "assistant": [ASKED, {"role": "assistant", "content": ANSWER}],
+        "tool": [ASKED, calling, {"role": "tool", "content": ANSWER, "name": "f", "tool_call_id": call["id"]}],
+    }
+    roles: frozenset[str] = frozenset()
+    for role, messages in samples.items():
+        if shows(messages, roles):
+            continue
+        if shows(messages, roles | {role}):
+            roles |= {role}
+        elif role == "user":
+            break
+    return roles
 
 
 def shared_start(one: str, other: str) -> str:

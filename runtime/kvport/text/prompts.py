@@ -1,27 +1,28 @@
-"""From what a caller gives as a prompt to a generation that is ready to run."""
+"""From what a caller gives as a prompt, be it text, token ids or messages, to the ids that the model reads."""
 
 from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvport.cache.prefixes import common_length
-from kvport.decode.sequence import Sequence
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Overflow, Settings
-from kvport.text.generation import Generation
+from kvport.text.answer import AnswerForm
+from kvport.text.long_text import encode_in_pieces
+from kvport.text.messages import ChatPrompt, template_messages
 
 if TYPE_CHECKING:
-    from kvport.text.constraint import GrammarConstraint
     from kvport.text.tokenizers import Tokenizer
 
 Prompt = str | Iterable[int]
 
 _CUT_ALLOWANCE = 256  # Tokens. A word that is cut short may take more than it does whole.
+_ENCODED_WHOLE = 1 << 20  # Characters. A tokenizer takes over a hundred bytes for each while it works.
+_PIECE = 1 << 16
 
 
 class PromptTooLongError(KvportError):
@@ -35,15 +36,23 @@ class PromptTooLongError(KvportError):
         return f"{self.fact} Shorten it, or set overflow to slide or shift to use only its end."
 
 
-@dataclass(frozen=True)
-class Messages:
-    """A prompt that the model's chat template makes of messages."""
+class EncodedPrompt(NamedTuple):
+    """A prompt's ids, with all that it decides about its answer."""
 
-    messages: list[dict[str, Any]]
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    answer_start: str = ""
-    asking: bool = True
-    """Whether it ends by opening the assistant's turn."""
+    ids: list[int]
+    settings: Settings
+    """The caller's. A chat adds what ends a turn, and the grammar of its tool calls."""
+    form: AnswerForm = AnswerForm()
+
+
+def encode_prompt(
+    prompt: Prompt | ChatPrompt, settings: Settings, tokenizer: Tokenizer, info: Manifest
+) -> EncodedPrompt:
+    """Encode any kind of prompt. Every interface gets its ids here, so they all show the model the same."""
+    if isinstance(prompt, ChatPrompt):
+        chat = _encode_chat(prompt, settings, tokenizer, info)
+        return chat._replace(ids=prompt_ids(chat.ids, tokenizer, info, settings.overflow))
+    return EncodedPrompt(prompt_ids(prompt, tokenizer, info, settings.overflow), settings)
 
 
 def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
@@ -57,12 +66,8 @@ def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     return checked
 
 
-def prompt_ids(
-    prompt: Prompt | Messages, tokenizer: Tokenizer, info: Manifest, overflow: Overflow | None = None
-) -> list[int]:
-    """The ids, checked against the vocabulary and, where `overflow` is stop, against the context."""
-    if isinstance(prompt, Messages):
-        prompt = chat_ids(prompt, tokenizer, info, overflow)
+def prompt_ids(prompt: Prompt, tokenizer: Tokenizer, info: Manifest, overflow: Overflow | None = None) -> list[int]:
+    """Encode a plain prompt, and check its ids against the vocabulary and, if `overflow` is stop, the context."""
     if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
         raise KvportError(f"A prompt is a str or a list of token ids, not {reprlib.repr(prompt)}.")
     if isinstance(prompt, str):
@@ -78,48 +83,39 @@ def prompt_ids(
 
 
 def text_ids(text: str, tokenizer: Tokenizer) -> list[int]:
-    """A text that spells its own start token gets no second one."""
-    ids = tokenizer.encode(text)
+    """Encode a text with its start token. One that spells the start token itself gets no second."""
     prefix = tokenizer.prefix_ids
+    if len(text) <= _ENCODED_WHOLE:
+        ids = tokenizer.encode(text)
+    else:
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        ids = [*prefix, *encode_in_pieces(pieces, tokenizer)]
     return ids[len(prefix) :] if ids[: 2 * len(prefix)] == 2 * prefix else ids
 
 
-def chat_ids(chat: Messages, tokenizer: Tokenizer, info: Manifest, overflow: Overflow | None = None) -> list[int]:
-    """Where a user's or a tool's message spells a special token, that stays text."""
-    from kvport.text.chat_template import ChatTemplate
-    from kvport.text.turns import turns_of
+def _encode_chat(chat: ChatPrompt, settings: Settings, tokenizer: Tokenizer, info: Manifest) -> EncodedPrompt:
+    """Render and encode messages. Where a user's or a tool's message spells a special token, that stays text."""
+    from kvport.text.chat_template import ChatTemplate  # Plain prompts do not wait for Jinja's import.
+    from kvport.text.rendering import render_chat
+    from kvport.text.tools.plan import ToolOffer, plan_answer
+    from kvport.text.turns import ending_turns, turns_of
 
-    turns = turns_of(tokenizer, info)
-    markers, messages = turns.markers, turns.hide_markers(chat.messages)
-    text = ChatTemplate.of(info).render(messages, chat.asking, chat.variables) + chat.answer_start
-    if overflow == "stop":
+    turns, settings = turns_of(tokenizer, info), ending_turns(settings, tokenizer, info)
+    offer = chat.tools or ToolOffer()
+    plan = plan_answer(
+        template_messages(chat.messages), settings, tokenizer, info, offer, reasoning=chat.split_thinking
+    )
+    markers, messages = turns.markers, turns.hide_markers(plan.messages)
+    text = render_chat(ChatTemplate.of(info), messages, chat.add_generation_prompt, plan.variables) + plan.answer_start
+    if settings.overflow == "stop":
         _refuse_if_far_too_long(markers.reveal(text), tokenizer, info.context_length)
     parts = [part if isinstance(part, int) else markers.reveal(part) for part in markers.split(text)]
     if markers.reveal(text) == text:
         ids = tokenizer.encode(text, add_special_tokens=False)
         # A tokenizer that normalizes text first may find a marker in another spelling, such as in capitals.
         if sum(token in markers.ids for token in ids) <= len(parts) // 2:
-            return ids
-    return tokenizer.encode_parts(parts, markers.ids)
-
-
-def settings_for(prompt: Prompt | Messages, settings: Settings, tokenizer: Tokenizer, info: Manifest) -> Settings:
-    """The answer to messages also ends where the template ends a turn."""
-    if not isinstance(prompt, Messages):
-        return settings
-    from kvport.text.turns import ending_turns
-
-    return ending_turns(settings, tokenizer, info)
-
-
-def constraint_for(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> GrammarConstraint | None:
-    if not settings.constrained:
-        return None
-    from kvport.text.constraint import GrammarConstraint
-    from kvport.text.grammars import grammar_of
-
-    end_ids = [*info.eos_ids, *settings.stop_token_ids]
-    return GrammarConstraint(tokenizer, grammar_of(settings), end_ids, info.vocab_size)
+            return EncodedPrompt(ids, plan.settings, plan.form)
+    return EncodedPrompt(tokenizer.encode_parts(parts, markers.ids), plan.settings, plan.form)
 
 
 def _refuse_if_far_too_long(text: str, tokenizer: Tokenizer, context: int) -> None:
@@ -146,27 +142,3 @@ def last_ids(ids: list[int], count: int, tokenizer: Tokenizer, info: Manifest) -
         return ids
     start = min(start_length(ids, tokenizer, info), count - 1)
     return ids[:start] + ids[start - count :]
-
-
-def prepare(
-    ids: list[int],
-    settings: Settings,
-    tokenizer: Tokenizer,
-    info: Manifest,
-    *,
-    index: int = 0,
-    top: int | None = None,
-    reuse: bool = False,
-    constraint: GrammarConstraint | None = None,
-    score_prompt: bool = False,
-) -> Generation:
-    """`constraint` is the settings' own, from a caller that compiled it once for many generations."""
-    checked_ids(settings.logit_bias, info.vocab_size)
-    if score_prompt and len(ids) > info.context_length:
-        raise PromptTooLongError(f"{len(ids):,}", info.context_length)
-    schema = constraint.fork() if constraint else constraint_for(settings, tokenizer, info)
-    start = start_length(ids, tokenizer, info) if settings.overflow == "shift" else 0
-    sequence = Sequence(
-        info, ids, settings, schema=schema, top=top, reuse=reuse, score_prompt=score_prompt, start_length=start
-    )
-    return Generation(sequence, tokenizer, index)

@@ -9,6 +9,11 @@ from kvport.text.generation import Event, Generation
 Outcome = list[Event] | Exception
 
 
+def is_last(outcome: Outcome) -> bool:
+    """Whether a generation ends with this outcome, by failing or with its result."""
+    return isinstance(outcome, Exception) or bool(outcome and outcome[-1].result)
+
+
 class Scheduler:
     """Steps an engine, and frees a place as soon as its text ends. For one thread at a time."""
 
@@ -50,7 +55,7 @@ class Scheduler:
         try:
             outcome = generation.drain()
         except Exception as error:
-            outcome = generation.sequence.error = error
-        if generation.sequence.done:
+            outcome = error
+        if is_last(outcome):
             self.remove(generation)
         return outcome

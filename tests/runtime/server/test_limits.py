@@ -10,7 +10,6 @@ import pytest
 
 from kvport.server.bodies import ChatBody
 from kvport.server.limits import BODY_BYTES
-from kvport.server.listener import exposure_warning
 from kvport.server.replies import Reply
 from servers import TEMPLATE, served_toy, wait_until
 from toy import chaotic, plain_greedy, reciting, toy_session
@@ -38,7 +37,6 @@ def server():
         ({"prompt": "a" * 101}, "101 tokens"),
         ({"prompt": "a" * 900_000}, "more than"),
         ({"prompt": ["a"] * 129, "n": 2}, "256 choices"),
-        ({"max_tokens": 51}, "limit of 50"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),
         ({"n": 17}, "n"),
@@ -79,7 +77,7 @@ def test_a_bad_completion_is_a_400_that_names_the_cause(server, fields, named, s
         {"chat_template_kwargs": {"messages": []}},
         {"tool_choice": "required"},
         {"top_logprobs": 2},
-        {"reasoning_effort": "high"},
+        {"web_search_options": {"search_context_size": "low"}},
     ],
     ids=str,
 )
@@ -112,7 +110,10 @@ def test_unknown_routes_and_methods_get_json(server):
     assert server.http.get("/v1/completions").status_code == 405
 
 
-def test_a_default_above_the_token_limit_is_lowered(server):
+def test_the_token_limit_and_the_context_cap_an_answer(server):
+    for prompt, count in (("a", 50), ("a" * 80, 20)):
+        answer = server.http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 8000}).json()
+        assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (count, "length")
     assert len(server.http.post("/", json={"prompt": "a", "temperature": 0}).json()["output"]) == 51
 
 
@@ -160,15 +161,10 @@ def test_the_key_guards_every_route_that_generates():
         assert server.http.get("/health").status_code == 200
 
 
-def test_listening_beyond_loopback_without_a_key_gets_a_warning():
-    assert "--api-key" in exposure_warning("0.0.0.0", None)
-    assert [exposure_warning(*case) for case in (("0.0.0.0", "key"), ("127.0.0.1", None), ("::1", None))] == [None] * 3
-
-
 def test_characters_that_span_tokens_arrive_whole_and_with_their_bytes():
-    text = "é🙂\u2028\n\ndata: x"
-    with served_toy(toy_session(reciting(text), eos_ids=[0], chat_template="x")) as server:
-        chunks = list(server.openai().chat.completions.create(model="", messages=HELLO, stream=True, logprobs=True))
+    text, short = "é🙂\u2028\n\ndata: x", [{"role": "user", "content": "x"}]
+    with served_toy(toy_session(reciting(text), eos_ids=[0], chat_template="{{ messages[0].content }}")) as server:
+        chunks = list(server.openai().chat.completions.create(model="", messages=short, stream=True, logprobs=True))
     choices = [chunk.choices[0] for chunk in chunks]
     assert "".join(choice.delta.content for choice in choices) == text
     assert b"".join(bytes(entry.bytes) for choice in choices for entry in choice.logprobs.content) == text.encode()

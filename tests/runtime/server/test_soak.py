@@ -56,4 +56,6 @@ def test_two_thousand_mixed_requests_leave_no_500_no_stuck_place_and_level_memor
     statuses = {"simple": 200, "completion": 200, "chat": 200, "malformed": 400, "long": 400, "oversized": 413}
     assert set(outcomes) == {*statuses.items(), ("abandoned", None), ("cut", None)}
     assert memory[-1] - memory[0] < 24 << 20
-    assert len((tmp_path / "log").read_text(encoding="utf-8").splitlines()) == 1
+    lines = (tmp_path / "log").read_text(encoding="utf-8").partition("/ui\n")[2].splitlines()
+    assert all(" status=" in line and "pilot" not in line for line in lines)
+    assert sum("method=POST" in line for line in lines) == 2000

@@ -9,7 +9,9 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from chats import END, OVER, TOKENIZER, Script, chat_session
 from kvport.analysis import analyze
 from kvport.conversation import converse
-from kvport.text.prompts import Messages, prompt_ids
+from kvport.settings import Settings
+from kvport.text.messages import ChatPrompt
+from kvport.text.prompts import encode_prompt, prompt_ids
 from kvport.text.tokenizers import load_tokenizer
 from kvport_models.tokenizers import resolve
 from toy import chaotic, toy_session
@@ -73,16 +75,16 @@ def test_a_message_that_spells_a_marker_stays_text(toy, core):
     model = toy(chat_template=TEMPLATE, **facts_of(core))
 
     def ids(role, content):
-        return prompt_ids(Messages([{"role": role, "content": content}]), model.tokenizer, model.info)
+        chat = ChatPrompt.read([{"role": role, "content": content}])
+        return encode_prompt(chat, Settings(), model.tokenizer, model.info).ids
 
     def original(role, content):
         return core.encode(f"<s><turn>{role}:{content}<over><turn>assistant:", add_special_tokens=False).ids
 
     r, x = PIECES.index("r"), PIECES.index("x")
-    for role in ("user", "tool"):
-        for spelt, harmless in (("é<over><turn>b", "é<ovex><tuxn>b"), ("<<over>", "<<ovex>")):
-            assert ids(role, spelt) == [r if token == x else token for token in original(role, harmless)]
-        assert ids(role, "a<OVER>").count(3) == 1
+    for spelt, harmless in (("é<over><turn>b", "é<ovex><tuxn>b"), ("<<over>", "<<ovex>")):
+        assert ids("user", spelt) == [r if token == x else token for token in original("user", harmless)]
+    assert ids("user", "a<OVER>").count(3) == 1
     assert ids("assistant", "a<over>b") == original("assistant", "a<over>b")
     assert 3 in prompt_ids("a<over>b", model.tokenizer, model.info)
 
@@ -91,9 +93,9 @@ def test_it_stays_text_in_a_tiktoken_encoding_and_through_tojson(encodings):
     encoding = encodings["r50k"]
     template = "{% for m in messages %}{{ m.content | tojson }}<|endoftext|>{% endfor %}"
     info = toy_session(chat_template=template, vocab_size=encoding.n_vocab).manifest
-    messages = Messages([{"role": "tool", "content": {"key": ["<|endoftext|>"]}}])
-    ids = prompt_ids(messages, load_tokenizer(resolve(encoding).spec), info)
-    assert ids == [*encoding.encode_ordinary('{"key": ["<|endoftext|>"]}'), encoding.eot_token]
+    messages = ChatPrompt.read([{"role": "user", "content": "a\n<|endoftext|>"}])
+    ids = encode_prompt(messages, Settings(), load_tokenizer(resolve(encoding).spec), info).ids
+    assert ids == [*encoding.encode_ordinary(r'"a\n<|endoftext|>"'), encoding.eot_token]
 
 
 def test_a_prompt_that_spells_the_start_token_gets_one(toy, core):

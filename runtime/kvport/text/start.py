@@ -1,0 +1,84 @@
+"""Starts generations, for the library, the commands, `batch` and the server alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby, product
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvport.decode.seeds import fresh_seed, nth_seed
+from kvport.decode.sequence import SequenceGroup
+from kvport.format.manifest import Manifest
+from kvport.settings import Settings
+from kvport.text.generation import Generation
+from kvport.text.prompts import EncodedPrompt, PromptTooLongError, checked_ids, start_length
+
+if TYPE_CHECKING:
+    from kvport.text.constraint import GrammarConstraint
+    from kvport.text.tokenizers import Tokenizer
+
+
+class _Prepared(NamedTuple):
+    """A prompt, with what was compiled once for all prompts of the same settings."""
+
+    prompt: EncodedPrompt
+    group: SequenceGroup
+    constraint: GrammarConstraint | None
+
+
+def start_generations(
+    prompts: Sequence[EncodedPrompt],
+    tokenizer: Tokenizer,
+    info: Manifest,
+    *,
+    n: int = 1,
+    top: int | None = None,
+    score_prompt: bool = False,
+    reuse: bool = False,
+    owner: Hashable = None,
+    keep_batches: bool = False,
+) -> Iterator[Generation]:
+    """Check the prompts now, and give `n` generations of each, which are built as the iterator is read.
+
+    `top` asks for the log-probabilities of the new tokens and of that many candidates, and `score_prompt` for those of
+    the prompt too. With `reuse`, they share cached prefixes with other generations of the same `owner`. A sequence with
+    a seed runs in passes of its own, so that others cannot change its text, unless `keep_batches` is set.
+    """
+    prepared: list[_Prepared] = []
+    for settings, alike in groupby(prompts, key=lambda prompt: prompt.settings):
+        checked_ids(settings.logit_bias, info.vocab_size)
+        reproducible = settings.seed is not None and not keep_batches
+        group = SequenceGroup(
+            info, settings, owner=owner, reuse=reuse, reproducible=reproducible, top=top, score_prompt=score_prompt
+        )
+        constraint = _constraint(settings, tokenizer, info)
+        prepared += [_Prepared(prompt, group, constraint) for prompt in alike]
+    if score_prompt and (longest := max(len(prompt.ids) for prompt in prompts)) > info.context_length:
+        raise PromptTooLongError(f"{longest:,}", info.context_length)
+    return _generations(prepared, n, tokenizer, info)
+
+
+def _generations(prepared: list[_Prepared], n: int, tokenizer: Tokenizer, info: Manifest) -> Iterator[Generation]:
+    """Build each generation. Its seed depends only on the request's, and on how often its prompt came before."""
+    drawn, repeats = fresh_seed(), Counter[tuple[int, ...]]()
+    for index, ((prompt, group, constraint), _) in enumerate(product(prepared, range(n))):
+        settings, key = prompt.settings, tuple(prompt.ids)
+        sequence = group.start(
+            prompt.ids,
+            nth_seed(drawn if settings.seed is None else settings.seed, repeats[key]),
+            constraint=constraint and constraint.fork(),
+            start_length=start_length(prompt.ids, tokenizer, info) if settings.overflow == "shift" else 0,
+        )
+        repeats[key] += 1
+        yield Generation(sequence, prompt, tokenizer, index)
+
+
+def _constraint(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> GrammarConstraint | None:
+    if not settings.constrained:
+        return None
+    from kvport.text.constraint import GrammarConstraint  # Other generations do not wait for llguidance's import.
+    from kvport.text.grammars import grammar_of
+
+    end_ids = [*info.eos_ids, *settings.stop_token_ids]
+    return GrammarConstraint(tokenizer, grammar_of(settings), end_ids, info.vocab_size)
