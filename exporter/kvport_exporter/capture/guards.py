@@ -8,6 +8,7 @@ import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -86,6 +87,11 @@ class Guards:
         else:
             self.require(same)
 
+    def require_same_answer(self, comparison: str, difference: Size) -> None:
+        """Keep to the lengths at which this test comes out as it does here."""
+        outcomes = _outcomes(comparison, difference, 1, len(self.holds))
+        self.require(outcomes == outcomes[self.sizes[LENGTH]])
+
     def require(self, same: Lengths) -> None:
         if (self.holds & ~same).any():
             self.lines.append(source_line())
@@ -106,14 +112,23 @@ class Guards:
         self.exact[self.sizes[LENGTH]] = True
         return resolve(size, self.sizes)
 
-    def in_loop(self) -> bool:
-        """Whether the run is inside a loop whose number of turns follows the length."""
+    def current_loop(self) -> tuple[CodeType, int] | None:
+        """The outermost running loop whose number of turns follows the length, as its code and its first line."""
         frame: FrameType | None = sys._getframe(1) if self._loops else None
+        found = None
         while frame:
-            if frame in self._loops and any(frame.f_lineno in lines for lines in self._loops[frame]):
-                return True
+            if frame in self._loops:
+                starts = [lines.start for lines in self._loops[frame] if frame.f_lineno in lines]
+                found = (frame.f_code, min(starts)) if starts else found
             frame = frame.f_back
-        return False
+        return found
+
+    def in_loop(self) -> bool:
+        return self.current_loop() is not None
+
+
+GUARDS: ContextVar[Guards] = ContextVar("guards")
+"""Of the run that is being recorded."""
 
 
 @lru_cache(maxsize=64)

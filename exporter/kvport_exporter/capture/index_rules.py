@@ -11,9 +11,13 @@ from kvport_exporter.capture.frames import source_line
 from kvport_exporter.capture.layout_rules import expand, narrow
 from kvport_exporter.capture.reading import READER
 from kvport_exporter.capture.rules import as_type, axis_of, record, rule
+from kvport_exporter.capture.symbols import unwrap
 from kvport_exporter.capture.tensor import node_of, shape_of
+from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
     AlongAxis,
+    Arange,
+    Binary,
     Cast,
     Gather,
     Layout,
@@ -25,7 +29,7 @@ from kvport_exporter.ir.ops import (
     chooses,
     number_in,
 )
-from kvport_exporter.ir.sizes import broadcast, counts_in, product
+from kvport_exporter.ir.sizes import broadcast, counts_in, product, quotient
 
 Indices = Sequence[Tensor | None]
 
@@ -33,6 +37,48 @@ Indices = Sequence[Tensor | None]
 @rule("embedding")
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
     return record(Take, weight, 0, indices.long())
+
+
+@rule("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """For bags of one size, which is what torch makes of indices with two axes. `mode` is sum, mean or max."""
+    bags = offsets.shape[0] - include_last_offset
+    size = quotient(node_of(indices).shape[0], unwrap(bags))
+    if not isinstance(size, int) or not _is_multiples_of(node_of(offsets), size):
+        return NotImplemented
+    indices = indices.reshape(bags, size)
+    rows = _embedding(weight, indices)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(bags, size, 1)
+    if padding_idx is None or padding_idx < 0:
+        total = (rows.sum, rows.mean, rows.amax)[mode](1)
+    else:
+        kept = (indices != padding_idx)[..., None]
+        total = torch.where(kept, rows, -math.inf).amax(1) if mode == 2 else torch.where(kept, rows, 0.0).sum(1)
+        total = torch.where(kept.any(1), total / kept.sum(1) if mode == 1 else total, 0.0)
+    return total, offsets.new_zeros(0), offsets.new_zeros(0), offsets.new_zeros(0)
+
+
+def _is_multiples_of(offsets: Node, size: int) -> bool:
+    """Whether the node is 0, size, 2 · size, …, in the form that the rule for `arange` gives it."""
+    match offsets:
+        case Cast():
+            return _is_multiples_of(offsets.x, size)
+        case Binary(kind="add") if number_in(offsets.b) == 0:
+            return _is_multiples_of(offsets.a, size)
+        case Binary(kind="mul") if (step := number_in(offsets.b)) and size % step == 0:
+            return _is_multiples_of(offsets.a, size // int(step))
+    return isinstance(offsets, Arange) and size == 1
 
 
 @rule("index_select")

@@ -13,7 +13,9 @@ from kvport_exporter.ir.node import leaves
 
 def get_item(x: Tensor, index: Any) -> Tensor:
     view, tensors = _basic(x, index)
-    return RULES["index"](view, tensors) if tensors else view
+    if tensors:
+        return RULES["index"](view, tensors)
+    return torch.ops.aten.alias(x) if view is x else view
 
 
 def set_item(x: Tensor, index: Any, value: Any) -> None:
@@ -35,11 +37,11 @@ def _basic(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
     axis, skipped = 0, x.ndim - used
     tensors: list[Any] = []
     for part in parts:
-        if isinstance(part, Tensor):
+        if _is_one_index(part):
+            x = select(x, axis, part)
+        elif isinstance(part, Tensor):
             tensors.append(part)
             axis += _axes_used(part)
-        elif isinstance(part, int | torch.SymInt) and not isinstance(part, bool):
-            x = select(x, axis, part)
         else:
             if isinstance(part, slice) and any(one is not None for one in (part.start, part.stop, part.step)):
                 x = narrow(x, axis, part.start, part.stop, 1 if part.step is None else int(part.step))
@@ -50,6 +52,12 @@ def _basic(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
     while tensors and tensors[-1] is None:
         tensors.pop()
     return x, tensors
+
+
+def _is_one_index(part: Any) -> bool:
+    if isinstance(part, Tensor):
+        return not part.ndim and part.dtype not in (torch.bool, torch.uint8)
+    return isinstance(part, int | torch.SymInt) and not isinstance(part, bool)
 
 
 def _normal(part: Any) -> Any:

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvport_exporter.capture.guards import GUARDS
+from kvport_exporter.capture.layout_rules import narrow
+from kvport_exporter.capture.reading import READER
 from kvport_exporter.capture.rules import record, rule
-from kvport_exporter.capture.tensor import GUARDS, node_of
+from kvport_exporter.capture.tensor import node_of
 from kvport_exporter.ir.layers import Conv, PackedCall
 from kvport_exporter.ir.ops import Constant, Matmul
 from kvport_exporter.ir.sizes import LENGTH, has
@@ -34,6 +38,19 @@ def _add_product(base: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: flo
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = matmul(x, weight.t())
     return product if bias is None else product + bias
+
+
+@rule("_grouped_mm")
+def _grouped_product(
+    rows: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Any:
+    """Each group of consecutive rows has a matrix of its own. `offs` has the end of each group."""
+    if offs is None or bias is not None or (rows.ndim, weights.ndim) != (2, 3):
+        return NotImplemented
+    bounds = pairwise([0, *READER.get().values(offs.long(), Tensor.tolist, list)])  # type: ignore[arg-type]
+    groups = [narrow(rows, 0, start, stop) for start, stop in bounds]
+    products = [matmul(group.float(), weight.float()) for group, weight in zip(groups, weights, strict=True)]
+    return torch.cat(products).to(out_dtype or rows.dtype)
 
 
 rule("packed_linear")(partial(record, PackedCall))

@@ -6,13 +6,18 @@ from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
+from kvport_exporter.capture.aliasing import view_or_copy
+from kvport_exporter.capture.frames import source_line
+from kvport_exporter.capture.guards import GUARDS
 from kvport_exporter.capture.reading import READER
 from kvport_exporter.capture.rules import as_type, axis_of, record, rule
-from kvport_exporter.capture.symbols import unwrap
-from kvport_exporter.capture.tensor import GUARDS, Traced, holds, node_of, shape_of
+from kvport_exporter.capture.symbols import unwrap, wrap
+from kvport_exporter.capture.tensor import Traced, holds, node_of, shape_of
+from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.ops import Arange, Concat, Expand, Narrow, Permute, Reshape, Take
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, plain, product, quotient, resolve, symbols
 
@@ -42,9 +47,24 @@ def _left_over(total: Size, part: Size) -> Size:
     return quotient(resolve(total, length), resolve(part, length))
 
 
-@rule("alias detach lift_fresh contiguous resolve_conj resolve_neg")
-def _same(x: Tensor, **_: Any) -> Tensor:
+@rule("lift_fresh resolve_conj resolve_neg")
+def _same(x: Tensor) -> Tensor:
     return x
+
+
+@rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+def _dropout(x: Tensor, p: float, train: bool) -> Any:
+    return NotImplemented if train and p else x
+
+
+@rule("alias detach")
+def _alias(x: Traced) -> Tensor:
+    return Traced(x.memory)
+
+
+@rule("contiguous")
+def contiguous(x: Traced, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    return view_or_copy(x, x.node, lambda real: real.is_contiguous(memory_format=memory_format))
 
 
 @rule("clone lift_fresh_copy")
@@ -117,8 +137,8 @@ def narrow(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int =
         return x
     if any(map(counts_in, (size, first, stop))):
         if step != 1:
-            return NotImplemented
-        return Traced(READER.get().between(x.node, axis, first, stop))
+            raise Unsupported(f"{source_line()} takes a slice with a step, whose size depends on the tokens")
+        return Traced(READER.get().between(x.node, axis, first, stop), x)
     first, stop = _within(first, size), _within(stop, size)
     return Traced(Narrow(x.node, axis, first, first if holds("lt", stop, first) else stop, int(step)), x)
 
@@ -138,10 +158,11 @@ def _narrow(x: Tensor, dim: int, start: Any, length: int) -> Tensor:
 
 @rule("select")
 def select(x: Any, dim: int, index: Any) -> Tensor:
+    """The index may also be a tensor of no axes that depends on the ids."""
     axis, first = axis_of(x, dim), unwrap(index)
     size = x.node.shape[axis]
-    if counts_in(first) or counts_in(size):
-        return record(Take, x, axis, as_type(index, torch.int64))
+    if isinstance(index, Tensor) or counts_in(first) or counts_in(size):
+        return Traced(Take(x.node, axis, as_type(index, torch.int64).node), x)
     if not -(limit := resolve(size, GUARDS.get().sizes)) <= resolve(first, GUARDS.get().sizes) < limit:
         raise IndexError(f"index {index} is out of bounds for an axis of size {limit}")
     first = plain(first + size) if holds("lt", first, 0) else first
@@ -250,7 +271,11 @@ rule("zero")(lambda x: _full_like(x, 0))
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     start, end, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = all(isinstance(bound, int | torch.SymInt) for bound in bounds)
-    count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    first, last, gap = (_whole_if_possible(unwrap(bound)) for bound in (start, end, step))
+    if all(sympy.sympify(bound).is_integer for bound in (first, last, gap)):
+        count = wrap(plain(-quotient(first - last, gap)), GUARDS.get())
+    else:
+        count = math.ceil((end - start) / step)
     if counts_in(unwrap(count)):
         steps = torch.ones(count, dtype=torch.int64).cumsum(0) - 1
     else:
@@ -260,12 +285,37 @@ def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     )
 
 
+def _whole_if_possible(bound: Size) -> Size:
+    """Spell -1.0 as -1, and T - 1.0 as T - 1, so that the size of a range is seen to be the length."""
+    number = sympy.sympify(bound)
+    return plain(
+        number.xreplace({x: sympy.Integer(int(x)) for x in number.atoms(sympy.Float) if float(x).is_integer()})
+    )
+
+
 def _above_diagonal(x: Tensor) -> Tensor:
     return torch.arange(x.shape[-1]) - torch.arange(x.shape[-2])[:, None]
 
 
 rule("tril")(lambda x, diagonal=0: torch.where(_above_diagonal(x) <= diagonal, x, as_type(0, x.dtype)))
 rule("triu")(lambda x, diagonal=0: torch.where(_above_diagonal(x) >= diagonal, x, as_type(0, x.dtype)))
+
+
+@rule("fill_diagonal")
+def _fill_diagonal(x: Tensor, value: float, wrap: bool = False) -> Any:
+    return (
+        torch.where(_above_diagonal(x) == 0, as_type(value, x.dtype), x) if x.ndim == 2 and not wrap else NotImplemented
+    )
+
+
+@rule("diagonal")
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """Entries of the flattened matrix, so that a write to it is modelled."""
+    matrix = x.movedim((dim1, dim2), (-2, -1))
+    matrix = narrow(matrix, -1, offset) if offset >= 0 else narrow(matrix, -2, -offset)
+    count = min(matrix.shape[-2:])
+    flat = reshape(narrow(narrow(matrix, -1, 0, count), -2, 0, count), (*matrix.shape[:-2], count * count))
+    return Traced(Take(flat.node, flat.ndim - 1, node_of(torch.arange(count) * (count + 1))), flat)
 
 
 @rule("eye")

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvport_exporter.capture.guards import GUARDS
 from kvport_exporter.capture.merge import fit
 from kvport_exporter.capture.symbols import unwrap
-from kvport_exporter.capture.tensor import GUARDS, Traced
+from kvport_exporter.capture.tensor import Traced
 from kvport_exporter.capture.torch_internals import outside_tracing
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.node import ORIGIN, Node, leaves, map_leaves

@@ -24,7 +24,7 @@ from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, leaves
-from kvport_exporter.ir.ops import After, Between, Binary, Cumsum, Dimension, NonZero, Scalar, Unary
+from kvport_exporter.ir.ops import After, Between, Binary, Cast, Cumsum, Dimension, NonZero, Scalar, Unary
 from kvport_exporter.ir.sizes import (
     BATCH,
     LENGTH,
@@ -104,6 +104,8 @@ class Reader:
                 return convert(x.compute())
         if is_symbolic(count := product(node.shape)) or count > _MAX_NUMBERS:
             return _Unread(source_line())
+        while isinstance(node, Cast) and {node.dtype, node.x.dtype} <= {torch.int32, torch.int64}:
+            node = node.x
         if isinstance(node, Cumsum) and node.rank == 1:  # As sums of the counts, so that differences are counts again.
             return from_array(self.values(Traced(node.x), convert, np.cumsum))
         numbers, flat = np.empty(count, object), build.reshape(node, (count,))

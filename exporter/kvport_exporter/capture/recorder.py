@@ -1,12 +1,13 @@
 """One run of a module on tensors that have sizes and no values."""
 
 import warnings
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,23 +15,28 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kvport_exporter.capture import complex_rules, index_rules, layer_rules, layout_rules, math_rules  # noqa: F401
+from kvport_exporter.capture.aliasing import with_torchs_aliasing
 from kvport_exporter.capture.frames import is_our_bug, source_line
-from kvport_exporter.capture.guards import Guards
+from kvport_exporter.capture.guards import GUARDS, Guards
 from kvport_exporter.capture.indexing import get_item, set_item
 from kvport_exporter.capture.opaque import record_opaque
 from kvport_exporter.capture.reading import READER, Answers, Reader
 from kvport_exporter.capture.rules import RULES, as_type, is_dependent
+from kvport_exporter.capture.strides import ALWAYS_CONTIGUOUS, ask_torch, note_call
 from kvport_exporter.capture.symbols import SYMBOLIC
-from kvport_exporter.capture.tensor import GUARDS, Traced, forget_sizes
+from kvport_exporter.capture.tensor import Traced, forget_sizes
 from kvport_exporter.capture.torch_internals import (
     DisableTorchFunction,
     TorchDispatchMode,
     decomposition_table,
     is_under_vmap,
+    storage_of,
+    version_of,
     writes_to_a_tensor,
 )
+from kvport_exporter.capture.views import Memory
 from kvport_exporter.errors import Unsupported, bugs_are_fatal
-from kvport_exporter.ir.node import ORIGIN, Node, leaves
+from kvport_exporter.ir.node import ORIGIN, Node, Origin, leaves, made_at
 from kvport_exporter.ir.ops import Constant, Ids
 from kvport_exporter.ir.sizes import Shape
 
@@ -99,7 +105,9 @@ class _Recorder(TorchDispatchMode):
         self.reader = result.reader
         self._run = result
         self._limit = limit
-        self._adopted: dict[int, tuple[Tensor, Traced]] = {}
+        self._adopted: dict[int, Traced] = {}
+        self._by_storage: dict[int, list[Memory]] = defaultdict(list)
+        self._sharing: dict[Memory, list[Memory]] = {}
 
     def adopt(self, value: Any) -> Any:
         """Weights and other real tensors enter as constants. Writing to one changes only its stand-in."""
@@ -107,8 +115,18 @@ class _Recorder(TorchDispatchMode):
             return value
         if id(value) not in self._adopted:
             with DisableTorchFunction():
-                self._adopted[id(value)] = value, Traced(Constant(value))
-        return self._adopted[id(value)][1]
+                self._adopted[id(value)] = traced = Traced(Constant(value))
+                traced.history.real = value
+                self._note_sharing(traced, storage_of(value))
+        return self._adopted[id(value)]
+
+    def _note_sharing(self, traced: Traced, storage: int) -> None:
+        """Real tensors may be views of one another. A write to one makes the others unreadable."""
+        sharing = self._by_storage[storage]
+        if any(other.writes for other in sharing):
+            traced.memory.lose()
+        sharing.append(traced.memory)
+        self._sharing[traced.memory] = sharing
 
     def adopt_all(self, args: Any) -> Any:
         if type(args) in (tuple, list):
@@ -120,46 +138,68 @@ class _Recorder(TorchDispatchMode):
         self._run.operations += 1
         if self._run.operations > self._limit:
             raise Unsupported(f"a pass takes over {self._limit:,} operations; a smaller --context avoids that")
-        outermost = None if ORIGIN.get() else ORIGIN.set(f"{name} at {source_line()}")
-        try:
-            with DisableTorchFunction():
-                yield
-        finally:
-            if outermost:
-                self._run.looped.update([ORIGIN.get()] * self._run.guards.in_loop())
-                ORIGIN.reset(outermost)
+        origin = None if ORIGIN.get() else Origin(f"{name} at {source_line()}")
+        with made_at(origin or ORIGIN.get()), DisableTorchFunction():
+            yield
+        if origin:  # Only now, as the operator itself may start the loop, which `unbind` does.
+            origin.loop = self._run.guards.current_loop()
+            if origin.loop:
+                self._run.looped.add(origin)
+
+    def call(self, name: str, traced: Callable[..., Any], real: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        """Record one operator. `real` is torch's own version of `traced`, which `strides.py` may call later."""
+        is_outermost = not ORIGIN.get()
+        with self.recording(name):
+            results = traced(*args, **kwargs)
+        if is_outermost and name not in ALWAYS_CONTIGUOUS:
+            note_call(results, real, args, kwargs)
+        return results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        with self.recording(func.overloadpacket.__name__), self:
-            return self._dispatch(func, self.adopt_all(args), self.adopt_all(kwargs or {}))
+        with self:
+            args, kwargs = self.adopt_all((args, kwargs or {}))
+            return self.call(func.overloadpacket.__name__, partial(self._dispatch, func), func, args, kwargs)
 
-    def _dispatch(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
-        if writes_to_a_tensor(func) and (written := self._write(name, args, kwargs)) is not None:
+        if writes_to_a_tensor(func) and (written := self._write(name, args, dict(kwargs))) is not NotImplemented:
             return written
         if name in RULES and (result := RULES[name](*args, **kwargs)) is not NotImplemented:
-            return result
+            return with_torchs_aliasing(func, args, kwargs, result, is_torchs_own=False)
         # A table can be made by any operator, so it is not worth the risk of torch's deeper decompositions.
         deeper = decomposition_table.get(func) if any(map(is_dependent, leaves(args))) else None
         for attempt in filter(None, (func.decompose, deeper)):
             try:
                 if (result := attempt(*args, **kwargs)) is not NotImplemented:
-                    return result
+                    return with_torchs_aliasing(func, args, kwargs, result, is_torchs_own=attempt is not deeper)
             except RuntimeError as error:
                 if "symbolic sizes" not in str(error):  # Some of torch's own take plain sizes only.
                     raise
-        return record_opaque(func, args, kwargs)
+        if writes_to_a_tensor(func):
+            raise Unsupported(f"{ORIGIN.get()} writes to a tensor in a way that is not modelled")
+        return with_torchs_aliasing(func, args, kwargs, record_opaque(func, args, kwargs), is_torchs_own=False)
 
-    def _write(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Traced | None:
+    def _write(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """An operator that writes to a tensor is its functional twin, and then a new node for that tensor."""
-        if "out" in kwargs:
-            target = kwargs.pop("out")
-        elif name.endswith("_"):
+        target = kwargs.pop("out", None)
+        if target is None and name.endswith("_"):
             target, name = args[0], name.replace("__i", "__") if name.startswith("__i") else name[:-1]
-        else:
-            return None
-        result = (RULES.get(name) or getattr(torch.ops.aten, name))(*args, **kwargs)
-        target.write(as_type(result, target.dtype).node)
+        twin = RULES.get(name) or getattr(torch.ops.aten, name, None)
+        if not isinstance(target, Traced) or twin is None:
+            return NotImplemented
+        if (result := twin(*args, **kwargs)) is NotImplemented and hasattr(torch.ops.aten, name):
+            result = getattr(torch.ops.aten, name)(*args, **kwargs)
+        if result is NotImplemented:
+            return result
+        value = as_type(result, target.dtype).node
+        if target.ndim != value.rank or 0 in target.node.shape:  # Torch resizes an empty `out`.
+            target.become(Traced(value))
+            return target
+        target.memory.write(value)
+        root = target.memory.root
+        for other in self._sharing.get(root, ()):
+            if other is not root and root.writes:
+                other.lose()
         return target
 
 
@@ -173,9 +213,15 @@ class _Adoption(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         args, kwargs = self._recorder.adopt_all((args, kwargs or {}))
         reader = self._recorder.reader
-        if func in (Tensor.__getitem__, Tensor.__setitem__) and not any(map(is_under_vmap, leaves(args))):
-            with self._recorder.recording("indexing"):
-                return (get_item if func is Tensor.__getitem__ else set_item)(*args)
+        if func in _OWN_VERSIONS and not any(map(is_under_vmap, leaves(args))):
+            return self._recorder.call(*_OWN_VERSIONS[func], func, args, kwargs)
+        if func is Tensor.is_contiguous and isinstance(args[0], Traced):
+            return ask_torch(lambda real: func(real, *args[1:], **kwargs), args[0].history) is not False
+        if func == _VERSION and isinstance(args[0], Traced):
+            real = args[0].history.real
+            return (0 if real is None else version_of(real)) + args[0].memory.writes
+        if func == _SET_DATA:
+            return args[0].become(args[1])
         if func is Tensor.item:
             return reader.item(args[0])
         if func is Tensor.tolist:
@@ -187,13 +233,20 @@ class _Adoption(TorchFunctionMode):
         if func in _FROM_DATA and any(isinstance(leaf, SYMBOLIC) for leaf in leaves(args[-1:])):
             return _from_sizes(args[-1], kwargs.get("dtype") or (args[0].dtype if len(args) > 1 else None))
         if func in _RESHAPING_IN_PLACE:
-            x = args[0]
-            x.data = result = getattr(x.clone(), func.__name__[:-1])(*args[1:], **kwargs)
-            x.__dict__.update(result.__dict__)
-            return x
+            before = Traced(args[0].memory)
+            before.become(args[0])
+            args[0].become(getattr(before, func.__name__[:-1])(*args[1:], **kwargs))
+            return args[0]
         return func(*args, **kwargs)
 
 
+_OWN_VERSIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
+    Tensor.__getitem__: ("indexing", get_item),
+    Tensor.__setitem__: ("indexing", set_item),
+    Tensor.contiguous: ("contiguous", layout_rules.contiguous),
+}
+"""Torch's own skip steps, by sizes and strides that are not the real tensor's."""
+_VERSION, _SET_DATA = Tensor._version.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _RESHAPING_IN_PLACE = (Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_, Tensor.t_)
 

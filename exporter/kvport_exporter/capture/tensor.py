@@ -1,46 +1,66 @@
 """The tensors that a model sees while it is traced. They have a shape and a node, and no values."""
 
-from contextvars import ContextVar
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.guards import Guards
+from kvport_exporter.capture.guards import GUARDS, Guards
 from kvport_exporter.capture.symbols import unwrap, wrap
-from kvport_exporter.capture.torch_internals import no_torch_function, outside_tracing, wrapper_subclass
-from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir import build
+from kvport_exporter.capture.torch_internals import (
+    DisableTorchFunction,
+    no_torch_function,
+    outside_tracing,
+    wrapper_subclass,
+)
+from kvport_exporter.capture.views import Memory, View
 from kvport_exporter.ir.evaluate import evaluate
-from kvport_exporter.ir.node import ORIGIN, Node, map_leaves
-from kvport_exporter.ir.ops import Concat, Constant, Layout, Narrow, Permute, Reshape, Take
+from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.sizes import Shape, Size, is_symbolic, plain, product
 
-GUARDS: ContextVar[Guards] = ContextVar("guards")
-"""Of the run that is being recorded."""
+
+@dataclass(eq=False)
+class History:
+    """How the model's code came by a tensor. `strides.py` makes the same calls on real tensors."""
+
+    shape: Shape
+    dtype: torch.dtype
+    memory: Memory
+    real: Tensor | None = None
+    """For a weight or a buffer, the tensor itself."""
+    function: Callable[..., Any] | None = None
+    args: tuple = ()
+    """Each traced tensor among them is given by its history, and so it is among the keywords."""
+    keywords: tuple = ()
+    result: int = 0
+    """Which of the call's tensors it is."""
 
 
 class Traced(Tensor):
-    """Writing to one gives it a new node, and a view passes that on to its base, so the graph has no mutation."""
+    """Torch sees it as contiguous. `strides.py` finds the strides that the real tensor has, where they matter."""
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
-    _node: Any
-    _base_tensor: "Traced | None"
+    memory: Memory
+    history: History
     _guards: Guards
 
     @staticmethod
-    def __new__(cls, node: Node, base: "Traced | None" = None) -> "Traced":
-        """With a `base`, the node is a layout or a slice of the base's."""
-        guards = GUARDS.get()
+    def __new__(cls, contents: Node | Memory, base: "Traced | None" = None) -> "Traced":
+        """With a `base` it is a view, whose node is one operator on the base's."""
+        if isinstance(contents, Node):
+            contents = Memory(contents) if base is None else View(contents, base.memory)
+        guards, node = GUARDS.get(), contents.read()
         shape, strides = _sizes_and_strides(node.shape, guards)
         tensor = wrapper_subclass(cls, shape, strides, dtype=node.dtype, device=_CPU, storage_size=0)
-        tensor._node, tensor._base_tensor, tensor._guards = node, base, guards
+        tensor.memory, tensor.history, tensor._guards = contents, History(node.shape, node.dtype, contents), guards
         return tensor
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._node)
+        return f"<traced {self.dtype} {list(self.shape)}>"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -53,16 +73,13 @@ class Traced(Tensor):
 
     @property
     def node(self) -> Node:
-        base = self._base_tensor
-        if base is not None and base.node is not self._node.x:
-            self._node = self._node.replace(x=base.node)
-        return self._node
+        return self.memory.read()
 
-    def write(self, value: Node) -> None:
-        if self._base_tensor is None:
-            self._node = value
-        else:
-            self._base_tensor.write(_written_back(self.node, value))  # type: ignore[arg-type]
+    def become(self, other: "Traced") -> None:
+        """Take the other's shape and memory, as `unsqueeze_` does. Views of this tensor keep what they had."""
+        with DisableTorchFunction():
+            self.data = other
+        self.__dict__.update(other.__dict__)
 
     def compute(self) -> Tensor:
         with outside_tracing():
@@ -97,42 +114,3 @@ def holds(comparison: str, a: Size, b: Size) -> bool:
     if is_symbolic(difference):
         return GUARDS.get().test(comparison, difference)
     return getattr(float(difference), f"__{comparison}__")(0)
-
-
-def _written_back(view: Layout | Narrow, value: Node) -> Node:
-    """The base of `view`, once `value` is in the view's place."""
-    base = view.x
-    if isinstance(view, Permute):
-        return Permute(value, tuple(sorted(range(view.rank), key=view.order.__getitem__)))
-    if not isinstance(view, Narrow):
-        if not isinstance(view, Reshape) and product(view.shape) != product(base.shape):
-            raise Unsupported(f"{ORIGIN.get()} writes to a broadcast tensor")
-        return Reshape(value, base.shape)
-    axis, size = view.axis, base.shape[view.axis]
-    if view.step == 1:
-        return Concat((*_parts(base, axis, 0, view.start), value, *_parts(base, axis, view.stop, size)), axis)
-    size, start, stop = (int(wrap(one, GUARDS.get())) for one in (size, view.start, view.stop))
-    with outside_tracing():
-        order = torch.arange(size)
-        order[start : stop : view.step] = size + torch.arange(len(range(start, stop, view.step)))
-    return Take(Concat((base, value), axis), axis, Constant(order))
-
-
-def _parts(x: Node, axis: int, start: Size, stop: Size) -> list[Node]:
-    """A slice as whole parts of `x` where it can be, so that a loop's writes end as one concatenation."""
-    parts = list(x.parts) if isinstance(x, Concat) and x.axis == axis else [x]
-    whole: list[Node] = []
-    while len(parts) > 1 and isinstance(size := parts[0].shape[axis], int):
-        if _at_least(start, size):
-            start, stop = start - size, stop - size
-            del parts[0]
-        elif start == 0 and (_at_least(stop, size) or stop == sum(part.shape[axis] for part in parts)):
-            stop -= size
-            whole.append(parts.pop(0))
-        else:
-            break
-    return whole if start == stop else [*whole, build.narrow(build.concat(parts, axis), axis, start, stop)]
-
-
-def _at_least(size: Size, number: int) -> bool:
-    return isinstance(size, int) and size >= number

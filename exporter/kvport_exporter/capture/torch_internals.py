@@ -1,5 +1,6 @@
 """Every private name of torch that the tracer needs."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,10 @@ __all__ = [
     "is_under_vmap",
     "no_torch_function",
     "outside_tracing",
+    "returns_a_view",
+    "shares_memory",
+    "storage_of",
+    "version_of",
     "wrapper_subclass",
     "writes_to_a_tensor",
 ]
@@ -38,6 +43,24 @@ __all__ = [
 
 def writes_to_a_tensor(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+@cache
+def returns_a_view(operator: Any) -> bool:
+    return any(result.alias_info for result in operator._schema.returns)
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number that real tensors have in common if they share memory."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_under_vmap(value: Any) -> bool:
