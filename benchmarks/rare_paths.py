@@ -1,29 +1,67 @@
-"""Export random models that each have a rare path, and try every file on a text that takes it.
+"""Export models that are composed at random, and try every file on texts that take its model's rare paths.
 
-python benchmarks/rare_paths.py [COUNT [FIRST_SEED]]
+python benchmarks/rare_paths.py FIRST_SEED END_SEED RESULTS.tsv
+
+Each model adds a line to the file: its seed, the result, its CPU seconds, its context and its parts. Seeds that the
+file already has are skipped, so a run can be continued, and several can share a file. The exit status is 1 if any file
+was wrong, or any export crashed.
 """
 
+import signal
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from rare_models import KINDS, verdict
+from rare_models import Rare, verdict
+
+CPU_SECONDS = 30
 
 
-def main(count: int = 300, first: int = 0) -> None:
-    tally: Counter[tuple[str, str]] = Counter()
+class OutOfTime(BaseException):
+    """Not an `Exception`, which the exporter would take for a failure of the model's code."""
+
+
+def stop(*_: object) -> None:
+    raise OutOfTime
+
+
+def try_model(seed: int, folder: Path) -> list[str]:
+    model, start = Rare(seed), time.process_time()
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    try:
+        result = verdict(model, seed, folder / "model.onnx")
+    except OutOfTime:
+        result = "out of time"
+    except Exception as error:
+        result = f"crashed: {type(error).__name__}"
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    seconds = time.process_time() - start
+    return [str(seed), result, f"{seconds:.1f}", str(model.case.context), "; ".join(model.description)]
+
+
+def read_results(path: Path) -> dict[int, str]:
+    rows = [line.split("\t") for line in path.read_text(encoding="utf-8").splitlines()] if path.exists() else []
+    return {int(seed): result for seed, result, *_ in rows}
+
+
+def main(seeds: range, results: Path) -> None:
+    signal.signal(signal.SIGPROF, stop)
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(first, first + count):
-            kind, result = KINDS[seed % len(KINDS)].__name__, verdict(seed, Path(folder) / "model.onnx")
-            tally[kind, result] += 1
-            print(seed, kind, result, file=sys.stderr, flush=True)
-    print("| Rare path | Result | Models |\n| --- | --- | --- |")
-    for (kind, result), models in sorted(tally.items()):
-        print(f"| {kind} | {result} | {models} |")
-    sys.exit(any(result.startswith("wrong") for _, result in tally))
+        for seed in seeds:
+            if seed not in read_results(results):
+                row = try_model(seed, Path(folder))
+                with results.open("a", encoding="utf-8") as file:
+                    print(*row, sep="\t", file=file)
+    tally = Counter(result for seed, result in read_results(results).items() if seed in seeds)
+    print("| Result | Models |\n| --- | --- |")
+    for result, models in sorted(tally.items()):
+        print(f"| {result} | {models} |")
+    sys.exit(any(result.startswith(("wrong", "crashed")) for result in tally))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(range(int(sys.argv[1]), int(sys.argv[2])), Path(sys.argv[3]))

@@ -9,15 +9,15 @@ import kvport
 from graphs import WIDTH, Around
 from kvport_exporter import export
 from parity import assert_close, in_pieces, logits_of
-from rare_models import verdict
+from rare_models import Rare, verdict
 from tiny_transformers import VOCABULARY, tiny_model
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_right_or_refused(seed, tmp_path):
-    assert not verdict(seed, tmp_path / "model.onnx").startswith("wrong")
+@pytest.mark.parametrize("seed", range(2))
+def test_a_random_model_gets_a_right_file(seed, tmp_path):
+    assert verdict(Rare(seed), seed, tmp_path / "model.onnx").startswith("right")
 
 
 def test_a_span_that_sees_ahead_gets_no_cache(tmp_path):
