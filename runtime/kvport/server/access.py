@@ -78,7 +78,7 @@ def cache_owner(request: Request, labels: Sequence[object]) -> bytes:
     """
     address = request.client.host if request.client else None
     is_direct = address == request.scope.get(_PEER, address)
-    forwarded = [request.headers.getlist(name) for name in _FORWARDING_HEADERS] if is_direct else None
+    forwarded = sorted(item for item in request.headers.items() if is_direct and item[0] in _FORWARDING_HEADERS)
     return hashlib.sha256(json.dumps([_bearer_token(request.headers), address, forwarded, *labels]).encode()).digest()
 
 

@@ -204,6 +204,18 @@ def test_newer_settings_go_in_an_object_and_leave_the_datas_fields_alone(chat_mo
     assert ": max_completion_tokens, n, regex, settings." in warning
 
 
+def test_messages_are_read_as_the_server_reads_them_and_a_cut_prompt_says_so(chat_model, tmp_path):
+    contents = ("The heron", [{"type": "text", "text": "The heron"}])
+    lines = [{"messages": [{"role": "user", "content": content}], "seed": 1, "notice": 0} for content in contents]
+    lines += [{"messages": [{"role": "user", "text": "A"}]}, {"prompt": [5] * 1030, "overflow": "shift", "notice": 0}]
+    for flags in ([], ["--resume"]):
+        assert batch(chat_model, write_lines(tmp_path / "in", lines), tmp_path / "out", *flags).exit_code == 0
+    plain, in_parts, misnamed, cut = read_lines(tmp_path / "out")
+    assert (plain["completion"], plain["notice"]) == (in_parts["completion"], 0)
+    assert "content" in misnamed["error"]
+    assert ("of its 1,030 tokens were dropped" in cut["notice"], cut["input_notice"]) == (True, 0)
+
+
 def test_the_output_is_strict_json_and_resumes(chat_model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a", "w": [NaN, -Infinity, 1e999, "NaN"]}\n', encoding="utf-8")
     for flags in ([], ["--resume"]):

@@ -16,6 +16,7 @@ from toy import chaotic, plain_greedy, reciting, toy_session
 
 HELLO = [{"role": "user", "content": "hello"}]
 GENERATING = {"/": {"prompt": "a"}, "/v1/completions": {"prompt": "a"}, "/v1/chat/completions": {"messages": HELLO}}
+GENERATING["/v1/responses"] = {"input": HELLO}
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +152,17 @@ def test_a_full_queue_is_a_503_while_health_answers_and_hang_ups_free_their_plac
         assert server.metric("kvport_generated_tokens_total") < 200
         gate.release(10)
         assert server.http.post("/", json={"prompt": "a", "max_tokens": 1}).status_code == 200
+
+
+def test_a_prompt_that_is_cut_says_so_on_every_route():
+    long, session = "a" * 40, toy_session(context_length=30, chat_template=TEMPLATE)
+    bodies = {"/v1/chat/completions": {"messages": [HELLO[0] | {"content": long}]}, "/v1/responses": {"input": long}}
+    with served_toy(session, defaults={"overflow": "slide"}, max_tokens=2) as server:
+        assert "notice" not in server.http.post("/", json={"prompt": "a"}).json()
+        assert "10 of its 40 tokens were dropped" in server.http.post("/", json={"prompt": long}).json()["notice"]
+        for path, body in (bodies | {"/v1/completions": {"prompt": long}}).items():
+            for stream in (False, True):
+                assert server.http.post(path, json=body | {"stream": stream}).text.count("were dropped") == 1
 
 
 def test_the_key_guards_every_route_that_generates():
