@@ -24,6 +24,8 @@ _ARGUMENTS = [
 if hasattr(os, "geteuid") and os.geteuid() == 0:
     _ARGUMENTS.append("--no-sandbox")  # Chromium does not start as root with one.
 
+TAB, ENTER, SHIFT, CONTROL, ESCAPE = "\ue004", "\ue007", "\ue008", "\ue009", "\ue00c"
+
 
 class Browser:
     """One tab. Elements are named by CSS selector."""
@@ -34,6 +36,23 @@ class Browser:
 
     def open(self, url):
         self._call("url", url=url)
+
+    def reload(self):
+        self._call("refresh")
+
+    def back(self):
+        self._call("back")
+
+    def new_tab(self):
+        """Close the tab, and go on in a new one."""
+        handle = self._call("window/new", type="tab")["handle"]
+        _value(self._client.delete(f"{self._session}/window"))
+        self._call("window", handle=handle)
+
+    def press(self, *chords):
+        """Press keys wherever the focus is. Those of one string are held together."""
+        moves = [{"type": move, "value": key} for chord in chords for move in ("keyDown", "keyUp") for key in chord]
+        self._call("actions", actions=[{"type": "key", "id": "keyboard", "actions": moves}])
 
     def evaluate(self, expression):
         return self._call("execute/sync", script=f"return {expression}", args=[])
@@ -57,9 +76,10 @@ class Browser:
     def click(self, selector):
         self._call(f"{self._find(selector)}/click")
 
-    def emulate(self, width, height, scheme="light", scale=1):
+    def emulate(self, width, height, scheme="light", scale=1, touch=False):
         metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
         self._call("goog/cdp/execute", cmd="Emulation.setDeviceMetricsOverride", params=metrics)
+        self._call("goog/cdp/execute", cmd="Emulation.setTouchEmulationEnabled", params={"enabled": touch})
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self._call("goog/cdp/execute", cmd="Emulation.setEmulatedMedia", params={"features": features})
 

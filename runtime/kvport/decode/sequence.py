@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from kvport.decode.lookup import Lookup
 from kvport.decode.processors import Processor, processors_for
 from kvport.decode.sampling import Sampler, Scores, score
 from kvport.decode.scoring import score_next
-from kvport.decode.seeds import fresh_seed, generator_for
+from kvport.decode.seeds import generator_for
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Overflow, Settings
@@ -99,20 +99,11 @@ class Sequence:
     _sampler: Sampler
 
     def __init__(
-        self,
-        group: Any,
-        prompt: list[int],
-        seed: Any,
-        constraint: Constraint | None = None,
-        start_length: int = 0,
-        **old: Any,
+        self, group: SequenceGroup, prompt: list[int], seed: int, constraint: Constraint | None, start_length: int
     ) -> None:
-        if not isinstance(group, SequenceGroup):
-            constraint = old.pop("schema", None)
-            group, seed = SequenceGroup(group, seed, **old), fresh_seed() if seed.seed is None else seed.seed
-        self.group: SequenceGroup = group
-        self.settings = settings = self.group.settings
-        self.seed: int = seed
+        self.group = group
+        self.settings = settings = group.settings
+        self.seed = seed
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.window_start = 0

@@ -4,20 +4,20 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.resources import files
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp
 
 from kvport.errors import KvportError
 from kvport.server.access import Access, Gate
 from kvport.server.bodies import ChatBody, CompletionBody, DetokenizeBody, SimpleBody, TokenizeBody
 from kvport.server.errors import Refusal, answer_error
+from kvport.server.page import MarkdownBody, page, page_file, render_markdown
 from kvport.server.reading import Kind, read_body
 from kvport.server.replies import ChatReply, CompletionReply, Reply
 from kvport.server.request_log import LogRequests
@@ -33,7 +33,6 @@ _USAGE = (
     "OpenAI's routes: /v1/models, /v1/completions, /v1/chat/completions, /v1/responses. "
     "Also /tokenize, /detokenize, /ui, /health and /metrics."
 )
-_PAGE_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:"
 
 
 def create_app(service: Service, access: Access = Access()) -> ASGIApp:  # noqa: B008
@@ -50,8 +49,9 @@ def create_app(service: Service, access: Access = Access()) -> ASGIApp:  # noqa:
         ("POST", "/", routes.simple),
         ("GET", "/health", routes.health),
         ("GET", "/metrics", routes.metrics),
-        ("GET", "/ui", routes.page),
-        ("GET", "/ui.js", routes.script),
+        ("GET", "/ui", page),
+        ("GET", "/ui/{name}", page_file),
+        ("POST", "/ui/markdown", routes.markdown),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.model),
         ("POST", "/v1/completions", routes.completions),
@@ -78,11 +78,12 @@ class Routes:
         self._access = access
         self._card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "kvport"}
         self._card |= {"max_model_len": service.info.context_length, "chat": service.info.chat_template is not None}
+        self._card |= {"fingerprint": service.info.weights_hash}
 
     async def usage(self, request: Request) -> Response:
         accepted = request.headers.get("accept", "")
         is_browser = accepted.startswith("text/html") and "image/gif" not in accepted  # Java's default has both.
-        response = await self.page() if is_browser else JSONResponse({"model": self._service.name, "usage": _USAGE})
+        response = await page() if is_browser else JSONResponse({"model": self._service.name, "usage": _USAGE})
         response.headers["Vary"] = "Accept"
         return response
 
@@ -92,11 +93,9 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def page(self) -> Response:
-        return HTMLResponse(_asset("ui.html"), headers={"Content-Security-Policy": _PAGE_POLICY})
-
-    async def script(self) -> Response:
-        return Response(_asset("ui.js"), media_type="text/javascript")
+    async def markdown(self, request: Request) -> Response:
+        body = await self._read(request, MarkdownBody)
+        return JSONResponse({"html": await asyncio.to_thread(render_markdown, body.text)})
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._card]})
@@ -151,7 +150,3 @@ async def _respond(reply: Reply | ResponseReply, streamed: bool) -> Response:
         return Response(await reply.whole(), media_type="application/json")
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # The second is for nginx.
     return StreamingResponse(reply.chunks(), media_type="text/event-stream", headers=headers)
-
-
-def _asset(name: str) -> bytes:
-    return files("kvport.server").joinpath(name).read_bytes()

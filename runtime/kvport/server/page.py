@@ -1,19 +1,15 @@
-"""The chat page: its files, and the route that renders its Markdown."""
+"""The chat page: its files, and the Markdown of its answers."""
 
-import asyncio
 import re
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from pathlib import PurePath
 
 from markdown_it import MarkdownIt
 from pydantic import Field
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from kvport.server.fields import Fields
-from kvport.server.reading import read_body
 
 MAX_MARKDOWN_CHARACTERS = 1 << 16
 
@@ -23,18 +19,12 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; img-src data:; "
     "style-src 'self' 'unsafe-inline'; base-uri 'none'; form-action 'none'",
     "Cache-Control": "no-cache",  # After an upgrade, the scripts must not be of two versions.
-    "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
 
 
 class MarkdownBody(Fields):
     text: str = Field(max_length=MAX_MARKDOWN_CHARACTERS)
-
-
-def page_routes() -> list[tuple[str, str, Callable[..., Awaitable[Response]]]]:
-    """List each route's method, path and handler."""
-    return [("GET", "/ui", page), ("GET", "/ui/{name}", page_file), ("POST", "/ui/markdown", markdown)]
 
 
 async def page() -> Response:
@@ -48,12 +38,7 @@ async def page_file(name: str) -> Response:
     return Response(file.read_bytes(), media_type=_MEDIA_TYPES.get(PurePath(name).suffix), headers=_HEADERS)
 
 
-async def markdown(request: Request) -> Response:
-    body = await read_body(request, MarkdownBody)
-    return JSONResponse({"html": await asyncio.to_thread(render, body.text)})
-
-
-def render(text: str) -> str:
+def render_markdown(text: str) -> str:
     """Render Markdown as HTML. Any HTML in the text is escaped, and a link that would run a script is no link."""
     # An image would be loaded from another host, so it shows as a link. References would let a short text swell.
     renderer = MarkdownIt("js-default", {"html": False, "breaks": True, "maxNesting": 20}).disable(

@@ -2,16 +2,18 @@
 
 import threading
 
+import numpy as np
 import pytest
 
-from browser import open_browser
+from browser import CONTROL, ENTER, ESCAPE, SHIFT, TAB, open_browser
 from chats import Script, chat_session
-from kvport.server.service import Service
-from servers import served, served_toy, wait_until
+from kvport.decode.sequence import SequenceGroup
+from servers import served_toy, wait_until
 from toy import reciting, toy_session
 
 PROMPT = "<img src=x onerror='document.title=1'><b>bold</b>"
-ANSWER = "<script>document.title=2</script> é🙂 &amp; the rest"
+ANSWER = "<script>document.title=2</script> é🙂 & the rest"
+IDLE = "!document.querySelector('#generate').disabled"
 
 pytestmark = pytest.mark.slow
 
@@ -22,26 +24,55 @@ def browser():
         yield browser
 
 
+@pytest.fixture
+def chat(browser):
+    """The script of a chat model whose page is open."""
+    with served_toy(chat_session(script := Script("One."), "no tools")) as server:
+        visit(browser, server.url)
+        yield script
+        assert browser.errors() == []
+
+
 def visit(browser, url):
-    browser.errors()  # Those of earlier pages.
+    """Open the page with nothing stored: an earlier server may have had the same port."""
+    browser.open(f"{url}/health")
+    browser.evaluate("localStorage.clear(), sessionStorage.clear()")
+    browser.errors()
     browser.emulate(900, 600)
     browser.open(url)
-    browser.wait_for("document.querySelector('#model').textContent")
+    loaded(browser)
+
+
+def loaded(browser):
+    browser.wait_for("document.querySelector('#model')?.textContent")
 
 
 def send(browser, text):
-    """The status line, once the answer is over."""
+    """Give the status line, once the answer is over."""
     browser.type("#prompt", text)
     browser.click("#generate")
-    browser.wait_for("!document.querySelector('#generate').disabled")
+    browser.wait_for(IDLE)
     return browser.text("#status")
 
 
-def turns(browser):
-    return browser.evaluate("[...document.querySelectorAll('.user, .text')].map((turn) => turn.textContent)")
+def texts(browser, selector):
+    return browser.evaluate(f"[...document.querySelectorAll({selector!r})].map((one) => one.textContent.trim())")
 
 
-def test_the_page_streams_stops_and_keeps_html_as_text(browser):
+def shows(browser, *turns):
+    browser.wait_for(IDLE)
+    wait_until(lambda: texts(browser, ".user, .text") == list(turns), 20)
+
+
+def value(browser, selector):
+    return browser.evaluate(f"document.querySelector({selector!r}).value")
+
+
+def focused(browser):
+    return browser.evaluate("document.activeElement.id || document.activeElement.textContent")
+
+
+def test_a_text_streams_and_stops_and_the_key_lasts_as_long_as_the_tab(browser):
     gate, cut = threading.Event(), ANSWER.index(" ")
 
     def scorer(tokens):
@@ -49,94 +80,217 @@ def test_the_page_streams_stops_and_keeps_html_as_text(browser):
             gate.wait(60)
         return reciting(ANSWER)(tokens[len(PROMPT) - 1 :])
 
-    session = toy_session(scorer, eos_ids=[0], cache="none")
-    with served_toy(session, api_key="secret") as server:
-        browser.open(f"{server.url}/ui")
-        browser.wait_for("document.querySelector('#model').textContent === 'toy'")
-        assert browser.errors() == []
-        browser.type("#prompt", PROMPT)
-        browser.click("#generate")
-        assert "API key" in browser.wait_for("document.querySelector('#status.error')?.textContent")
-
-        browser.type("#key", "secret")
-        browser.click("#generate")
-        browser.wait_for("document.querySelector('#completion')")
-        wait_until(lambda: browser.text("#completion") == ANSWER[:cut])
+    with served_toy(toy_session(scorer, eos_ids=[0], cache="none"), api_key="secret") as server:
+        visit(browser, server.url)
+        assert ("API key" in send(browser, PROMPT), focused(browser)) == (True, "key")
+        browser.type("#key", "secret\n")
+        wait_until(lambda: texts(browser, ".completion") == [ANSWER[:cut]])
         browser.click("#stop")
         wait_until(lambda: browser.text("#status") == "Stopped")
+        assert focused(browser) == "prompt"
 
         gate.set()
-        browser.click("#generate")
-        wait_until(lambda: "tokens in" in browser.text("#status"))
-        assert browser.text("#output") == PROMPT + ANSWER
-        assert browser.evaluate("document.querySelectorAll('#output span *').length") == 0
-        assert browser.evaluate("document.title") == "kvport"
+        browser.click(".again")
+        shows(browser, PROMPT + ANSWER)
+        assert browser.evaluate("[document.title, document.querySelectorAll('.text span *').length]") == ["kvport", 0]
+
+        browser.reload()
+        loaded(browser)
+        assert value(browser, "#key") == "secret"
+        browser.new_tab()
+        browser.open(f"{server.url}/ui")
+        shows(browser, PROMPT + ANSWER)
+        assert (value(browser, "#key"), "secret" in browser.evaluate("JSON.stringify(localStorage)")) == ("", False)
 
 
-def test_a_chat_model_gets_a_conversation_at_the_printed_address(browser):
-    with served_toy(
-        chat_session(script := Script(f"<ponder>{PROMPT}</ponder>{ANSWER}"), "qwen 3"), reasoning=True
-    ) as server:
+def test_markdown_is_shown_and_html_stays_text(browser):
+    answer = (
+        f"{ANSWER}\n\n- **a**\n- ![b](http://other.example/b.png) [c](javascript:alert(1))\n\n```py\nx = 1 < 2\n```"
+    )
+    script = Script(f"<ponder>{PROMPT}</ponder>{answer}")
+    with served_toy(chat_session(script, "qwen 3"), reasoning=True) as server:
         assert "usage" in server.http.get("/").json()
         visit(browser, server.url)
         browser.type("#system", "Be brief.")
         assert "ended its answer" in send(browser, PROMPT)
-        assert browser.text("details") == f"Thinking{PROMPT}"
-        script.say("Two.")
-        browser.type("#prompt", "And?\n")
-        browser.wait_for("document.querySelectorAll('.text')[1] && !document.querySelector('#generate').disabled")
-        assert turns(browser) == [PROMPT, ANSWER, "And?", "Two."]
-        assert all(text in script.prompt for text in ("system\nBe brief.", PROMPT, ANSWER))
+        wait_until(lambda: texts(browser, ".text pre") == ["x = 1 < 2"] and texts(browser, ".tail") == [""])
+        assert texts(browser, ".user, .thinking, .text p, .text li strong, .text a") == [
+            PROMPT,
+            PROMPT,
+            ANSWER,
+            "a",
+            "b",
+        ]
         assert browser.evaluate("document.querySelectorAll('#output :is(img, b, script)').length") == 0
 
-        browser.click("#new")
-        send(browser, "Anew.")
-        assert (turns(browser), "And?" in script.prompt, "Be brief." in script.prompt) == (
-            ["Anew.", "Two."],
-            False,
-            True,
-        )
+        for button, copied in ((".code .copy", "x = 1 < 2"), ("article > .tools .copy", answer)):
+            browser.click(button)
+            browser.wait_for(f"document.querySelector({button!r}).textContent === 'Copied'")
+            browser.type("#prompt", "")
+            browser.press(CONTROL + "v")
+            assert value(browser, "#prompt") == copied
+        send(browser, "And?")
+        assert all(text in script.prompt for text in ("system\nBe brief.", PROMPT, answer))
         assert browser.errors() == []
 
 
-def test_it_follows_a_long_answer_and_says_why_it_ended(browser):
+def test_nothing_typed_is_lost_to_a_reload_a_new_chat_back_or_the_template_switch(browser, chat):
+    browser.type("#system", "Be brief.")
+    browser.type("#temperature", "0,5")
+    send(browser, "First?")
+    browser.type("#prompt", "A draft")
+    for leave, come_back in (("#output", browser.reload), ("#new", browser.back), ("#chat", browser.back)):
+        browser.click(leave)
+        if leave != "#output":
+            shows(browser)
+        come_back()
+        loaded(browser)
+        shows(browser, "First?", "One.")
+        assert [value(browser, name) for name in ("#prompt", "#system", "#temperature")] == [
+            "A draft",
+            "Be brief.",
+            "0,5",
+        ]
+    send(browser, "Second?")
+    assert all(text in chat.prompt for text in ("Be brief.", "First?", "One.", "Second?"))
+
+
+def test_a_chat_is_deleted_with_an_undo(browser, chat):
+    send(browser, "First?")
+    browser.click("#new")
+    send(browser, "Second?")
+    assert (texts(browser, "#list a"), "First?" in chat.prompt) == (["Second?", "First?"], False)
+    browser.click("#list li:first-child .delete")
+    shows(browser)
+    browser.press(ENTER)  # The focus is on the undo.
+    shows(browser, "Second?", "One.")
+    browser.click("#list li:first-child .delete")
+    browser.reload()
+    loaded(browser)
+    assert (texts(browser, "#list a"), "Second" in browser.evaluate("JSON.stringify(localStorage)")) == (
+        ["First?"],
+        False,
+    )
+
+
+def test_editing_and_asking_again_replace_what_follows_with_an_undo(browser, chat):
+    send(browser, "Frist?")
+    send(browser, "Second?")
+    chat.say("Two.")
+    browser.click("article:last-child .again")
+    shows(browser, "Frist?", "One.", "Second?", "Two.")
+    assert (chat.prompt.count("Second?"), chat.prompt.count("One.")) == (1, 1)
+
+    browser.click("article:first-child .edit")
+    browser.type(".editor textarea", "First?")
+    browser.reload()
+    loaded(browser)
+    browser.click(".editor .primary")
+    shows(browser, "First?", "Two.")
+    assert not any(text in chat.prompt for text in ("Frist?", "Second?", "One."))
+    browser.click("#undo")
+    shows(browser, "Frist?", "One.", "Second?", "Two.")
+
+
+def test_the_keyboard_alone_and_a_phone(browser, chat):
+    browser.press("a", SHIFT + ENTER, "b", ENTER)
+    shows(browser, "a\nb", "One.")
+    assert focused(browser) == "prompt"
+    browser.press(*[SHIFT + TAB] * 3, ENTER, ESCAPE)
+    assert focused(browser) == "Edit"
+    browser.press(ENTER, CONTROL + "a", "c", ENTER)
+    shows(browser, "c", "One.")
+
+    browser.emulate(360, 640, touch=True)
+    browser.type("#prompt", "مرحبا\nبك")
+    assert value(browser, "#prompt") == "مرحبا\nبك"
+    assert browser.evaluate("getComputedStyle(document.querySelector('#prompt')).direction") == "rtl"
+
+
+def test_an_error_in_the_middle_of_a_stream_keeps_the_text_so_far(browser):
+    script, broken = Script("Half of it."), [True]
+
+    def scorer(tokens):
+        logits = script(tokens)
+        return logits * np.nan if broken and len(tokens) - len(script.prompt_ids) == 4 else logits
+
+    with served_toy(chat_session(scorer, "no tools")) as server:
+        visit(browser, server.url)
+        assert "NaN" in send(browser, "Go.")
+        shows(browser, "Go.", "Half")
+        assert browser.text(".ending.error").startswith("Cut off by an error.")
+        broken.clear()
+        browser.click(".again")
+        shows(browser, "Go.", "Half of it.")
+    assert "cannot be reached" in send(browser, "More.")
+    shows(browser, "Go.", "Half of it.", "More.", "")
+
+
+def test_a_message_shows_at_once_and_waits_out_a_full_queue(browser):
+    script, gate = Script("At last."), threading.Event()
+    session = chat_session(lambda tokens: gate.wait(60) and script(tokens), "no tools")
+    with served_toy(session, batch_size=1, queue=0) as server:
+        visit(browser, server.url)
+        with server.begin("/v1/completions", b'{"prompt": "a", "max_tokens": 1}'):
+            wait_until(lambda: server.places() == 1)
+            browser.type("#prompt", "Hello?\nNext")
+            browser.wait_for("document.querySelector('.ending')?.textContent.includes('queue is full')")
+            assert (texts(browser, ".user"), value(browser, "#prompt")) == (["Hello?"], "Next")
+            gate.set()
+            shows(browser, "Hello?", "At last.")
+
+
+def test_it_follows_a_long_answer_and_says_what_did_not_fit(browser):
     with served_toy(chat_session(Script("line\n" * 100), "no tools", context_length=400)) as server:
         visit(browser, server.url)
         browser.emulate(360, 640)
         browser.click("#show-settings")
-        browser.type("#max_tokens", "200")
-        browser.click("#show-settings")
+        browser.type("#max_tokens", "200\n")
         assert "token limit" in send(browser, "w" * 60)
         box = "document.querySelector('#output')"
-        assert browser.evaluate(f"{box}.scrollTop > 0 && {box}.scrollHeight - {box}.scrollTop - {box}.clientHeight < 2")
+        browser.wait_for(f"{box}.scrollTop > 0 && {box}.scrollHeight - {box}.scrollTop - {box}.clientHeight < 2")
         assert browser.evaluate(f"document.documentElement.scrollWidth <= 360 && {box}.scrollWidth <= 360")
+        assert "Shorten it" in send(browser, "w" * 400)
         assert "context is full" in send(browser, "More.")
         assert "Start a new chat" in send(browser, "More.")
 
 
-def test_a_seed_past_what_javascript_can_hold_is_kept(browser, monkeypatch):
-    seeds, settings = [], Service.settings
+def test_it_says_when_text_leaves_the_context_and_when_the_model_changes(browser):
+    session = chat_session(Script("word " * 12), "no tools", context_length=100)
+    with served_toy(session, defaults={"overflow": "slide", "max_new_tokens": 60}) as server:
+        visit(browser, server.url)
+        send(browser, "w" * 40)
+        send(browser, "More.")
+        assert ["outgrew" in texts(browser, ".note")[0], "dropped" in texts(browser, ".note")[1]] == [True, True]
+        # What the browser holds if the chat was begun before the server restarted with other weights.
+        browser.evaluate(
+            "Object.entries(localStorage).forEach(([name, text]) => "
+            """localStorage.setItem(name, text.replaceAll('"fingerprint":null', '"fingerprint":"old"')))"""
+        )
+        browser.reload()
+        browser.wait_for("document.querySelector('#status').textContent.includes('another model')")
+        send(browser, "More.")
+        assert "another model" in browser.text("article:last-child .note")
+
+
+def test_a_bad_setting_is_named_and_focused_and_a_large_seed_is_kept(browser, monkeypatch):
+    seeds, start = [], SequenceGroup.start
     with served_toy(toy_session(), max_tokens=2) as server:
-        monkeypatch.setattr(Service, "settings", lambda *given: seeds.append(given[1]["seed"]) or settings(*given))
-        visit(browser, f"{server.url}/ui")
-        browser.type("#seed", "1e3")
-        assert "Seed must be a whole number" in send(browser, "a")
+        monkeypatch.setattr(
+            SequenceGroup, "start", lambda *given, **rest: seeds.append(given[2]) or start(*given, **rest)
+        )
+        visit(browser, server.url)
+        for field, typed, label in (
+            ("seed", "1e3", "Seed"),
+            ("seed", 2**64, "Seed"),
+            ("temperature", 10**9, "Temperature"),
+        ):
+            browser.type(f"#{field}", str(typed))
+            assert (send(browser, "a").startswith(label), focused(browser)) == (True, field)
+            browser.type(f"#{field}", "1")
         browser.type("#seed", str(2**64 - 3))
         send(browser, "a")
     assert seeds == [2**64 - 3]
-
-
-def test_a_wrong_key_and_a_server_that_has_gone_are_named_and_no_text_is_lost(browser, chat_model, tmp_path):
-    with served(chat_model, tmp_path / "log", "--api-key", "secret", "--max-new-tokens", "8", "--ignore-eos") as server:
-        visit(browser, server.url)
-        browser.type("#key", "secret")
-        send(browser, "The pilot")
-        before = turns(browser)
-        browser.type("#key", "wrong")
-        assert send(browser, "The heron") == "The API key is wrong."
-    assert "cannot be reached" in send(browser, "The heron")
-    assert turns(browser) == before and all(before)
-    assert browser.evaluate("document.querySelector('#prompt').value") == "The heron"
 
 
 def test_another_page_may_call_only_a_server_that_allows_it(browser):

@@ -62,6 +62,8 @@ async function receive(chunks, exchange, model, changed) {
     if (exchange.answer || exchange.thinking) exchange.ending = "";
     if (choice?.notice && !exchange.notes.includes(choice.notice)) exchange.notes.push(choice.notice);
     if (usage) {
+      const slid = usage.prompt_tokens <= model.max_model_len && usage.total_tokens > model.max_model_len + 1;
+      if (slid) exchange.notes.push("The text outgrew the context during this answer, so the model lost sight of its start.");
       exchange.ending = whyCut(reason, usage, model);
       const seconds = ((performance.now() - started) / 1000).toFixed(2);
       summary = `${usage.completion_tokens} tokens in ${seconds} s. ${exchange.ending || "The model ended its answer."}`;

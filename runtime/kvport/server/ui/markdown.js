@@ -3,7 +3,7 @@
 import { renderMarkdown } from "./api.js";
 import { add, addCopyButton, following } from "./dom.js";
 
-const PAUSE = 400; // Milliseconds between two renderings of a growing text. They take time from the model.
+const PAUSE = 600; // Milliseconds between two renderings of a growing text. They take time from the model.
 
 export class MarkdownView {
   #box;
