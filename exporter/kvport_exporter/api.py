@@ -81,7 +81,7 @@ def _write_draft(
         if loading.chat_template is not None:
             require_chat_template(loading.chat_template, loaded.vocabulary.special_tokens)
         if loaded.stand_in:
-            loaded.notes.insert(0, loaded.stand_in.replace("MODEL.onnx", shlex.quote(str(out))))
+            loaded.evidence.insert(0, loaded.stand_in.replace("MODEL.onnx", shlex.quote(str(out))))
         # A float export has nothing quantized but what its source had, so lacking that shows before the work.
         from_source = wanted.quantization_data_file and wanted.chosen_precision in ("fp32", "fp16")
         dump = quantization_data(loaded.source, loading) if from_source else {}

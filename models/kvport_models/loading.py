@@ -16,6 +16,7 @@ from kvport_models.limits import MAX_SIZE
 from kvport_models.loaded import LoadedModel, Vocabulary
 from kvport_models.options import ABOUT_THE_FILE, LoadOptions
 from kvport_models.own import script
+from kvport_models.own.building import OWN_CODE
 from kvport_models.own.live import build_live
 from kvport_models.registry import recognise
 
@@ -43,7 +44,7 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
 def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, str, Built]:
     """The family's name, the source's name and the model."""
     if isinstance(source, nn.Module):
-        options.require_only((), "a live module")
+        options.require_only(OWN_CODE, "a live module")
         return build_live(source, options)
     if Path(source).suffix.lower() == ".py" and Path(source).is_file():
         options.require_only(script.ALONE, "a script that loads its own weights")

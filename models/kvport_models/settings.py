@@ -1,10 +1,13 @@
 """A model's settings: those stored in the checkpoint or given by --config, and then --set."""
 
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import is_tensor
 
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, Remedy, listed, nearest
@@ -17,7 +20,11 @@ Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 
-_PLACES = ("config.model", "model_args", "model_config", "config", "cfg", "hyper_parameters", "hparams", "args")
+_PLACES = (
+    *("config.model", "model_args", "model_config", "config", "cfg", "hyper_parameters", "hparams", "args"),
+    *("model_cfg", "model_kwargs", "model_params", "hyperparameters", "settings", "params", "opt", "train_args"),
+)
+_FILES = ("config.json", "model_config.json", "args.json", "params.json", "hparams.json", "hparams.yaml")
 
 
 class Settings(BaseModel):
@@ -34,19 +41,27 @@ def stored_settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, A
     if options.config:
         given = read_settings(Path(options.config))
         return _at(given, "model") or _at(given, "model_args") or given
-    return next(filter(None, (_at(checkpoint.contents, place) for place in _PLACES)), {})
+    return next(iter(sections(checkpoint, options).values()), {})
 
 
-def sections(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, dict[str, Any]]:
-    """Every set of settings that is stored, by its key. The one that `stored_settings` gives is first."""
+def sections(checkpoint: Checkpoint, options: LoadOptions, beside: bool = False) -> dict[str, dict[str, Any]]:
+    """Every set of settings that is stored, by its key. The one that `stored_settings` gives is first.
+
+    With `beside`, a checkpoint that holds none may have them in a file of a usual name in its folder.
+    """
     if options.config:
         return {str(options.config): stored_settings(checkpoint, options)}
-    return {place: found for place in _PLACES if (found := _at(checkpoint.contents, place))}
+    found = {place: section for place in _PLACES if (section := _at(checkpoint.contents, place))}
+    files = [checkpoint.folder / name for name in _FILES] if beside and not found else []
+    for file in filter(Path.is_file, files):
+        with suppress(LoadError):
+            return {file.name: stored_settings(checkpoint, replace(options, config=file))}
+    return found
 
 
 def is_about_the_model(place: str) -> bool:
     """Whether the section of this key holds the model's settings alone, with none of the trainer's."""
-    return place in _PLACES[:3]
+    return place == "config.model" or (place in _PLACES and place.startswith("model_"))
 
 
 def refuse_fork(
@@ -107,4 +122,6 @@ def require(condition: object, problem: str) -> None:
 def _at(values: Any, place: str) -> dict[str, Any]:
     for key in place.split("."):
         values = values.get(key) if isinstance(values, dict) else None
-    return {str(name): value for name, value in values.items()} if isinstance(values, dict) else {}
+    if not isinstance(values, dict) or "param_groups" in values or (values and all(map(is_tensor, values.values()))):
+        return {}  # An optimizer's state or weights may have one of these keys too.
+    return {str(name): value for name, value in values.items()}

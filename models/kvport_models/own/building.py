@@ -7,9 +7,9 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from kvport_models import hub, lora, tasks
+from kvport_models import hub, lora, stored_loss, tasks
 from kvport_models.checkpoint import Checkpoint
-from kvport_models.errors import explained
+from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.families import pretrained
 from kvport_models.family import Built
 from kvport_models.mapped import move_to_disk
@@ -17,8 +17,11 @@ from kvport_models.options import LoadOptions
 from kvport_models.own import context
 from kvport_models.own.calling import Adapter, FirstCall, adapt
 from kvport_models.own.context import Found
+from kvport_models.own.stored_settings import NOTHING_STORED, Comparison
 from kvport_models.strict import fill
 
+OWN_CODE = frozenset({"logits", "ignore_key"})
+"""The options that apply to any module of the user's."""
 _UNSTATED_CONTEXT = 1024
 
 
@@ -33,6 +36,10 @@ class Surroundings:
     is_training: bool = False
     keywords: dict[str, Any] = field(default_factory=dict)
     """For every call of its forward pass."""
+    comparison: Comparison | None = None
+    """Of its settings with those of the checkpoint that its weights come from."""
+    batch: stored_loss.Batch | None = None
+    """The text that its script began with."""
 
 
 def is_pretrained(module: Any) -> TypeGuard[Any]:
@@ -42,7 +49,12 @@ def is_pretrained(module: Any) -> TypeGuard[Any]:
 
 def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, around: Surroundings) -> Built:
     """`module` is on the CPU, in float32, and ours to change. A checkpoint's weights replace its own."""
-    notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)
+    comparison = around.comparison
+    try:
+        notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)
+    except LoadError as misfit:
+        raise (comparison.explain(misfit) if comparison else misfit) from misfit.__cause__
+    evidence = comparison.require_agreement() if comparison else [NOTHING_STORED] if around.call else []
     _prepare(module)
     if checkpoint:
         move_to_disk(module)
@@ -53,7 +65,10 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, arou
         notes.append(lora.apply(adapter, model, built.module))
     elif lora.is_peft(module):
         notes.append(lora.merge(module, built.module))
-    built.notes[:0] = notes
+    if comparison:
+        batch = around.batch or stored_loss.validation_batch(comparison.checkpoint, built.context_length or 1)
+        built.evidence += stored_loss.check(built.module, comparison.checkpoint, batch, options)
+    built.notes[:0], built.evidence[:0] = notes, evidence
     return built
 
 
@@ -102,30 +117,40 @@ def _custom(model: nn.Module, options: LoadOptions, around: Surroundings) -> Bui
     named = [*filter(None, [stated, context.in_settings(model, around.settings)])]
     named += context.in_variables(around.variables, around.is_training)
     if likely := options.context or next((found.length for found in named), None):
-        with explained(f"This {type(model).__name__} cannot take {likely:,} tokens", "Give --context N."):
+        with explained(
+            f"This {type(model).__name__} cannot take {likely:,} tokens", "Give --context N.", Remedy(context="N")
+        ):
             context.make_room(model, likely)
-    adapter, notes = adapt(model, around.keywords, likely, around.call)
-    if options.context:
-        return Built(adapter, _whole_chunks(options.context, adapter), notes=notes)
+    adapter, unsimplified, evidence = adapt(model, around.keywords, likely, around.call, options)
+    built = Built(adapter, None, evidence=evidence, unsimplified=unsimplified)
+    limits = []
+    if longest := adapter.convention.longest:
+        limits.append(Found(longest, "all that the model's cache, or an argument from the script, has room for"))
+        if (options.context or 0) > longest:
+            message = f"--context {options.context:,} is more than {longest:,}, which is {limits[0].origin}."
+            raise LoadError(message, Remedy(context=longest))
+    if trained := around.comparison and around.comparison.length():
+        limits.append(Found(trained, "the length that the checkpoint stores"))
     found = stated if stated and not around.call else _context(adapter, named, around)
-    if found and (around.call or found != stated):
-        notes.append(f"The context, {found.length:,}, is {found.origin}. --context sets another.")
-    return Built(adapter, found and _whole_chunks(found.length, adapter), notes=notes)
+    found = min(filter(None, [found, *limits]), key=lambda one: one.length, default=None)
+    if options.context or found:
+        built.context_length = _whole_chunks(options.context or (found.length if found else 0), adapter)
+        built.context_origin = found.origin if found else built.context_origin
+    return built
 
 
 def _context(adapter: Adapter, named: list[Found], around: Surroundings) -> Found | None:
-    """A table of positions or a cache sets a limit, whatever the variables are called."""
-    caches = [Found(cache.capacity, "the size of the model's own cache") for cache in adapter.convention.caches]
+    """A table of positions sets a limit, whatever the variables are called."""
     if table := context.position_table(adapter):
         named = [found for found in named if found.length == table.length] or [table]
     elif not named and around.call:
-        ids = around.call.arguments.get(around.call.ids_name or "")
+        ids = around.call.ids
         length_first = adapter.convention.layout == "length_first"
         length = ids.shape[0 if length_first else -1] if ids is not None and ids.ndim else 1
         is_whole = around.is_training and length > 1 and not adapter.convention.state_name
-        default = Found(_UNSTATED_CONTEXT, "a guess, as the script states none")
+        default = Found(_UNSTATED_CONTEXT, "kvport's default, as the script states none")
         named = [Found(length, "the length that the script trains on") if is_whole else default]
-    return min([*named[:1], *caches], key=lambda found: found.length, default=None)
+    return next(iter(named), None)
 
 
 def _whole_chunks(length: int, adapter: Adapter) -> int:

@@ -5,6 +5,7 @@ from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from kvport_models import lora, tokenizers
@@ -13,13 +14,15 @@ from kvport_models.errors import LoadError, explained
 from kvport_models.family import OWN_SETTINGS, Built, Family
 from kvport_models.limits import budget, check_claims
 from kvport_models.options import LoadOptions
-from kvport_models.own.building import Surroundings, build
+from kvport_models.own.building import OWN_CODE, Surroundings, build
 from kvport_models.own.calling import forward_parameters
 from kvport_models.own.constructing import Construction
-from kvport_models.own.context import CONTEXT_NAMES
+from kvport_models.own.held import Constructors
 from kvport_models.own.importing import import_named
 from kvport_models.own.running import guarded
-from kvport_models.settings import check_names, stored_settings
+from kvport_models.own.stored_settings import Builder, Comparison
+from kvport_models.setting_names import CONTEXT_NAMES
+from kvport_models.settings import check_names, sections
 
 
 def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
@@ -29,15 +32,19 @@ def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
 def _stored(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
     """Trainers often keep a number such as `vocab_size` beside the config, not in it."""
     beside = {name: value for name, value in checkpoint.contents.items() if isinstance(value, int | float)}
-    return {**{str(name): value for name, value in beside.items()}, **stored_settings(checkpoint, options)}
+    stored = next(iter(sections(checkpoint, options, beside=True).values()), {})
+    return {**{str(name): value for name, value in beside.items()}, **stored}
 
 
-def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], list[str]]:
-    """The module, the --set values that belong to its forward pass, and the notes for the user."""
+def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], Builder]:
+    """The module, the --set values that belong to its forward pass, and how it was built."""
     make = import_named(options.model or "", "--model")
     config = import_named(options.model_config, "--model-config") if options.model_config else None
     construction = Construction(options.overrides)
-    with nullcontext() if options.allow_missing else budget(checkpoint.weights):
+    with (
+        nullcontext() if options.allow_missing else budget(checkpoint.weights),
+        Constructors().recording() as built_with,
+    ):
         module = construction.model(make, config, _stored(checkpoint, options))
     if not isinstance(module, nn.Module):
         raise LoadError(f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.")
@@ -46,23 +53,45 @@ def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module,
         options.overrides,
         {*construction.taken, *call, *CONTEXT_NAMES, *(lora.SETTINGS if lora.is_adapter(checkpoint) else ())},
     )
-    stored, notes = stored_settings(checkpoint, options), []
-    if stored and construction.taken.isdisjoint(stored):
-        notes.append(f"{options.model} takes none of the stored settings, so its defaults hold. See --model-config.")
-    return module, {name: value for name, value in options.overrides.items() if name in call}, notes
+    return (
+        module,
+        {name: value for name, value in options.overrides.items() if name in call},
+        Builder(built_with, construction.passed),
+    )
 
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     settings = _settings(checkpoint, options)
     check_claims(settings)
     with guarded([options.model or ""]), explained(f"{options.model} cannot be built"):
-        module, keywords, notes = _construct(checkpoint, options)
+        module, keywords, builder = _construct(checkpoint, options)
     namespace = getattr(type(module).forward, "__globals__", {})
-    around = Surroundings(settings, list(namespace.items()), keywords=keywords)
+    comparison = Comparison(module, builder, checkpoint, options)
+    around = Surroundings(settings, list(namespace.items()), keywords=keywords, comparison=comparison)
     with redirect_stdout(sys.stderr):  # Standard output is kept for results.
-        built = build(module.cpu().float(), checkpoint, options, around)
+        built = build(_with_storage(module, options).cpu().float(), checkpoint, options, around)
     folders = checkpoint.folders
-    return replace(built, find_tokenizer=lambda: tokenizers.find(folders), notes=notes + built.notes)
+    return replace(built, find_tokenizer=lambda: tokenizers.find(folders))
 
 
-FAMILY = Family("custom", lambda _: True, _settings, _build, OWN_SETTINGS | {"model", "model_config", "allow_missing"})
+def _with_storage(module: nn.Module, options: LoadOptions) -> nn.Module:
+    """Give memory to the tensors that were built on the meta device, all of which the checkpoint must then fill."""
+    stored = {id(tensor): tensor for tensor in module.state_dict(keep_vars=True).values()}
+    made: dict[int, Any] = {}
+    for owner, layer in module.named_modules():
+        for held in (layer._parameters, layer._buffers):
+            for name, tensor in [(name, one) for name, one in held.items() if one is not None and one.is_meta]:
+                if id(tensor) not in stored or options.allow_missing:
+                    raise LoadError(
+                        f"{options.model} builds {owner}.{name} on the meta device, so it has no initial value. "
+                        "Let --model name a function that builds the model on the CPU."
+                    )
+                blank = torch.zeros_like(tensor, device="cpu")
+                is_weight = isinstance(tensor, nn.Parameter)
+                held[name] = made.setdefault(id(tensor), nn.Parameter(blank, False) if is_weight else blank)
+    return module
+
+
+FAMILY = Family(
+    "custom", lambda _: True, _settings, _build, OWN_SETTINGS | OWN_CODE | {"model", "model_config", "allow_missing"}
+)

@@ -5,13 +5,14 @@ import enum
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
-from kvport_models.errors import LoadError, explained
+from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.reading.values import Opaque, Record
+from kvport_models.setting_names import concerns_model, meaning, synonym
 
 _CONFIG_NAMES = ("config", "cfg", "conf", "args", "params", "hparams", "model_config", "model_args")
 _LIBRARIES = ("builtins", "typing", "types", "collections", "torch", "pathlib", "numpy")
@@ -23,9 +24,12 @@ class Construction:
     def __init__(self, overrides: Mapping[str, Any]) -> None:
         self.overrides = overrides
         self.taken: set[str] = set()
+        self.passed: dict[str, list[Any]] = {}
+        """The settings that went to a parameter, as they were stored."""
 
     def model(self, make: Callable[..., Any], config: Callable[..., Any] | None, settings: dict[str, Any]) -> Any:
         """`make(config(**settings))`, or with no `config`, `make(**settings)` or what its signature asks for."""
+        settings = _on_the_cpu(settings)
         parameters = _parameters(make)
         holder = _config_parameter(parameters, settings, named=config is not None)
         if holder is None:
@@ -33,23 +37,26 @@ class Construction:
                 raise LoadError(f"{_name(make)} takes no config, so --model-config does not apply. Leave it out.")
             return self._call(make, {**settings, **self.overrides})
         # Lightning stores a constructor's arguments, so the config is one of them.
-        inner = {**(settings[holder] if isinstance(settings.get(holder), dict) else settings), **self.overrides}
-        value = self._config(config or _config_class(parameters[holder].annotation), inner)
+        inner = _on_the_cpu(settings[holder]) if isinstance(settings.get(holder), dict) else settings
+        kind = config or _config_class(parameters[holder].annotation) or getattr(make, "config_class", None)
+        value = self._config(kind, {**inner, **self.overrides})
         return self._call(make, {**settings, **self.overrides}, {holder: value})
 
     def _config(self, kind: Callable[..., Any] | None, settings: dict[str, Any]) -> Any:
         if kind is None:
             self.taken.update(settings)
-            record = Record(settings, device="cpu")
+            record = _Settings(settings, device="cpu")
             object.__setattr__(record, "__dict__", record)  # For code that reads vars(config).
             return record
         config = self._call(kind, settings)
         if not _parameters(kind) and not _takes_any_keyword(kind):  # A plain class, whose settings are attributes.
             given = {**settings, "device": "cpu"}
-            for name in given.keys() & {*vars(type(config)), *getattr(config, "__dict__", ())}:
-                if not isinstance(getattr(type(config), name, None), property):
-                    setattr(config, name, self._converted(name, given[name], None))
-                    self.taken.add(name)
+            fields = {*vars(type(config)), *getattr(config, "__dict__", ())}
+            for name in fields:
+                stored = _stored_as(name, given, fields)
+                if stored and not isinstance(getattr(type(config), name, None), property):
+                    setattr(config, name, self._converted(stored, given[stored], None))
+                    self.taken.update((name, stored))
         return config
 
     def _call(self, make: Callable[..., Any], settings: dict[str, Any], fixed: dict[str, Any] | None = None) -> Any:
@@ -60,13 +67,15 @@ class Construction:
         for name, parameter in parameters.items():
             if name == "device":
                 arguments[name] = "cpu" if _is_text(parameter) else torch.device("cpu")
-            elif name in settings and name not in arguments:
-                arguments[name] = self._converted(name, settings[name], parameter.annotation)
+            elif name not in arguments and (stored := _stored_as(name, settings, parameters)):
+                arguments[name] = self._converted(stored, settings[stored], parameter.annotation)
+                self.taken.add(stored)
         self.taken.update(parameters, arguments)
         if missing := [name for name, p in parameters.items() if p.default is p.empty and name not in arguments]:
             raise LoadError(
                 f"{_name(make)} needs {', '.join(missing)}, which the checkpoint's settings do not give. "
-                "Use --set KEY=VALUE or --config FILE.json, or name a config class with --model-config."
+                "Use --set KEY=VALUE or --config FILE.json, or name a config class with --model-config.",
+                Remedy(overrides=dict.fromkeys(missing, "VALUE")),
             )
         ordered = [arguments.pop(name, p.default) for name, p in parameters.items() if p.kind == p.POSITIONAL_ONLY]
         with explained(f"{_name(make)} cannot be built from the settings", "See --set, --config and --model-config."):
@@ -77,16 +86,48 @@ class Construction:
         if isinstance(value, Opaque):
             raise LoadError(
                 f"The setting {name} is a pickled {value}, and a checkpoint's code is never run. "
-                "Replace it with --set, or let --model name a function that supplies it."
+                "Replace it with --set, or let --model name a function that supplies it.",
+                Remedy(overrides={name: "VALUE"}),
             )
+        self.passed.setdefault(name, []).append(value)
         if name.endswith("dtype") and str(value).removeprefix("torch.") in ("float16", "bfloat16"):
             return torch.float32 if isinstance(value, torch.dtype) else "float32"
         kind = _config_class(annotation)
         if kind and issubclass(kind, enum.Enum):
             return next((member for member in kind if value in (member.name, member.value)), value)
         if kind and isinstance(value, dict):
-            return Construction({})._call(kind, value)
+            inner = Construction({})
+            inner.passed = self.passed
+            return inner._call(kind, value)
         return value
+
+
+class _Settings(Record):
+    """Answers for a setting under its other usual names too, so that no `getattr` falls back on its default."""
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(_stored_as(name, self, ()) or name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(_stored_as(name, self, ()) or name, default)
+
+
+def _stored_as(name: str, settings: Mapping[str, Any], parameters: Collection[str]) -> str | None:
+    """The setting for a parameter: of the same name, or of another usual one that no other parameter has."""
+    if name in settings:
+        return name
+    if name.startswith("_") or sum(meaning(other) == meaning(name) for other in parameters) > 1:
+        return None
+    is_size = meaning(name) == "context" or concerns_model(name)
+    return synonym(name, [other for other in settings if isinstance(other, str)]) if is_size else None
+
+
+def _on_the_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored `init_device` may be a GPU, or the meta device, where a tensor has no values."""
+    return {
+        name: "cpu" if str(name).endswith("_device") and isinstance(value, str) else value
+        for name, value in settings.items()
+    }
 
 
 def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:

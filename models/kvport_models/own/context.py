@@ -7,11 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-CONTEXT_NAMES = (
-    *("block_size", "max_seq_len", "max_seqlen", "max_seq_length", "max_sequence_length", "max_position_embeddings"),
-    *("context_length", "context_size", "context_window", "context_len", "ctx_len", "n_ctx", "n_positions"),
-    *("max_positions", "sequence_length", "sequence_len", "seq_length", "seq_len", "max_len", "max_length"),
-)
+from kvport_models.setting_names import CONTEXT_NAMES
+
 _IN_SCRIPTS = ("bptt", *CONTEXT_NAMES, "seqlen", "chunk_len")
 _OF_A_SAMPLE = ("max_len", "max_length")
 """In a script that samples, these say how much to write."""

@@ -14,15 +14,23 @@ _SEQUENCES = (list, tuple, set)
 
 def replica(module: nn.Module, share_weights: bool = True) -> nn.Module:
     """With `share_weights`, parameters that need no cast or move keep their memory. Wrappers are left out."""
-    double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
-    return _Copier(share_weights, (*_HALF, torch.float64) if double else _HALF).copy(module)
+    return _copier_for(module, share_weights).copy(module)
+
+
+def replica_with(module: nn.Module, arguments: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    """A twin, and copies of a call's arguments. An argument that is a part of the module is that part of the twin."""
+    copier = _copier_for(module, share_weights=True)
+    return copier.copy(module), copier.copy(arguments)
 
 
 def on_cpu(value: Any) -> Any:
-    """The same for tensors, also inside lists and tuples. Other objects stay as they are."""
-    if type(value) in (list, tuple):
-        return type(value)(map(on_cpu, value))
-    return _Copier(True, _HALF).copy(value) if isinstance(value, Tensor) else value
+    """A float32 CPU copy of any other value, and of the tensors inside it."""
+    return _Copier(True, _HALF).copy(value)
+
+
+def _copier_for(module: nn.Module, share_weights: bool) -> "_Copier":
+    double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
+    return _Copier(share_weights, (*_HALF, torch.float64) if double else _HALF)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

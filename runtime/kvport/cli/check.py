@@ -61,8 +61,8 @@ def check(
         limit = "quantized, so judged by KL" if found.tolerance is None else f"limit {found.tolerance:.0e}"
         rows[:0] = [("Rests on", found.stand_in)] if found.stand_in else []
         rows += [
-            ("Parity", f"largest logit error {found.logit_error:.1e} ({limit})"),
-            ("Quality", quality(found.quality, found.max_kl)),
+            ("Parity", f"largest log-probability error {found.logit_error:.1e} ({limit})"),
+            ("Quality", quality(found.quality, found.max_kl, str(text or "the model's own samples"))),
             ("Greedy", f"the same for {found.greedy_agreed} of {found.greedy_steps} tokens"),
         ]
     verdict = "failed" if failures else "passed"

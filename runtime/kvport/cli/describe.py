@@ -6,9 +6,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kvport.format.manifest import Facts, Quality, State
 
-_ASSUMED = "architecture is assumed"
-"""In the note that kvport's own code stood in for the user's, which comes before all else."""
-
 
 def aligned(rows: Iterable[tuple[str, str]]) -> str:
     return "".join(f"  {label:<11} {text}\n" for label, text in rows)
@@ -21,23 +18,20 @@ def summary(facts: "Facts") -> str:
     rows.append(("Fused", _fused(facts.fused)))
     if parity := facts.parity:
         before = "" if facts.precision == "fp32" else ", before quantization"
-        error = f"largest logit error {parity.error:.1e} (limit {parity.tolerance:.0e})"
+        error = f"largest log-probability error {parity.error:.1e} (limit {parity.tolerance:.0e})"
         rows.append(("Parity", f"{error} up to {parity.verified_length:,} tokens{before}"))
     if facts.quality:
         rows.append(("Quality", quality(facts.quality, facts.max_kl)))
     rows += [*(("Proven", line) for line in facts.proven), *(("Assumed", line) for line in facts.assumed)]
-    first = [note for note in facts.notes if _ASSUMED in note]
-    return aligned([*map(labelled, first), *rows, *(("Note", note) for note in facts.notes if note not in first)])
+    rows += [("Note", note) for note in facts.notes]
+    return aligned([*(("Rests on", sentence) for sentence in facts.evidence), *rows])
 
 
-def labelled(note: str) -> tuple[str, str]:
-    return ("Warning", note.removeprefix("Warning: ")) if note.startswith("Warning: ") else ("Code", note)
-
-
-def quality(measured: "Quality", max_kl: float) -> str:
+def quality(measured: "Quality", max_kl: float, text: str = "the model's own samples") -> str:
     return (
         f"KL {measured.kl:.2g} (limit {max_kl:g}), top-1 agreement {measured.top1_agreement:.1%}, perplexity "
-        f"{measured.perplexity:.2f} against {measured.original_perplexity:.2f}, on {measured.tokens:,} tokens"
+        f"{measured.perplexity:.2f} against {measured.original_perplexity:.2f}, on {measured.tokens:,} tokens "
+        f"of {text}"
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 import kvport
 from kvport_exporter import export
@@ -61,6 +61,19 @@ class LossAndHiddenStates(Plain):
     def forward(self, ids, targets):
         hidden = self.hidden(ids)
         return None if targets is None else nn.CrossEntropyLoss()(self.head(hidden).mT, targets), hidden
+
+
+class LossAndMemory(Plain):
+    """The layer's input has the width of the last hidden state, and the head is never called as a module."""
+
+    def forward(self, ids, targets):
+        logits = F.linear(self.hidden(ids), self.head.weight, self.head.bias)
+        return F.cross_entropy(logits.mT, targets), [self.embed(ids)]
+
+
+class LogitsAndProbabilities(Plain):
+    def forward(self, ids):
+        return {"chances": self.plain(ids).softmax(-1), "scores": self.plain(ids), "hidden": self.hidden(ids)}
 
 
 class HeadLeftToTheLoss(Plain):
@@ -139,7 +152,10 @@ class Flex(Plain):
     def forward(self, ids):
         length = ids.size(1)
         mask = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < 9), None, None, length, length, device="cpu")
-        return Plain.plain(self, ids, self.attend(*self.heads(ids), self.score, mask))
+        assert isinstance(mask, BlockMask)
+        mixed, extra = self.attend(*self.heads(ids), self.score, mask, return_aux=AuxRequest())
+        assert extra.lse is None
+        return Plain.plain(self, ids, mixed)
 
     def score(self, score, batch, head, query, key):
         return 2 * (score / 2).tanh() - self.slopes[head] * (query - key)
@@ -213,12 +229,18 @@ def made(kind):
 @pytest.mark.parametrize("kind", FLEX_IS_SLOW)
 def test_the_wrapper_gives_the_models_logits(kind):
     model = made(kind)
-    wrapper = load(model, LoadOptions(context=CONTEXT)).module
+    loaded = load(model, LoadOptions(context=CONTEXT))
+    wrapper = loaded.module
     ids = IDS[:1] if kind is OneFlatSequence else IDS
     expected = model.plain(ids)
     for length in (21, 1, 16):
         torch.testing.assert_close(wrapper(ids[:, :length]), expected[:, :length])
     assert bool(wrapper.convention.caches) == kind.__name__.startswith("Cache")
+    is_simplified = kind.__name__.startswith("Cache") or kind in (WholeChunks, Flex, OnePositionACall)
+    assert (loaded.unsimplified is not None) == is_simplified
+    if is_simplified:
+        torch.testing.assert_close(loaded.unsimplified(ids), expected)
+        assert loaded.unsimplified.adapter.convention.torch_flex == (kind is Flex)
 
 
 @pytest.mark.slow
@@ -227,6 +249,24 @@ def test_it_exports_with_a_cache(kind, tmp_path):
     model = made(kind)
     assert export(model, tmp_path / "model.onnx", context=CONTEXT).cache != "none"
     assert_close(kvport.load(tmp_path / "model.onnx").logits(IDS[0].tolist()), np.asarray(model.plain(IDS[:1])[0]))
+
+
+@pytest.mark.slow
+def test_a_simplification_that_holds_only_for_short_texts_gives_no_wrong_file(tmp_path):
+    """Late positions read the size of the cache, which is another once the cache is cut to the text."""
+
+    class ReadsItsCachesSize(CacheByPositions):
+        def forward(self, tokens, input_pos):
+            logits = super().forward(tokens, input_pos)
+            return logits + (input_pos[:, None] > 40) * torch.arange(50) * (self.keys.shape[2] / CONTEXT)
+
+    model = made(ReadsItsCachesSize)
+    try:
+        length = export(model, tmp_path / "model.onnx", context=CONTEXT).context_length
+    except kvport.KvportError:
+        return
+    ids = torch.arange(min(length, 45))
+    assert_close(kvport.load(tmp_path / "model.onnx").logits(ids.tolist()), model(ids[None], ids)[0].numpy())
 
 
 def test_padding_that_would_change_the_text_is_refused():

@@ -80,7 +80,7 @@ def test_a_training_script_builds_the_model_of_a_checkpoint(trained, capfd):
     assert_same(loaded, trained)
     assert loaded.context_length == 12
     assert load_tokenizer(loaded.vocabulary.spec).encode("the tide") == trained["data"][0, :8].tolist()
-    assert all(origin in " ".join(loaded.notes) for origin in ("`block_size`", "`stoi`", "Net", "script.py:"))
+    assert all(origin in " ".join(loaded.evidence) for origin in ("`block_size`", "`stoi`", "Net", "script.py:"))
     assert (Path("net.pt").read_bytes(), *capfd.readouterr()) == (before, "", "hello\n")
 
 
@@ -102,6 +102,8 @@ def test_arguments_reach_the_script(trained):
         "for name, weight in net.named_parameters(): weight.data = torch.load('net.pt')[name]\n",
         "for name, weight in net.named_parameters(): weight.data[:] = torch.load('net.pt')[name]\n",
         LOAD + "net = nn.DataParallel(net)\n",
+        "import numpy as np; noise = np.random.randn(8)\n" + LOAD,
+        "for name, w in net.named_parameters(): w.data = torch.from_numpy(torch.load('net.pt')[name].numpy())\n",
     ],
 )
 def test_a_script_that_loads_its_weights(loading, trained):
@@ -112,6 +114,15 @@ def test_a_script_that_loads_its_weights(loading, trained):
     ("code", "names"),
     [
         (TRAIN, "gain, embed.weight"),
+        *(
+            (f"import numpy as np, random\n{LOAD}{drawn}\n", "gain")
+            for drawn in (
+                "net.gain = nn.Parameter(torch.from_numpy(np.random.randn(8) / 2).float())",
+                "net.gain.data = torch.FloatTensor(np.random.default_rng(0).normal(size=8))",
+                "net.gain.data.copy_(torch.tensor(np.random.RandomState(0).uniform(size=8).tolist()))",
+                "net.gain.data[:] = torch.tensor([random.gauss(0, 1) for _ in range(8)])",
+            )
+        ),
         (
             "torch.load('net.pt'); net.apply(lambda m: hasattr(m, 'weight') and nn.init.xavier_normal_(m.weight))\n",
             "gain",
@@ -123,8 +134,9 @@ def test_a_script_that_loads_its_weights(loading, trained):
     ],
 )
 def test_weights_that_were_never_loaded_are_refused(code, names, trained):
-    with pytest.raises(LoadError, match=f"(?s)initial values: {names}.*--script script.py$"):
+    with pytest.raises(LoadError, match=f"(?s)initial values: {names}") as refusal:
         load(script(code + SAMPLE))
+    assert (refusal.value.remedy.source, refusal.value.remedy.options) == ("CHECKPOINT", {"script": "script.py"})
 
 
 def test_importing_a_script_for_its_class_trains_nothing(trained, capfd):
@@ -211,6 +223,28 @@ def test_export_and_check_by_command(trained):
     assert run("check", "net.onnx", script(LOAD + SAMPLE), "--", "--width=8").exit_code == 0
     assert run("check", "net.onnx", script(LOAD + "net.gain.data *= 2\n" + SAMPLE)).exit_code == 1
     assert "unexpected extra" in run("export", "net.pt", "a.pt", "b.pt").stderr
+
+
+def test_a_script_that_catches_everything_is_stopped(trained, capfd):
+    code = """
+for attempt in range(1000):
+    try:
+        for step in range(1000):
+            try:
+                net(data[:, :5], data[:, 1:6])[1].backward()
+            except:
+                continue
+    except:
+        pass
+print("went on")
+"""
+    assert_same(load("net.pt", LoadOptions(script=script(code))), trained)
+    assert "went on" not in capfd.readouterr().err
+
+
+def test_a_script_that_waits_after_its_forward_pass_is_stopped(trained, monkeypatch):
+    monkeypatch.setattr("kvport_models.own.script.catching._SECONDS_TO_THE_LOSS", 0.1)
+    assert_same(load("net.pt", LoadOptions(script=script(SAMPLE + "import time; time.sleep(600)"))), trained)
 
 
 def test_a_forward_pass_inside_the_optimizers_step(trained):

@@ -13,7 +13,7 @@ CHARACTERS = CASES / "nanogpt-char"
 def test_export_reports_on_stdout_and_shows_progress_on_stderr(cli):
     result = cli.result("export", CHARACTERS / "ckpt.pt", "new folder/modèle.onnx")
     assert "Verifying" in result.stderr
-    for fact in ("Wrote new folder/modèle.onnx", "kv", "2 of 2 attentions", "largest logit error"):
+    for fact in ("Wrote new folder/modèle.onnx", "kv", "2 of 2 attentions", "largest log-probability error"):
         assert fact in result.stdout
 
 

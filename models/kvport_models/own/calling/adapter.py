@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from kvport_models.own.calling.arguments import Argument, Fixed, Pass, the_ids
-from kvport_models.own.calling.flex import plain_flex_attention
+from kvport_models.own.calling.flex import flex_attention_by
 from kvport_models.own.calling.loss import entering_loss
+from kvport_models.own.calling.outputs import Step, tensors_in
 from kvport_models.own.calling.static_cache import StaticCache, shrunk
 from kvport_models.own.calling.steps import next_state, positions_as_batch
 from kvport_models.own.devices import OnCpu
@@ -35,16 +36,26 @@ class Convention:
     """The shape of one position's ids."""
     chunk: int = 1
     """The length must be a multiple of this."""
+    padding: int = 0
+    """The id that fills the last chunk."""
+    torch_flex: bool = False
+    """FlexAttention is computed by torch's own function, which cannot be traced."""
     logits: Literal["returned", "in_loss", "in_loss_unshifted"] = "returned"
     for_gpu: bool = False
     """The code names a GPU or half precision."""
     caches: tuple[StaticCache, ...] = ()
-    output: int = 0
+    output: str = "0"
     """Which of the returned tensors is the logits."""
     axes: tuple[int, ...] | None = None
     """The permutation that makes them [batch, length, vocabulary]."""
-    head: str | None = None
-    """The layer that the trainer applies to the output."""
+    steps: tuple[Step, ...] = ()
+    """What the model's caller does to that output, such as applying the head."""
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that the model's cache, and the arguments that come from a script's, have room for."""
+        limits = [getattr(make, "longest", None) for make in self.keywords.values()]
+        return min(filter(None, [*limits, *(cache.capacity for cache in self.caches)]), default=None)
 
 
 class Adapter(nn.Module):
@@ -58,7 +69,7 @@ class Adapter(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         length = ids.shape[1]
         if self.chunk > 1 and length % self.chunk:
-            return self(nn.functional.pad(ids, (0, -length % self.chunk)))[:, :length]
+            return self(nn.functional.pad(ids, (0, -length % self.chunk), value=self.convention.padding))[:, :length]
         convention = self.convention
         logits = self.outputs(ids)[convention.output]
         length_first = convention.layout == "length_first"
@@ -67,29 +78,31 @@ class Adapter(nn.Module):
         elif convention.axes:
             logits = logits.permute(convention.axes)
         logits = logits.transpose(0, 1) if length_first else logits
-        return self.model.get_submodule(convention.head)(logits) if convention.head else logits
+        for step in convention.steps:
+            logits = step.apply(self.model, logits) if step.apply else logits
+        return logits
 
-    def outputs(self, ids: Tensor) -> list[Tensor]:
-        """The tensors from one pass over ids [batch, length] that could be logits."""
+    def outputs(self, ids: Tensor, to_the_end: bool = False) -> dict[str, Tensor]:
+        """The tensors from one pass over ids [batch, length] that could be logits, by their keys."""
         batch, length = ids.shape
         layout, shape = self.convention.layout, self.convention.step_shape
         if layout == "steps":
             return self._step_by_step(ids)
         if layout == "steps_at_once":
             with positions_as_batch(self.model, batch, length):
-                logits = _candidates(self._call(Pass(self.model, ids.reshape(shape), batch, length)))[0]
-            return [logits.reshape(batch, length, -1)]
+                logits = self._call(Pass(self.model, ids.reshape(shape), batch, length))[0]
+            return {"0": logits.reshape(batch, length, -1)}
         if layout == "one_sequence" and batch != 1:
             raise ValueError("the model takes one sequence at a time")
         shaped = ids.T.contiguous() if layout == "length_first" else ids[0] if layout == "one_sequence" else ids
         call = partial(self._call, Pass(self.model, shaped, batch, length))
         if self.convention.logits == "returned":
-            return _candidates(call())
+            return tensors_in(call())
         unshifted = shaped if self.convention.logits == "in_loss_unshifted" else None
         tables = {module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)}
-        return _candidates(entering_loss(call, unshifted, tables))
+        return tensors_in(entering_loss(call, unshifted, tables, to_the_end))
 
-    def _step_by_step(self, ids: Tensor) -> list[Tensor]:
+    def _step_by_step(self, ids: Tensor) -> dict[str, Tensor]:
         logits = []
         carried: dict[str, Argument] = {}
         for position in range(ids.shape[1]):
@@ -97,21 +110,21 @@ class Adapter(nn.Module):
             result = self._call(Pass(self.model, step, ids.shape[0], 1), carried)
             logits.append(result[0].reshape(ids.shape[0], -1))
             carried = {str(self.convention.state_name): Fixed(next_state(result))}
-        return [torch.stack(logits, 1)]
+        return {"0": torch.stack(logits, 1)}
 
     def _call(self, call: Pass, carried: Mapping[str, Argument] | None = None) -> Any:
         convention = self.convention
         with ExitStack() as stack:
             stack.enter_context(_forgetting(self.model))
-            stack.enter_context(plain_flex_attention())
+            stack.enter_context(flex_attention_by("torch" if convention.torch_flex else "plain"))
             if "torch._dynamo" in sys.modules:  # Else nothing was compiled, and importing it takes seconds.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if convention.for_gpu:
                 stack.enter_context(OnCpu(widen=True))
-            if convention.caches:
-                stack.enter_context(shrunk(convention.caches, call))
             makers = {**({convention.ids_name: the_ids} if convention.ids_name else {}), **convention.keywords}
             keywords = {name: make(call) for name, make in {**makers, **(carried or {})}.items()}
+            if convention.caches:
+                stack.enter_context(shrunk(convention.caches, call, keywords))
             if convention.packed:
                 return self.model(keywords)
             return self.model(**keywords) if convention.ids_name else self.model(call.ids, **keywords)
@@ -142,13 +155,3 @@ def _clear_kernels(model: nn.Module) -> None:
     for module in model.modules():
         if callable(clear := getattr(module, "clear_kernel_cache", None)):
             clear()
-
-
-def _candidates(result: Any) -> list[Tensor]:
-    if isinstance(result, Tensor):
-        return [result] if result.is_floating_point() and result.ndim in (2, 3) else []
-    if isinstance(result, Mapping):
-        return _candidates(result.get("logits"))
-    if hasattr(result, "logits"):
-        return _candidates(result.logits)
-    return [tensor for item in result for tensor in _candidates(item)] if isinstance(result, tuple | list) else []

@@ -4,45 +4,55 @@ import itertools
 import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from kvport_models.errors import LoadError, explained
+from kvport_models.errors import LoadError, Remedy, explained
+from kvport_models.options import LoadOptions
 from kvport_models.own.calling import arguments
 from kvport_models.own.calling.adapter import Adapter, Convention
-from kvport_models.own.calling.arguments import MASK, STATE, TARGETS, Argument, Choices, FirstCall, Fixed, ones
-from kvport_models.own.calling.static_cache import find_caches, set_up
-from kvport_models.own.devices import OnCpu
+from kvport_models.own.calling.arguments import MASK, STATE, TARGETS, Choices, FirstCall, Fixed, Fresh, ones
+from kvport_models.own.calling.choosing import Choice, Unfit, choose
+from kvport_models.own.calling.outputs import close
+from kvport_models.own.calling.simplifying import USUAL_CONTEXT, judge, sets_up_caches, simplified
 
 _WAY_OUT = "Wrap it in a module whose forward(ids) returns logits [batch, length, vocabulary], for --model to name."
 _BATCH, _LENGTH = 2, 3
-_MAX_CALLS = 16
+_MAX_CALLS = 48
 """Combinations of arguments."""
 _CHUNKS = (4, 8, 16, 32, 64, 128, 256, 512)
-_USUAL_CONTEXT = 2048
 _REPLAYED_TOKENS = 2048
 _ABOUT_A_GPU = re.compile(r"(?i)cuda|device|bfloat16|half")
+_NOT_FOR_INFERENCE = re.compile(r"cache|^(is_)?train")
+
+
+class Adapted(NamedTuple):
+    adapter: Adapter
+    unsimplified: nn.Module | None
+    evidence: list[str]
 
 
 def adapt(
-    model: nn.Module, keywords: dict[str, Any] | None = None, context: int | None = None, seen: FirstCall | None = None
-) -> tuple[Adapter, list[str]]:
-    """Wrap `model`, and give the notes for the user. `keywords` are passed on every call.
+    model: nn.Module, keywords: dict[str, Any], context: int | None, seen: FirstCall | None, options: LoadOptions
+) -> Adapted:
+    """Wrap `model` so that it takes ids and gives logits. `keywords` are passed on every call.
 
     `seen` is a script's own first call. The wrapper must then give the logits that this call gives.
     """
-    search = _Search(model, keywords or {}, context, seen)
+    search = _Search(model, keywords, context, seen, options)
     with torch.no_grad(), explained(f"{type(model).__name__} fails on a few token ids", _WAY_OUT):
-        convention = search.first_that_works()
-        if convention is None and search.sets_up_caches():
-            convention = search.first_that_works()
-        if convention is None:
+        choice = search.first_that_works()
+        if choice is None and sets_up_caches(model, context):
+            choice = search.first_that_works()
+        if choice is None:
             raise search.failure()
-        return Adapter(model, search.simplified(convention)), search.notes
+        simpler = simplified(model, choice.convention, context)
+        evidence = [choice.evidence, *search.about_arguments(choice.convention)]
+        return Adapted(Adapter(model, simpler), judge(model, choice.convention, simpler), evidence)
 
 
 @dataclass
@@ -51,9 +61,13 @@ class _Search:
     given: dict[str, Any]
     context: int | None
     seen: FirstCall | None
+    options: LoadOptions
     for_gpu: bool = False
     problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    refusal: LoadError | None = None
+    """Why the first call that ran has no output with evidence for it."""
+    repeated: list[str] = field(default_factory=list)
+    """The script's arguments with which its call was repeated."""
 
     def __post_init__(self) -> None:
         parameters = arguments.forward_parameters(self.model).values()
@@ -69,63 +83,65 @@ class _Search:
         self.others = {name: must for name, must in (passed if self.packed else passed | named).items() if name != ids}
         """Whether each other parameter is required."""
         self.state_name = next((name for name in self.others if STATE.fullmatch(name) and self._is_used(name)), None)
-        self.tables = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
 
-    def first_that_works(self) -> Convention | None:
-        doubtful, settled = None, None
+    def first_that_works(self) -> Choice | None:
+        last_resort, settled = None, None
         for convention in self._conventions():
             shape = (convention.layout, convention.chunk)
-            if settled not in (None, shape) or (fitted := self._fitted(convention)) is None:
+            if settled not in (None, shape):
+                continue
+            try:
+                choice = self._fitted(convention)
+            except LoadError as refusal:
+                self.refusal, settled = self.refusal or refusal, shape
+                if refusal.remedy and "logits" in refusal.remedy.options and self.options.logits:
+                    return None
+                continue
+            if choice is None:
                 continue
             settled = shape  # The model takes ids like this. That another shape runs too would be an accident.
-            if self._looks_hidden(fitted):
-                doubtful = doubtful or fitted
-            elif self._agrees_with_script(fitted):
-                return fitted
-        if doubtful and self.seen:
-            self.problems.insert(0, "returns hidden states, and holds no head that makes logits of them")
-            return None
-        return doubtful
-
-    def sets_up_caches(self) -> bool:
-        with OnCpu(widen=True):
-            return set_up(self.model, self.context or _USUAL_CONTEXT)
+            if not (choice.is_last_resort and last_resort) and self._agrees_with_script(choice.convention):
+                if not choice.is_last_resort:
+                    return choice
+                last_resort = choice
+        return last_resort
 
     def failure(self) -> LoadError:
+        if self.refusal:
+            return self.refusal
         name = type(self.model).__name__
         needed = [other for other, must in self.others.items() if must and not TARGETS.fullmatch(other)]
-        needs = f"{name}.forward needs {', '.join(needed)} beside the ids. " * bool(needed)
+        needs = f"{name}.forward needs {', '.join(needed)} beside the ids. " if needed else ""
         problem = f"{name} {self.problems[0]}. " if self.problems else ""
-        script = "" if self.seen else " Or show how it is called, with --script FILE.py."
-        return LoadError(f"{needs}{problem}{_WAY_OUT}{script}")
+        if self.seen:
+            return LoadError(f"{needs}{problem}{_WAY_OUT}", Remedy(model="FILE.py:Name"))
+        script = "Or show how it is called, with --script FILE.py."
+        return LoadError(f"{needs}{problem}{_WAY_OUT} {script}", Remedy(script="SCRIPT.py"))
 
-    def simplified(self, convention: Convention) -> Convention:
-        """Without a loop over positions or a cache of the model's own, where the logits stay the same."""
-        if kept := [name for name, make in convention.keywords.items() if self._is_the_scripts(name, make)]:
-            shown = ", ".join(f"{name}={reprlib.repr(self.passed[name])}" for name in kept)
-            self.notes.append(f"Every forward pass gets what the script passed: {shown}.")
-        if convention.head:
-            self.notes.append(f"The forward pass ends before the head, so the layer {convention.head} was applied.")
-        if convention.layout == "steps":
-            simpler = replace(convention, layout="steps_at_once")
-            return simpler if self._same(convention, simpler) else convention
-        ids = _some_ids(1, 5 if convention.chunk == 1 else convention.chunk)
-
-        def find() -> Any:
-            return find_caches(self.model, lambda: Adapter(self.model, convention)(ids), *ids.shape)
-
-        if not (caches := find() if (self.context or _USUAL_CONTEXT) > ids.shape[1] else ()):
-            return convention
-        if caches[0].capacity < (self.context or 0) and self.sets_up_caches():  # A script sizes it for one prompt.
-            caches = find()
-        simpler = replace(convention, caches=caches)
-        return simpler if self._same(convention, simpler) else convention
+    def about_arguments(self, convention: Convention) -> list[str]:
+        """The evidence for the arguments beside the ids."""
+        kept = [
+            name
+            for name, make in convention.keywords.items()
+            if isinstance(make, Fixed | Fresh) and name in self.passed and make.value is self.passed[name]
+        ]
+        shown = ", ".join(f"{name}={reprlib.repr(self.passed[name])}" for name in kept if self.passed[name] is not None)
+        made = [name for name in self.repeated if name not in kept]
+        by_name = [n for n in convention.keywords if n not in self.passed | self.given and not TARGETS.fullmatch(n)]
+        sentences = {
+            f"Every forward pass gets what the script passed: {shown}.": shown,
+            f"The script's call gives the same logits with its own {', '.join(made)} as with what kvport passes.": made,
+            f"By the names in its signature, the forward pass gets {', '.join(by_name)} for one whole text.": by_name,
+        }
+        return [sentence for sentence, applies in sentences.items() if applies]
 
     def _conventions(self) -> Iterator[Convention]:
         """The likeliest first."""
         options = [self._choices(name, required) for name, required in self.others.items()]
+        picks = itertools.islice(itertools.product(*(range(len(choices)) for choices in options)), 1 << 14)
         calls = []
-        for values in itertools.islice(itertools.product(*options), _MAX_CALLS):
+        for pick in sorted(picks, key=sum)[:_MAX_CALLS]:
+            values = (choices[index] for choices, index in zip(options, pick, strict=True))
             keywords = {name: value for name, value in zip(self.others, values, strict=True) if value}
             if self.only_keywords and not self.seen:
                 keywords |= {"labels": Fixed(None), "attention_mask": ones}
@@ -141,14 +157,11 @@ class _Search:
             yield from (replace(one, layout="steps", state_name=state, step_shape=s) for one in calls for s in shapes)
             return  # Ids [length] would pass for a batch of single positions.
         yield from (replace(call, layout="one_sequence") for call in plain)
-        limit = self.context or _USUAL_CONTEXT
-        for chunk in sorted({*(size for size in _CHUNKS if size < limit), *[limit] * bool(self.context)}):
+        limit = self.context or USUAL_CONTEXT
+        for chunk in sorted({*(size for size in _CHUNKS if size < limit), *([limit] if self.context else [])}):
             yield from (
                 replace(call, chunk=chunk, layout=one) for one in ("batch_first", "one_sequence") for call in plain[:6]
             )
-
-    def _is_the_scripts(self, name: str, make: Argument) -> bool:
-        return isinstance(make, Fixed) and make.value is self.passed.get(name) and make.value is not None
 
     def _is_used(self, name: str) -> bool:
         return self.others[name] or self.passed.get(name) is not None
@@ -158,17 +171,19 @@ class _Search:
             return [None]
         if name == "attention_mask" and not (isinstance(seen := self.passed.get(name), Tensor) and seen.ndim > 2):
             return [ones] if required else [ones, None] if self.ids_name else [None, ones]
-        return arguments.choices(self.model, name, required, self.passed.get(name))
+        return arguments.choices(self.model, name, required, self.seen)
 
-    def _fitted(self, convention: Convention) -> Convention | None:
+    def _fitted(self, convention: Convention) -> Choice | None:
         """Learn from trial calls which output is the logits, and which of its axes is which. None if the call fails."""
         for batch in (1,) if convention.layout == "one_sequence" else (_BATCH, 1):
             ids = torch.zeros(batch, max(_LENGTH, convention.chunk), dtype=torch.long)
             try:
                 return self._fit(replace(convention, for_gpu=self.for_gpu), ids)
-            except _Unfit as unfit:
+            except Unfit as unfit:
                 self.problems.append(str(unfit))
                 return None
+            except LoadError:
+                raise
             except Exception as error:  # The model's own code may raise anything.
                 if not self.for_gpu and _ABOUT_A_GPU.search(str(error)):
                     self.for_gpu = True
@@ -177,115 +192,65 @@ class _Search:
                 self.problems.append(f"fails on token ids of shape {list(ids.shape)} ({cause})")
         return None
 
-    def _fit(self, convention: Convention, ids: Tensor) -> Convention:
-        outputs = Adapter(self.model, convention).outputs(ids)
-        sizes = {table.num_embeddings for table in self.tables}
-        shape = ids.T.shape if convention.layout == "length_first" else ids.shape
-        layouts = {index: _axes(output.shape, *shape) for index, output in enumerate(outputs)}
-        fitting = [index for index, axes in layouts.items() if axes is not None]
-        if not fitting:
-            raise _Unfit(f"returns no logits for ids of shape {list(ids.shape)}")
-
-        def rank(index: int) -> tuple[bool, int]:
-            """A recurrent state has the shape of the last position's logits."""
-            output = outputs[index]
-            return output.shape[:-1].numel() == ids.numel(), output.ndim
-
-        widths = {index: outputs[index].shape[(layouts[index] or (-1,))[-1]] for index in fitting}
-        best = max([index for index in fitting if widths[index] in sizes] or fitting, key=rank)
-        convention = replace(convention, output=best, axes=layouts[best] or None)
+    def _fit(self, convention: Convention, ids: Tensor) -> Choice:
+        choice = choose(self.model, convention, ids, self.seen, self.options)
+        convention = choice.convention
         if convention.layout == "batch_first" and _reads_columns(Adapter(self.model, convention), ids):
             convention = replace(convention, layout="length_first")
-        convention = replace(convention, head=self._unused_head(convention, ids))
         if convention.chunk > 1 or any(MASK.fullmatch(name) and self._is_used(name) for name in self.others):
             _require_causal(Adapter(self.model, convention), ids)
         if self.state_name or convention.layout != "batch_first":
             _require_memory(Adapter(self.model, convention), ids)
-        return convention
-
-    def _unused_head(self, convention: Convention, ids: Tensor) -> str | None:
-        """A linear layer from the output's width to the vocabulary that the pass never reads, as a fused loss does."""
-        sizes = {table.num_embeddings for table in self.tables}
-        width = Adapter(self.model, convention)(ids).shape[-1]
-        heads = {
-            name: module
-            for name, module in self.model.named_modules()
-            if isinstance(module, nn.Linear) and module.weight.shape[1] == width and len(module.weight) in sizes
-        }
-        if width in sizes or not heads:
-            return None
-        called: set[nn.Module] = set()
-        with ExitStack() as hooks:
-            for head in heads.values():
-                hooks.enter_context(head.register_forward_pre_hook(lambda module, args: called.add(module)))
-            Adapter(self.model, convention)(ids)
-        unused = [name for name, head in heads.items() if head not in called]
-        return unused[0] if len(unused) == 1 else None
-
-    def _looks_hidden(self, convention: Convention) -> bool:
-        width = Adapter(self.model, convention)(torch.zeros(1, _LENGTH, dtype=torch.long)).shape[-1]
-        sizes = {table.num_embeddings for table in self.tables}
-        return width not in sizes and any(width == table.embedding_dim for table in self.tables)
+        _require_unread_targets(self.model, convention, ids)
+        return replace(choice, convention=convention)
 
     def _agrees_with_script(self, convention: Convention) -> bool:
-        """Repeat the script's own call, with the tensors and objects that the convention leaves out or makes anew."""
-        replaced = {
-            name: value
-            for name, value in self.passed.items()
-            if name in self.others
-            and value is not None
-            and not isinstance(value, bool | str)
-            and name not in self.given
-            if not TARGETS.fullmatch(name) and not (name == "attention_mask" and getattr(value, "ndim", 0) == 2)
-        }
-        if not replaced or self.seen is None or convention.layout == "steps":
+        """Repeat the script's own call, with the arguments that the convention leaves out or makes anew."""
+        own = {name: value for name, value in self.passed.items() if self._differs(name, value, convention)}
+        self.repeated = []
+        if not own or self.seen is None or self.seen.ids is None or convention.layout == "steps":
             return True
-        ids = self.passed[str(self.seen.ids_name)].long()
-        if ids.numel() > _REPLAYED_TOKENS and convention.layout == "batch_first":
-            batched = [
-                name for name, v in replaced.items() if isinstance(v, Tensor) and v.ndim > 1 and len(v) == len(ids)
-            ]
-            ids, replaced = ids[:1], replaced | {name: replaced[name][:1] for name in batched}
-        ids = ids.T if convention.layout == "length_first" and ids.ndim == 2 else torch.atleast_2d(ids)
-        keywords = convention.keywords | {name: Fixed(value) for name, value in replaced.items()}
-        try:
-            with torch.inference_mode():  # The call may write to a cache that was made in that mode.
-                expected = Adapter(self.model, replace(convention, keywords=keywords))(ids)
-        except Exception:  # Such as a cache object that was made for a GPU.
-            self.notes.append(
-                f"The script's own call, with {', '.join(replaced)}, could not be repeated for comparison."
-            )
-            return True
-        with suppress(Exception):
-            if _close(Adapter(self.model, convention)(ids)[:, -expected.shape[1] :], expected, 1e-3):
+        # A switch such as return_loss may leave no logits to compare, and a cache for a GPU may not run here.
+        needed = {name: value for name, value in own.items() if not isinstance(value, bool)}
+        essential = {name: value for name, value in needed.items() if not STATE.fullmatch(name)}
+        for values in (own, needed, essential):
+            if not values:
                 return True
-        self.problems.insert(0, f"gives other logits without the {', '.join(replaced)} that the script passes")
+            with suppress(Exception):  # The model's own code may raise anything.
+                ids, expected = self._repeat(convention, self.seen.ids, values)
+                break
+        else:
+            self.problems.insert(0, f"cannot be called again with the {', '.join(own)} that the script passes")
+            return False
+        with suppress(Exception):
+            found = Adapter(self.model, convention)(ids)
+            # Only an argument that left one position in the script's call, and leaves all in ours, picks positions.
+            picks = arguments.every_position in convention.keywords.values()
+            if close(found[:, -expected.shape[1] :], expected, 1e-3) and (not picks or found.shape != expected.shape):
+                self.repeated = list(values)
+                return True
+        self.problems.insert(0, f"gives other logits without the {', '.join(values)} that the script passes")
         return False
 
-    def _same(self, convention: Convention, simpler: Convention) -> bool:
-        """On single sequences, which is all that the first may take, and on a batch of them."""
-        first, second = Adapter(self.model, convention), Adapter(self.model, simpler)
-        longest = min([23, self.context or 23, *(cache.capacity for cache in simpler.caches)])
-        try:
-            width = first(_some_ids(1, 2)).shape[-1]
-            batches = [_some_ids(3, length, width) for length in (longest, 1, 2)]
-            return all(_close(second(ids), torch.cat([first(one[None]) for one in ids]), 1e-5) for ids in batches)
-        except Exception:  # The model's own code may raise anything.
+    def _differs(self, name: str, value: Any, convention: Convention) -> bool:
+        """Whether the script passed something for `name` that may change the logits, and the convention does not."""
+        if name not in self.others or name in self.given or value is None or TARGETS.fullmatch(name):
             return False
+        if isinstance(value, bool | str):
+            return name not in convention.keywords and not _NOT_FOR_INFERENCE.search(name)
+        return not (name == "attention_mask" and getattr(value, "ndim", 0) == 2)
 
-
-class _Unfit(Exception):
-    """A call ran, and gave something else than logits."""
-
-
-def _axes(shape: torch.Size, first: int, second: int) -> tuple[int, ...] | None:
-    """How to permute logits for ids [first, second]: () if there is no need, and None if they cannot be logits."""
-    if len(shape) == 2:
-        return () if shape[0] in (first, first * second) else None
-    for axes in ((0, 1, 2), (1, 0, 2), (0, 2, 1)):
-        if shape[axes[0]] == first and shape[axes[1]] in (1, second):
-            return () if axes == (0, 1, 2) else axes
-    return None
+    def _repeat(self, convention: Convention, ids: Tensor, values: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The script's ids as [batch, length], and the logits that its `values` give for them."""
+        if ids.numel() > _REPLAYED_TOKENS and ids.ndim == 2 and convention.layout == "batch_first":
+            batched = [name for name, v in values.items() if isinstance(v, Tensor) and v.ndim and len(v) == len(ids)]
+            if all(isinstance(value, Tensor | int | float | str) for value in values.values()):
+                with suppress(Exception):  # One sequence costs less, if the arguments can be cut down to it.
+                    first = values | {name: values[name][:1] for name in batched}
+                    return self._repeat(convention, ids[0], first)
+        ids = ids.long().T if convention.layout == "length_first" and ids.ndim == 2 else torch.atleast_2d(ids.long())
+        keywords = convention.keywords | {name: Fresh(value) for name, value in values.items()}
+        return ids, Adapter(self.model, replace(convention, keywords=keywords))(ids)
 
 
 def _reads_columns(adapter: Adapter, ids: Tensor) -> bool:
@@ -303,8 +268,8 @@ def _require_causal(adapter: Adapter, ids: Tensor) -> None:
     changed = ids.clone()
     changed[:, 1:] = 1
     before, after = adapter(ids).clone(), adapter(changed)
-    if not before.isfinite().any(-1).all() or (before.shape[1] > 1 and not _close(after[:, 0], before[:, 0], 1e-5)):
-        raise _Unfit("lets a position see later ones, with the mask or the padding that it needs")
+    if not before.isfinite().any(-1).all() or (before.shape[1] > 1 and not close(after[:, 0], before[:, 0], 1e-5)):
+        raise Unfit("lets a position see later ones, with the mask or the padding that it needs")
 
 
 def _require_memory(adapter: Adapter, ids: Tensor) -> None:
@@ -312,13 +277,17 @@ def _require_memory(adapter: Adapter, ids: Tensor) -> None:
     changed = ids.clone()
     changed[:, 0] = 1
     if torch.equal(adapter(ids)[:, -1].clone(), adapter(changed)[:, -1]):
-        raise _Unfit("carries nothing from one position to the next")
+        raise Unfit("carries nothing from one position to the next")
 
 
-def _some_ids(batch: int, length: int, width: int = 2) -> Tensor:
-    return torch.randint(width, (batch, length), generator=torch.Generator().manual_seed(length))
-
-
-def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    limit = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
-    return found.shape == expected.shape and torch.allclose(found, expected, rtol=0, atol=limit)
+def _require_unread_targets(model: nn.Module, convention: Convention, ids: Tensor) -> None:
+    """A second sequence of ids may be no target at all, but the input of a decoder."""
+    names = [name for name, make in convention.keywords.items() if make is arguments.targets_like_ids]
+    others = convention.keywords | {name: lambda call: call.ids + 1 for name in names}
+    if names and not close(
+        Adapter(model, replace(convention, keywords=others))(ids), Adapter(model, convention)(ids), 1e-5
+    ):
+        raise LoadError(
+            f"{type(model).__name__} computes its logits from {', '.join(names)} too, as an encoder-decoder does. "
+            "kvport takes models that predict the next token from one sequence."
+        )

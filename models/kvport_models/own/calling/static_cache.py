@@ -5,7 +5,7 @@
     cache[:batch, :, positions] = keys              cache.copy_(keys)
     attend(queries, cache[:batch], mask)            attend(queries, cache, mask[..., :length])
 
-The exporter then sees plain attention, and adds its own cache. `search` checks that the logits stay the same.
+The exporter then sees plain attention, and adds its own cache. `simplifying` checks that the logits stay the same.
 """
 
 import inspect
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kvport_models.own.calling.arguments import Pass
 
@@ -31,7 +32,9 @@ _MASKING = frozenset("masked_fill masked_fill_ where add add_ __add__ __radd__ _
 @dataclass(frozen=True)
 class StaticCache:
     owner: str
-    name: str
+    """The module that holds it, or the parameter of the forward pass that it is passed in."""
+    name: str | int
+    """Its attribute in that module, or its number among that parameter's tensors."""
     shape: tuple[int, ...]
     batch_axis: int | None
     length_axis: int
@@ -52,12 +55,18 @@ def set_up(model: nn.Module, context: int) -> bool:
     return True
 
 
-def find_caches(model: nn.Module, run: Callable[[], object], batch: int, length: int) -> tuple[StaticCache, ...]:
-    """The tensors that `run` writes `length` entries of, along one axis."""
+def find_caches(
+    model: nn.Module, passed: dict[str, Any], run: Callable[[], object], batch: int, length: int
+) -> tuple[StaticCache, ...]:
+    """The tensors of the model, or of the `passed` arguments, that `run` writes `length` entries of along one axis."""
+    places: list[tuple[str, dict[Any, Any]]] = [
+        *((owner, {**vars(module), **module._buffers}) for owner, module in model.named_modules()),
+        *((owner, dict(enumerate(tree_flatten(value)[0]))) for owner, value in passed.items()),
+    ]
     held = [
         (owner, name, tensor, tensor._version)
-        for owner, module in model.named_modules()
-        for name, tensor in {**vars(module), **module._buffers}.items()
+        for owner, place in places
+        for name, tensor in place.items()
         if isinstance(tensor, Tensor) and tensor.ndim >= 3 and tensor.is_floating_point() and not tensor.is_inference()
     ]
     run()
@@ -75,14 +84,19 @@ def find_caches(model: nn.Module, run: Callable[[], object], batch: int, length:
 
 
 @contextmanager
-def shrunk(caches: tuple[StaticCache, ...], call: Pass) -> Iterator[None]:
-    """The caller puts the module's attributes back."""
+def shrunk(caches: tuple[StaticCache, ...], call: Pass, keywords: dict[str, Any]) -> Iterator[None]:
+    """Replace each cache, in the model or in `keywords`. The caller puts the module's attributes back."""
     live = []
     for cache in caches:
         sizes = {cache.batch_axis: call.batch, cache.length_axis: call.length}
         shape = [sizes.get(axis, size) for axis, size in enumerate(cache.shape)]
         live.append((call.ids.new_zeros(shape, dtype=torch.float32), cache))
-        setattr(call.model.get_submodule(cache.owner), cache.name, live[-1][0])
+        if isinstance(cache.name, str):
+            setattr(call.model.get_submodule(cache.owner), cache.name, live[-1][0])
+        else:
+            tensors, structure = tree_flatten(keywords[cache.owner])
+            tensors[cache.name] = live[-1][0]
+            keywords[cache.owner] = tree_unflatten(tensors, structure)
     with _Whole(live, call.length):
         yield
 

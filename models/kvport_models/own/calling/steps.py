@@ -17,7 +17,7 @@ def positions_as_batch(model: nn.Module, batch: int, length: int) -> Iterator[No
     """Let the model take all positions in one call, as a batch of `batch * length`.
 
     Only its nn.LSTM, nn.GRU and nn.RNN layers link positions, so only they are shown the sequences. No loop is left
-    to trace. `search` checks that the logits are those of the loop.
+    to trace. `simplifying` checks that the logits are those of the loop.
     """
 
     def to_sequences(rnn: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

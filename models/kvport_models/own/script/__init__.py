@@ -1,6 +1,6 @@
 """A model taken alive from the user's own script, with the script's weights or with a checkpoint's."""
 
-import shlex
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,22 +10,28 @@ import torch
 from torch import Tensor
 
 from kvport_models import tokenizers
-from kvport_models.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, listed
+from kvport_models.checkpoint import Checkpoint, read_checkpoint
+from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.family import Built, Family
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
-from kvport_models.own.building import Surroundings, build
-from kvport_models.own.calling import FirstCall
-from kvport_models.own.replica import on_cpu, replica
+from kvport_models.own.building import OWN_CODE, Surroundings, build
+from kvport_models.own.calling import Adapter, FirstCall
+from kvport_models.own.held import Values, plain_values
+from kvport_models.own.replica import replica_with, unwrapped
+from kvport_models.own.running import guarded
+from kvport_models.own.script import rivals
+from kvport_models.own.script.batches import batch_of
 from kvport_models.own.script.catching import Caught, catch
 from kvport_models.own.script.holdings import find_tokenizer, with_start_token
 from kvport_models.own.script.provenance import never_loaded
+from kvport_models.own.stored_settings import Builder, Comparison, stored_names
 from kvport_models.settings import stored_settings
 from kvport_models.vocabulary import GPT2_SIZES, newline_ids
 
-ALONE = frozenset({"script_args", "allow_missing"})
+ALONE = OWN_CODE | {"script_args", "allow_missing", "ignore_setting"}
 """The options of a script that loads its own weights."""
+_CONFIGS = ("args", "config", "cfg", "conf", "opt", "opts", "flags", "hparams", "params", "h")
 
 
 def build_alone(script: Path, options: LoadOptions) -> Built:
@@ -33,36 +39,71 @@ def build_alone(script: Path, options: LoadOptions) -> Built:
     initial = never_loaded(caught.module)
     refused = [name for name in initial if not any(fnmatchcase(name, glob) for glob in options.allow_missing)]
     if refused:
-        args = ["--", *options.script_args] if options.script_args else []
-        command = shlex.join(["kvport", "export", "CHECKPOINT", "model.onnx", "--script", str(script), *args])
         raise LoadError(
             f"At its first forward pass ({caught.place}), {script} has not loaded these weights, which still hold "
             f"their initial values: {listed(refused, 3)}. If they are meant to, give --allow-missing GLOB. Else name "
-            f"the checkpoint too:\n{command}"
+            "the checkpoint too, and the script with --script.",
+            Remedy(source="CHECKPOINT", script=str(script)),
         )
-    built = _built(caught, script, None, options)
-    built.notes += [f"--allow-missing left these at their initial values: {listed(initial, 200)}."] * bool(initial)
+    built = _built(caught, None, replace(options, script=script))
+    if initial:
+        built.notes.append(f"--allow-missing left these at their initial values: {listed(initial, 200)}.")
     return built
 
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
-    script = Path(options.script or "")
-    return _built(catch(script, options.script_args, watch_weights=False), script, checkpoint, options)
+    return _built(catch(Path(options.script or ""), options.script_args, watch_weights=False), checkpoint, options)
 
 
-def _built(caught: Caught, script: Path, checkpoint: Checkpoint | None, options: LoadOptions) -> Built:
-    call = replace(caught.call, arguments={name: on_cpu(value) for name, value in caught.call.arguments.items()})
-    settings = stored_settings(checkpoint, options) if checkpoint else {}
-    around = Surroundings(settings, caught.holdings, call, caught.is_training)
-    built = build(replica(caught.module), checkpoint, options, around)
-    built.notes.insert(0, f"The model is the {type(caught.module).__name__} that the script calls at {caught.place}.")
+def _built(caught: Caught, checkpoint: Checkpoint | None, options: LoadOptions) -> Built:
+    twin, arguments = replica_with(caught.module, caught.call.arguments)
+    call, variables = replace(caught.call, arguments=arguments), _variables(caught)
+    witness = checkpoint or _loaded_by_script(caught)
+    builder = Builder(caught.constructors, caught.flags.parsed, variables, caught.flags.that_give)
+    around = Surroundings(
+        stored_settings(checkpoint, options) if checkpoint else {},
+        caught.holdings,
+        call,
+        caught.is_training,
+        comparison=witness and Comparison(caught.module, builder, witness, options),
+        batch=batch_of(call, caught.is_training, variables | caught.flags.parsed),
+    )
+    built = build(twin, checkpoint, options, around)
+    built.evidence.insert(
+        0, f"The model is the {type(caught.module).__name__} that the script calls at {caught.place}."
+    )
+    constructed = caught.constructors.of(unwrapped(caught.module))
+    if around.batch and constructed and isinstance(built.module, Adapter):
+        stored = stored_names(witness, options) if witness else ()
+        with guarded([str(options.script)]):
+            built.evidence += rivals.check(built.module, constructed[0], caught.flags, stored, around.batch, options)
     if options.tokenizer is None:
         found = _tokenizer(caught, call, built, checkpoint)
         built.find_tokenizer = lambda: found
-        built.notes += [f"The tokenizer is {found.origin}."] if found else []
     starts = built.start_ids
     built.start_ids = lambda vocabulary: starts(vocabulary) or newline_ids(vocabulary)
     return built
+
+
+def _variables(caught: Caught) -> Values:
+    """The script's own plain variables, and the fields of its config."""
+    found: Values = {}
+    for name, value in caught.holdings:
+        if "." not in name:
+            for inner, plain in plain_values({name: value}, set(), depth=2 if name.lower() in _CONFIGS else 0):
+                found.setdefault(inner, []).append(plain)
+    return found
+
+
+def _loaded_by_script(caught: Caught) -> Checkpoint | None:
+    """The last checkpoint that the script read with the shapes of its model's weights, for what else it stores."""
+    shapes = {weight.shape for weight in caught.module.parameters()}
+    for path in reversed(caught.files_loaded):
+        with suppress(LoadError, OSError):
+            checkpoint = read_checkpoint(path, verify=False)
+            if shapes <= {tensor.shape for tensor in checkpoint.weights.values()}:
+                return checkpoint
+    return None
 
 
 def _tokenizer(caught: Caught, call: FirstCall, built: Built, checkpoint: Checkpoint | None) -> Vocabulary | None:
@@ -82,4 +123,4 @@ def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
     return stored_settings(checkpoint, options)
 
 
-FAMILY = Family("custom", lambda _: True, _settings, _build, ALONE | {"script", "ignore_key", "base_model"})
+FAMILY = Family("custom", lambda _: True, _settings, _build, ALONE | {"script", "base_model"})

@@ -1,26 +1,37 @@
-"""Runs a script as `python FILE.py ARGS` would, up to its first forward pass on token ids."""
+"""Runs a script as `python FILE.py ARGS` would, up to the loss or the sampler after its first forward pass."""
 
+import os
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType, ModuleType
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, Remedy
 from kvport_models.own.calling import FirstCall
+from kvport_models.own.calling.arguments import is_ids
+from kvport_models.own.held import Constructors
 from kvport_models.own.importing import make_importable
 from kvport_models.own.running import guarded
+from kvport_models.own.running.patching import replaced
 from kvport_models.own.running.process import is_users
-from kvport_models.own.running.stopping import stopping
+from kvport_models.own.running.stopping import Answer, Forward, Stopper, stopping
+from kvport_models.own.script.flags import Flags
+from kvport_models.own.script.following import Follower, is_followed
 from kvport_models.own.script.holdings import Holdings, holdings_of
 from kvport_models.own.script.provenance import Provenance
 
 _ARGUMENTS = "It runs in the current folder, with the arguments that follow --."
+_SECONDS_TO_THE_LOSS = 20
 
 
 @dataclass(frozen=True)
@@ -31,45 +42,109 @@ class Caught:
     place: str
     """The script's line that made the call."""
     is_training: bool
+    constructors: Constructors
+    flags: Flags
+    files_loaded: list[Path]
+    """By `torch.load`."""
 
 
 def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
     """With `watch_weights`, `provenance.never_loaded` can be asked about the module."""
     if not script.is_file():
         raise LoadError(f"There is no file {script}. Check the path.")
-    caught: list[Caught] = []
-    trained: list[bool] = []
-    top = sys._getframe()
-
-    def at_forward(module: nn.Module, call: FirstCall, frames: list[FrameType]) -> bool:
-        frames = frames[: frames.index(top)] if top in frames else frames
-        line = next((frame for frame in frames if _is_callers(frame)), frames[0])
-        place = f"{Path(line.f_code.co_filename).name}:{line.f_lineno}"
-        caught.append(Caught(module, call, holdings_of(frames), place, module.training and torch.is_grad_enabled()))
-        return True
-
-    ending = "ended"
+    catcher, ending = _Catcher(sys._getframe()), "ended"
     try:
         with (
             _as_main(script) as main,
             torch.compiler.set_stance("force_eager"),
             guarded([str(script), *args]),
-            Provenance() if watch_weights else nullcontext(),
-            stopping(at_forward, lambda: trained.append(True)),
+            catcher.watching(watch_weights),
         ):
             exec(compile(script.read_bytes(), main.__file__ or "", "exec", dont_inherit=True), vars(main))
     except LoadError:
-        raise
+        if not catcher.caught:
+            raise
     except SystemExit as exit:
         ending = f"exited ({exit.code})" if exit.code else "ended"
-    except Exception as error:  # The user's code may raise anything.
-        raise LoadError(f"{script} failed before its first forward pass.\n{_traceback(error)}{_ARGUMENTS}") from error
-    if not caught:
+    except Exception as error:  # The user's code may raise anything. After the forward pass, that loses nothing.
+        if not catcher.caught:
+            message = f"{script} failed before its first forward pass.\n{_traceback(error)}{_ARGUMENTS}"
+            raise LoadError(message) from error
+    if not catcher.caught:
         raise LoadError(
-            f"{script} {'began to train' if trained else ending} with no forward pass of a torch.nn.Module on token "
-            f"ids. {_ARGUMENTS} For a file that only defines the model, use --model FILE.py:Name."
+            f"{script} {'began to train' if catcher.trained else ending} with no forward pass of a torch.nn.Module on "
+            f"token ids. {_ARGUMENTS} For a file that only defines the model, use --model FILE.py:Name.",
+            Remedy(source=None if not watch_weights else "CHECKPOINT", model=f"{script}:Name")
+            if ending == "ended"
+            else None,
         )
-    return caught[0]
+    uses = tuple(catcher.follower.uses) if catcher.follower else ()
+    return replace(catcher.caught, call=replace(catcher.caught.call, uses=uses))
+
+
+class _Catcher:
+    stopper: Stopper
+
+    def __init__(self, top: FrameType) -> None:
+        self.top = top
+        self.constructors, self.flags = Constructors(), Flags()
+        self.files_loaded: list[Path] = []
+        self.caught: Caught | None = None
+        self.follower: Follower | None = None
+        self.trained = False
+
+    @contextmanager
+    def watching(self, watch_weights: bool) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():  # A background job starts with it ignored.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        with (
+            Provenance().watching() if watch_weights else nullcontext(),
+            self.constructors.recording(),
+            self.flags.recording(),
+            replaced(torch, "load", self._load),
+            stopping(self._at_forward, lambda: setattr(self, "trained", True)) as self.stopper,
+        ):
+            yield
+
+    def _load(self, original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(name := f if isinstance(f, str | os.PathLike) else getattr(f, "name", None), str | os.PathLike):
+            self.files_loaded.append(Path(name).absolute())
+        return original(f, *args, **kwargs)
+
+    def _at_forward(self, forward: Forward) -> bool | Answer:
+        module, call, frames, given = forward
+        if self.caught:  # A loss may be a module too.
+            return not any(map(is_followed, tree_leaves(given)))
+        frames = frames[: frames.index(self.top)] if self.top in frames else frames
+        line = next((frame for frame in frames if _is_callers(frame)), frames[0])
+        place, is_training = (
+            f"{Path(line.f_code.co_filename).name}:{line.f_lineno}",
+            module.training and torch.is_grad_enabled(),
+        )
+        call = _as_it_is_now(call)
+        self.caught = Caught(
+            module, call, holdings_of(frames), place, is_training, self.constructors, self.flags, self.files_loaded
+        )
+        if given is None or call.targets is not None:  # With targets, the loss is inside the pass.
+            return True
+        self.follower = Follower(module, call, is_training, self.stopper.stop)
+        try:
+            result = self.follower.run(*given)
+        except Exception:  # Such as a kernel for a GPU. The outputs must then speak for themselves.
+            return True
+        self.stopper.stop_after(_SECONDS_TO_THE_LOSS)
+        return Answer(result)
+
+
+def _as_it_is_now(call: FirstCall) -> FirstCall:
+    """The script may go on to write to its ids and positions. Also notes what it has computed from its weights."""
+    arguments = {name: value.clone() if is_ids(value) else value for name, value in call.arguments.items()}
+    computed = (
+        name
+        for name, value in arguments.items()
+        if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree_leaves(value))
+    )
+    return replace(call, arguments=arguments, computed=frozenset(computed))
 
 
 def _is_callers(frame: FrameType) -> bool:

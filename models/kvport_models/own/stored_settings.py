@@ -1,0 +1,195 @@
+"""Compares the settings that a checkpoint stores with those that the user's code built the model with.
+
+A setting such as the number of heads changes no tensor's shape, so the weights load whatever its value is.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from kvport_models.checkpoint import Checkpoint
+from kvport_models.errors import LoadError, Remedy, listed
+from kvport_models.options import LoadOptions
+from kvport_models.own.held import Constructors, Values, is_plain, names_read, settings_of
+from kvport_models.reading.values import Opaque
+from kvport_models.setting_names import concerns_model, is_on, meaning, words
+from kvport_models.settings import is_about_the_model, sections
+
+NOTHING_STORED = "No stored setting can be compared, so those that change no tensor's shape rest on your code."
+
+
+@dataclass(frozen=True)
+class Builder:
+    """What is known of how the user's code built the module."""
+
+    constructors: Constructors = field(default_factory=Constructors)
+    parsed: Values = field(default_factory=dict)
+    """A script's parsed arguments, or the settings that a constructor was handed."""
+    variables: Values = field(default_factory=dict)
+    flags_for: Callable[[str, Any], tuple[str, ...]] = lambda name, value: ()
+    """The script's arguments that give a setting a value, if they are known."""
+
+
+class _Stored(NamedTuple):
+    name: str
+    value: Any
+    place: str
+    """Empty for the checkpoint's top level."""
+
+
+class _Difference(NamedTuple):
+    stored: _Stored
+    name: str
+    value: Any
+
+
+class Comparison:
+    def __init__(self, model: nn.Module, builder: Builder, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self.builder, self.checkpoint, self.options = builder, checkpoint, options
+        self.held, self.read = settings_of(model, builder.constructors), names_read(model)
+        self.sizes = {size for tensor in checkpoint.weights.values() for size in tensor.shape}
+        replaced = {meaning(name) for name in options.overrides}
+        self.stored = [
+            one
+            for one in _stored(checkpoint, options)
+            if not options.ignores(one.name) and meaning(one.name) not in replaced
+        ]
+
+    def require_agreement(self) -> list[str]:
+        """Refuse a setting that differs and may change the logits. Gives the evidence. The weights have fitted."""
+        relevant = [one for one in self.stored if self._concerns_model(one) and meaning(one.name) != "width"]
+        if differences := list(filter(None, map(self._difference, relevant))):
+            raise self._error("The model is not built as it was trained.", differences)
+        if unknown := [one.name for one in relevant if self._is_unknown(one)]:
+            raise LoadError(
+                f"The checkpoint's model has the setting {listed(unknown)}, and this code has none such, so other "
+                "code may have trained it. Name that code, or give --ignore-setting NAME if it changes no logit.",
+                Remedy(ignore_setting=tuple(unknown)) if self.options.script else Remedy(script="SCRIPT.py"),
+            )
+        agreed = [f"{one.name}={one.value!r}" for one in relevant if any(self._sources(one))]
+        if agreed:
+            return [f"The model's settings are those that the checkpoint stores: {listed(agreed, 6)}."]
+        return [NOTHING_STORED]
+
+    def explain(self, misfit: LoadError) -> LoadError:
+        """The refusal of weights that do not fit, with the stored settings that are the likely cause."""
+        likely = [
+            one
+            for one in self.stored
+            if concerns_model(one.name, among_the_models=True)
+            or meaning(one.name) == "context"
+            or _shows_in_tensors(one)
+        ]
+        differences = list(filter(None, map(self._difference, likely)))
+        return self._error(f"{misfit}\n", differences, can_be_ignored=False) if differences else misfit
+
+    def length(self) -> int | None:
+        """The context length that was trained, where the code has a longer one under the same name."""
+        contexts = (one for one in self.stored if meaning(one.name) == "context" and one.name in self.held)
+        shorter = (one.value for one in contexts if type(one.value) is int and one.value > 1 and self._difference(one))
+        return min(shorter, default=None)
+
+    def _concerns_model(self, one: _Stored) -> bool:
+        is_read = one.name in self.read and bool(one.place)
+        return concerns_model(one.name, is_read=is_read, among_the_models=is_about_the_model(one.place))
+
+    def _sources(self, one: _Stored) -> list[Values]:
+        """Under that name or its like: what the model holds, the parsed arguments, and the script's variables."""
+        places = (self.held, self.builder.parsed, self.builder.variables if one.place else {})
+        return [_alike(one.name, place) for place in places]
+
+    def _difference(self, one: _Stored) -> _Difference | None:
+        held, parsed, variables = self._sources(one)
+        # A model may keep something else than it was given under the same name, so the script's argument counts too.
+        deciding = [*held.items(), *parsed.items()] or [*variables.items()]
+        if not deciding or any(_equal(one.value, value) for _, values in deciding for value in values):
+            return None
+        if not (parsed or variables) and (one.value is None or (type(one.value) is int and one.value < 0)):
+            return None  # It leaves the value to the constructor.
+        name, values = next(iter((parsed or variables or held).items()))
+        return _Difference(
+            one, name, next((value for value in values if not _equal(one.value, value)), deciding[0][1][0])
+        )
+
+    def _is_unknown(self, one: _Stored) -> bool:
+        """A number may have been passed on under another name, or show in the tensors' shapes."""
+        if (
+            not is_about_the_model(one.place)
+            or not is_on(one.value)
+            or any(self._sources(one))
+            or one.name in self.read
+        ):
+            return False
+        if not concerns_model(one.name) or meaning(one.name) == "layers":
+            return False
+        held = (value for values in self.held.values() for value in values if type(value) is type(one.value))
+        return one.value is True or not (
+            any(_equal(one.value, value) for value in held) or (type(one.value) is int and one.value in self.sizes)
+        )
+
+    def _error(self, start: str, differences: list[_Difference], can_be_ignored: bool = True) -> LoadError:
+        said = [
+            f"{one.stored.name}={one.stored.value!r}, where the code has {one.name}={one.value!r}"
+            for one in differences
+        ]
+        if self.options.model:
+            remedy, way_out = (
+                Remedy(model_config="FILE.py:Config"),
+                "Name the class that takes the settings with --model-config",
+            )
+        else:
+            flags = tuple(flag for one in differences for flag in self.builder.flags_for(one.name, one.stored.value))
+            remedy = Remedy(script_args=flags) if flags else None
+            way_out = f"Give the script {' '.join(flags)} after --" if flags else "Give the script the stored values"
+        ignoring = ", or give --ignore-setting NAME for one that changes no logit" if can_be_ignored else ""
+        gap = "" if start.endswith("\n") else " "
+        return LoadError(f"{start}{gap}The checkpoint stores {'; '.join(said[:8])}. {way_out}{ignoring}.", remedy)
+
+
+def stored_names(checkpoint: Checkpoint, options: LoadOptions) -> Collection[str]:
+    """The meanings of the settings that the checkpoint stores."""
+    return {meaning(one.name) for one in _stored(checkpoint, options)}
+
+
+def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
+    """Of one setting in several places, the first: a resumed run stores the model's own beside its defaults."""
+    places: dict[str, Mapping[Any, Any]] = {**sections(checkpoint, options, beside=True)}
+    places[""] = {name: value for name, value in checkpoint.contents.items() if isinstance(value, int | float)}
+    known: set[str] = set()
+    for place, section in places.items():
+        found = [one for one in _flat(section, place) if meaning(one.name) not in known]
+        known.update(meaning(one.name) for one in found)
+        yield from found
+
+
+def _flat(section: Mapping[Any, Any], place: str) -> Iterator[_Stored]:
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            if concerns_model(str(name)) or "model" in str(name):
+                yield from _flat(value, place)
+        elif is_plain(value) and not isinstance(value, Opaque):
+            yield _Stored(str(name), value, place)
+
+
+def _shows_in_tensors(one: _Stored) -> bool:
+    return any(word in words(one.name).split("_") for word in ("vocab", "tie", "tied", "tokenizer", "dataset"))
+
+
+def _alike(name: str, values: Values) -> Values:
+    if name in values:
+        return {name: values[name]}
+    return {other: values[other] for other in values if meaning(other) == meaning(name)}
+
+
+def _equal(stored: Any, held: Any) -> bool:
+    if isinstance(held, enum.Enum):
+        return _equal(stored, held.value) or _equal(stored, held.name)
+    if isinstance(stored, list | tuple) and isinstance(held, list | tuple):
+        return len(stored) == len(held) and all(map(_equal, stored, held))
+    if isinstance(stored, int | float) and isinstance(held, int | float):
+        return stored == held or (float in (type(stored), type(held)) and math.isclose(stored, held, rel_tol=1e-6))
+    return str(stored).lower() == str(held).lower()

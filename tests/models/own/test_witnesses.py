@@ -1,0 +1,282 @@
+"""Each choice about a user's model rests on their checkpoint or their script, or the export is refused."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from kvport_models import LoadError, LoadOptions, load
+
+pytestmark = pytest.mark.usefixtures("own_imports")
+
+IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2], [6, 5, 3, 5, 8, 9, 7]])
+MODEL = """
+import argparse, torch
+from torch import nn
+from torch.nn import functional as F
+
+text = "the tide comes in and the tide goes out and the moon tends the tide " * 9
+stoi = {character: i for i, character in enumerate(sorted(set(text)))}
+data = torch.tensor([stoi[character] for character in text])[: 16 * 25].view(16, 25)
+x, y, size = data[:, :-1], data[:, 1:], len(stoi)
+
+class Net(nn.Module):
+    def __init__(self, num_heads=4, width=32, gain=1.0):
+        super().__init__()
+        self.embed, self.place = nn.Embedding(size, width), nn.Embedding(24, width)
+        self.qkv, self.head = nn.Linear(width, 3 * width), nn.Linear(width, size)
+        self.split, self.gain = (3, num_heads, -1), gain
+
+    def heads(self, ids, places):
+        inputs = self.embed(ids) * self.gain + self.place(places)
+        return inputs, self.qkv(inputs).unflatten(-1, self.split).permute(2, 0, 3, 1, 4)
+
+    def hidden(self, ids):
+        inputs, heads = self.heads(ids, torch.arange(ids.shape[1]))
+        return inputs + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+
+    def forward(self, ids):
+        return self.head(self.hidden(ids))
+"""
+TRAIN = """
+parser = argparse.ArgumentParser()
+parser.add_argument("--heads", type=int, default=4)
+parser.add_argument("--model-width", dest="width", type=int, default=32)
+parser.add_argument("--lr", type=float, default=0.1)
+parser.add_argument("--gain", type=float, default=1.0)
+args = parser.parse_args()
+net = Net(args.heads, args.width, args.gain)
+"""
+STEP = "F.cross_entropy(net(x).view(16 * 24, -1), y.flatten()).backward()\n"
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """A Net of two heads, and its last loss."""
+    names = {}
+    exec(MODEL, names)
+    torch.manual_seed(0)
+    net = names["Net"](2)
+    optimizer = torch.optim.Adam(net.parameters(), 0.02)
+    with torch.enable_grad():
+        for _ in range(80):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(net(names["x"]).mT, names["y"])).backward()
+            optimizer.step()
+    return net.eval().requires_grad_(False), loss.item()
+
+
+@pytest.fixture
+def net(trained):
+    return trained[0]
+
+
+@pytest.fixture
+def loading(net):
+    """Save the weights beside `stored`, write the code, and load by the script, or by the class that `model` names."""
+
+    def loading(code, *args, stored=None, model=None, **options):
+        torch.save({"model": net.state_dict(), **(stored or {})}, "ckpt.pt")
+        name = f"code{len(list(Path().glob('*.py')))}.py"
+        Path(name).write_text(MODEL + code)
+        way = {"model": f"{name}:{model}"} if model else {"script": name, "script_args": args}
+        return load("ckpt.pt", LoadOptions(**way, **options))
+
+    return loading
+
+
+def assert_gives(loaded, expected):
+    torch.testing.assert_close(loaded.module(IDS).log_softmax(-1), expected.log_softmax(-1), atol=1e-4, rtol=1e-4)
+
+
+# Settings.
+
+
+@pytest.mark.parametrize(
+    "stored", [{"args": {"heads": 2}}, {"config": {"model": {"n_head": 2}}}, {"num_attention_heads": 2}]
+)
+def test_a_flag_that_was_left_out_is_named(stored, loading, net):
+    with pytest.raises(LoadError, match="=2, where the code has heads=4") as refusal:
+        loading(TRAIN + "net(x)", stored=stored)
+    flags = refusal.value.remedy.options["script_args"]
+    loaded = loading(TRAIN + "net(x)", *flags, stored=stored)
+    assert_gives(loaded, net(IDS))
+    assert flags == ("--heads=2",) and any("checkpoint stores" in line for line in loaded.evidence)
+
+
+def test_settings_of_the_training_are_no_obstacle(loading, net):
+    stored = {"heads": 2, "lr": 3e-4, "batch_size": 8, "out_dir": "runs/1", "dropout": 0.1, "max_iters": 5}
+    code = TRAIN + "batch_size, out_dir, dropout, max_iters = 16, 'out', 0.0, 9000\nnet(x)"
+    assert_gives(loading(code, "--heads=2", stored={"args": stored, "step": 80}), net(IDS))
+
+
+def test_a_shape_that_does_not_fit_names_the_scripts_flag(loading):
+    with pytest.raises(LoadError, match=r"(?s)should be.*stores width=32.*--model-width=32 after --"):
+        loading(TRAIN.replace("default=32", "default=16") + STEP, stored={"args": {"width": 32}})
+
+
+def test_a_script_that_loads_the_weights_and_not_the_settings(net):
+    torch.save({"model": net.state_dict(), "args": {"heads": 2}}, "ckpt.pt")
+    Path("sample.py").write_text(MODEL + TRAIN + "net.load_state_dict(torch.load('ckpt.pt')['model']); net(x)")
+    with pytest.raises(LoadError, match="--heads=2"):
+        load("sample.py")
+    load("sample.py", LoadOptions(ignore_setting=("heads",)))
+
+
+def test_settings_in_a_file_beside_the_weights(loading, net):
+    Path("config.json").write_text(json.dumps({"n_head": 2}))
+    assert_gives(loading("", model="Net"), net(IDS))
+    with pytest.raises(LoadError, match="n_head=2"):
+        loading(TRAIN + "net(x)")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "Model = Net",
+        "def Model(config): return Net(getattr(config, 'num_heads', 4))",
+        "class Config:\n nhead = 4\ndef Model(config: Config): return Net(config.nhead)",
+    ],
+)
+def test_a_class_gets_a_setting_that_is_stored_under_another_name(code, loading, net):
+    assert_gives(loading(code, model="Model", stored={"args": {"n_head": 2}}), net(IDS))
+
+
+def test_a_class_that_keeps_its_default(loading):
+    with pytest.raises(LoadError, match="n_head=2, where the code has num_heads=4"):
+        loading("def Model(): return Net()", model="Model", stored={"args": {"n_head": 2}})
+
+
+def test_a_setting_of_the_model_that_the_code_lacks(loading):
+    with pytest.raises(LoadError, match="logit_softcap, and this code has none such"):
+        loading("", model="Net", stored={"model_args": {"n_head": 2, "logit_softcap": 30.0}})
+
+
+# Losses.
+
+
+@pytest.mark.parametrize("name", ["best_val_loss", "loss"])
+def test_the_stored_loss_is_measured_again(name, loading, trained):
+    stored = {name: trained[1]}
+    with pytest.raises(LoadError, match=f"its loss is .* first batch, and the checkpoint's {name}"):
+        loading(TRAIN + STEP, "--heads=2", "--gain=0.1", stored=stored)
+    assert any(name in line for line in loading(TRAIN + STEP, "--heads=2", stored=stored).evidence)
+
+
+def test_a_warm_up_on_random_ids_says_nothing_of_the_loss(loading, trained):
+    code = "data = torch.randint(size, (16, 25)); x, y = data[:, :-1], data[:, 1:]\n" + TRAIN + STEP
+    assert_gives(loading(code, "--heads=2", stored={"val_loss": trained[1]}), trained[0](IDS))
+
+
+def test_the_scripts_batch_tells_a_setting_that_nothing_stores(loading, net):
+    with pytest.raises(LoadError, match="with num_heads=2") as refusal:
+        loading(TRAIN + STEP)
+    assert refusal.value.remedy.options == {"script_args": ("--heads=2",)}
+    assert_gives(loading(TRAIN + STEP, "--heads=2"), net(IDS))
+
+
+# Outputs.
+
+TWO = """
+class Model(Net):
+    def forward(self, ids):
+        return self.head(self.embed(ids)), super().forward(ids)
+"""
+HIDDEN = "class Model(Net):\n forward = Net.hidden\n"
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "F.cross_entropy(Model(2)(x)[1].mT, y).backward()",
+        "a, b = Model(2)(x); F.cross_entropy(a[:, :-1].mT, y[:, 1:]) + nn.CrossEntropyLoss()(b.mT, y)",
+        "scores = Model(2).eval()(x[:1])[1][:, -1] / 0.7; scores[scores < 0] = -9; scores.softmax(-1).multinomial(1)",
+        "scores = Model(2)(x)[1]; (scores - scores.max(-1, keepdim=True).values).exp().sum().backward()",
+    ],
+    ids=["loss", "two losses", "sampler", "loss written out"],
+)
+def test_of_two_outputs_the_one_that_the_script_uses(use, loading, net):
+    assert_gives(loading(TWO + use), net(IDS))
+
+
+def test_of_two_outputs_the_one_that_the_flag_names(loading, net):
+    with pytest.raises(LoadError, match=r"several tensors that could be the logits.*--logits KEY"):
+        loading(TWO, model="Model")
+    assert_gives(loading(TWO, model="Model", overrides={"num_heads": 2}, logits="1"), net(IDS))
+    with pytest.raises(LoadError, match="--logits 2"):
+        loading(TWO, model="Model", logits="2")
+
+
+@pytest.mark.parametrize("taken", ["F.cross_entropy(logits.mT, y)", "(logits[:, -1] / 0.5).softmax(-1)"])
+def test_what_the_script_does_on_the_way_to_the_logits(taken, loading, net):
+    code = "net = Model(2).eval(); logits = 3 * torch.tanh((net(x) @ net.head.weight.T + net.head.bias) / 3)\n"
+    assert_gives(loading(HIDDEN + code + taken), 3 * torch.tanh(net(IDS) / 3))
+
+
+def test_a_head_that_the_model_does_not_hold(loading):
+    with pytest.raises(LoadError, match="linear with a tensor that the model does not hold"):
+        loading(HIDDEN + "F.cross_entropy(nn.Linear(32, size)(Model(2)(x)).mT, y)")
+
+
+def test_a_head_is_not_applied_to_what_some_weights_do_not_reach(loading, net):
+    code = "class Model(Net):\n def forward(self, ids): return self.hidden(ids).sum(), self.embed(ids)"
+    with pytest.raises(LoadError, match=r"no part in it: place\.weight, qkv\.weight"):
+        loading(code, model="Model")
+    loaded = loading(code, model="Model", ignore_key=("place.*", "qkv.*"), context=8)
+    assert_gives(loaded, net.head(net.embed(IDS)))
+
+
+def test_probabilities_are_not_taken_for_logits(loading, net):
+    code = "class Model(Net):\n def forward(self, ids): return super().forward(ids).softmax(-1)"
+    assert_gives(loading(code, model="Model", overrides={"num_heads": 2}), net(IDS))
+
+
+def test_a_second_sequence_that_is_no_target(loading):
+    code = "class Model(Net):\n def forward(self, src, tgt): return self.head(self.hidden(src) + self.embed(tgt))"
+    with pytest.raises(LoadError, match="computes its logits from tgt too"):
+        loading(code, model="Model")
+
+
+# Arguments.
+
+CALLS = {
+    "none for a default": ("(self, ids, scale=2): return super().forward(ids) * (scale or 1)", "None"),
+    "the length": ("(self, ids, n_tokens): return super().forward(ids[:, :n_tokens])", "8"),
+    "a switch": (
+        "(self, ids, last_bias=False): return super().forward(ids) - (not last_bias) * self.head.bias",
+        "True",
+    ),
+    "a weight": ("(self, ids, bias): return F.linear(self.hidden(ids), self.head.weight, bias)", "net.head.bias"),
+    "a table": ("(self, ids, waves): return super().forward(ids) + waves", "torch.arange(8.0)[:, None] / 9"),
+    "a cache": (
+        """(self, ids, where, store, hidden, pick):
+        inputs, (q, *new) = self.heads(ids, where)
+        k, v = (store[name].index_copy_(2, where, part) for name, part in zip("kv", new))
+        mixed = F.scaled_dot_product_attention(q, k, v, ~hidden).transpose(1, 2).flatten(2)
+        return self.head((inputs + mixed)[:, pick])""",
+        "torch.arange(8), dict(zip('kv', torch.zeros(2, 1, 2, 20, 16))), "
+        "torch.ones(8, 20).triu(1) > 0, torch.tensor([7])",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CALLS)
+def test_the_scripts_call_shows_each_argument(kind, loading, net):
+    forward, rest = CALLS[kind]
+    loaded = loading(f"class Model(Net):\n    def forward{forward}\nnet = Model(2)\nnet(x[:1, :8], {rest})")
+    assert_gives(loaded, net(IDS))
+    assert loaded.context_length == {"a table": 8, "a cache": 20}.get(kind, 24)
+    assert bool(loaded.module.convention.caches) == (kind == "a cache")
+
+
+def test_an_argument_that_the_untrained_weights_gave(loading):
+    code = "class Model(Net):\n def forward(self, ids, shift): return super().forward(ids) + shift\n"
+    with pytest.raises(LoadError, match="needs shift"):
+        loading(code + "net = Model(2); net(x, net.head.bias * 2)")
+
+
+def test_a_model_that_is_built_on_the_meta_device(loading, net):
+    code = "def Model():\n with torch.device('meta'): return Net(2)"
+    assert_gives(loading(code, model="Model"), net(IDS))
