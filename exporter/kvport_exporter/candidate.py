@@ -17,7 +17,6 @@ from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import Attention, Remember, has_fixed_state
 from kvport_exporter.onnx.registry import can_lower
-from kvport_exporter.passes.cache.later_keys import require_causal_throughout
 from kvport_exporter.passes.cache.regions import give_state
 from kvport_exporter.passes.cache.rewrite import add_cache
 from kvport_exporter.passes.cache.states import as_states
@@ -29,7 +28,7 @@ from kvport_exporter.passes.fuse.head import keep_last_in_experts, keep_last_pos
 from kvport_exporter.passes.fuse.norms import fuse_norms
 from kvport_exporter.passes.fuse.single_heads import join_single_heads
 from kvport_exporter.passes.fuse.tidy import tidy
-from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
+from kvport_exporter.verify.inputs import Chosen
 
 Method = Literal["with a cache", "with steps that run again", "without a cache", "as a fixed window"]
 
@@ -123,8 +122,6 @@ def _give_state(candidate: Candidate) -> Candidate:
 
 def _add_kv_cache(candidate: Candidate) -> Candidate:
     logits, positions = add_cache(candidate.logits, candidate.context)
-    if candidate.context > MAX_LENGTH:
-        require_causal_throughout(logits, positions, candidate.context)
     return replace(candidate, logits=logits, positions=positions)
 
 

@@ -7,19 +7,27 @@ the start of that chunk, and the loop keeps what a turn computes only once the t
 import torch
 
 from kvport_exporter.ir import build
+from kvport_exporter.ir.dependence.length import follows_length
+from kvport_exporter.ir.dependence.reads import is_causal
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Arange, Scalar, Where
-from kvport_exporter.ir.sizes import BATCH, SPAN, has, quotient
+from kvport_exporter.ir.ops import Arange, Expand, Narrow, Scalar, Where
+from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, axes_with, has, quotient, resolve
 from kvport_exporter.ir.stateful import Argument, LookBack, Scan
-from kvport_exporter.passes.cache.mixing import chunk_sizes
+from kvport_exporter.passes.cache.mixing import chunk_sizes, works_along_tokens
 from kvport_exporter.passes.cache.positions import first_position, read_from
 from kvport_exporter.passes.cache.region import Region
 
+_TURNS = 3
+"""The first, which starts from the initial state, one that starts from another's, and one to show that it goes on."""
 
-def in_chunks(region: Region, short: int, long: int) -> Node | None:
+
+def in_chunks(region: Region) -> Node | None:
+    """The region from the start of the open chunk, if it treats all chunks alike and is causal in each."""
     chunks = chunk_sizes(region.nodes)
-    if len(chunks) != 1 or (chunk := chunks.pop()) == 1 or not region.is_causal(short, long):
+    if len(chunks) != 1 or (chunk := chunks.pop()) == 1 or not _only_loops_cross_chunks(region, chunk):
+        return None
+    if not is_causal(region.reads(_TURNS * chunk), _TURNS * chunk):
         return None
     batch, turns = region.batch, quotient(SPAN + 2 * chunk - 2, chunk)
     held = build.binary("remainder", first_position(batch), chunk)
@@ -33,6 +41,23 @@ def in_chunks(region: Region, short: int, long: int) -> Node | None:
         every, lambda x: _keeping_full_turns(x, is_full, chunk) if isinstance(x, Scan) and x.shape[0] == turns else None
     )
     return read_from(carried, held, SPAN)
+
+
+def _only_loops_cross_chunks(region: Region, chunk: int) -> bool:
+    """Apart from the loops, only their initial states may read along the text, and only its first chunk."""
+
+    def is_allowed(node: Node) -> bool:
+        if isinstance(node, Scan):
+            return not any(x.dependent for x in node.operands if x not in node.sequences + node.initial)
+        if works_along_tokens(node):
+            if not (isinstance(node, Narrow) and isinstance(node.stop, int)):
+                return False
+            return node.stop <= resolve(node.x.shape[node.axis], {BATCH: 1, LENGTH: chunk})
+        spreads_the_start = any(x.dependent and not axes_with(x.shape, LENGTH) for x in node.operands)
+        return len(axes := axes_with(node.shape, LENGTH)) < 2 and not (axes and spreads_the_start)
+
+    is_uniform = all(isinstance(table, Expand) and not follows_length(table.x) for table, _ in region.tables)
+    return is_uniform and all(map(is_allowed, region.nodes))
 
 
 def _keeping_full_turns(scan: Scan, is_full: Node, chunk: int) -> Scan:

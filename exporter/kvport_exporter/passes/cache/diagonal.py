@@ -10,6 +10,7 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Unary
 from kvport_exporter.ir.real_parts import complex_product
 from kvport_exporter.ir.stateful import Argument, Result, Scan
+from kvport_exporter.passes.cache.algebra import EXPONENTIAL, MAX_PLUS, is_made_of
 from kvport_exporter.passes.cache.region import Region, close
 
 _FEW = 4
@@ -21,32 +22,39 @@ def _exp(x: Node) -> Node:
     return Unary("exp", x)
 
 
-_UPDATES: tuple[tuple[Update, float], ...] = (
-    (lambda h, a, b: build.add(build.mul(a, h), b), 0),
-    (lambda h, a, b: build.add(build.mul(_exp(a), h), b), 0),
-    (lambda h, a, b: build.add(build.mul(_exp(a), h), _exp(b)), 0),
-    (lambda h, a, b: build.log_add_exp(build.add(a, h), b), -torch.inf),
-    (lambda h, a, b: Binary("maximum", build.add(a, h), b), -torch.inf),
+_UPDATES: tuple[tuple[Update, float, frozenset[str]], ...] = (
+    (lambda h, a, b: build.add(build.mul(a, h), b), 0, EXPONENTIAL),
+    (lambda h, a, b: build.add(build.mul(_exp(a), h), b), 0, EXPONENTIAL),
+    (lambda h, a, b: build.add(build.mul(_exp(a), h), _exp(b)), 0, EXPONENTIAL),
+    (lambda h, a, b: build.log_add_exp(build.add(a, h), b), -torch.inf, EXPONENTIAL),
+    (lambda h, a, b: Binary("maximum", build.add(a, h), b), -torch.inf, MAX_PLUS),
 )
-"""Each with the start that stands for nothing."""
+"""Each with the start that stands for nothing, and the operators that a region may use to compute it."""
 
 
 def as_diagonal(region: Region, length: int) -> Node | None:
+    """The `Scan` that the region computes on a text of this length, if there is one."""
     if len(region.arguments) > 4 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
         return None
-    runs = [(sample, region.run(sample)) for sample in region.samples(length)]
-    few = [x[:_FEW] for x in runs[0][0]]
-    for found in chain(_real(region, runs[0]), _complex(region, length)):
-        if close(region.run(few, found), runs[0][1][:_FEW]) and all(close(region.run(x, found), y) for x, y in runs):
+    algebras = {algebra for algebra in (EXPONENTIAL, MAX_PLUS) if is_made_of(region, algebra)}
+    if not algebras:
+        return None
+    expected = region.run(sample := region.sample(length))
+    few = [x[:_FEW] for x in sample]
+    candidates = chain(
+        _real(region, (sample, expected), algebras), _complex(region, length) if EXPONENTIAL in algebras else ()
+    )
+    for found in candidates:
+        if close(region.run(few, found), expected[:_FEW]) and close(region.run(sample, found), expected):
             return found
     return None
 
 
-def _real(region: Region, run: tuple) -> Iterator[Node]:
+def _real(region: Region, run: tuple, algebras: set[frozenset[str]]) -> Iterator[Node]:
     width = region.layout.width
     pairs = permutations(region.arguments) if len(region.arguments) == 2 else ()
-    for (a, b), (update, nothing) in product(pairs, _UPDATES):
-        if b.shape[2] == width and not width % a.shape[2]:
+    for (a, b), (update, nothing, algebra) in product(pairs, _UPDATES):
+        if algebra in algebras and b.shape[2] == width and not width % a.shape[2]:
             yield from (_scan(region, update, a, b, start) for start in _starts(region, update, nothing, a, b, run))
 
 

@@ -5,7 +5,7 @@ import torch
 from kvport_exporter.ir import build
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Narrow, Positions, Where
-from kvport_exporter.ir.sizes import LENGTH, SPAN, axes_with
+from kvport_exporter.ir.sizes import SPAN
 from kvport_exporter.ir.stateful import RunningSum
 from kvport_exporter.passes.cache.mixing import works_along_tokens
 from kvport_exporter.passes.cache.region import Region
@@ -13,9 +13,8 @@ from kvport_exporter.passes.cache.region import Region
 
 def with_first_position(region: Region) -> Node | None:
     along = [node for node in region.nodes if works_along_tokens(node)]
-    tables = [x for node in region.nodes for x in node.operands if not x.dependent and axes_with(x.shape, LENGTH)]
     is_first = [isinstance(node, Narrow) and (node.start, node.stop) == (0, 1) for node in along]
-    if tables or not (along and all(is_first)) or any(x.dtype == torch.bool for x in region.arguments):
+    if region.tables or not (along and all(is_first)) or any(x.dtype == torch.bool for x in region.arguments):
         return None
     starts = build.binary("eq", build.reshape(Positions((region.batch, SPAN)), (region.batch, SPAN, 1)), 0)
 

@@ -1,13 +1,13 @@
 """Recognising gated linear attention and the delta rule, in any parallel, chunked or looped form.
 
 Each way of giving the region's inputs the parts of the recurrence is tried on a few positions of one head. The one that
-fits must then explain all heads of a longer sample, also at extreme values.
+fits must then explain all heads of another sample. `algebra.py` says why that is enough.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import count, islice
 
 import torch
 from torch import Tensor
@@ -16,12 +16,15 @@ from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import measure
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Reduce, Unary
+from kvport_exporter.ir.ranges import Range
 from kvport_exporter.ir.sizes import LENGTH, SPAN, resized
 from kvport_exporter.ir.stateful import Argument, LinearAttention, LookBack, linear_attention
+from kvport_exporter.passes.cache.algebra import EXPONENTIAL, is_made_of
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
 _FEW = 6
-_MAX_TRIES = 4000
+_MAX_TRIES, _MAX_FITS = 4000, 8
+"""The budget of a region: forms that are tried on a few positions, and on a whole sample."""
 _FLOATS = (torch.float32, torch.float64)
 _GATES = ("log decay", "decay", "rate", "write", "log write", "read", "divisor", "log divisor")
 """What an input with one number for each head may be."""
@@ -44,13 +47,15 @@ def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node
     """`fitted` gains the form. Those that earlier layers had are tried first."""
     if len(region.arguments) > 7 or any(x.dtype not in _FLOATS for x in (region.output, *region.arguments)):
         return None
+    if not is_made_of(region, EXPONENTIAL):
+        return None
     sample = region.sample(length)
-    forms = list(islice(_forms(region, sample), _MAX_TRIES))
+    forms = list(islice(_forms(region), _MAX_TRIES))
     forms += [replace(form, delayed=True) for form in forms if not form.parts.keys() & _NOT_DELAYED]
     forms.sort(key=lambda form: form not in fitted)
     if not forms or length < _FEW:
         return None
-    expected = region.run(sample)
+    expected, fits = region.run(sample), count()
 
     @cache
     def steady_decay(source: int, heads: int, logs: frozenset[int]) -> Tensor:
@@ -69,38 +74,42 @@ def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node
             logs = frozenset(index for part, index in parts.items() if part.startswith("log"))
             decays.append(steady_decay(source, form.heads, logs))  # type: ignore[arg-type]
         for decay in decays:
-            if _fits_first_head(form, decay, sample, expected):
+            if _fits_first_head(form, decay, sample, expected) and next(fits) < _MAX_FITS:
                 found = _fitted(region, form, decay, sample, expected)
-                if all(close(region.run(one, found), region.run(one)) for one in region.samples(length, seed=1)):
+                other = region.sample(length, seed=1)
+                if close(region.run(other, found), region.run(other)):
                     fitted.append(form)
                     return found
     return None
 
 
-def _forms(region: Region, sample: Sample) -> Iterator[Form]:
+def _forms(region: Region) -> Iterator[Form]:
     widths = [layout.width for layout in region.layouts]
     lasts = [
         next((size for size in reversed(layout.channels) if size > 1), 1) for layout in (region.layout, *region.layouts)
     ]
     for heads in dict.fromkeys((region.layout.width // lasts[0], region.layout.width)):
         for key_width in dict.fromkeys([*lasts[1:], 1]):
-            choices = [_possible_parts(x, region.layout.width, heads, key_width) for x in sample]
-            for parts in _assignments(choices, {}):
+            choices = [
+                _possible_parts(*one, region.layout.width, heads, key_width)
+                for one in zip(widths, region.ranges, strict=True)
+            ]
+            for parts in islice(_assignments(choices, {}), 16 * _MAX_TRIES):
                 has_keys = {"query", "key"} <= parts.keys() and not widths[parts["query"]] % widths[parts["key"]]
                 has_values = "value" in parts or heads == region.layout.width
                 if has_values and (has_keys or (key_width == 1 and not parts.keys() & {"query", "key"})):
                     yield Form(parts, heads, key_width)
 
 
-def _possible_parts(x: Tensor, output: int, heads: int, key_width: int) -> list[str]:
-    width, low, high = x.shape[1], float(x.min()), float(x.max())
-    gates = _GATES if width in (1, heads) else _GATES[:2] * (width == heads * key_width)
-    in_range = {"log decay": high <= 0, "decay": low >= 0 and high <= 1, "rate": low >= 0}
-    return [
-        *["query", "key"] * (width % key_width == 0 and heads % (width // key_width) == 0),
-        *["value", "skip"] * (width == output),
-        *(gate for gate in gates if in_range.get(gate, True)),
-    ]
+def _possible_parts(width: int, bounds: Range, output: int, heads: int, key_width: int) -> list[str]:
+    """The parts that an input can play. The kernel takes a decay's logarithm, so a decay must never be negative."""
+    gates = _GATES if width in (1, heads) else _GATES[:2] if width == heads * key_width else ()
+    parts = [gate for gate in gates if gate != "decay" or bounds.low >= 0]
+    if width == output:
+        parts = ["value", "skip", *parts]
+    if width % key_width == 0 and heads % (width // key_width) == 0:
+        parts = ["query", "key", *parts]
+    return parts
 
 
 def _assignments(choices: list[list[str]], parts: Parts) -> Iterator[Parts]:

@@ -4,19 +4,19 @@ y = conv(pad(x, (3, 0)))        becomes        y = CausalConv(x)
 y = pad(x, (0, 0, 1, -1))                      y = the same steps on LookBack(x, 1), less the first position
 """
 
-from collections.abc import Callable
-
 import torch
 
 from kvport_exporter.ir import build
+from kvport_exporter.ir.dependence.reads import END, START, is_causal
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Cumsum, Fourier, Take
-from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, has, resolve
-from kvport_exporter.ir.stateful import CausalConv, LookBack, Several
-from kvport_exporter.passes.cache.mixing import is_pair, works_along_tokens
+from kvport_exporter.ir.ops import Concat, Constant, Gather, Narrow, Take
+from kvport_exporter.ir.sizes import LENGTH, SPAN, has, product
+from kvport_exporter.ir.stateful import CausalConv, LookBack
+from kvport_exporter.passes.cache.algebra import POLYNOMIAL, is_made_of
+from kvport_exporter.passes.cache.mixing import works_along_tokens
 from kvport_exporter.passes.cache.positions import first_position, read_from
-from kvport_exporter.passes.cache.region import Region, Sample, close
+from kvport_exporter.passes.cache.region import Region, close
 
 _MARGIN = 20
 
@@ -33,64 +33,49 @@ def without_idle_taps(node: Node) -> Node | None:
     return None
 
 
-def with_window(region: Region, length_near: Callable[[int], int]) -> Node | None:
-    """As a function of the region's arguments."""
-    along = [node for node in region.nodes if works_along_tokens(node)]
-    if any(isinstance(node, Cumsum | Fourier | Several) for node in along) or any(map(is_pair, region.nodes)):
+def with_window(region: Region, longest: int, limit: int) -> Node | None:
+    """The region on a window of its inputs, if it does the same at every position up to the length `longest`.
+
+    The window must be shorter than `limit`. A scan by doubling, traced for 32 tokens, would pass for a window of 31.
+    """
+    if not all(map(_treats_positions_alike, region.steps)) or (count := _window(region, longest)) >= max(limit, 1):
         return None
-    padding = _padding(region)
-    length = length_near(2 * (padding + _MARGIN))
-    # Three more positions, to shift by. They repeat others, as a table before the region may end at the length.
-    samples = [[torch.cat([x, x[:3]]) for x in sample] for sample in region.samples(length)]
-    ordinary = [x[:length] for x in samples[0]]
-    # What a roll wraps around may be multiplied by zero. Elsewhere a number would fade, and a decay pass for a window.
-    is_roll = [type(node) for node in along] == [Take] and not region.has_thresholds
-    if (reach := _reach(region, ordinary, torch.nan)) is None and is_roll:
-        reach = _reach(region, ordinary, 3.0)
-    if reach is None or (region.picks_tokens and not region.is_causal(length_near(length // 2), length)):
-        return None
-    reach = max(reach, min(padding, length // 2)) if region.picks_tokens else reach
-    runs = [(sample, region.run([x[:length] for x in sample])) for sample in samples]
-    shifted = [(region.run([x[3:] for x in sample])[:-3], y[3:]) for sample, y in runs]
-    # The first few positions may be treated apart, and the window must hold those too.
-    counts = range(reach, min(reach + padding, length // 2) + 1)
-    reach = next((count for count in counts if all(close(a[count:], b[count:]) for a, b in shifted)), None)
-    if reach is None:
-        return None  # It treats all positions differently, as blocks do.
     spans = [build.reshape(x, (region.batch, SPAN, x.shape[2])) for x in region.arguments]
-    if not reach:
+    if not count:
         return region.on(spans)
-    windows = [LookBack(x, reach) for x in spans]
-    for candidate in (
-        _as_convolution(region, windows[0], length),
-        _after_zeros(region, windows),
-        _from_the_start(region, windows),
-    ):
-        if candidate and all(close(region.run([x[:length] for x in sample], candidate), y) for sample, y in runs):
-            return candidate
-    return None
+    windows = [LookBack(x, count) for x in spans]
+    if is_made_of(region, POLYNOMIAL, Conv):  # Then a sample shows whether the text starts from zeros.
+        sample = region.sample(length := min(2 * count + _MARGIN, longest))
+        for candidate in filter(None, (_as_convolution(region, windows[0], length), _after_zeros(region, windows))):
+            if close(region.run(sample, candidate), region.run(sample)):
+                return candidate
+    return _from_the_start(region, windows)
 
 
-def _padding(region: Region) -> int:
-    """As far as the region's padding and slicing could move a value."""
-    sizes = {size for node in region.nodes for size in node.shape if has(size, LENGTH)}
-    at_zero = [resolve(size, {LENGTH: 0, BATCH: 1}) for size in sizes]
-    offsets = [0, *(size for size in at_zero if isinstance(size, int))]
-    return max(offsets) - min(offsets)
+def _treats_positions_alike(node: Node) -> bool:
+    """Whether moving the step's inputs on by one position moves its output on by one, given regular tables."""
+    strides = [size.coeff(LENGTH) for size in node.shape if has(size, LENGTH)]
+    if len(strides) > 1 or any(has(size, LENGTH) and not size.is_polynomial(LENGTH) for size in node.shape):
+        return False
+    if not all(stride.is_integer for stride in strides):
+        return False
+    if not works_along_tokens(node):
+        return True
+    if isinstance(node, Narrow | Conv):
+        return not strides or strides == [size.coeff(LENGTH) for size in node.x.shape if has(size, LENGTH)]
+    return isinstance(node, Concat) or (
+        isinstance(node, Take | Gather) and has(product(node.indices.shape), LENGTH) and not node.indices.dependent
+    )
 
 
-def _reach(region: Region, sample: Sample, disturbance: float) -> int | None:
-    """How many positions after it one input moves. NaN shows that also through a maximum or a weight of zero."""
-    before, last = region.run(sample), len(sample[0]) - 1
-
-    def moved_by(place: int) -> list[int]:
-        changed = [x.clone() for x in sample]
-        for x in changed:
-            x[place] = disturbance if x.is_floating_point() else x[place] == 0
-        return ((region.run(changed) != before) & ~before.isnan()).any(1).nonzero().flatten().tolist() or [place]
-
-    moved = moved_by(middle := last // 2)
-    return moved[-1] - middle if middle <= moved[0] and moved[-1] < last and moved_by(last) == [last] else None
+def _window(region: Region, longest: int) -> int:
+    """The fewest earlier positions that hold all that an output reads, and all that is special to the start."""
+    reads, places = region.reads(longest), torch.arange(longest)
+    first = reads.first.amin((0, 2)).expand(longest)
+    is_regular = first > START
+    early = int((~is_regular).nonzero().max()) + 1 if not is_regular.all() else 0
+    count = max(early, int(((places - first) * is_regular).max()))
+    return count if is_causal(reads, longest) else END
 
 
 def _as_convolution(region: Region, window: LookBack, length: int) -> Node | None:

@@ -1,16 +1,13 @@
 """Which nodes work on each token alone, and which are inside a region where positions or sequences meet."""
 
+from kvport_exporter.ir.dependence.axes import sizes_worked_along
 from kvport_exporter.ir.graph import region, walk_outside_bodies
-from kvport_exporter.ir.layers import Conv, Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
-    AlongAxis,
     Between,
     Concat,
     Gather,
     Lookup,
-    Matmul,
-    Narrow,
     NonZero,
     Opaque,
     Put,
@@ -20,35 +17,9 @@ from kvport_exporter.ir.ops import (
     TopIndices,
     number_in,
 )
-from kvport_exporter.ir.sizes import BATCH, LENGTH, Shape, Size, axes_with, counts_in, has, is_multiple, plain
-from kvport_exporter.ir.stateful import RecurrentLayer, Scan
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, axes_with, counts_in, has, is_multiple, plain
+from kvport_exporter.ir.stateful import Scan
 from kvport_exporter.ir.thresholds import is_threshold
-
-
-def sizes_worked_along(node: Node) -> Shape:
-    """The sizes of the axes whose elements the node combines, moves or picks from."""
-    match node:
-        case Scatter():
-            return node.x.shape[node.axis], node.indices.shape[node.axis]
-        case AlongAxis():
-            return (node.x.shape[node.axis],)
-        case Concat():
-            return tuple(part.shape[node.axis] for part in node.parts)
-        case Linear() | Norm():
-            return node.x.shape[-1:]
-        case Matmul():
-            return node.a.shape[-1:]
-        case Conv():
-            return node.x.shape[1:]
-        case Lookup() | Put():
-            return node.x.shape[: node.indices.shape[-1]]
-        case Scan():
-            return node.sequences[0].shape[:1]
-        case RecurrentLayer():
-            return node.x.shape[:1]
-        case NonZero() | Opaque():
-            return tuple(size for source in node.inputs for size in source.shape)
-    return ()
 
 
 def counts_tokens(size: Size) -> bool:
@@ -135,20 +106,6 @@ class Flow:
             and (node.start.dependent or not number_in(node.start))
             and is_plain
         )
-
-    def whole_text_test(self, nodes: list[Node]) -> Node | None:
-        """A threshold on something that sums up the text. Samples cannot show that it never lets later tokens count."""
-        summaries: set[Node] = set()
-        first_turn = max(chunk_sizes(nodes), default=1)
-        for node in nodes:
-            is_first = isinstance(node, Narrow) and isinstance(node.stop, int) and node.stop <= first_turn
-            sums_up = works_along_tokens(node) and not any(map(counts_tokens, node.shape))
-            if (sums_up and not is_first) or summaries.intersection(node.operands):
-                summaries.add(node)
-            is_cap = isinstance(node, Between | TopIndices) and works_along_tokens(node)
-            if (node in summaries and is_threshold(node)) or (is_cap and not any(map(is_pair, node.inputs))):
-                return node
-        return None
 
 
 def _pairs_with_own_token(node: Node) -> bool:

@@ -4,23 +4,27 @@ A region runs from tensors that hold one entry for each token to the first such 
 it is, for `rewrite.py`. Any other region is replaced by operators that carry their own state.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
+import numpy as np
+
 from kvport_exporter.capture.trace import Trace
-from kvport_exporter.errors import LooksAhead, Unsupported
+from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
+from kvport_exporter.ir.dependence.length import Steadiness, can_try_every_length, without_steady_numbers
+from kvport_exporter.ir.dependence.reads import TooLarge, is_causal
 from kvport_exporter.ir.graph import region as reached_from
-from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
+from kvport_exporter.ir.graph import rewrite, substitute, users, walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan, Several
+from kvport_exporter.passes.cache.algebra import EXPONENTIAL, POLYNOMIAL, horizon, is_made_of, tables_go_on
 from kvport_exporter.passes.cache.chunks import in_chunks
 from kvport_exporter.passes.cache.counters import with_tables_outside
 from kvport_exporter.passes.cache.diagonal import as_diagonal
-from kvport_exporter.passes.cache.far_positions import holds_throughout
 from kvport_exporter.passes.cache.first_position import with_first_position
 from kvport_exporter.passes.cache.linear_attention import Form, as_linear_attention
 from kvport_exporter.passes.cache.look_back import with_window, without_idle_taps
@@ -31,9 +35,9 @@ from kvport_exporter.passes.cache.mixing import (
     is_pair,
     works_along_tokens,
 )
-from kvport_exporter.passes.cache.region import Region
+from kvport_exporter.passes.cache.region import Region, close
 from kvport_exporter.passes.cache.roles import is_attention
-from kvport_exporter.passes.cache.whole_past import as_long_convolution, run_again
+from kvport_exporter.passes.cache.whole_past import as_long_convolution, masked_before_padding, run_again
 from kvport_exporter.passes.cache.widening import (
     counting_steps,
     first_turn,
@@ -41,9 +45,11 @@ from kvport_exporter.passes.cache.widening import (
     shared_gates,
     shared_layouts,
 )
+from kvport_exporter.verify.inputs import MAX_LENGTH
 
-_MAX_EXITS = 12
 _SHORT, _LONG = 17, 150
+_MAX_EXITS, _MAX_SEARCHES, _MAX_ELEMENTS = 12, 64, 1 << 26
+"""The budgets: ends that are tried for one region, searches for a kernel that find none, and the size of a sample."""
 
 
 class Unrecognised(Unsupported):
@@ -51,8 +57,12 @@ class Unrecognised(Unsupported):
 
 
 def give_state(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]]:
-    """Also gives the origins of the regions that run again, if `rerun` allows any."""
-    logits = rewrite(logits, lambda node: without_idle_taps(node) or with_tables_outside(node))
+    """Replaces each region but attention with operators that carry state.
+
+    Returns the graph, and the source lines of the regions that are computed again for each token, which `rerun` allows.
+    """
+    logits = without_steady_numbers(logits, trace.context)
+    logits = rewrite(logits, lambda x: without_idle_taps(x) or with_tables_outside(x) or masked_before_padding(x))
     finder = _Finder(logits, trace, rerun)
     for node in walk_outside_bodies(logits):
         if node.dependent:
@@ -72,11 +82,12 @@ class _Finder:
         self._head = [node for node in walk_outside_bodies(logits) if isinstance(node, Linear)][-1:]
         self._sums: set[Node] = set()
         self._failed: set[Node] = set()
-        self._reads_later: set[Node] = set()
+        self._steadiness = Steadiness(trace.context)
+        self._kernels: dict[Hashable, tuple[Region, Node | None]] = {}
+        self._searches = 0
         self._forms: list[Form] = []
         self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
-        whole = trace.length_near(trace.context)  # Some graphs take only whole chunks.
-        self._longest = whole if 2 * whole > trace.context else trace.context
+        self._longest = trace.length_near(trace.context)  # Some graphs take only whole chunks, or only short texts.
 
     def visit(self, node: Node) -> None:
         self.flow.visit(node)
@@ -95,9 +106,9 @@ class _Finder:
         return Unsupported(f"{self.flow.across[node].place} mixes the sequences of a batch")
 
     def unrecognised(self, node: Node) -> Unsupported:
-        mixer = first_mixer(nodes := reached_from(node, self.flow.inside.__contains__)[0])
-        if self._reads_later.intersection(nodes):
-            return LooksAhead(f"{mixer.place} reads later tokens in some texts")
+        mixer = first_mixer(reached_from(node, self.flow.inside.__contains__)[0])
+        if self._rerun:
+            return Unsupported(f"{mixer.place} mixes positions in a way that could not be proven causal")
         return Unrecognised(f"{mixer.place} mixes positions in a way that no state was found for")
 
     def _can_carry(self, node: Scan | RecurrentLayer) -> bool:
@@ -122,7 +133,7 @@ class _Finder:
         if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
             with suppress(Unsupported):
                 region = Region(result, {result, scan}.__contains__, self._batch)
-                self._by_samples(region, lambda: as_linear_attention(region, self._short, self._forms))
+                self._with_kernel(region, self._short, lambda length: as_linear_attention(region, length, self._forms))
 
     def _is_exit(self, node: Node) -> bool:
         """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
@@ -138,8 +149,6 @@ class _Finder:
         nodes, sources = reached_from(node, inside)
         if node in self.flow.across and self._batch == BATCH:
             raise self._across(node)
-        if test := self.flow.whole_text_test(nodes):
-            raise Unsupported(f"{test.place} lets the whole text decide what happens to earlier tokens")
         if (
             any(x in self.flow.routed for x in sources)
             or sum(x in self._failed and not isinstance(x, Layout) for x in nodes) > _MAX_EXITS
@@ -155,65 +164,100 @@ class _Finder:
         if not (all(map(is_pair, nodes[:-1])) and any(map(is_pair, node.operands)) and is_attention(nodes)):
             return False
         region = Region(node, self.flow.inside.__contains__, self._batch)
-        if not any(isinstance(step, Softmax) for step in nodes) and self._recurrence(region):
-            return True
-        shorter = self._trace.length_near(_SHORT // 2)
-        if region.picks_tokens and not _survives(lambda: region.is_causal(shorter, self._short)):
-            raise LooksAhead(f"{node.place} lets some tokens attend to later ones")
+        if not any(isinstance(step, Softmax) for step in nodes):
+            self._recurrence(region)
         return True
 
     def _recognise(self, region: Region) -> bool:
-        near, node = self._trace.length_near, region.output
+        node, context = region.output, self._trace.context
         if region.nodes == [node] and isinstance(node, Cumsum):
             self._sums.add(node)
             return self._replace(region, lambda: RunningSum(region.arguments[0]))
         if (
-            self._by_samples(region, lambda: with_window(region, near))
+            self._replace(region, lambda: with_window(region, self._reached, self._longest // 2))
             or self._replace(region, lambda: with_first_position(region))
             or self._recurrence(region)
-            or self._by_samples(region, lambda: in_chunks(region, self._short, self._long))
-            or self._replace(region, lambda: as_long_convolution(region, self._long, self._trace.context))
+            or self._replace(region, lambda: in_chunks(region))
+            or self._replace(
+                region, lambda: as_long_convolution(region, (self._short, self._long, context), self._steadiness)
+            )
         ):
             return True
         can_run = not any(step in self._head or isinstance(step, Opaque) for step in region.nodes)
-        return self._rerun and can_run and any(map(self._run_again, (region, region.widened(counting_steps(region)))))
+        return self._rerun and can_run and self._run_again(region.widened(counting_steps(region)), region)
 
-    def _run_again(self, region: Region) -> bool:
-        if not _survives(lambda: self._is_causal(region)):
+    @property
+    def _reached(self) -> int:
+        """The longest text that a proof must cover."""
+        return self._longest if self._trace.context < 2 * self._longest else self._trace.context
+
+    def _run_again(self, widened: Region, region: Region) -> bool:
+        for one in dict.fromkeys((region, widened)):
+            if _survives(
+                lambda one=one: is_causal(one.reads(self._reached), self._reached)
+            ) or self._agrees_at_every_length(one):
+                self.run_again.append(first_mixer(one.nodes).place)
+                return self._replace(one, lambda one=one: run_again(one))
+        return False
+
+    def _agrees_at_every_length(self, region: Region) -> bool:
+        """For steps in which the length cancels, as when rows of relative positions are skewed. They have no special
+        cases, so it is enough that each text gives the start of the longest one's outputs, for generic inputs."""
+        if not (is_made_of(region, POLYNOMIAL, Softmax) and can_try_every_length(walk(region.function), self._reached)):
             return False
-        self.run_again.append(first_mixer(region.nodes).place)
-        return self._replace(region, lambda: run_again(region))
 
-    def _is_causal(self, region: Region) -> bool:
-        far = self._trace.length_near(region.longest_sample(self._longest))
-        causal = region.is_causal(self._short, self._long) and (
-            far <= self._long or holds_throughout(region, self._longest) or region.is_causal_far(far)
-        )
-        if not causal:
-            self._reads_later.add(region.output)
-        return causal
+        def agrees() -> bool:
+            whole = region.run(sample := region.sample(self._reached))
+            return all(
+                close(region.run([x[:length] for x in sample]), whole[:length]) for length in range(1, self._reached)
+            )
+
+        return bool(_survives(agrees))
 
     def _recurrence(self, region: Region) -> bool:
         """Decays are often summed, heads repeated and gates applied before the region. It is tried with those in it."""
         region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
         region = region.widened(shared_gates(region) | first_turn(region, self._trace.looped))
         region = region.widened(shared_layouts(region))
-        return self._by_samples(
-            region, lambda: as_diagonal(region, self._long) or as_linear_attention(region, self._long, self._forms)
+        return self._with_kernel(
+            region,
+            self._long,
+            lambda length: as_diagonal(region, length) or as_linear_attention(region, length, self._forms),
         )
+
+    def _with_kernel(self, region: Region, length: int, search: Callable[[int], Node | None]) -> bool:
+        """Replaces the region by the kernel that `search` finds on a sample. Like layers share one search."""
+        key = region.signature
+
+        def find() -> Node | None:
+            if key not in self._kernels:
+                self._kernels[key] = region, None
+                self._kernels[key] = region, self._searched(region, length, search)
+            first, found = self._kernels[key]
+            return found and substitute(
+                found, {a: b for a, b in zip(first.arguments, region.arguments, strict=True) if a is not b}
+            )
+
+        return self._replace(region, find)
+
+    def _searched(self, region: Region, length: int, search: Callable[[int], Node | None]) -> Node | None:
+        own = np.flatnonzero(self._trace.lengths[: self._longest + 1])
+        needed = int(own[min(np.searchsorted(own, horizon(region)), len(own) - 1)])
+        if needed > length and region.elements(needed) > _MAX_ELEMENTS and needed > MAX_LENGTH:
+            return None
+        if region.elements(needed) <= _MAX_ELEMENTS:  # Otherwise verification is the sample of that length.
+            length = max(length, needed)
+        if self._searches >= _MAX_SEARCHES:
+            return None
+        found = search(length)
+        self._searches += found is None and is_made_of(region, EXPONENTIAL)
+        return found if found and tables_go_on(region, length, self._longest, self._steadiness) else None
 
     def _sum_or_repeat(self, node: Node) -> list[Node]:
         last = (chain := laid_out_from(node))[-1]
         if isinstance(last, Binary) and last.kind == "sub" and last.a in self._sums:  # Up to the position before.
             return [*chain, last.a]
         return chain if last in self._sums or (isinstance(last, Expand) and has_one_length(last.x)) else []
-
-    def _by_samples(self, region: Region, find: Callable[[], Node | None]) -> bool:
-        def checked() -> Node | None:
-            found = find()
-            return found if found and holds_throughout(region, self._longest) else None
-
-        return self._replace(region, checked)
 
     def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
         with made_at(first_mixer(region.nodes).origin):
@@ -230,5 +274,5 @@ def _survives(trial: Callable) -> Node | None:
         return trial()
     except NotImplementedError:
         raise
-    except (RuntimeError, IndexError):
+    except (TooLarge, RuntimeError, IndexError):
         return None

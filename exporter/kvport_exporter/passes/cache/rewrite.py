@@ -4,9 +4,16 @@ scores [B, H, T, T] = q @ k + mask [T, T]
 scores [B, H, T, total] = q @ Remember(k) + the mask's rows at `position_ids`, [B, 1, T, total]
 """
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
-from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.dependence.length import ReadsLength, Steadiness
+from kvport_exporter.ir.dependence.masks import require_later_keys_hidden
+from kvport_exporter.ir.graph import users, walk
 from kvport_exporter.ir.node import Node, leaves, map_leaves
 from kvport_exporter.ir.ops import (
     AlongAxis,
@@ -14,6 +21,7 @@ from kvport_exporter.ir.ops import (
     Elementwise,
     Expand,
     Gather,
+    Layout,
     Lookup,
     Matmul,
     Narrow,
@@ -27,6 +35,7 @@ from kvport_exporter.ir.ops import (
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, Shape, axes_with, broadcast, has, resolve
 from kvport_exporter.ir.stateful import Remember
+from kvport_exporter.passes.cache.mixing import works_along_tokens
 from kvport_exporter.passes.cache.roles import Roles, find_roles
 from kvport_exporter.passes.cache.tables import Tables, with_key_axis
 
@@ -34,24 +43,30 @@ from kvport_exporter.passes.cache.tables import Tables, with_key_axis
 def add_cache(logits: Node, context: int) -> tuple[Node, Positions]:
     """The cached graph, and its input of positions. `give_state` has dealt with all mixing but attention.
 
-    The probe has shown that logits do not depend on the length. So what holds at the full context holds at any.
+    Raises Unsupported unless every table is the same at all lengths, and attention hides its later keys.
     """
     nodes, positions = walk(logits), Positions(logits.shape[:2])
-    rewriter = _Rewriter(find_roles(nodes), Tables(positions, context))
+    steadiness = partial(Steadiness(context).require, used_by=users(logits))
+    rewriter = _Rewriter(find_roles(nodes), Tables(positions, context), steadiness)
     for node in nodes:
         rewriter.visit(node)
-    return simplify(rewriter.cached[logits]), positions
+    cached = simplify(rewriter.cached[logits])
+    require_later_keys_hidden(cached, positions, context)
+    return cached, positions
 
 
 class _Rewriter:
-    def __init__(self, roles: Roles, tables: Tables) -> None:
+    def __init__(self, roles: Roles, tables: Tables, require_steady: Callable[[Node, Node], None]) -> None:
         self.cached: dict[Node, Node] = {}
         self._roles = roles
         self._tables = tables
+        self._require_steady = require_steady
         self._by_length: set[Node] = set()
 
     def visit(self, node: Node) -> None:
         if node.dependent:
+            if isinstance(node, Narrow) and has(node.start, LENGTH):
+                raise ReadsLength(node)
             self.cached[node] = self._rebuilt(node) if node.inputs else node
         elif self._by_length.intersection(node.inputs) or any(has(leaf, LENGTH) for leaf in leaves(node.field_values)):
             self._by_length.add(node)
@@ -83,11 +98,13 @@ class _Rewriter:
 
     def _table(self, user: Node, source: Node, key: int | None) -> Node:
         axes = axes_with(source.shape, LENGTH)
+        is_buffer = isinstance(source, Expand) and isinstance(source.x, Constant) and LENGTH not in source.shape
+        is_flat = any(has(source.shape[axis], BATCH) for axis in axes)
+        if is_buffer or (axes and _addresses_tokens(user, source)) or (is_flat and _numbers_tokens(source, user)):
+            return source  # Not positions, but numbers for the tokens of this pass, or a buffer for them.
+        self._require_steady(source, user)
         if not axes and not axes_with(source.shape, BATCH):
             return self._tables.whole(source)
-        is_buffer = isinstance(source, Expand) and isinstance(source.x, Constant) and LENGTH not in source.shape
-        if is_buffer or _addresses_tokens(user, source) or any(has(source.shape[axis], BATCH) for axis in axes):
-            return source  # Not positions, but numbers for the tokens of this pass, or a buffer for them.
         broadcasts = isinstance(user, Elementwise | Matmul)
         placed = self._tables.placed(source, key, user.shape if broadcasts else _widened(source, user))
         if isinstance(user, Elementwise):
@@ -103,4 +120,12 @@ def _widened(source: Node, user: Node) -> Shape:
 
 
 def _addresses_tokens(user: Node, source: Node) -> bool:
-    return isinstance(user, Lookup | Put | Take | Gather | Scatter) and user.indices is source
+    return (
+        isinstance(user, Lookup | Put | Take | Gather | Scatter) and user.indices is source and works_along_tokens(user)
+    )
+
+
+def _numbers_tokens(source: Node, user: Node) -> bool:
+    """Whether a table over the tokens of a whole batch holds no positions: it is uniform, or goes into indices."""
+    is_uniform = all(isinstance(node, Layout | Constant) for node in walk(source))
+    return is_uniform or source.dtype == user.dtype == torch.int64

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.dependence.axes import sizes_worked_along
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
@@ -23,7 +24,7 @@ from kvport_exporter.ir.ops import (
     TopIndices,
 )
 from kvport_exporter.ir.sizes import LENGTH, axes_with, has
-from kvport_exporter.passes.cache.mixing import is_pair, sizes_worked_along
+from kvport_exporter.passes.cache.mixing import is_pair
 
 
 class Mixing(Unsupported):

@@ -22,6 +22,7 @@ def as_states(logits: Node, batch: Size) -> Node:
         layout = TokenLayout(node.x.shape, batch)
         *others, width = [size for size in layout.channels if size != 1] or [1]
         dtype = torch.int64 if node.role == "input" and not node.dtype.is_floating_point else torch.float32
+        dtype = torch.float64 if node.dtype == torch.float64 else dtype
         heads = build.reshape(
             layout.to_tokens(build.cast(node.x, dtype)), (batch, LENGTH, product(tuple(others)), width)
         )

@@ -52,7 +52,7 @@ class Tables:
 
     def placed(self, node: Node, key: int | None, user: Shape) -> Node:
         """The cut tensor, ready to broadcast to its user's shape, with the batch where the user has it."""
-        cut = self._cut(node, key)
+        cut = self.cut(node, key)
         rank = max(len(user), node.rank)
         shape = (1,) * (rank - node.rank) + cut.shape[1:]
         batch = axes_with((1,) * (rank - len(user)) + user, BATCH)
@@ -67,7 +67,7 @@ class Tables:
             build.expand(beside, resized(shape, axis, BATCH, others)), resized(shape, axis, BATCH * others)
         )
 
-    def _cut(self, node: Node, key: int | None) -> Node:
+    def cut(self, node: Node, key: int | None) -> Node:
         """Shaped [batch or 1, ...], with size 1 along any length axis on which nothing changes."""
         if (node, key) not in self._cuts:
             axes = axes_with(node.shape, LENGTH)
@@ -101,7 +101,7 @@ class Tables:
             cut = self._operand(node.x, node, key)
             return build.expand(cut, self._shape_like(node, cut, cut.shape[1:]))
         if isinstance(node, Take) and isinstance(node.x, Constant) and node.axis == 0:
-            return Take(node.x, 0, self._cut(node.indices, key))
+            return Take(node.x, 0, self.cut(node.indices, key))
         if not isinstance(node, Permute | Reshape | Linear | Narrow):
             return None
         x = node.x
@@ -109,8 +109,8 @@ class Tables:
         if len(before) != 2 or any(x.shape[axis] != LENGTH for axis in before):
             return None
         if isinstance(node, Permute):
-            return build.permute(self._cut(x, node.order[key]), [0, *(axis + 1 for axis in node.order)])
-        cut = self._cut(x, before[after.index(key)])
+            return build.permute(self.cut(x, node.order[key]), [0, *(axis + 1 for axis in node.order)])
+        cut = self.cut(x, before[after.index(key)])
         if isinstance(node, Reshape):
             sizes = dict(zip(after, (cut.shape[axis + 1] for axis in before), strict=True))
             return build.reshape(cut, self._shape_like(node, cut, sizes))
@@ -120,7 +120,7 @@ class Tables:
 
     def _operand(self, source: Node, user: Node, key: int) -> Node:
         own = key - user.rank + source.rank
-        cut = self._cut(source, own if own >= 0 and has(source.shape[own], LENGTH) else None)
+        cut = self.cut(source, own if own >= 0 and has(source.shape[own], LENGTH) else None)
         return build.reshape(cut, (cut.shape[0], *(1,) * (user.rank - source.rank), *cut.shape[1:]))
 
     def _shape_like(self, node: Node, cut: Node, lengths: Shape | dict[int, Size]) -> Shape:

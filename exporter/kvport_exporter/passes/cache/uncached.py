@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
+from kvport_exporter.ir.dependence.length import Steadiness
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import substitute, walk_outside_bodies
 from kvport_exporter.ir.node import Node
@@ -24,6 +26,8 @@ def with_tables(logits: Node, context: int, can_lower: Callable[[Node], bool]) -
 
 
 def _table(node: Node, context: int) -> Node:
+    if not Steadiness(context)(node):
+        raise Unsupported(f"{node.place} has no ONNX equivalent, and is not shown to be the same at every length")
     table: Node = Constant(evaluate(node, {BATCH: 1, LENGTH: context}))
     for axis in axes_with(node.shape, LENGTH):
         size = node.shape[axis]

@@ -1,13 +1,34 @@
 """Regions that need all their earlier inputs: a long convolution, and the last resort of running a region again."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import sympy
 import torch
 
 from kvport_exporter.ir import build
+from kvport_exporter.ir.dependence.axes import works_along_length
+from kvport_exporter.ir.dependence.length import Steadiness
+from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Conv
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Arange, Constant, Gather, Positions, Scalar, Where
-from kvport_exporter.ir.sizes import SPAN, TOTAL
+from kvport_exporter.ir.ops import (
+    Arange,
+    Binary,
+    Concat,
+    Constant,
+    Expand,
+    Fourier,
+    Gather,
+    Positions,
+    Scalar,
+    Take,
+    Where,
+    number_in,
+)
+from kvport_exporter.ir.sizes import LENGTH, SPAN, TOTAL, is_symbolic, values_of
 from kvport_exporter.ir.stateful import Remember
+from kvport_exporter.passes.cache.algebra import is_linear
 from kvport_exporter.passes.cache.mixing import is_pair
 from kvport_exporter.passes.cache.positions import first_position
 from kvport_exporter.passes.cache.region import Region, close
@@ -15,25 +36,68 @@ from kvport_exporter.passes.cache.region import Region, close
 _MAX_KERNEL = 1 << 26
 
 
-def as_long_convolution(region: Region, length: int, context: int) -> Node | None:
-    """Linear, channel by channel, and the same at every position: a product with its response to an impulse."""
-    width = region.layout.width
+def masked_before_padding(node: Node) -> Node | None:
+    """Moves a product with a table in front of the zeros that a text is padded with, and so out of the region."""
+    match node:
+        case Binary(kind="mul", a=Concat(parts=(text, Expand(x=zero) as zeros), axis=axis), b=table):
+            is_padded = text.dependent and text.shape[axis] == LENGTH and number_in(zero) == 0
+            if is_padded and not table.dependent and node.shape == node.a.shape:
+                table = build.with_rank(table, node.rank)
+                if table.shape[axis] == node.shape[axis]:
+                    masked = Binary("mul", text, build.narrow(table, axis, 0, LENGTH)).at(node.origin)
+                    return Concat((masked, zeros), axis).at(node.origin)
+    return None
+
+
+def as_long_convolution(region: Region, lengths: Sequence[int], steadiness: Steadiness) -> Node | None:
+    """A product with the region's response to an impulse, if it is linear and the same at every position.
+
+    The last of `lengths` is the context. One generic text of that length shows all that a linear map does.
+    """
+    width, context = region.layout.width, lengths[-1]
     if [(x.shape[2], x.dtype) for x in region.arguments] != [(width, torch.float32)] or width * context > _MAX_KERNEL:
         return None
-    if any(map(is_pair, region.nodes)):
+    if not any(isinstance(node, Fourier | Conv) for node in region.nodes) or any(map(is_pair, region.nodes)):
         return None
-
-    def response(count: int) -> torch.Tensor:
-        return region.run([torch.zeros(count, width).double().index_fill_(0, torch.tensor(0), 1)])
-
-    runs = [(sample, region.run(sample)) for sample in region.samples(length)]
-    for count in (length, context):  # The short one first, as most regions are no convolution.
-        found = _convolution(region, kernel := response(count))
-        if not all(close(region.run(sample, found), y) for sample, y in runs):
+    if not (is_linear(region) and all(_has_steady_kernel(table, steadiness) for table, _ in region.tables)):
+        return None
+    kernel = region.run([torch.zeros(context, width).double().index_fill_(0, torch.tensor(0), 1)])
+    for length in lengths:
+        (x,) = region.sample(length)
+        a, b = (torch.fft.rfft(one, 2 * length, 0) for one in (x, kernel[:length]))
+        if not close(torch.fft.irfft(a * b, 2 * length, 0)[:length], region.run([x])):
             return None
-    whole = region.sample(context)  # A table in the region might set in late.
-    a, b = (torch.fft.rfft(x, 2 * context, 0) for x in (whole[0], kernel))
-    return found if close(torch.fft.irfft(a * b, 2 * context, 0)[:context], region.run(whole)) else None
+    return _convolution(region, kernel) if _never_wraps(region, kernel) else None
+
+
+def _has_steady_kernel(table: Node, steadiness: Steadiness) -> bool:
+    """Whether the tables of positions that a spectrum or a reversed kernel is made from are steady."""
+
+    def is_by_position(node: Node) -> bool:
+        is_reversed = isinstance(node, Take) and works_along_length(node)
+        return LENGTH in node.shape and not is_reversed and not any(map(is_reversed_in, node.inputs))
+
+    def is_reversed_in(node: Node) -> bool:
+        return any(isinstance(one, Take) and works_along_length(one) for one in walk(node))
+
+    def inputs(node: Node) -> tuple[Node, ...]:
+        return () if is_by_position(node) else node.inputs[:1] if isinstance(node, Take) else node.inputs
+
+    nodes = walk(table, inputs)
+    has_steps = any(
+        isinstance(node, Scalar) and is_symbolic(node.number) and node.number.has(sympy.Min, sympy.Max)
+        for node in nodes
+    )
+    return not has_steps and all(steadiness(node) for node in nodes if is_by_position(node))
+
+
+def _never_wraps(region: Region, kernel: torch.Tensor) -> bool:
+    """Whether each FFT is long enough, at every length, that the end of the text does not wrap around to its start."""
+    sizes = kernel.abs().amax(1)
+    taps = int((sizes > 1e-9 * sizes.max()).nonzero().max()) + 1 if sizes.any() else 1
+    lengths = np.arange(1.0, len(kernel) + 1)
+    periods = {node.shape[node.axis] for node in region.nodes if isinstance(node, Fourier)}
+    return all((values_of(size, {LENGTH: lengths}) >= lengths + lengths.clip(max=taps) - 1).all() for size in periods)
 
 
 def _convolution(region: Region, response: torch.Tensor) -> Node:

@@ -5,30 +5,42 @@ import torch
 from kvport_exporter.ir.evaluate import agree, measure
 from kvport_exporter.ir.graph import substitute, walk
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import ACTIVATIONS, Elementwise, Unary, kind_of, number_in
-from kvport_exporter.ir.thresholds import is_threshold
+from kvport_exporter.ir.ops import ACTIVATIONS, Unary, kind_of, number_in
+from kvport_exporter.ir.ranges import Ranges
 
 _CURVED = ("erf", "tanh", "sigmoid", "exp")
+_MAX_STEPS = 16
 
 
 def fuse_activations(logits: Node) -> Node:
-    """A step with a threshold ends the search, since it may act where no sample falls."""
-    argument: dict[Node, Node] = {}  # For a smooth function of one tensor's elements, that tensor.
-    curved: set[Node] = set()
+    """Replaces each formula in one tensor that is GELU, its tanh form or SiLU.
+
+    Like those, it may only have arithmetic around one curved function. It then has no step that a grid could miss.
+    """
+    formulas: dict[Node, tuple[Node, frozenset[Node]]] = {}  # For a function of one tensor, that tensor and the steps.
     found: dict[Node, Node] = {}
     for node in walk(logits):
-        if not isinstance(node, Elementwise) or not node.dependent or node.dtype != torch.float32 or is_threshold(node):
+        if not (node.dependent and node.dtype == torch.float32 and (kind_of(node) in _CURVED or _is_arithmetic(node))):
             continue
-        varying = [source for source in node.inputs if number_in(source) is None]
-        roots = {argument.get(source, source) for source in varying}
-        if len(roots) > 1:
+        parts = [formulas.get(x, (x, frozenset())) for x in node.inputs if number_in(x) is None]
+        steps = frozenset([node]).union(*(steps for _, steps in parts))
+        curves = sum(kind_of(step) in _CURVED for step in steps)
+        if len({x for x, _ in parts}) > 1 or curves > 1 or len(steps) > _MAX_STEPS:
             continue
-        argument[node] = roots.pop()
-        if kind_of(node) in _CURVED or curved.intersection(varying):
-            curved.add(node)
-            if activation := _recognise(node, argument[node]):
-                found[node] = activation
+        formulas[node] = parts[0][0], steps
+        if curves and (activation := _recognise(node, parts[0][0])):
+            found[node] = activation
+            del formulas[node]
     return substitute(logits, found)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """A divisor must stay away from zero, where a term of any size could make a spike."""
+    if kind_of(node) in ("div", "reciprocal") and node.inputs[-1].dependent:
+        return bool(Ranges()(node.inputs[-1]).low >= 1)
+    if kind_of(node) == "pow":
+        return number_in(node.inputs[1]) in (2, 3)
+    return kind_of(node) in ("add", "sub", "neg", "mul", "div")
 
 
 def _recognise(node: Node, x: Node) -> Node | None:

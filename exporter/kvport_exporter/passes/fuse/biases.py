@@ -3,7 +3,8 @@
     products → scale, add tables, mask → scores → softmax, perhaps with one more score for each head → weights
 
 The first stretch is followed step by step, and its bias is those same steps on products of zero. So it is right at
-every position, whatever the tables hold. The second stretch is read by value.
+every position, whatever the tables hold. The second stretch may only have a softmax's own steps, and a sample
+then shows how they fit together.
 """
 
 from dataclasses import dataclass
@@ -15,12 +16,23 @@ from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import agree, measure, noise
 from kvport_exporter.ir.graph import region, substitute
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Layout, Reshape, Where, kind_of, number_in
+from kvport_exporter.ir.ops import (
+    Binary,
+    Cast,
+    Concat,
+    Constant,
+    Layout,
+    Narrow,
+    Reshape,
+    Softmax,
+    Where,
+    kind_of,
+    number_in,
+)
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, product, resolve, resolve_shape
 from kvport_exporter.ir.stateful import with_sinks
-from kvport_exporter.ir.thresholds import is_threshold
 
-_MASKED = -1e8  # Adding a product to such a score leaves it masked.
+_MASKED = -1e8  # In float32, adding a product to such a score does not change it.
 _MAGNITUDES = torch.tensor([0.1, 1, 3, 10, 30], dtype=torch.float64)
 
 
@@ -42,12 +54,40 @@ def read_scores(weights: Node, products: Node, steps: list[Node]) -> Scores | No
             break
         scores, scale = following[0], scale * factor
     rest, stops = region(weights, lambda node: node.dependent and node is not scores)
-    if not 0 < scale < torch.inf or products in rest or any(map(is_threshold, rest)):
+    if not 0 < scale < torch.inf or products in rest or not is_softmax(rest):
         return None
     if not all(stop is scores or _is_uniform(stop) for stop in stops) or (sinks := _sinks(weights, scores)) is None:
         return None
     bias = substitute(scores, {products: build.full(products.shape, 0.0)})
     return Scores(scores, scale, bias, sinks.float() if sinks.isfinite().any() else None)
+
+
+def is_softmax(steps: list[Node]) -> bool:
+    """Whether the steps from the scores on are one softmax, or one exponential over its own sum, and nothing more.
+
+    They may subtract the maximum, add sinks, and mask by a table. An epsilon under the sum makes them something else.
+    """
+    curves = [step for step in steps if isinstance(step, Softmax) or kind_of(step) == "exp"]
+    return len(curves) == 1 and all(step in curves or _is_around_softmax(step) for step in steps)
+
+
+def _is_around_softmax(step: Node) -> bool:
+    match step:
+        case Cast():
+            return step.dtype in (torch.float32, torch.float64)
+        case Binary(kind="sub"):
+            return kind_of(_unmoved(step.b)) == "amax"
+        case Binary(kind="gt"):  # Whether a row sees any key.
+            return kind_of(step.a) == "amax" and _number(step.b) == -torch.inf
+        case Where():
+            return any(_number(x) == 0 for x in (step.chosen, step.other))
+        case Binary(kind="div"):
+            return kind_of(_unmoved(step.b)) == "sum"
+    return isinstance(step, Layout | Concat | Narrow) or kind_of(step) in ("amax", "sum", "mul", "reciprocal")
+
+
+def _unmoved(node: Node) -> Node:
+    return _unmoved(node.x) if isinstance(node, Layout) else node
 
 
 def _factor(step: Node, x: Node) -> float | None:
@@ -66,11 +106,11 @@ def _factor(step: Node, x: Node) -> float | None:
 
 
 def _number(node: Node) -> float | None:
-    return _number(node.x) if isinstance(node, Layout) else number_in(node)
+    return number_in(_unmoved(node))
 
 
 def _is_uniform(node: Node) -> bool:
-    return isinstance(node, Constant) or (isinstance(node, Layout) and _is_uniform(node.x))
+    return isinstance(_unmoved(node), Constant)
 
 
 def _sinks(weights: Node, scores: Node) -> Tensor | None:

@@ -16,7 +16,7 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Layout, Narrow, kind_of, number_in
 from kvport_exporter.ir.sizes import counts_in, resolve_shape
 
-_SMOOTH = frozenset(["add", "mul", "sigmoid", "silu", "gelu_tanh"])
+_CURVED = frozenset(["sigmoid", "silu", "gelu_tanh"])
 _CLAMPS = frozenset(["minimum", "maximum", "relu"])
 _MAGNITUDES = torch.tensor([1e-2, 0.3, 1, 1, 3, 10, 1e2, 1e4, 1e8, 1e16, 1e30, 1e38], dtype=torch.float64)
 _MAX_NUMBERS = 4
@@ -37,6 +37,8 @@ def read_expert(second: Linear) -> Expert | None:
     numbers = {number_in(stop) for stop in stops if stop not in firsts}
     if len({first.x for first in firsts}) != 1 or None in numbers or len(numbers) > _MAX_NUMBERS:
         return None
+    if sum(kind_of(step) in _CURVED for step in steps) > 1:
+        return None
     counts = {count for node in steps for size in node.shape for count in counts_in(size)}
     sizes = whole_sequences(1, len(_MAGNITUDES)) | dict.fromkeys(counts, len(_MAGNITUDES))
     widths, leading = [first.shape[-1] for first in firsts], resolve_shape(firsts[0].shape[:-1], sizes)
@@ -51,7 +53,9 @@ def read_expert(second: Linear) -> Expert | None:
 
 
 def _is_step(node: Node) -> bool:
-    return node.dependent and (kind_of(node) in _SMOOTH or _moves_or_clamps(node))
+    """Whether the kernel has such a step: a product, a curve, a clamp, or the addition of a number."""
+    adds_a_number = kind_of(node) == "add" and not all(x.dependent for x in node.inputs)
+    return node.dependent and (kind_of(node) in ("mul", *_CURVED) or adds_a_number or _moves_or_clamps(node))
 
 
 def _moves_or_clamps(node: Node) -> bool:

@@ -19,11 +19,12 @@ from torch import Tensor
 from kvport_exporter.ir import build, ops
 from kvport_exporter.ir.evaluate import agree, measure, noise, whole_sequences
 from kvport_exporter.ir.experts import Experts
-from kvport_exporter.ir.graph import children_first, region, rewrite, substitute, users, walk_outside_bodies
-from kvport_exporter.ir.layers import KeepLast, Linear
+from kvport_exporter.ir.graph import children_first, region, substitute, users, walk_outside_bodies
+from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, chooses, kind_of, number_in
 from kvport_exporter.ir.packed import Packed, select_rows
+from kvport_exporter.ir.ranges import Ranges
 from kvport_exporter.ir.sizes import BATCH, LENGTH, counts_in, has, product, resolve_shape
 from kvport_exporter.ir.stateful import Argument
 from kvport_exporter.passes.fuse.expert import Expert, read_expert
@@ -52,24 +53,7 @@ class Mixture:
 
 def fuse_experts(logits: Node) -> Node:
     fused = {mixture.output: node for mixture in find_mixtures(logits) if (node := _fused(mixture))}
-    return rewrite(substitute(logits, fused), _on_last_positions) if fused else logits
-
-
-def _on_last_positions(node: Node) -> Node | None:
-    """The last mixture of a model need only work on the positions whose logits are wanted."""
-    if not (isinstance(node, KeepLast) and isinstance(node.x, ops.Reshape) and isinstance(node.x.x, Experts)):
-        return None
-    experts, positions = node.x.x, node.x.shape[:2]
-    if node.shape[2:] != experts.shape[1:]:
-        return None
-
-    def cut(x: Node) -> Node:
-        return build.reshape(
-            KeepLast(build.reshape(x, (*positions, x.shape[1]))), (product(node.shape[:2]), x.shape[1])
-        )
-
-    kept = experts.replace(x=cut(experts.x), chosen=cut(experts.chosen), shares=cut(experts.shares))
-    return build.reshape(kept, node.shape)
+    return substitute(logits, fused) if fused else logits
 
 
 def find_mixtures(logits: Node) -> list[Mixture]:
@@ -144,8 +128,8 @@ class _Search:
         tokens = {product(node.shape[:-1]) for node in (x, chosen, shares)}
         if tokens not in ({LENGTH}, {BATCH * LENGTH}) or chosen.inputs[0].shape != (*chosen.shape[:-1], len(distinct)):
             return None
-        if shares.dtype != torch.float32 or not isinstance(chosen.shape[-1], int) or not _never_negative(shares):
-            return None
+        if shares.dtype != torch.float32 or not isinstance(chosen.shape[-1], int) or not Ranges()(shares).low >= 0:
+            return None  # The kernel skips an expert whose share is not positive.
         ways = (True, chosen.shape[-1]), (False, len(distinct))
         guesses = [
             Mixture(output, x, chosen, shares, way, 1.0, distinct) for way, size in ways if size == shares.shape[-1]
@@ -186,19 +170,6 @@ def _is_linear(node: Node) -> bool:
 def _is_uniform(table: Node) -> bool:
     """The same at every position."""
     return isinstance(table, Constant) or (isinstance(table, ops.Layout) and _is_uniform(table.x))
-
-
-def _never_negative(node: Node) -> bool:
-    """The kernel skips an expert whose share is not positive."""
-    if isinstance(node, Constant):
-        return bool((node.value >= 0).all())
-    if isinstance(node, ops.Softmax) or kind_of(node) in ("sigmoid", "exp", "relu", "abs", "sqrt"):
-        return True
-    if kind_of(node) == "maximum":
-        return any(map(_never_negative, node.inputs))
-    values = [source for source in node.inputs if source.dtype.is_floating_point]
-    keeps_sign = _is_linear(node) or kind_of(node) in ("div", "minimum", "reciprocal")
-    return keeps_sign and all(map(_never_negative, values))
 
 
 def _measured(guess: Mixture, uses: list[Expert]) -> Mixture | None:

@@ -1,4 +1,8 @@
-"""Layer norms and RMS norms, with whatever scale and shift follow them."""
+"""Layer norms and RMS norms, with whatever scale and shift follow them.
+
+A norm is linear in each channel, given the sums of the channels and of their squares. Steps of that form can do nothing
+special for one channel that stands out, so samples of many sizes show which norm they are.
+"""
 
 import math
 from collections import defaultdict
@@ -11,12 +15,12 @@ from kvport_exporter.ir.evaluate import agree, measure, noise
 from kvport_exporter.ir.graph import region, substitute, users, walk
 from kvport_exporter.ir.layers import Norm, normalized
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Elementwise, Expand, Reduce, Reshape, kind_of, number_in
+from kvport_exporter.ir.ops import Cast, Constant, Elementwise, Expand, Reduce, Reshape, kind_of, number_in
 from kvport_exporter.ir.sizes import is_symbolic, resolve_shape
-from kvport_exporter.ir.thresholds import is_threshold
 
 _NO_EPSILON = 1e-30  # Stands in for none. It changes no float32 result but that of an all-zero row.
 _FLOOR = 1e-8
+_MAX_STEPS = 64
 
 
 def fuse_norms(logits: Node) -> Node:
@@ -51,19 +55,24 @@ def _possible_inputs(reduction: Node) -> list[Node]:
 
 
 def _furthest_norm(x: Node, used_by: dict[Node, list[Node]]) -> tuple[Node, Node] | None:
-    reached = [x]
+    """The last node that is a norm of x, and that norm."""
+    reached, degrees = [x], {x: 1}
     summed: set[Node] = set()
     waiting: dict[Node, int] = defaultdict(int)
     for source in reached:  # Grows as it goes, in an order that puts inputs first.
         for node in used_by[source]:
             waiting[node] += 1
-            if waiting[node] == len({one for one in node.inputs if not _is_per_channel(one)}) and _stays_in_token(
-                node, x
-            ):
+            is_ready = waiting[node] == len({one for one in node.inputs if not _is_per_channel(one)})
+            if is_ready and len(reached) < _MAX_STEPS and (degree := _degree(node, x, degrees)) is not None:
                 reached.append(node)
+                degrees[node] = degree
                 if isinstance(node, Reduce) or summed.intersection(node.inputs):
                     summed.add(node)
-    ends = [node for node in reversed(reached) if node in summed and node.shape == x.shape and node.dtype == x.dtype]
+    ends = [
+        node
+        for node in reversed(reached)
+        if node in summed and (node.shape, node.dtype, degrees[node]) == (x.shape, x.dtype, 1)
+    ]
     return next(((end, norm) for end in ends if (norm := _recognise(end, x))), None)
 
 
@@ -71,13 +80,29 @@ def _is_per_channel(node: Node) -> bool:
     return isinstance(node, Constant) and all(size == 1 for size in node.shape[:-1])
 
 
-def _stays_in_token(node: Node, x: Node) -> bool:
-    """A threshold stays out, as it may act where no sample falls. A floor under the divisor only keeps 0 / 0 away."""
+def _degree(node: Node, x: Node, degrees: dict[Node, int]) -> int | None:
+    """The node's degree as a polynomial in one channel of x, or None for a step that no norm has.
+
+    Sums over the channels have degree 0. Only they may be under a root, or in a divisor.
+    """
+    inputs, kind = [degrees.get(one, 0) for one in node.inputs], kind_of(node)
     if isinstance(node, Reshape):
-        return node.shape in (x.shape[:-1], (*x.shape[:-1], 1)) and x.shape[-1] != 1
-    if is_threshold(node):
-        return kind_of(node) == "maximum" and any(0 < (number_in(limit) or 0) <= _FLOOR for limit in node.inputs)
-    return isinstance(node, Elementwise) or _sums_channels(node) or (isinstance(node, Expand) and node.shape == x.shape)
+        return 0 if node.shape in (x.shape[:-1], (*x.shape[:-1], 1)) and x.shape[-1] != 1 else None
+    if _sums_channels(node):
+        return 0
+    if isinstance(node, Cast):
+        return inputs[0] if node.dtype in (torch.float32, torch.float64) else None
+    if kind in ("add", "sub", "neg") or (isinstance(node, Expand) and node.shape == x.shape):
+        return max(inputs)
+    if kind == "mul" or (kind == "pow" and number_in(node.inputs[1]) == 2):
+        degree = sum(inputs) if kind == "mul" else 2 * inputs[0]
+        return degree if degree <= 2 else None
+    if kind == "maximum":  # A floor under the divisor, which only keeps 0 / 0 away.
+        return 0 if not any(inputs) and any(0 < (number_in(one) or 0) <= _FLOOR for one in node.inputs) else None
+    if kind == "div":
+        return None if inputs[1] else inputs[0]
+    is_root = kind in ("sqrt", "reciprocal") or (kind == "pow" and number_in(node.inputs[1]) in (0.5, -0.5, -1))
+    return 0 if is_root and not inputs[0] else None
 
 
 def _recognise(end: Node, x: Node) -> Node | None:

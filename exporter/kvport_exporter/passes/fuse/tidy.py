@@ -3,13 +3,12 @@
 Recurrent code often keeps the length last, and those operators want the channels last.
 """
 
-import math
-
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import rewrite, users
 from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape, kind_of, number_in
+from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Narrow, Permute, Reshape, number_in
+from kvport_exporter.ir.ranges import Ranges
 from kvport_exporter.ir.simplify import SIMPLIFICATIONS, simplify
 from kvport_exporter.ir.sizes import LENGTH, squeezed
 from kvport_exporter.ir.stateful import CausalConv
@@ -65,8 +64,10 @@ def _norm_first(node: Node) -> Node | None:
 def _idle_clamp(node: Node) -> Node | None:
     if not (isinstance(node, Binary) and node.a.shape == node.shape and (limit := number_in(node.b)) is not None):
         return None
-    lowest = 0 if kind_of(node.a) in ("softplus", "exp", "sigmoid") else -math.inf
-    is_idle = (node.kind == "maximum" and limit <= lowest) or (node.kind == "minimum" and limit == math.inf)
+    if node.kind not in ("maximum", "minimum"):
+        return None
+    bounds = Ranges()(node.a)
+    is_idle = limit <= bounds.low if node.kind == "maximum" else limit >= bounds.high
     return node.a if is_idle else None
 
 

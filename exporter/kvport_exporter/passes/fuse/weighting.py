@@ -4,25 +4,37 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir.distance import depends_on_distance_alone
-from kvport_exporter.ir.evaluate import agree, measure, noise
+from kvport_exporter.ir.evaluate import measure, noise
 from kvport_exporter.ir.graph import region
 from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Cast, Layout, Where, kind_of
+from kvport_exporter.ir.ranges import MASK, Ranges
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, product, resolve, resolve_shape
 from kvport_exporter.ir.stateful import Weighting
-from kvport_exporter.ir.thresholds import is_threshold
+from kvport_exporter.passes.fuse.biases import is_softmax
 
 _ELEMENTS = 1 << 22
-_MIN_ROWS = 32
 _MAX_SCORES = 1 << 29
 """How many scores are checked, at most, for a mask that is not known to be the same along each diagonal."""
 
 
 def recognise_weighting(weights: Node, products: Node, positions: Node, context: int) -> Weighting | None:
-    """Read the scale, cap and window from a few rows, then require them to explain rows across the whole context."""
+    """The causal softmax that the steps from the products to the weights are, if they are one.
+
+    They may only scale, cap, add tables and mask, and then take a softmax. The scale, cap and window are read from a
+    few rows, and must explain every row, or every distance if the tables depend on nothing else.
+    """
     heads = resolve(product(products.shape[:-2]), {BATCH: 1})
     steps, stops = region(weights, lambda node: node.dependent and node is not products)
     is_regular = all(depends_on_distance_alone(table, positions) for table in stops if not table.dependent)
-    if any(map(is_threshold, steps)) or (not is_regular and heads * context**2 > _MAX_SCORES):
+    scores = {products}
+    for step in steps:
+        if _makes_scores(step) and all(x in scores for x in step.inputs if x.dependent):
+            scores.add(step)
+    caps = sum(kind_of(step) == "tanh" for step in scores)
+    if caps > 1 or not is_softmax([step for step in steps if step not in scores]):
+        return None
+    if not is_regular and heads * context**2 > _MAX_SCORES:
         return None
 
     def run(rows: Tensor, values: Tensor) -> Tensor:
@@ -39,21 +51,25 @@ def recognise_weighting(weights: Node, products: Node, positions: Node, context:
         return None
     seen = int(run(torch.tensor([context - 1]), torch.zeros(heads, 1, context).double())[0].count_nonzero())
     form = Weighting(scale, limit if 0 < limit < torch.inf else None, seen if 0 < seen < context else None)
-    checked = _rows(context, heads, seen) if is_regular else torch.arange(context)
+    if bool(caps) != bool(form.softcap):
+        return None
+    checked = torch.tensor([0, context // 2, context - 1]) if is_regular else torch.arange(context)
     for rows in checked.split(max(_ELEMENTS // (heads * context), 1)):
-        values = (noise(heads, len(rows), 1) * 3 * noise(context).roll(int(rows[0]))) / scale
-        found, expected = run(rows, values), form.weights(values, rows)
-        if not agree(found, expected) or not torch.equal(found > 0, expected > 0):
+        values = noise(heads, len(rows), 1).tanh() * 3 * noise(context).roll(int(rows[0])) / scale
+        if not torch.allclose(run(rows, values), form.weights(values, rows), rtol=1e-5, atol=0):
             return None
     return form
 
 
-def _rows(context: int, heads: int, window: int) -> Tensor:
-    """Every row of a short context. Of a long one: both ends, the window's edge, and an even spread."""
-    count = max(_ELEMENTS // (heads * context), _MIN_ROWS)
-    edges = torch.tensor([0, 1, 2, window - 1, window, window + 1, context - 2])
-    return (
-        torch.cat([torch.linspace(0, context - 1, min(count, context)).round().long(), edges])
-        .clamp(0, context - 1)
-        .unique()
-    )
+def _makes_scores(step: Node) -> bool:
+    """Whether the step scales, caps, shifts or masks its one input that depends on the ids."""
+    varying = [x for x in step.inputs if x.dependent]
+    if len(varying) != 1:
+        return False
+    if isinstance(step, Where) or kind_of(step) == "maximum":
+        fill = next((x for x in reversed(step.inputs) if not x.dependent), varying[0])
+        return bool(Ranges()(fill).high <= (MASK if isinstance(step, Where) else -1e30))
+    if isinstance(step, Cast):
+        return step.dtype in (torch.float32, torch.float64)
+    is_scaled = kind_of(step) == "div" and step.inputs[0].dependent
+    return is_scaled or isinstance(step, Layout) or kind_of(step) in ("add", "sub", "mul", "neg", "tanh")

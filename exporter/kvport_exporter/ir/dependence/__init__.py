@@ -1,0 +1,9 @@
+"""The dependence analysis: what a tensor reads of the text, worked out from its operators, for all ids and lengths.
+
+A cache is legal if each position's logits are fixed by the tokens up to it. They then read no later token, and not the
+length either. No sample of activations takes part in showing that.
+
+- `reads.py` gives each element of a tensor the first and the last position that it reads.
+- `length.py` shows that a table of positions is the same at every length, and finds where the length starts to matter.
+- `masks.py` shows that attention hides its later keys, without building a length × length tensor.
+"""
