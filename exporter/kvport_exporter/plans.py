@@ -3,27 +3,30 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
 from kvport.format.manifest import Findings
 from kvport_exporter.candidate import Candidate, Method
-from kvport_exporter.capture.original import Original, OriginalFails
-from kvport_exporter.capture.probe import Changes, probe
+from kvport_exporter.capture import probe
+from kvport_exporter.capture.original import Original
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.capture.tracer import Tracer
 from kvport_exporter.errors import LooksAhead, PathDiffers, Unsupported
-from kvport_exporter.ir.graph import walk_outside_bodies
+from kvport_exporter.ir.dependence.length import MIN_CONTEXT, steady_until
+from kvport_exporter.ir.dependence.reads import is_causal, of_tokens, reads_of
+from kvport_exporter.ir.graph import walk, walk_outside_bodies
+from kvport_exporter.ir.ops import Ids
+from kvport_exporter.ir.ranges import Ranges
 from kvport_exporter.ir.sizes import BATCH
 from kvport_exporter.ir.thresholds import rounds
 from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pair
-from kvport_exporter.passes.cache.regions import Unrecognised
+from kvport_exporter.passes.cache.regions import Unrecognised, give_state
+from kvport_exporter.passes.cache.rewrite import add_cache
 from kvport_exporter.verify.inputs import chosen_tokens, coverage
 
 MAX_WINDOW = 4096
-MIN_CONTEXT = 16
-"""A shorter context than this is not offered in place of the model's own."""
+_CACHED: tuple[Method, ...] = ("with a cache", "with steps that run again")
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,9 @@ class Planner:
         self._original = original
         self._special = special
         self._wants_cache = wants_cache
-        self._changes = probe(original)
+        self._changes = probe.probe(original)
         kinds = (True, False) if self._changes.alone is not None else (False,)
         self._tracers = {batched: Tracer(original.module, original.context, batched) for batched in kinds}
-        self._probed = cache(self._probe_with)
         self.failures: dict[Plan, Exception] = {}
 
     def plans(self) -> Iterator[Plan]:
@@ -79,11 +81,13 @@ class Planner:
         if plan.method == "without a cache":
             return self._without_cache(candidate)
         _require_incremental(candidate.findings, candidate.trace)
+        if plan.method == "as a fixed window":
+            _require_causal(candidate.trace)
         return candidate
 
     def _for_context(self, context: int | None) -> Iterator[Plan]:
-        cached: tuple[Method, ...] = ("with a cache", "with steps that run again") if self._wants_cache else ()
-        for method in (*cached, "without a cache"):
+        methods: tuple[Method, ...] = (*_CACHED, "without a cache") if self._wants_cache else ("without a cache",)
+        for method in methods:
             for batched, tracer in self._tracers.items():
                 for path, traced in enumerate(tracer.traces()[: 1 if context else None]):
                     yield Plan(method, traced, batched, path, context)
@@ -96,8 +100,7 @@ class Planner:
         """Whether the plan failed because another path of the code gives other logits, which no method mends."""
         if not isinstance(self.failures[plan], PathDiffers) or plan.method not in ("with a cache", "without a cache"):
             return False
-        trace = plan.traced()
-        return not trace.looped and (plan.method == "without a cache" or not any(x.in_table for x in trace.others))
+        return not plan.traced().looped
 
     def _shorter_contexts(self) -> list[int]:
         """Each ends before a path that the graph of short prompts does not hold: the last two, and the first."""
@@ -116,34 +119,49 @@ class Planner:
         return []
 
     def _without_cache(self, candidate: Candidate) -> Candidate:
+        """The runtime scores and pads a text in one pass only if it is proven that a cache would be legal."""
         trace, findings = candidate.trace, candidate.findings
-        flow = flow_of(trace.logits)
-        sees_whole_text = flow.whole_text_test(
-            [node for node in walk_outside_bodies(trace.logits) if node in flow.inside]
+        is_proven = findings.incremental and not self._wants_cache and self._could_have_a_cache(trace.context)
+        findings = findings.model_copy(
+            update={"causal": findings.causal and not self._looks_ahead, "length_independent": is_proven}
         )
-        if self._looks_ahead:
-            findings = findings.model_copy(update={"causal": False})
-        if sees_whole_text or any(path.in_table for path in trace.others):  # No probe could show that it never matters.
-            findings = findings.model_copy(update={"length_independent": False})
-        return replace(candidate, findings=findings, batched=candidate.batched and trace.logits not in flow.across)
+        return replace(
+            candidate, findings=findings, batched=candidate.batched and trace.logits not in flow_of(trace.logits).across
+        )
+
+    def _could_have_a_cache(self, context: int) -> bool:
+        for traced in (traced for tracer in self._tracers.values() for traced in tracer.traces()):
+            with suppress(Unsupported):
+                trace = replace(traced(), context=context)
+                add_cache(give_state(trace.logits, trace, rerun=True)[0], context)
+                return not trace.forks
+        return False
 
     def _traced(self, plan: Plan) -> Candidate:
         trace = plan.traced()
-        covered = coverage(trace, plan.context or trace.context)
+        context, number = plan.context or trace.context, None
+        if plan.method in _CACHED:
+            context, number = steady_until(trace.logits, context)
+        covered = coverage(replace(trace, others=[path for path in trace.others if not path.in_table]), context)
         if covered.cut_at:
             raise Unsupported(
                 f"{covered.cut_at} takes another path past {covered.context:,} tokens, which cannot be verified"
             )
         chosen = replace(chosen_tokens(trace.logits, self._special, self._original.vocab_size), lengths=covered.lengths)
-        changes = self._probed(chosen.compared)
+        changes = self._changes
         largest = max(changes.later_tokens_removed, changes.alone or 0)
         findings = changes.findings(self._original.tolerance_for(largest, rounds(trace.logits)))
+        if covered.context < min(probe.LENGTH, self._original.context):  # The probe's text was too long for this file.
+            findings = findings.model_copy(update={"length_independent": True})
         notes, proven = [], list(trace.proven)
         is_whole = covered.context == self._original.context
         if not is_whole:
             places = "".join(f" ({path.place})" for path in trace.others if path.lengths[covered.context + 1])
+            places = f" ({number.place})" if number and covered.context == context else places
             change = f"The model computes differently past {covered.context:,} tokens{places}"
             notes.append(f"{change}, so that is this file's context.")
+            if number and covered.context == context:
+                notes.append(f"With --cache none, the file takes all {plan.context or trace.context:,} tokens.")
         if not covered.assumed:
             proven.insert(0, f"The model's code takes the graph's steps at every length up to {covered.context:,}.")
         return Candidate(
@@ -153,20 +171,22 @@ class Planner:
             findings,
             chosen,
             batched=trace.logits.shape[0] == BATCH and findings.row_independent,
-            unbounded=is_whole and plan.method in ("with a cache", "with steps that run again"),
+            unbounded=is_whole and plan.method in _CACHED,
             notes=notes,
             proven=proven,
             assumed=covered.assumed + trace.assumed,
         )
 
-    def _probe_with(self, compared: tuple[int, ...]) -> Changes:
-        with suppress(OriginalFails):
-            if compared:
-                return self._changes.worst(probe(self._original, compared))
-        return self._changes
+
+def _require_causal(trace: Trace) -> None:
+    """A fixed window pads the text, which must not change the logits of its tokens."""
+    given = {node: of_tokens(trace.context, 2, Ranges()(node)) for node in walk(trace.logits) if isinstance(node, Ids)}
+    if not is_causal(reads_of(trace.logits, trace.context, given), trace.context):  # type: ignore[arg-type]
+        raise Unsupported("it could not be proven that later tokens do not change earlier logits")
 
 
 def _require_incremental(findings: Findings, trace: Trace) -> None:
+    """Rules out early what cannot have a cache. For the rest, the passes that add it must prove it legal."""
     if trace.forks:
         raise Unsupported(f"{', '.join(trace.forks)} branches on the tokens, so a later one may change earlier logits")
     if not findings.incremental:

@@ -1,6 +1,5 @@
-"""Finding out what kind of model this is, by running it."""
+"""A first run of the model, which can rule a cache or batching out at little cost. Only its graph can allow them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.errors import ExportError
 
-_LENGTH = 24
+LENGTH = 24
 
 
 @dataclass(frozen=True)
@@ -29,21 +28,11 @@ class Changes:
             row_independent=self.alone is not None and self.alone <= tolerance,
         )
 
-    def worst(self, other: "Changes") -> "Changes":
-        alone = None if self.alone is None or other.alone is None else max(self.alone, other.alone)
-        return Changes(
-            max(self.later_tokens_changed, other.later_tokens_changed),
-            max(self.later_tokens_removed, other.later_tokens_removed),
-            alone,
-        )
 
-
-def probe(original: Original, tokens: Sequence[int] = ()) -> Changes:
-    """`tokens` take every other place of the random texts, before and after each cut."""
-    length = min(original.context, _LENGTH)
+def probe(original: Original) -> Changes:
+    """Measures how a short text's logits change with what follows it, and with a second text in the batch."""
+    length = min(original.context, LENGTH)
     ids = original.random_ids(2, length)
-    if tokens:
-        ids[0, 1::2], ids[1, 2::2] = (np.resize(tokens, count) for count in (length // 2, (length - 1) // 2))
     first = original.logits(ids[:1])
 
     def change(logits: np.ndarray, count: int) -> float:

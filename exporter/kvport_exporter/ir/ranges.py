@@ -181,7 +181,9 @@ def _binary(kind: str, a: Range, b: Range) -> Range | None:
         case "div":
             return _product(a, _reciprocal(b))
         case "maximum" | "logical_or":
-            return between(a.low.maximum(b.low), a.high.maximum(b.high), a.masked.minimum(b.masked))
+            low, masked = a.low.maximum(b.low), a.masked.minimum(b.masked)
+            # A floor as low as a mask's number masks nothing.
+            return between(torch.where((low <= MASK) & (masked == NEVER), -inf, low), a.high.maximum(b.high), masked)
         case "minimum" | "logical_and":
             return between(a.low.minimum(b.low), a.high.minimum(b.high), a.masked.maximum(b.masked))
         case "lt" | "le":

@@ -20,7 +20,7 @@ from kvport_exporter.ir import ops
 from kvport_exporter.ir.dependence.axes import keeps_places, works_along_length
 from kvport_exporter.ir.dependence.compact import along
 from kvport_exporter.ir.dependence.masks import cancels_in_softmax
-from kvport_exporter.ir.dependence.reads import TooLarge, reads_of
+from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, TooLarge, reads_of
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import substitute, users, walk
 from kvport_exporter.ir.node import Node, leaves
@@ -84,12 +84,14 @@ class Steadiness:
         return known[table]
 
     def _by_elements(self, table: Node) -> bool:
-        axes = axes_with(table.shape, LENGTH)
+        def holds(length: int) -> bool:
+            own = torch.tensor(0)
+            for axis in (axis for axis, size in enumerate(table.shape) if size == LENGTH):
+                own = torch.maximum(own, along(torch.arange(length), axis, table.rank))
+            return bool((reads_of(table, length, {}).last <= own).all())
+
         with suppress(TooLarge, RuntimeError, IndexError):  # The table may not reach to the end of the context.
-            last, own = reads_of(table, self._context, {}).last, torch.tensor(0)
-            for axis in (axis for axis in axes if table.shape[axis] == LENGTH):
-                own = torch.maximum(own, along(torch.arange(self._context), axis, table.rank))
-            return bool((last <= own).all())
+            return all(map(holds, sorted({min(QUICK_LENGTH, self._context), self._context})))
         return False
 
     def _by_values(self, table: Node) -> bool:
@@ -131,7 +133,7 @@ def _counts_from_the_start(node: Node) -> bool:
         case Scalar():
             return not has(node.number, LENGTH)
         case ops.Reshape():
-            return keeps_places(node)
+            return keeps_places(node) or not axes_with(node.shape, LENGTH)  # A fixed shape fits only one length.
         case Narrow():
             return not has(node.start, LENGTH)
         case ops.Concat():

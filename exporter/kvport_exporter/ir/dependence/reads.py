@@ -34,6 +34,8 @@ from kvport_exporter.ir.stateful import Result, Scan
 
 START, END = -1, 1 << 30
 """As `first`, START marks what is special to the start of a text. As `last`, END marks what follows its length."""
+QUICK_LENGTH = 256
+"""Most proofs that fail for a long context fail at this length too, where they cost little."""
 _MAX_ELEMENTS, _MAX_WORK = 1 << 25, 1 << 29
 _MAX_TURNS = 4
 _SETTLES_ABOVE = {"lt": 1, "ge": 1, "remainder": 1, "le": 0, "gt": 0}

@@ -48,6 +48,13 @@ _LONG = 1 << 20
 def is_made_of(region: Region, kinds: frozenset[str], *operators: type) -> bool:
     """Whether each step only moves or masks values by tables, or is one of these functions or operators."""
     steps = [node for node in region.steps if node.dependent]
+    products: set[Node] = set()
+    for node in steps:
+        is_product = (kind_of(node) == "mul" or isinstance(node, ops.Matmul)) and all(x.dependent for x in node.inputs)
+        if is_product or products.intersection(node.inputs):
+            products.add(node)
+    if any(kind_of(node) == "exp" for node in products):  # A recurrence takes the exponential of its gates alone.
+        return False
     stabilisers = {top for node in steps for top in _subtracted_maximum(node)}
     return all(
         (isinstance(node, operators) or node in stabilisers or _is_allowed(node, kinds)) and _hides_nothing(node)

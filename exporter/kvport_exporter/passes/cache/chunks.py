@@ -8,7 +8,6 @@ import torch
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.dependence.length import follows_length
-from kvport_exporter.ir.dependence.reads import is_causal
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Arange, Expand, Narrow, Scalar, Where
@@ -27,7 +26,7 @@ def in_chunks(region: Region) -> Node | None:
     chunks = chunk_sizes(region.nodes)
     if len(chunks) != 1 or (chunk := chunks.pop()) == 1 or not _only_loops_cross_chunks(region, chunk):
         return None
-    if not is_causal(region.reads(_TURNS * chunk), _TURNS * chunk):
+    if not region.is_causal(_TURNS * chunk):
         return None
     batch, turns = region.batch, quotient(SPAN + 2 * chunk - 2, chunk)
     held = build.binary("remainder", first_position(batch), chunk)

@@ -5,7 +5,7 @@ fits must then explain all heads of another sample. `algebra.py` says why that i
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count, islice
 
@@ -23,8 +23,10 @@ from kvport_exporter.passes.cache.algebra import EXPONENTIAL, is_made_of
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
 _FEW = 6
-_MAX_TRIES, _MAX_FITS = 4000, 8
-"""The budget of a region: forms that are tried on a few positions, and on a whole sample."""
+_MAX_FORMS, _MAX_FITS = 4000, 8
+"""The budget of one region: forms that are tried on a few positions, and on a whole sample."""
+_MAX_MISSES = 12_000
+"""The budget of a model, at about a millisecond each. After it, only the forms of its earlier layers are tried."""
 _FLOATS = (torch.float32, torch.float64)
 _GATES = ("log decay", "decay", "rate", "write", "log write", "read", "divisor", "log divisor")
 """What an input with one number for each head may be."""
@@ -43,16 +45,24 @@ class Form:
     """A position reads the state before it writes to it. Its own value may count apart, as in RWKV."""
 
 
-def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node | None:
-    """`fitted` gains the form. Those that earlier layers had are tried first."""
+@dataclass
+class Search:
+    """What the regions of one model share."""
+
+    fitted: list[Form] = field(default_factory=list)
+    misses: int = 0
+
+
+def as_linear_attention(region: Region, length: int, search: Search) -> Node | None:
+    """The `LinearAttention` that the region computes on a text of this length, if there is one."""
     if len(region.arguments) > 7 or any(x.dtype not in _FLOATS for x in (region.output, *region.arguments)):
         return None
     if not is_made_of(region, EXPONENTIAL):
         return None
     sample = region.sample(length)
-    forms = list(islice(_forms(region), _MAX_TRIES))
+    forms = list(islice(_forms(region), _MAX_FORMS))
     forms += [replace(form, delayed=True) for form in forms if not form.parts.keys() & _NOT_DELAYED]
-    forms.sort(key=lambda form: form not in fitted)
+    forms.sort(key=lambda form: form not in search.fitted)
     if not forms or length < _FEW:
         return None
     expected, fits = region.run(sample), count()
@@ -66,6 +76,8 @@ def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node
         return (response[2] / response[1]).log()
 
     for form in forms:
+        if search.misses >= _MAX_MISSES and form not in search.fitted:
+            break
         parts, decays = form.parts, [None]
         if (
             not parts.keys() & {"log decay", "decay", "rate"}
@@ -78,8 +90,9 @@ def as_linear_attention(region: Region, length: int, fitted: list[Form]) -> Node
                 found = _fitted(region, form, decay, sample, expected)
                 other = region.sample(length, seed=1)
                 if close(region.run(other, found), region.run(other)):
-                    fitted.append(form)
+                    search.fitted.append(form)
                     return found
+            search.misses += 1
     return None
 
 
@@ -94,7 +107,7 @@ def _forms(region: Region) -> Iterator[Form]:
                 _possible_parts(*one, region.layout.width, heads, key_width)
                 for one in zip(widths, region.ranges, strict=True)
             ]
-            for parts in islice(_assignments(choices, {}), 16 * _MAX_TRIES):
+            for parts in islice(_assignments(choices, {}), 16 * _MAX_FORMS):
                 has_keys = {"query", "key"} <= parts.keys() and not widths[parts["query"]] % widths[parts["key"]]
                 has_values = "value" in parts or heads == region.layout.width
                 if has_values and (has_keys or (key_width == 1 and not parts.keys() & {"query", "key"})):

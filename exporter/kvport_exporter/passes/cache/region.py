@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir.dependence.length import follows_length
-from kvport_exporter.ir.dependence.reads import Reads, of_tokens, reads_of
+from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, Reads, is_causal, of_tokens, reads_of
 from kvport_exporter.ir.evaluate import TOLERANCE, measure, noise, whole_sequences
 from kvport_exporter.ir.graph import region, rewrite, signature, substitute, walk
 from kvport_exporter.ir.layout import TokenLayout
@@ -75,6 +75,14 @@ class Region:
         """The positions that each element of the output reads."""
         given = {x: of_tokens(length, 3, bounds) for x, bounds in zip(self.arguments, self.ranges, strict=True)}
         return reads_of(self.function, length, given)  # type: ignore[arg-type]
+
+    def is_causal(self, longest: int) -> bool:
+        """Whether it is proven that no output reads a later position or the length, in any text up to this long."""
+        sizes = {resolve(size, {BATCH: 1, LENGTH: QUICK_LENGTH}) for node in self.nodes for size in node.shape}
+        is_quick = longest > QUICK_LENGTH and all(isinstance(size, int) for size in sizes)  # Not with other chunks.
+        return all(
+            is_causal(self.reads(length), length) for length in ((QUICK_LENGTH, longest) if is_quick else (longest,))
+        )
 
     def elements(self, length: int) -> int:
         """The size of the largest tensor in a run."""

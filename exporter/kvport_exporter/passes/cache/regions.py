@@ -13,7 +13,7 @@ from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.dependence.length import Steadiness, can_try_every_length, without_steady_numbers
-from kvport_exporter.ir.dependence.reads import TooLarge, is_causal
+from kvport_exporter.ir.dependence.reads import TooLarge
 from kvport_exporter.ir.graph import region as reached_from
 from kvport_exporter.ir.graph import rewrite, substitute, users, walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
@@ -21,12 +21,12 @@ from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan, Several
-from kvport_exporter.passes.cache.algebra import EXPONENTIAL, POLYNOMIAL, horizon, is_made_of, tables_go_on
+from kvport_exporter.passes.cache.algebra import POLYNOMIAL, horizon, is_made_of, tables_go_on
 from kvport_exporter.passes.cache.chunks import in_chunks
 from kvport_exporter.passes.cache.counters import with_tables_outside
 from kvport_exporter.passes.cache.diagonal import as_diagonal
 from kvport_exporter.passes.cache.first_position import with_first_position
-from kvport_exporter.passes.cache.linear_attention import Form, as_linear_attention
+from kvport_exporter.passes.cache.linear_attention import Search, as_linear_attention
 from kvport_exporter.passes.cache.look_back import with_window, without_idle_taps
 from kvport_exporter.passes.cache.mixing import (
     Flow,
@@ -48,8 +48,8 @@ from kvport_exporter.passes.cache.widening import (
 from kvport_exporter.verify.inputs import MAX_LENGTH
 
 _SHORT, _LONG = 17, 150
-_MAX_EXITS, _MAX_SEARCHES, _MAX_ELEMENTS = 12, 64, 1 << 26
-"""The budgets: ends that are tried for one region, searches for a kernel that find none, and the size of a sample."""
+_MAX_EXITS, _MAX_ELEMENTS = 12, 1 << 26
+"""The budgets: ends that are tried for one region, and the size of a sample."""
 
 
 class Unrecognised(Unsupported):
@@ -84,8 +84,7 @@ class _Finder:
         self._failed: set[Node] = set()
         self._steadiness = Steadiness(trace.context)
         self._kernels: dict[Hashable, tuple[Region, Node | None]] = {}
-        self._searches = 0
-        self._forms: list[Form] = []
+        self._search = Search()
         self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
         self._longest = trace.length_near(trace.context)  # Some graphs take only whole chunks, or only short texts.
 
@@ -133,7 +132,7 @@ class _Finder:
         if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
             with suppress(Unsupported):
                 region = Region(result, {result, scan}.__contains__, self._batch)
-                self._with_kernel(region, self._short, lambda length: as_linear_attention(region, length, self._forms))
+                self._with_kernel(region, self._short, lambda length: as_linear_attention(region, length, self._search))
 
     def _is_exit(self, node: Node) -> bool:
         """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
@@ -184,21 +183,22 @@ class _Finder:
         ):
             return True
         can_run = not any(step in self._head or isinstance(step, Opaque) for step in region.nodes)
-        return self._rerun and can_run and self._run_again(region.widened(counting_steps(region)), region)
+        return (
+            self._rerun
+            and can_run
+            and any(map(self._run_again, dict.fromkeys((region, region.widened(counting_steps(region))))))
+        )
 
     @property
     def _reached(self) -> int:
         """The longest text that a proof must cover."""
         return self._longest if self._trace.context < 2 * self._longest else self._trace.context
 
-    def _run_again(self, widened: Region, region: Region) -> bool:
-        for one in dict.fromkeys((region, widened)):
-            if _survives(
-                lambda one=one: is_causal(one.reads(self._reached), self._reached)
-            ) or self._agrees_at_every_length(one):
-                self.run_again.append(first_mixer(one.nodes).place)
-                return self._replace(one, lambda one=one: run_again(one))
-        return False
+    def _run_again(self, region: Region) -> bool:
+        if not (_survives(lambda: region.is_causal(self._reached)) or self._agrees_at_every_length(region)):
+            return False
+        self.run_again.append(first_mixer(region.nodes).place)
+        return self._replace(region, lambda: run_again(region))
 
     def _agrees_at_every_length(self, region: Region) -> bool:
         """For steps in which the length cancels, as when rows of relative positions are skewed. They have no special
@@ -222,7 +222,7 @@ class _Finder:
         return self._with_kernel(
             region,
             self._long,
-            lambda length: as_diagonal(region, length) or as_linear_attention(region, length, self._forms),
+            lambda length: as_diagonal(region, length) or as_linear_attention(region, length, self._search),
         )
 
     def _with_kernel(self, region: Region, length: int, search: Callable[[int], Node | None]) -> bool:
@@ -247,10 +247,7 @@ class _Finder:
             return None
         if region.elements(needed) <= _MAX_ELEMENTS:  # Otherwise verification is the sample of that length.
             length = max(length, needed)
-        if self._searches >= _MAX_SEARCHES:
-            return None
         found = search(length)
-        self._searches += found is None and is_made_of(region, EXPONENTIAL)
         return found if found and tables_go_on(region, length, self._longest, self._steadiness) else None
 
     def _sum_or_repeat(self, node: Node) -> list[Node]:
