@@ -136,7 +136,7 @@ class _Finder:
 
     def _is_exit(self, node: Node) -> bool:
         """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
-        in_loop = node.origin in self._trace.looped and any(x.origin in self._trace.looped for x in self._users[node])
+        in_loop = node.loop is not None and any(x.loop is not None for x in self._users[node])
         in_loop = in_loop and not any(map(is_pair, node.operands))
         is_news = not (isinstance(node, Layout) and node.x in self._failed)
         if not is_news:
@@ -217,7 +217,7 @@ class _Finder:
     def _recurrence(self, region: Region) -> bool:
         """Decays are often summed, heads repeated and gates applied before the region. It is tried with those in it."""
         region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
-        region = region.widened(shared_gates(region) | first_turn(region, self._trace.looped))
+        region = region.widened(shared_gates(region) | first_turn(region))
         region = region.widened(shared_layouts(region))
         return self._with_kernel(
             region,

@@ -4,7 +4,6 @@ A region is tried on independent inputs. Given `rate * key` and `rate * value` a
 """
 
 from collections import Counter
-from collections.abc import Collection
 
 from kvport_exporter.ir.graph import region as reached_from
 from kvport_exporter.ir.node import Node
@@ -34,11 +33,11 @@ def _gate_of(node: Node) -> Node | None:
     return laid_out_from(narrower[0])[-1] if is_gated else None
 
 
-def first_turn(region: Region, looped: Collection[str]) -> set[Node]:
+def first_turn(region: Region) -> set[Node]:
     """What a loop computes for each token before it first shifts them."""
 
     def is_looped(node: Node) -> bool:
-        return node.dependent and isinstance(node, Elementwise) and node.origin in looped
+        return node.dependent and isinstance(node, Elementwise) and node.loop is not None
 
     return {step for source in region.sources for step in reached_from(source, is_looped)[0]}
 
