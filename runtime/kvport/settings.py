@@ -128,17 +128,17 @@ class Settings(BaseModel):
         default={}, max_length=MAX_LISTED, description="Add -100 to 100 to a token's logit."
     )
     suppress_tokens: Annotated[tuple[TokenId, ...], Use(metavar="ID")] = Field(
-        default=(), max_length=MAX_LISTED, description="Never write this token."
+        default=(), max_length=MAX_LISTED, fail_fast=True, description="Never write this token."
     )
     bad_words_ids: Annotated[tuple[Word, ...], Use(metavar="ID,ID,...")] = Field(
-        default=(), max_length=MAX_LISTED, description="Never write these tokens in succession."
+        default=(), max_length=MAX_LISTED, fail_fast=True, description="Never write these tokens in succession."
     )
     no_repeat_ngram_size: int = Field(
         default=0, ge=0, le=MAX_WORD_TOKENS, description="Never repeat a run of this many tokens; 0 allows any."
     )
     min_new_tokens: int = Field(default=0, ge=0, description="Allow no end token before this many.")
     stop_token_ids: Annotated[tuple[TokenId, ...], Use(metavar="ID")] = Field(
-        default=(), max_length=MAX_LISTED, description="A further end token, which --ignore-eos leaves in force."
+        default=(), max_length=MAX_LISTED, fail_fast=True, description="A further end token, also under --ignore-eos."
     )
     chat_template_kwargs: Annotated[
         dict[str, Any], Use(flag="--template-var --chat-template-kwargs", metavar="KEY=VALUE")

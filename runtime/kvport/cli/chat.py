@@ -13,7 +13,7 @@ import click
 from kvport.cli.loading import load_model
 from kvport.cli.options import generating_model_options, option
 from kvport.cli.prompts import at_most_one, prompt_options
-from kvport.cli.sampling import sampling_options
+from kvport.cli.sampling import note_unused_draft, sampling_options
 from kvport.cli.terminal import note, write
 from kvport.errors import KvportError
 from kvport.text_input import piped_lines
@@ -38,6 +38,7 @@ def chat(
 
     exit, quit or Ctrl-D leaves, /reset forgets the conversation, and Ctrl-C ends the current reply.
     """
+    note_unused_draft(settings, placement)
     talk(load_model(path, placement), at_most_one(prompts), system, settings)
 
 

@@ -8,7 +8,7 @@ from kvport.errors import KvportError
 
 MODULES = {
     "export": ("torch", "onnx", "safetensors", "sentencepiece"),  # Those of `export-core`. Loading asks for the rest.
-    "serve": ("fastapi", "uvicorn", "prometheus_client"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client", "markdown_it"),
     "charts": ("matplotlib",),
     "ray": ("ray",),
 }
@@ -17,11 +17,10 @@ _OTHER_BUILDS = ("onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvin
 
 def require(extra: str, purpose: str) -> None:
     if missing := [module for module in MODULES[extra] if find_spec(module) is None]:
+        lighter = "\nThe extra `export-core` is lighter, without transformers and peft." if extra == "export" else ""
         raise KvportError(
             f"{purpose} needs the `{extra}` extra ({missing[0]} is not installed). "
-            f"Run: {packages_command(extra)}\nOr, in a clone of kvport: {install_command(extra)}"
-            + "\nThe extra `export-core` is lighter, without transformers and peft."
-            * (extra == "export")
+            f"Run: {packages_command(extra)}\nOr, in a clone of kvport: {install_command(extra)}{lighter}"
         )
 
 

@@ -18,7 +18,7 @@ from kvport.cli.options import generating_model_options, option
 from kvport.cli.prompts import at_most_one, or_piped, prompt_options
 from kvport.cli.run_files import new_folder, write_charts, write_text
 from kvport.cli.samples import Sample, Transcript
-from kvport.cli.sampling import sampling_options
+from kvport.cli.sampling import note_unused_draft, sampling_options
 from kvport.cli.terminal import as_json, note, write
 from kvport.settings import Settings
 
@@ -110,6 +110,7 @@ def run(
     if show_heatmaps:
         request.chart = request.chart or "heatmap"
     _check(request, settings, interactive)
+    note_unused_draft(settings, placement)
     if request.output:
         require_own_output(request.output, path, placement.get("draft"))
     if interactive:

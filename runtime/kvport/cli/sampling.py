@@ -9,6 +9,7 @@ import click
 
 from kvport.cli.inputs import read_input
 from kvport.cli.options import Command, gathered, read_pairs, read_values
+from kvport.cli.terminal import note
 from kvport.errors import KvportError
 from kvport.settings import USES, Settings
 
@@ -16,6 +17,11 @@ from kvport.settings import USES, Settings
 def sampling_options(command: Command) -> Command:
     """Add a flag for each setting. The command gets those that were given as one dict, `settings`."""
     return gathered(command, "settings", {name: _flag(name) for name in Settings.model_fields})
+
+
+def note_unused_draft(settings: dict[str, Any], placement: dict[str, Any]) -> None:
+    if "seed" in settings and "draft" in placement:
+        note("The draft is not used with a seed, as it could change the text.")
 
 
 def _flag(name: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import click
 
 from kvport.cli.extras import require
 from kvport.cli.options import generating_model_options
-from kvport.cli.sampling import sampling_options
+from kvport.cli.sampling import note_unused_draft, sampling_options
 from kvport.cli.terminal import note
 from kvport.errors import KvportError
 from kvport.server.limits import Limits
@@ -118,6 +118,7 @@ def serve(
     address = listener.resolve(host)
     if not (api_keys or no_api_key):
         listener.require_loopback(address)
+    note_unused_draft(settings, placement)
     engines = EngineFactory.load(model, **placement)
     require_self_test(engines.session)  # At every start, and not only at the first on this machine.
     limits = Limits(max_tokens_limit, batch_size, max_queue, prefix_cache_mib << 20)

@@ -4,7 +4,6 @@ import ipaddress
 import os
 import signal
 import socket
-from contextlib import suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -17,16 +16,16 @@ from kvport.server.limits import HEADER_BYTES, SHUTDOWN_SECONDS
 def resolve(host: str) -> str:
     """Find the address to listen on. A name stands for its IPv4 address."""
     try:
-        return host if ":" in host else socket.gethostbyname(host)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return str(socket.getaddrinfo(host or "0.0.0.0", None, family)[0][4][0])
     except (OSError, UnicodeError, TypeError) as error:
         raise KvportError(f"Cannot listen on {host}: no such host. Choose another --host.") from error
 
 
 def require_loopback(address: str) -> None:
     """Refuse to open a server that has no key to other machines."""
-    with suppress(ValueError):
-        if ipaddress.ip_address(address).is_loopback:
-            return
+    if ipaddress.ip_address(address).is_loopback:
+        return
     raise KvportError(
         f"Anyone who can reach {address} could use this model. Set --api-key or KVPORT_API_KEY, or add --no-api-key."
     )
@@ -36,9 +35,8 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0  # Failures to look a name up are negative.
-        reason = os.strerror(number) if number > 0 else "no such host"
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
         raise KvportError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # A token should not wait for the next.
     return listener

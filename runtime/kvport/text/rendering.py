@@ -1,7 +1,7 @@
 """Renders a chat, and checks that the text of every message is in the result.
 
-Searching the result for a message's text would not do: templates trim and escape it, and a short text occurs by chance.
-So the chat is rendered once more, with a numbered tag at each end of every text, and all the tags must come out.
+Templates trim and escape a text, so the result is searched for its words. A short text may occur by chance, so the chat
+is also rendered once more with a numbered tag at each end of every text, and all the tags must come out.
 
     user: "Hi"  ->  "<fence>00000000Hi<fence>00000001"
 
@@ -11,7 +11,7 @@ Where a template drops or refuses a message that it could show in another arrang
 import re
 import secrets
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import Any
 
 from kvport.errors import KvportError
@@ -21,19 +21,22 @@ Json = dict[str, Any]
 
 _FENCE = str(secrets.randbits(64) + 10**20)  # Digits survive `tojson`, escaping and changes of case.
 _TAG = re.compile(rf"{_FENCE}(\d{{8}})")
+_WORD = re.compile("[a-z0-9]+")  # What no escaping changes.
 _QUOTED_CHARACTERS = 40
 
 
 def render_chat(
     template: ChatTemplate, messages: list[Json], add_generation_prompt: bool, variables: Mapping[str, Any]
 ) -> str:
-    """Render the first arrangement of the messages that loses no text, or raise why the given one fails."""
+    """Render the first arrangement of the messages that loses no text, or raise why the given one failed."""
     failures: list[KvportError] = []
     for arranged in _arrangements(messages):
         try:
             tagged = [_tagged(message, number) for number, message in enumerate(arranged)]
             _require_tags(arranged, template.render(tagged, add_generation_prompt, variables))
-            return template.render(arranged, add_generation_prompt, variables)
+            text = template.render(arranged, add_generation_prompt, variables)
+            _require_words(arranged, text, template)
+            return text
         except KvportError as error:
             failures.append(error)
     raise failures[0]
@@ -58,16 +61,30 @@ def _require_tags(messages: list[Json], text: str) -> None:
     for number, message in enumerate(messages):
         tags = _tags(message, number)
         if not anywhere.issuperset(tags):
-            fault = "leaves out" if anywhere.isdisjoint(tags) else "cuts"
-        elif message["role"] != "system" and not all(tag in remaining for tag in tags):
-            fault = "changes the order of"  # Templates are free to place the instructions.
-        else:
-            continue
-        raise KvportError(
-            f"This model's chat template {fault} the {message['role']} message that begins "
-            f"{message['content'][:_QUOTED_CHARACTERS]!r}, so the model would not see what was sent. "
-            "Change the messages, or give plain text."
-        )
+            raise _lost(message, "leaves out" if anywhere.isdisjoint(tags) else "cuts")
+        # Templates are free to place the instructions.
+        if message["role"] != "system" and not all(tag in remaining for tag in tags):
+            raise _lost(message, "changes the order of")
+
+
+def _require_words(messages: list[Json], text: str, template: ChatTemplate) -> None:
+    """Find each word in turn, but for those that the template spells: it may remove a command such as /no_think."""
+    text, spelt = text.lower(), set(_WORD.findall(template.source.lower()))
+    for roles in (["system"], ["user", "tool"]):
+        position = 0
+        for message in (message for message in messages if message["role"] in roles):
+            for word in filterfalse(spelt.__contains__, _WORD.findall((message.get("content") or "").lower())):
+                if (position := text.find(word, position)) < 0:
+                    raise _lost(message, "cuts")
+                position += len(word)
+
+
+def _lost(message: Json, fault: str) -> KvportError:
+    return KvportError(
+        f"This model's chat template {fault} the {message['role']} message that begins "
+        f"{message['content'][:_QUOTED_CHARACTERS]!r}, so the model would not see what was sent. "
+        "Change the messages, or give plain text."
+    )
 
 
 def _arrangements(messages: list[Json]) -> Iterator[list[Json]]:

@@ -44,12 +44,13 @@ PARTS = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% end
     "text",
     [
         "{{ m.content | trim | upper }}",
-        "{{ m.content | tojson }}",
+        "{{ m.content | tojson(true) | e }}",
+        "{{ m.content | replace('/quiet', '') }}",
         "{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content | replace('\\n', ' ') }}",
     ],
 )
 def test_a_template_may_trim_and_escape_and_drop_earlier_thinking(text):
-    messages = [said("user", ' "é"\n<b> '), said("assistant", "<think>Hm.</think>Yes?"), said("user", "")]
+    messages = [said("user", ' "é"\n<b> /quiet '), said("assistant", "<think>Hm.</think>Yes?"), said("user", "")]
     assert shown(template(text), messages) == original(template(text), messages)
 
 
@@ -68,6 +69,7 @@ def test_a_template_that_reads_lists_of_parts_gets_them(text):
         (template(among="messages if m.role != 'assistant'"), "leaves out the assistant message"),
         (template("{{ m.content if loop.index != 2 }}"), "leaves out the user message that begins 'user'"),
         (template("{{ m.content.split(' is')[0] }}"), "cuts the user message"),
+        (template("{{ m.content if m.content[:2] != 'Wh' }}"), "cuts the user message that begins 'When"),
         (template(among="messages | reverse"), "changes the order"),
     ],
 )
