@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from kvport.files import require_onnx_output, written_whole
+from kvport.format.manifest import Manifest
 from kvport.format.model_file import FOLDER_MODEL
 from kvport.harness import require_chat_template
 from kvport.settings import file_defaults
@@ -25,8 +26,9 @@ from kvport_exporter.options import ExportOptions, split_options
 from kvport_exporter.pipeline import export_loaded
 from kvport_exporter.progress import Progress, silent
 from kvport_exporter.report import Report
-from kvport_models import LoadOptions, describe, load, quantization_data
+from kvport_models import LoadOptions, describe, load, quantization_data, read_tokenizer
 from kvport_models.mapped import scratch_in
+from kvport_models.vocabulary import NO_TOKENIZER, compare_sizes
 
 Source = str | os.PathLike[str] | torch.nn.Module
 
@@ -109,6 +111,23 @@ def _torch_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def tokenizer_changes(source: str, manifest: Manifest) -> dict[str, Any]:
+    """The fields of a file's manifest that `kvport edit --tokenizer SOURCE` replaces."""
+    with as_export_errors():
+        new = isolated_if_needed(None, LoadOptions(tokenizer=source), lambda _: read_tokenizer(source))
+        notes = compare_sizes(new, manifest.vocab_size, exact=False)
+    start_ids, eos_ids = ([n for n in ids if n < manifest.vocab_size] for ids in (new.start_ids, new.eos_ids))
+    return {
+        "tokenizer": new.spec,
+        "start_ids": start_ids or manifest.start_ids,
+        "eos_ids": eos_ids or manifest.eos_ids,
+        "chat_template": new.chat_template or manifest.chat_template,
+        "special_tokens": new.special_tokens or manifest.special_tokens,
+        "notes": [note for note in manifest.notes if note != NO_TOKENIZER] + notes,
+        "evidence": [*manifest.evidence, f"`kvport edit` has since replaced the tokenizer with {new.origin}."],
+    }
 
 
 def describe_source(source: str, loading: dict[str, Any]) -> dict[str, Any]:

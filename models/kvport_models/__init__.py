@@ -7,6 +7,7 @@ from kvport_models.loaded import LoadedModel, Vocabulary
 from kvport_models.loading import load
 from kvport_models.options import LoadOptions
 from kvport_models.own.running.isolation import isolated, runs_own_code
+from kvport_models.own.tokenizer import read_tokenizer
 
 __all__ = [
     "LoadError",
@@ -18,6 +19,7 @@ __all__ = [
     "isolated",
     "load",
     "quantization_data",
+    "read_tokenizer",
     "runs_own_code",
     "write_dump",
 ]

@@ -18,6 +18,7 @@ from kvport_models.options import ABOUT_THE_FILE, LoadOptions
 from kvport_models.own import script
 from kvport_models.own.building import OWN_CODE
 from kvport_models.own.live import build_live
+from kvport_models.own.tokenizer import read_tokenizer
 from kvport_models.registry import recognise
 
 
@@ -26,6 +27,8 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
     options = options or LoadOptions()
     if options.context is not None and not 0 < options.context <= MAX_SIZE:
         raise LoadError(f"--context must lie between 1 and {MAX_SIZE:,}.", Remedy(context=None))
+    if options.tokenizer is not None:
+        options = replace(options, tokenizer=read_tokenizer(options.tokenizer))
     # Whatever a model draws while it is built is the same each time, and the caller's generator does not move.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -3,7 +3,7 @@
 import filecmp
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,13 @@ def edit_file(
     bos_token_id: int | None = None,
     eos_token_id: Sequence[int] = (),
     chat_template: Path | None = None,
+    new_tokenizer: Callable[[Manifest], Mapping[str, Any]] | None = None,
 ) -> Manifest:
+    """Write the copy, and return its manifest. `new_tokenizer` gives the fields that come with another tokenizer."""
     file = open_model_file(path)
     require_apart(out, file.path)
     require_onnx_output(out)
-    old = file.manifest
+    old = file.manifest.model_copy(update=new_tokenizer(file.manifest)) if new_tokenizer else file.manifest
     changes: dict[str, Any] = {"defaults": file_defaults(old.defaults, defaults or {})}
     if bos_token_id is not None:
         changes["start_ids"] = _token_ids("--bos-token-id", [bos_token_id], old)

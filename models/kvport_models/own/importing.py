@@ -11,12 +11,20 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from kvport_models.errors import LoadError, explained, nearest
+from kvport_models.errors import LoadError, Remedy, explained, nearest
 from kvport_models.own.running.stopping import stopping
 
 
 def import_named(reference: str, flag: str) -> Callable[..., Any]:
     """The class or function that FILE.py:Name or package.module:Name refers to."""
+    found = import_defined(reference, flag)
+    if not callable(found):
+        raise LoadError(f"{flag} {reference} is a {type(found).__name__}, and not a class or function.")
+    return found
+
+
+def import_defined(reference: str, flag: str) -> Any:
+    """Whatever FILE.py:Name or package.module:Name refers to."""
     place, _, name = reference.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise LoadError(f"{flag} {reference} must have the form FILE.py:Name or package.module:Name.")
@@ -26,14 +34,15 @@ def import_named(reference: str, flag: str) -> Callable[..., Any]:
     found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
-    if not callable(found):
+    if found is None:
         raise LoadError(f"{flag}: {place} has no class or function {name}{nearest(name, vars(module))}.")
     return found
 
 
 def make_importable(path: Path) -> Path:
     """Let a file import its neighbours, its package and what the current folder holds. Gives its package's root."""
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    above = path.parents[1:] if path.name == "__main__.py" else path.parents  # `python -m` needs no __init__.py.
+    root = next(folder for folder in above if not (folder / "__init__.py").exists())
     _put_first(Path.cwd())
     _put_first(root)
     if str(path.parent) not in sys.path:
@@ -61,7 +70,10 @@ def _import_until_training(place: str, name: str) -> ModuleType:
     for module in unfinished.values():
         if name in vars(module):
             return module
-    raise LoadError(f"{place} trains when it is imported, before it defines {name}. Use --script FILE.py.")
+    raise LoadError(
+        f"{place} trains when it is imported, before it defines {name}. Use --script FILE.py.",
+        Remedy(script=place) if place.endswith(".py") else None,
+    )
 
 
 def _is_place(module: ModuleType, place: str) -> bool:

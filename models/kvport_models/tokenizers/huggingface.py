@@ -1,12 +1,16 @@
 """Hugging Face tokenizers: a bare tokenizer.json, or transformers' with its template and special tokens."""
 
+import codecs
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, processors
 
-from kvport_models.errors import LoadError, require_library
+from kvport_models.errors import LoadError, Remedy, require_library
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import sentence_pieces
 from kvport_models.tokenizers.serialized import serialized
@@ -14,6 +18,8 @@ from kvport_models.tokenizers.serialized import serialized
 # A bare tokenizer.json does not say which of its special tokens start and end a text.
 START_NAMES = ("<s>", "[BOS]", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
 END_NAMES = ("</s>", "[EOS]", "<eos>", "<|end_of_text|>", "<|endoftext|>")
+
+_TOKENIZER_FILES = ("*.json", "*.jinja", "*/*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken")
 
 PROBES = ("", "Hello, world!", " two  spaces\n\tand 12345 more.\n", "Ünïcode: naïve café, 你好 🙂")
 
@@ -28,15 +34,70 @@ def from_json(text: str, origin: str) -> Vocabulary:
 
 
 def from_pretrained(name: str, **place: str) -> Vocabulary:
+    """The tokenizer of a transformers folder or hub repository."""
     require_library("transformers", f"The tokenizer of {name}")
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **place)
+        with _without_byte_order_marks(name) as source:
+            tokenizer = _as_saved(source, place)
+            vocabulary = from_transformers(tokenizer, name)
+            vocabulary.chat_template = vocabulary.chat_template or _processors_template(source, place)
+    except LoadError:
+        raise
     except Exception as error:  # transformers lets through whatever its file parsers and the network raise.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise LoadError(f"No tokenizer could be loaded from {name}: {cause} Name another with --tokenizer.") from error
-    return from_transformers(tokenizer, name)
+        raise LoadError(
+            f"No tokenizer could be loaded from {name}: {cause} Name another with --tokenizer.",
+            Remedy(tokenizer="TOKENIZER"),
+        ) from error
+    return vocabulary
+
+
+def _as_saved(source: str, place: dict[str, str]) -> Any:
+    """Load a tokenizer.json as it is. AutoTokenizer would rebuild it with the steps of the architecture's usual one."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if not _file_of(source, "tokenizer.json", place):
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **place)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(source, **place)
+    if tokenizer.eos_token is None:  # The files may leave the special tokens to the defaults of a class.
+        with suppress(ValueError, OSError):  # Such as a class that comes with the model's own code.
+            usual = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **place).special_tokens_map
+            known = tokenizer.get_vocab()
+            names = {name: text for name, text in usual.items() if isinstance(text, str) and text in known}
+            tokenizer.add_special_tokens(names | tokenizer.special_tokens_map)
+    return tokenizer
+
+
+def _processors_template(source: str, place: dict[str, str]) -> str | None:
+    """A vision-language folder keeps its chat template in the processor's file."""
+    file = _file_of(source, "chat_template.json", place)
+    return json.loads(Path(file).read_bytes())["chat_template"] if file else None
+
+
+def _file_of(source: str, name: str, place: dict[str, str]) -> str | None:
+    from transformers.utils import cached_file
+
+    return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **place)
+
+
+@contextmanager
+def _without_byte_order_marks(source: str) -> Iterator[str]:
+    """The folder itself or, since transformers cannot read a marked file, a copy of its small files without marks."""
+    files = [file for pattern in _TOKENIZER_FILES for file in Path(source).glob(pattern) if file.is_file()]
+    if not any(map(_is_marked, files)):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in files:
+            copy = Path(folder, file.relative_to(source))
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+        yield folder
+
+
+def _is_marked(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
 def from_transformers(original: Any, origin: str) -> Vocabulary:
@@ -118,5 +179,6 @@ def _check_same_ids(tokenizer: Tokenizer, original: Any, origin: str) -> None:
 def _written_in_python(origin: str) -> LoadError:
     return LoadError(
         f"The tokenizer from {origin} does part of its work in Python code, which a model file cannot hold. "
-        "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids."
+        "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids.",
+        Remedy(tokenizer="none"),
     )

@@ -1,5 +1,6 @@
 """Which reader a name, a path or an object goes to."""
 
+import codecs
 import json
 import os
 import re
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import tiktoken
 import tokenizers
+from tokenizers.implementations import BaseTokenizer
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, Remedy
 from kvport_models.loaded import Vocabulary
-from kvport_models.tokenizers import characters, encodings, huggingface, meta, plain, sentence_pieces
+from kvport_models.tokenizers import characters, encodings, huggingface, merges, meta, plain, sentence_pieces
 
 MAX_FILE_BYTES = 128 << 20
 
@@ -27,9 +29,23 @@ FILE_PATTERNS = (
     "*.model",
 )
 CHOICES = (
-    "Give --tokenizer a tokenizer.json, a meta.pkl, a SentencePiece .model, a folder that holds one, "
-    "a hub name, a tiktoken encoding, 'bytes' or 'none'."
+    "Give --tokenizer a tokenizer.json, a meta.pkl, a SentencePiece .model, a file of merges, a folder that holds one, "
+    "your own as FILE.py:Name, a hub name, a tiktoken encoding, 'bytes' or 'none'."
 )
+_ANOTHER = Remedy(tokenizer="TOKENIZER")
+
+
+def names_code(source: object) -> bool:
+    """Whether this value of --tokenizer has the form FILE.py:Name or package.module:Name."""
+    is_reference = isinstance(source, str) and re.fullmatch(r"(.+\.py|[\w.]{2,}):[\w.]+", source)
+    return bool(is_reference) and not os.path.exists(str(source))
+
+
+def is_library_object(value: object) -> bool:
+    """Whether this is a tokenizer of tiktoken, tokenizers, transformers or SentencePiece."""
+    kinds = {kind.__name__ for kind in type(value).__mro__}
+    is_known = issubclass(type(value), tiktoken.Encoding | tokenizers.Tokenizer | BaseTokenizer)
+    return is_known or not kinds.isdisjoint({"PreTrainedTokenizerBase", "SentencePieceProcessor"})
 
 
 def resolve(source: object) -> Vocabulary:
@@ -42,7 +58,7 @@ def resolve(source: object) -> Vocabulary:
         return _from_path(Path(source))
     if isinstance(source, tiktoken.Encoding):
         return encodings.from_encoding(source)
-    if isinstance(source, tokenizers.Tokenizer):
+    if isinstance(source, tokenizers.Tokenizer | BaseTokenizer):
         return huggingface.from_json(source.to_str(), "a tokenizers object")
     if hasattr(source, "serialized_model_proto"):
         return sentence_pieces.from_model(source.serialized_model_proto(), "a SentencePiece object")
@@ -50,7 +66,7 @@ def resolve(source: object) -> Vocabulary:
         return plain.from_ids(ids, "a table of symbols")
     if hasattr(source, "special_tokens_map"):
         return huggingface.from_transformers(source, f"a {type(source).__name__}")
-    raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}")
+    raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}", _ANOTHER)
 
 
 def find(folders: Sequence[Path]) -> Vocabulary | None:
@@ -64,7 +80,10 @@ def find(folders: Sequence[Path]) -> Vocabulary | None:
             )
             if len(paths) > 1:
                 names = ", ".join(path.name for path in paths)
-                raise LoadError(f"{folder} holds several tokenizers ({names}). Choose one with --tokenizer.")
+                raise LoadError(
+                    f"{folder} holds several tokenizers ({names}). Choose one with --tokenizer.",
+                    Remedy(tokenizer=paths[0]),
+                )
             if paths:
                 return _from_file(paths[0])
     return None
@@ -101,10 +120,10 @@ def _from_path(path: Path) -> Vocabulary:
     if os.path.isfile(path):
         return _from_file(path)
     if not os.path.isdir(path):
-        raise LoadError(f"There is no tokenizer at {path}. {CHOICES}")
+        raise LoadError(f"There is no tokenizer at {path}. {CHOICES}", _ANOTHER)
     if found := find([path]):
         return found
-    raise LoadError(f"The folder {path} holds no tokenizer file. {CHOICES}")
+    raise LoadError(f"The folder {path} holds no tokenizer file. {CHOICES}", _ANOTHER)
 
 
 def _from_file(path: Path) -> Vocabulary:
@@ -113,10 +132,14 @@ def _from_file(path: Path) -> Vocabulary:
     if suffix == ".json":
         return _from_json(data, path)
     if suffix in (".pkl", ".pickle"):
-        return meta.from_pickle(data, str(path))
+        return meta.from_pickle(data, path)
+    if suffix in (".txt", ".bpe", ".merges") or data.removeprefix(codecs.BOM_UTF8).startswith(b"minbpe"):
+        return merges.from_text(data.decode("utf-8-sig", errors="replace"), path)
     if suffix == ".model":
         return sentence_pieces.from_model(data, str(path))
-    raise LoadError(f"{path} is not named like a tokenizer file. {CHOICES}")
+    if suffix == ".py":
+        raise LoadError(f"Say which tokenizer in {path} to use: {path}:Name.", Remedy(tokenizer=f"{path}:NAME"))
+    raise LoadError(f"{path} is not named like a tokenizer file. {CHOICES}", _ANOTHER)
 
 
 def _read(path: Path) -> bytes:
@@ -140,6 +163,8 @@ def _from_json(data: bytes, path: Path) -> Vocabulary:
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid UTF-8 JSON ({error}). Copy or download it again.") from error
     keys = content if isinstance(content, dict) else {}
+    if isinstance(keys.get("merges"), list | dict) or merges.is_bare(content):
+        return merges.from_record(content, path)
     table = keys.get("char_to_id")
     if isinstance(table, dict) and (len(table) < 2 or all(code.isdecimal() for code in table)):
         return characters.from_code_point_table(content["char_to_id"], str(path))
@@ -148,7 +173,7 @@ def _from_json(data: bytes, path: Path) -> Vocabulary:
     if (ids := plain.ids_in(content)) is not None:
         return plain.from_ids(ids, str(path))
     if "model" not in keys:
-        raise LoadError(f"{path} is JSON, but no tokenizer, and no list or mapping of symbols. {CHOICES}")
+        raise LoadError(f"{path} is JSON, but no tokenizer, and no list or mapping of symbols. {CHOICES}", _ANOTHER)
     if path.name == "tokenizer.json" and _is_transformers_folder(path.parent):
         return huggingface.from_pretrained(str(path.parent))
     return huggingface.from_json(text, str(path))

@@ -1,16 +1,20 @@
 """The meta.pkl that nanoGPT's and ReaLLMASIC's data preparation writes."""
 
 import io
+from pathlib import Path
 from typing import Any
 
 from kvport_models.errors import LoadError
 from kvport_models.loaded import Vocabulary
 from kvport_models.reading.unpickler import Pickled, Unpickler
-from kvport_models.tokenizers import characters, encodings
+from kvport_models.tokenizers import characters, encodings, merges
 
 
-def from_pickle(data: bytes, origin: str) -> Vocabulary:
+def from_pickle(data: bytes, path: Path) -> Vocabulary:
+    origin = str(path)
     meta = _plain(_unpickle(data, origin))
+    if merges.is_bare(meta) or (isinstance(meta, dict) and "merges" in meta):
+        return merges.from_record(meta, path)
     if not isinstance(meta, dict):
         raise LoadError(f"{origin} holds no dict, so it is not a meta.pkl. Choose another file with --tokenizer.")
     if meta.get("tokenizer") == "tiktoken":

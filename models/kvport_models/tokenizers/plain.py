@@ -6,13 +6,13 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, Remedy
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import characters, huggingface
 
 _TABLE_KEYS = ("stoi", "itos", "vocab", "char_to_id", "char_to_idx", "char2idx", "token_to_id", "word2idx")
 _SPECIAL = re.compile(r"<[^<>\s]+>|\[[A-Za-z]+\]")
-_UNKNOWN = ("<unk>", "[unk]")
+_UNKNOWN = ("<unk>", "[unk]", "<|unk|>")
 _END = ("<eos>", "</s>", "[eos]")
 _PIECE_OF_A_WORD = re.compile(r"^(Ġ|▁|##\w)|(</w>|@@)$|\S\s|\s\S")
 
@@ -34,15 +34,21 @@ def ids_in(table: Any) -> dict[str, int] | None:
     return dict(pairs) if fits else None
 
 
+def unknown_in(ids: Mapping[str, int]) -> str | None:
+    """The symbol that stands for any other, if there is one."""
+    return next((symbol for symbol in ids if symbol.lower() in _UNKNOWN), None)
+
+
 def from_ids(ids: dict[str, int], origin: str) -> Vocabulary:
-    unknown = next((symbol for symbol in ids if symbol.lower() in _UNKNOWN), None)
+    unknown = unknown_in(ids)
     if all(len(symbol) <= 1 or _SPECIAL.fullmatch(symbol) for symbol in ids):
         fields = {} if unknown is None else {"unknown_id": ids[unknown]}
         return characters.from_tables(ids, {number: symbol for symbol, number in ids.items()}, origin, **fields)
     if any(_PIECE_OF_A_WORD.search(symbol) for symbol in ids):
         raise LoadError(
             f"{origin} lists pieces of words, without the rules that join them. "
-            "Give --tokenizer the whole tokenizer: its tokenizer.json, .model or folder."
+            "Give --tokenizer the whole tokenizer: its tokenizer.json, .model or folder, or FILE.py:Name.",
+            Remedy(tokenizer="TOKENIZER"),
         )
     if not all(0 <= number < characters.MAX_PIECES for number in ids.values()):
         raise LoadError(f"{origin} must list its words with whole-number ids from 0 to {characters.MAX_PIECES - 1:,}.")

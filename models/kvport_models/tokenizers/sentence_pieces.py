@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kvport_models.errors import LoadError, explained
+from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers.serialized import serialized
 
@@ -46,7 +46,8 @@ def convert(model: Any, origin: str) -> Tokenizer:
     if model.trainer_spec.treat_whitespace_as_suffix or model.trainer_spec.model_type == WORD:
         raise LoadError(
             f"{origin} was trained with model_type=word or treat_whitespace_as_suffix, which kvport cannot reproduce. "
-            "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids."
+            "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids.",
+            Remedy(tokenizer="none"),
         )
     with explained(f"{origin} is damaged", "Copy or download it again."):
         tokenizer = Tokenizer(_segmenter(model))

@@ -1,10 +1,13 @@
 """`kvport edit`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from kvport.cli.extras import require
+from kvport.cli.plugins import plugin
 from kvport.cli.source_options import convention_options
 from kvport.cli.terminal import write
 
@@ -12,16 +15,22 @@ from kvport.cli.terminal import write
 @click.command()
 @click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(path_type=Path))
+@click.option("--tokenizer", help="Store this tokenizer: whatever `export --tokenizer` takes. Needs the export extra.")
 @convention_options
-def edit(path: Path, out: Path, changes: dict[str, Any]) -> None:
-    """Write MODEL to OUT with other sampling defaults, start or end tokens, or another chat template.
+def edit(path: Path, out: Path, tokenizer: str | None, changes: dict[str, Any]) -> None:
+    """Write MODEL to OUT with other sampling defaults, start or end tokens, chat template or tokenizer.
 
     The graph and the weights are copied as they are, so their proof still holds. --default KEY=null removes a default.
     """
     from kvport.editing import edit_file
 
+    if tokenizer is not None:
+        require("export", "Reading a tokenizer")
+        changes["new_tokenizer"] = partial(plugin("tokenizer"), tokenizer)
     if not changes:
-        raise click.UsageError("Say what to change: --default, --bos-token-id, --eos-token-id or --chat-template.")
+        raise click.UsageError(
+            "Say what to change: --default, --bos-token-id, --eos-token-id, --chat-template or --tokenizer."
+        )
     manifest = edit_file(path, out, **changes)
     beside = f", with its weights in {manifest.external_data.name}" if manifest.external_data else ""
     write(f"Wrote {out}{beside}\n")

@@ -48,7 +48,7 @@ def test_pickled_code_is_not_run(tmp_path):
         ("vocab.json", b'{"a": 0}', "no tokenizer"),
         ("tokenizer_v3.json", b'{"char_to_id": {"a": 4}}', "decimal code points"),
         ("tokenizer.model", b"IQ== 0\n", "not a SentencePiece model"),
-        ("notes.txt", b"hello", "not named like a tokenizer"),
+        ("notes.md", b"hello", "not named like a tokenizer"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

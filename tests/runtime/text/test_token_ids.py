@@ -28,10 +28,10 @@ def from_meta(tmp_path, **meta):
     return stored(tmp_path)
 
 
-def assert_same_as_transformers(name, texts):
-    from transformers import AutoTokenizer
+def assert_same_as_transformers(name, texts, kind="AutoTokenizer"):
+    import transformers
 
-    original, ours = AutoTokenizer.from_pretrained(name), stored(name)
+    original, ours = getattr(transformers, kind).from_pretrained(name), stored(name)
     for text in texts:
         ids = original.encode(text)
         assert ours.encode(text) == ids
@@ -112,7 +112,7 @@ def test_a_transformers_folder_that_adds_a_start_token(sentencepiece_file, texts
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"])
 def test_hub_tokenizers(name, texts):
-    assert_same_as_transformers(name, texts)
+    assert_same_as_transformers(name, texts, "PreTrainedTokenizerFast")  # AutoTokenizer drops steps of SmolLM2's.
 
 
 @pytest.mark.hub

@@ -23,6 +23,7 @@ from typing import Any, NoReturn, TypeVar
 from kvport_models.errors import LoadError
 from kvport_models.options import LoadOptions
 from kvport_models.own.running.overlays import Overlays, call_libc, enter_namespaces
+from kvport_models.tokenizers import names_code
 
 Result = TypeVar("Result")
 Listener = Callable[[Any], None]
@@ -37,7 +38,7 @@ overlays: Overlays | None = None
 def runs_own_code(source: object, options: LoadOptions) -> bool:
     """Whether loading this source runs Python source that the user named."""
     is_script = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".py"
-    return bool(is_script or options.script or options.model)
+    return bool(is_script or options.script or options.model or names_code(options.tokenizer))
 
 
 def isolated(job: Callable[[Listener], Result], listener: Listener, writable: Sequence[Path] = ()) -> Result:

@@ -23,11 +23,11 @@ from kvport_models.own.running import guarded
 from kvport_models.own.script import rivals
 from kvport_models.own.script.batches import batch_of
 from kvport_models.own.script.catching import Caught, catch
-from kvport_models.own.script.holdings import find_tokenizer, with_start_token
 from kvport_models.own.script.provenance import never_loaded
+from kvport_models.own.script.tokenizer import script_tokenizer
 from kvport_models.own.stored_settings import Builder, Comparison, stored_names
 from kvport_models.settings import stored_settings
-from kvport_models.vocabulary import GPT2_SIZES, newline_ids
+from kvport_models.vocabulary import newline_ids
 
 ALONE = OWN_CODE | {"script_args", "allow_missing", "ignore_setting"}
 """The options of a script that loads its own weights."""
@@ -109,14 +109,10 @@ def _loaded_by_script(caught: Caught) -> Checkpoint | None:
 def _tokenizer(caught: Caught, call: FirstCall, built: Built, checkpoint: Checkpoint | None) -> Vocabulary | None:
     with torch.no_grad():
         width = built.module(torch.zeros(1, 2, dtype=torch.long)).shape[-1]
-    if found := find_tokenizer(caught.holdings, width):
-        ids: Tensor | None = call.arguments.get(call.ids_name or "")
-        is_bare = ids is not None and not found.special_tokens  # transformers' tokenizers know whether to add one.
-        return with_start_token(found, torch.atleast_2d(ids)[:, 0].tolist()) if is_bare else found
-    found = (tokenizers.find(checkpoint.folders) if checkpoint else None) or built.find_tokenizer()
-    if found is None and width in GPT2_SIZES:
-        return replace(tokenizers.resolve("gpt2"), origin=f"assumed to be GPT-2's, as the model has {width:,} symbols")
-    return found
+    ids: Tensor | None = call.arguments.get(call.ids_name or "")
+    first_ids = [] if ids is None else torch.atleast_2d(ids)[:, 0].tolist()
+    folders, find_elsewhere = checkpoint.folders if checkpoint else [], built.find_tokenizer
+    return script_tokenizer(caught.holdings, first_ids, width, lambda: tokenizers.find(folders) or find_elsewhere())
 
 
 def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:

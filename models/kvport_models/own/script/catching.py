@@ -20,6 +20,7 @@ from kvport_models.errors import LoadError, Remedy
 from kvport_models.own.calling import FirstCall
 from kvport_models.own.calling.arguments import is_ids
 from kvport_models.own.held import Constructors
+from kvport_models.own.holdings import Holdings, holdings_of
 from kvport_models.own.importing import make_importable
 from kvport_models.own.running import guarded
 from kvport_models.own.running.patching import replaced
@@ -27,7 +28,6 @@ from kvport_models.own.running.process import is_users
 from kvport_models.own.running.stopping import Answer, Forward, Stopper, stopping
 from kvport_models.own.script.flags import Flags
 from kvport_models.own.script.following import Follower, is_followed
-from kvport_models.own.script.holdings import Holdings, holdings_of
 from kvport_models.own.script.provenance import Provenance
 
 _ARGUMENTS = "It runs in the current folder, with the arguments that follow --."
