@@ -20,6 +20,7 @@ GPT4_PATTERN = (
 )
 _PATTERN_NAMES = {GPT2_PATTERN: "split as GPT-2 does", GPT4_PATTERN: "split as GPT-4 does", None: "not split"}
 _MAX_TOKEN_LENGTH = 1 << 10
+_NUMBERS = re.compile(r"ID ID(?: ID)?|ID(?:, ?|_)ID|\(ID, ?ID\)".replace("ID", "(?:0|[1-9][0-9]{0,8})"))
 
 _VISIBLE_BYTES = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
 _SPELLINGS = {byte: chr(256 + n) for n, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))}
@@ -83,8 +84,8 @@ def _starts_with_pair(entry: Sequence[Any]) -> bool:
 
 def _parts(entry: Any) -> Sequence[Any]:
     if isinstance(entry, str):
-        numbers = re.fullmatch(r"\(?(\d{1,9})[ ,_]+(\d{1,9})\)?(?:\s+(\d{1,9}))?", entry)
-        return [int(number) for number in numbers.groups() if number] if numbers else entry.split(" ", 3)
+        is_numbers = _NUMBERS.fullmatch(entry)
+        return [int(number) for number in re.findall(r"\d+", entry)] if is_numbers else entry.split(" ", 3)
     return entry if isinstance(entry, list | tuple) else ()
 
 
@@ -153,8 +154,9 @@ def from_record(content: Any, path: Path) -> Vocabulary:
     """Merges alone, or a dict of `merges` and, optionally, `vocab`, `pattern` and `special_tokens`."""
     record = content if isinstance(content, dict) and "merges" in content else {"merges": content}
     merges, table = merge_list(record["merges"]), token_table(record.get("vocab"))
-    pairs = merges and (combined(merges, table) or combined(merges, None))
-    if not pairs or not pairs.is_byte_level:
+    readings = (combined(merges, table) for table in (table, None)) if merges else ()
+    pairs = next((reading for reading in readings if reading and reading.is_byte_level), None)
+    if pairs is None:
         raise LoadError(
             f"{path} does not hold the merges of a byte-level BPE, as pairs of ids or beside a vocab.json. "
             "For any other BPE, name the code that applies it: --tokenizer FILE.py:Name.",
@@ -166,14 +168,14 @@ def from_record(content: Any, path: Path) -> Vocabulary:
         if "pattern" in record:
             pattern, how = record["pattern"] or None, "split by the file's pattern"
         else:
-            pattern = next(pattern for pattern in _PATTERN_NAMES if _could_learn(pairs, pattern))
+            pattern = _evident_pattern(pairs, path, is_gpt2s_format=not is_bare(record["merges"]))
             how = f"{_PATTERN_NAMES[pattern]}, to judge by its tokens"
         return huggingface.from_json(pairs.tokenizer(pattern).to_str(), f"the merges in {path}, with text {how}")
 
 
 def token_table(value: Any) -> dict[Any, int] | None:
     """Each token's id, if `value` lists tokens as text or bytes, or maps them to ids, or ids to them."""
-    if not isinstance(value, dict | list | tuple) or not 1 < len(value) <= MAX_PIECES:
+    if not isinstance(value, dict | list | tuple) or not 0 < len(value) <= MAX_PIECES:
         return None
     table = {}
     for key, inner in dict.items(value) if isinstance(value, dict) else enumerate(value):
@@ -184,11 +186,30 @@ def token_table(value: Any) -> dict[Any, int] | None:
     return table if len(table) > len(value) / 2 and max(map(len, table)) <= _MAX_TOKEN_LENGTH else None
 
 
-def _could_learn(pairs: BytePairs, pattern: str | None) -> bool:
+def _evident_pattern(pairs: BytePairs, path: Path, is_gpt2s_format: bool) -> str | None:
+    """The usual split under which these merges could have been learned, or None if they cross both usual ones."""
+    fitting = (pattern for pattern in (GPT2_PATTERN, GPT4_PATTERN) if _could_learn(pairs, pattern))
+    first = next(fitting, None)
+    if not is_gpt2s_format and (second := next(fitting, None)):
+        texts = [f"1{text * 3}a {text}\n" for text in _merged_texts(pairs)]
+        one, other = ([found.ids for found in pairs.tokenizer(way).encode_batch(texts)] for way in (first, second))
+        if one != other:
+            raise LoadError(
+                f"{path} does not say how text is split before merging, and GPT-2's and GPT-4's ways both fit. "
+                'Name your code with --tokenizer FILE.py:Name, or save {"merges": ..., "pattern": ...} as JSON.',
+                Remedy(tokenizer="FILE.py:Name"),
+            )
+    return first
+
+
+def _merged_texts(pairs: BytePairs) -> list[str]:
+    """The text of each token that a merge makes, but for those that hold a part of a character."""
+    texts = (decoders.ByteLevel().decode([left + right]) for left, right in pairs.merges)
+    return [text for text in texts if "\ufffd" not in text]
+
+
+def _could_learn(pairs: BytePairs, pattern: str) -> bool:
     """Whether each token lies within one match of the pattern, as it must if the text was split so in training."""
-    if pattern is None:
-        return True
-    split, decode = matching(pattern).pre_tokenize_str, decoders.ByteLevel().decode
-    texts = (decode([left + right]) for left, right in pairs.merges)
+    split = matching(pattern).pre_tokenize_str
     endings = ("", "l", "e")  # "'l" and "'v" are the starts of "'ll" and "'ve".
-    return all(any(len(split(text + end)) == 1 for end in endings) for text in texts if "\ufffd" not in text)
+    return all(any(len(split(text + end)) == 1 for end in endings) for text in _merged_texts(pairs))

@@ -136,9 +136,15 @@ def test_a_file_of_merges(name, written):
     assert ids_of(read_tokenizer(name)) == instance.encode(UNSEEN)
 
 
+def test_merges_that_leave_the_split_in_doubt_are_refused():
+    Path("merges.txt").write_text(lines([b"th", b"12"]))  # GPT-4 cuts numbers after three digits, and GPT-2 does not.
+    with pytest.raises(LoadError, match="both fit"):
+        read_tokenizer("merges.txt")
+
+
 def test_merges_beside_their_table_of_tokens():
     original = tokenizers.ByteLevelBPETokenizer()
-    original.train_from_iterator(["12 12 12 12 ", own()["text"]], 300, show_progress=False)
+    original.train_from_iterator(["12 12 12 12 ", "\n0000" * 4, own()["text"]], 300, show_progress=False)
     original.save_model(".")
     assert ids_of(read_tokenizer("merges.txt")) == original.encode(UNSEEN).ids
     Path("vocab.json").unlink()
