@@ -10,15 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.options import LoadOptions
 from kvport_models.own.held import Constructors, Values, is_plain, names_read, settings_of
+from kvport_models.reading.names import aligned, clean_name
 from kvport_models.reading.values import Opaque
-from kvport_models.setting_names import concerns_model, is_on, meaning, words
+from kvport_models.setting_names import concerns_model, is_on, meaning, synonym, words
 from kvport_models.settings import is_about_the_model, sections
 
+_FILLED_IN = ("context", "width", "layers", "heads", "kv_heads")
 NOTHING_STORED = "No stored setting can be compared, so those that change no tensor's shape rest on your code."
 
 
@@ -49,10 +52,15 @@ class _Difference(NamedTuple):
 
 class Comparison:
     def __init__(self, model: nn.Module, builder: Builder, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self.builder, self.checkpoint, self.options = builder, checkpoint, options
+        self.model, self.builder, self.checkpoint, self.options = model, builder, checkpoint, options
         self.held, self.read = settings_of(model, builder.constructors), names_read(model)
         self.sizes = {size for tensor in checkpoint.weights.values() for size in tensor.shape}
         replaced = {meaning(name) for name in options.overrides}
+        self.in_pickle = [
+            one
+            for one in _pickled_differences(model, builder.constructors, checkpoint)
+            if not options.ignores(one.name)
+        ]
         self.stored = [
             one
             for one in _stored(checkpoint, options)
@@ -62,7 +70,7 @@ class Comparison:
     def require_agreement(self) -> list[str]:
         """Refuse a setting that differs and may change the logits. Gives the evidence. The weights have fitted."""
         relevant = [one for one in self.stored if self._concerns_model(one) and meaning(one.name) != "width"]
-        if differences := list(filter(None, map(self._difference, relevant))):
+        if differences := list(filter(None, map(self._difference, relevant))) or self._in_pickle():
             raise self._error("The model is not built as it was trained.", differences)
         if unknown := [one.name for one in relevant if self._is_unknown(one)]:
             raise LoadError(
@@ -85,6 +93,8 @@ class Comparison:
             or _shows_in_tensors(one)
         ]
         differences = list(filter(None, map(self._difference, likely)))
+        if not any(self.builder.flags_for(one.name, one.stored.value) for one in differences):
+            differences = self._by_shapes() or differences
         return self._error(f"{misfit}\n", differences, can_be_ignored=False) if differences else misfit
 
     def length(self) -> int | None:
@@ -92,6 +102,26 @@ class Comparison:
         contexts = (one for one in self.stored if meaning(one.name) == "context" and one.name in self.held)
         shorter = (one.value for one in contexts if type(one.value) is int and one.value > 1 and self._difference(one))
         return min(shorter, default=None)
+
+    def _by_shapes(self) -> list[_Difference]:
+        """The script's arguments that alone have the size of an axis on which the stored tensors differ."""
+        own = {clean_name(name): tensor.shape for name, tensor in self.model.named_parameters() if not is_lazy(tensor)}
+        stored = aligned(self.checkpoint.weights, own)
+        shapes = [(own[name], stored[name].shape) for name in own if name in stored]
+        sizes = {pair for built, kept in shapes if len(built) == len(kept) for pair in zip(built, kept, strict=True)}
+        found = []
+        for size in {built for built, kept in sizes if built != kept}:
+            names = [name for name, values in self.builder.parsed.items() if values == [size]]
+            names = [name for name in names if concerns_model(name) or meaning(name) == "context"]
+            others = {kept for built, kept in sizes if built == size != kept}
+            if len(names) == len(others) == 1:
+                found.append(_Difference(_Stored(names[0], others.pop(), ""), names[0], size))
+        return found
+
+    def _in_pickle(self) -> list[_Difference]:
+        """One for each setting, under the name of the script's argument if it has one."""
+        named = {one.name: synonym(one.name, self.builder.parsed) or one.name for one in self.in_pickle}
+        return list({one.name: one._replace(name=named[one.name]) for one in self.in_pickle}.values())
 
     def _concerns_model(self, one: _Stored) -> bool:
         is_read = one.name in self.read and bool(one.place)
@@ -108,7 +138,8 @@ class Comparison:
         deciding = [*held.items(), *parsed.items()] or [*variables.items()]
         if not deciding or any(_equal(one.value, value) for _, values in deciding for value in values):
             return None
-        if not (parsed or variables) and (one.value is None or (type(one.value) is int and one.value < 0)):
+        is_set_later = not variables or meaning(one.name) in _FILLED_IN or _shows_in_tensors(one)
+        if not parsed and is_set_later and (one.value is None or (type(one.value) is int and one.value < 0)):
             return None  # It leaves the value to the constructor.
         name, values = next(iter((parsed or variables or held).items()))
         return _Difference(
@@ -147,7 +178,7 @@ class Comparison:
             way_out = f"Give the script {' '.join(flags)} after --" if flags else "Give the script the stored values"
         ignoring = ", or give --ignore-setting NAME for one that changes no logit" if can_be_ignored else ""
         gap = "" if start.endswith("\n") else " "
-        return LoadError(f"{start}{gap}The checkpoint stores {'; '.join(said[:8])}. {way_out}{ignoring}.", remedy)
+        return LoadError(f"{start}{gap}The checkpoint has {'; '.join(said[:8])}. {way_out}{ignoring}.", remedy)
 
 
 def stored_names(checkpoint: Checkpoint, options: LoadOptions) -> Collection[str]:
@@ -164,6 +195,29 @@ def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
         found = [one for one in _flat(section, place) if meaning(one.name) not in known]
         known.update(meaning(one.name) for one in found)
         yield from found
+
+
+def _pickled_differences(model: nn.Module, constructors: Constructors, checkpoint: Checkpoint) -> Iterator[_Difference]:
+    """A module that was pickled whole has each layer's attributes. Those that were a constructor's arguments count."""
+    root: Any = checkpoint.contents
+    for key in checkpoint.wrapper.split(".") if checkpoint.wrapper else ():
+        root = root.get(key) if isinstance(root, dict) else None
+    for path, module in model.named_modules():
+        record = root
+        for name in path.split(".") if path else ():
+            inner = record.get("_modules") if isinstance(record, dict) else None
+            record = inner.get(name) if isinstance(inner, dict) else None
+        if isinstance(record, dict) and "_modules" in record:
+            arguments = {meaning(name) for call in constructors.of(module) for name in call}
+            for name, value in vars(module).items():
+                is_setting = meaning(name) in arguments and concerns_model(name, among_the_models=True)
+                if (
+                    is_setting
+                    and is_plain(value)
+                    and is_plain(record.get(name, ...))
+                    and not _equal(record[name], value)
+                ):
+                    yield _Difference(_Stored(name, record[name], path), name, value)
 
 
 def _flat(section: Mapping[Any, Any], place: str) -> Iterator[_Stored]:

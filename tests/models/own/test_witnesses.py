@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from kvport_models import LoadError, LoadOptions, load
@@ -112,9 +113,10 @@ def test_settings_of_the_training_are_no_obstacle(loading, net):
     assert_gives(loading(code, "--heads=2", stored={"args": stored, "step": 80}), net(IDS))
 
 
-def test_a_shape_that_does_not_fit_names_the_scripts_flag(loading):
-    with pytest.raises(LoadError, match=r"(?s)should be.*stores width=32.*--model-width=32 after --"):
-        loading(TRAIN.replace("default=32", "default=16") + STEP, stored={"args": {"width": 32}})
+@pytest.mark.parametrize("stored", [{"args": {"width": 32}}, {}])
+def test_a_shape_that_does_not_fit_names_the_scripts_flag(stored, loading):
+    with pytest.raises(LoadError, match=r"(?s)should be.*has width=32.*--model-width=32 after --"):
+        loading(TRAIN.replace("default=32", "default=16") + STEP, stored=stored)
 
 
 def test_a_script_that_loads_the_weights_and_not_the_settings(net):
@@ -123,6 +125,14 @@ def test_a_script_that_loads_the_weights_and_not_the_settings(net):
     with pytest.raises(LoadError, match="--heads=2"):
         load("sample.py")
     load("sample.py", LoadOptions(ignore_setting=("heads",)))
+
+
+def test_a_module_that_was_pickled_whole_stores_its_layers_settings():
+    torch.save(nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8), nn.Linear(8, 9)), "whole.pt")
+    code = "nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, args.heads, 8), nn.Linear(8, 9))(x % 9)"
+    Path("train.py").write_text(MODEL + TRAIN + code)
+    with pytest.raises(LoadError, match=r"has num_heads=2, .* --heads=2"):
+        load("whole.pt", LoadOptions(script="train.py"))
 
 
 def test_settings_in_a_file_beside_the_weights(loading, net):

@@ -121,7 +121,7 @@ class _Catcher:
             f"{Path(line.f_code.co_filename).name}:{line.f_lineno}",
             module.training and torch.is_grad_enabled(),
         )
-        call = _as_it_is_now(call)
+        call, self.flags.variables = _as_it_is_now(call), set(vars(sys.modules["__main__"]))
         self.caught = Caught(
             module, call, holdings_of(frames), place, is_training, self.constructors, self.flags, self.files_loaded
         )

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,8 @@ from kvport_models.own.running.process import is_users
 class Flags:
     def __init__(self) -> None:
         self.actions: dict[str, list[argparse.Action]] = {}
+        self.variables: Collection[str] = ()
+        """The script's globals."""
         self._namespaces: list[Any] = []
         self._reads_argv = False
 
@@ -53,9 +55,8 @@ class Flags:
             elif value is not None:
                 typed = "" if action.type is bool and not value else int(value) if action.type is int else value
                 return (f"{flag}={typed}",) if flag.startswith("--") else (flag, str(typed))
-        return (
-            (f"--{name}={value}",) if self._reads_argv and not self.actions else ()
-        )  # As nanoGPT's scripts take them.
+        sets_globals = self._reads_argv and not self.actions and name in self.variables  # As nanoGPT's scripts do.
+        return (f"--{name}={value}",) if sets_globals else ()
 
     def _parse(self, original: Any, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
         namespace, rest = original(parser, *args, **kwargs)
