@@ -93,6 +93,12 @@ class WholeChunks(Plain):
         return self.plain(ids)
 
 
+class WholeContextAndNoMask(Plain):
+    def forward(self, ids, attn_mask):
+        assert ids.size(1) == CONTEXT and attn_mask is None
+        return self.plain(ids)
+
+
 class NeedsAMask(Plain):
     def forward(self, ids, mask):
         q, k, v = self.heads(ids)
@@ -236,7 +242,7 @@ def test_the_wrapper_gives_the_models_logits(kind):
     for length in (21, 1, 16):
         torch.testing.assert_close(wrapper(ids[:, :length]), expected[:, :length])
     assert bool(wrapper.convention.caches) == kind.__name__.startswith("Cache")
-    is_simplified = kind.__name__.startswith("Cache") or kind in (WholeChunks, Flex, OnePositionACall)
+    is_simplified = kind.__name__.startswith(("Cache", "Whole")) or kind in (Flex, OnePositionACall)
     assert (loaded.unsimplified is not None) == is_simplified
     if is_simplified:
         torch.testing.assert_close(loaded.unsimplified(ids), expected)

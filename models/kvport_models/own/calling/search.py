@@ -25,6 +25,7 @@ _BATCH, _LENGTH = 2, 3
 _MAX_CALLS = 48
 """Combinations of arguments."""
 _CHUNKS = (4, 8, 16, 32, 64, 128, 256, 512)
+_CALLS_IN_CHUNKS = 5
 _REPLAYED_TOKENS = 2048
 _ABOUT_A_GPU = re.compile(r"(?i)cuda|device|bfloat16|half")
 _NOT_FOR_INFERENCE = re.compile(r"cache|^(is_)?train")
@@ -158,10 +159,12 @@ class _Search:
             return  # Ids [length] would pass for a batch of single positions.
         yield from (replace(call, layout="one_sequence") for call in plain)
         limit = self.context or USUAL_CONTEXT
-        for chunk in sorted({*(size for size in _CHUNKS if size < limit), *([limit] if self.context else [])}):
-            yield from (
-                replace(call, chunk=chunk, layout=one) for one in ("batch_first", "one_sequence") for call in plain[:6]
-            )
+        # A model may take only texts of its whole context, or of the length that its script trains on.
+        whole = {self.context or 0, *(self.seen.ids.shape if self.seen and self.seen.ids is not None else ())}
+        for chunk in sorted({*(size for size in _CHUNKS if size < limit), *(n for n in whole if _LENGTH < n <= limit)}):
+            likeliest = plain[: _CALLS_IN_CHUNKS * len(sources)]
+            for layout in ("batch_first", "one_sequence"):
+                yield from (replace(call, chunk=chunk, layout=layout) for call in likeliest)
 
     def _is_used(self, name: str) -> bool:
         return self.others[name] or self.passed.get(name) is not None
