@@ -81,6 +81,8 @@ class Comparison:
         agreed = [f"{one.name}={one.value!r}" for one in relevant if any(self._sources(one))]
         if agreed:
             return [f"The model's settings are those that the checkpoint stores: {listed(agreed, 6)}."]
+        if _pickled_module(self.checkpoint):
+            return ["The model's settings are those of the module that the checkpoint holds."]
         return [NOTHING_STORED]
 
     def explain(self, misfit: LoadError) -> LoadError:
@@ -197,11 +199,16 @@ def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
         yield from found
 
 
-def _pickled_differences(model: nn.Module, constructors: Constructors, checkpoint: Checkpoint) -> Iterator[_Difference]:
-    """A module that was pickled whole has each layer's attributes. Those that were a constructor's arguments count."""
+def _pickled_module(checkpoint: Checkpoint) -> dict[str, Any] | None:
     root: Any = checkpoint.contents
     for key in checkpoint.wrapper.split(".") if checkpoint.wrapper else ():
         root = root.get(key) if isinstance(root, dict) else None
+    return root if isinstance(root, dict) and "_modules" in root else None
+
+
+def _pickled_differences(model: nn.Module, constructors: Constructors, checkpoint: Checkpoint) -> Iterator[_Difference]:
+    """A module that was pickled whole has each layer's attributes. Those that were a constructor's arguments count."""
+    root = _pickled_module(checkpoint)
     for path, module in model.named_modules():
         record = root
         for name in path.split(".") if path else ():

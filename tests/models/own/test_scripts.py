@@ -247,6 +247,20 @@ def test_a_script_that_waits_after_its_forward_pass_is_stopped(trained, monkeypa
     assert_same(load("net.pt", LoadOptions(script=script(SAMPLE + "import time; time.sleep(600)"))), trained)
 
 
+def test_a_loop_that_hands_its_outputs_back_is_stopped_at_its_second_pass(trained, capfd):
+    code = """
+class Carries(Net):
+    def forward(self, ids, state=None):
+        return super().forward(ids)[0], self.embed(ids)
+net, state = Carries(), None
+for step in range(3):
+    state = net(data[:, :3], state)[1]
+    print("step", step)
+"""
+    assert_same(load("net.pt", LoadOptions(script=script(code))), trained)
+    assert "step 1" not in capfd.readouterr().err
+
+
 def test_a_forward_pass_inside_the_optimizers_step(trained):
     """As Lightning runs it."""
     code = "torch.optim.SGD(net.parameters()).step(lambda: net(data[:, :5], data[:, 1:6])[1].backward())"

@@ -88,15 +88,15 @@ class _Outputs:
         return None
 
     def _as_used(self, use: Use) -> Choice:
-        taker = "loss" if use.is_loss else use.function
+        taker = "its loss" if use.is_loss else use.function
         if unknown := [step.description for step in use.steps if step.apply is None]:
             raise LoadError(
-                f"On the way from {self.name} to its {taker}, the script applies {unknown[0]} with a tensor that the "
+                f"On the way from {self.name} to {taker}, the script applies {unknown[0]} with a tensor that the "
                 "model does not hold. Put both in a module whose forward(ids) returns the logits, for --model to name.",
                 Remedy(model="FILE.py:Name"),
             )
         after = f", after {', '.join(step.description for step in use.steps)}" if use.steps else ""
-        evidence = f"{self._called(use.key)}, which the script passes on to its {taker}{after}"
+        evidence = f"{self._called(use.key)}, which the script passes on to {taker}{after}"
         convention = replace(self._convention(use.key), steps=use.steps)
         if use.function in _TAKE_LOGITS:
             return Choice(convention, f"The logits are {evidence}.")

@@ -113,8 +113,8 @@ class _Catcher:
 
     def _at_forward(self, forward: Forward) -> bool | Answer:
         module, call, frames, given = forward
-        if self.caught:  # A loss may be a module too.
-            return not any(map(is_followed, tree_leaves(given)))
+        if self.caught:  # A head or a loss may be a module that takes ids too.
+            return module is self.caught.module or not any(map(is_followed, tree_leaves(given)))
         frames = frames[: frames.index(self.top)] if self.top in frames else frames
         line = next((frame for frame in frames if _is_callers(frame)), frames[0])
         place, is_training = (
