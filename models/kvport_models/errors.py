@@ -50,7 +50,7 @@ def listed(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def require_library(module: str, purpose: str) -> None:
-    """transformers and peft come with the `export` extra, and not with `export-core`."""
+def require_library(module: str, purpose: str, extra: str = "export") -> None:
+    """Refuse to go on without a library, and name the extra that installs it."""
     if find_spec(module) is None:
-        raise LoadError(f'{purpose} needs {module}. In a clone of kvport, run: pip install ".[export]"')
+        raise LoadError(f'{purpose} needs {module}. In a clone of kvport, run: pip install ".[{extra}]"')

@@ -1,19 +1,19 @@
 """A source becomes a model that is ready to export."""
 
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from kvport_models import lora, vocabulary
+from kvport_models import adapted, lora, vocabulary
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.families import pretrained
 from kvport_models.family import Built
 from kvport_models.limits import MAX_SIZE
-from kvport_models.loaded import LoadedModel, Vocabulary
+from kvport_models.loaded import LoadedModel
 from kvport_models.options import ABOUT_THE_FILE, LoadOptions
 from kvport_models.own import script
 from kvport_models.own.building import OWN_CODE
@@ -59,8 +59,10 @@ def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, s
         )
     checkpoint = open_source(source, options)
     name = checkpoint.repository.name if checkpoint.repository else str(source)
-    is_adapter = lora.is_adapter(checkpoint) and not (options.model or options.script)
-    family, built = (_adapted if is_adapter else _from_checkpoint)(checkpoint, options, name)
+    if lora.is_adapter(checkpoint) and not (options.model or options.script):
+        family, built = adapted.build(checkpoint, options, partial(_from_checkpoint, name=name))
+    else:
+        family, built = _from_checkpoint(checkpoint, options, name)
     built.notes += checkpoint.notes
     return family, name, built
 
@@ -79,30 +81,6 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions, name: str) ->
     built = family.build(checkpoint, options)
     built.stand_in = stand_in.sentence(name) if stand_in else None
     return family.name, built
-
-
-def _adapted(checkpoint: Checkpoint, options: LoadOptions, name: str) -> tuple[str, Built]:
-    """The base model with the adapter merged. A tokenizer that was saved with the adapter goes before the base's."""
-    adapter = lora.split(checkpoint, options)
-    family, built = _from_checkpoint(adapter.base, adapter.base_options, name)
-    model = built.module.model if isinstance(built.module, pretrained.Logits) else built.module
-    built.notes.append(lora.apply(adapter, model, built.module))
-    if adapter.base.path != checkpoint.path:
-        origin = adapter.base.repository.name if adapter.base.repository else adapter.base.path
-        built.notes += [f"The base model is {origin}.", *adapter.base.notes]
-    find_in_base = built.find_tokenizer
-
-    def find_tokenizer() -> Vocabulary | None:
-        on_hub = checkpoint.repository and checkpoint.repository.download("tokenizer_config.json")
-        own = pretrained.Base(checkpoint.folder, checkpoint.repository if on_hub else None, checkpoint.above)
-        found = own.find_tokenizer()
-        if found and found.chat_template:
-            return found
-        in_base = find_in_base()
-        return replace(found, chat_template=in_base.chat_template) if found and in_base else found or in_base
-
-    built.find_tokenizer = find_tokenizer
-    return family, built
 
 
 def _width(module: nn.Module) -> int:

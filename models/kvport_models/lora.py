@@ -1,21 +1,24 @@
-"""LoRA adapters, which peft merges into the weights of their base model."""
+"""Adapters: finding their config and their base model, and having peft load them."""
 
+import json
 import re
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import torch
+import safetensors.torch
 from torch import Tensor, nn
 
-from kvport_models import hub
+from kvport_models import hub, mapped, tasks
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.discovery import open_source
-from kvport_models.errors import LoadError, explained, listed, require_library
+from kvport_models.errors import LoadError, Remedy, explained, listed
+from kvport_models.family import Built
+from kvport_models.merging import import_peft, merge, quiet, require_mergeable
 from kvport_models.options import LoadOptions
+from kvport_models.quantized import as_float_layers
 from kvport_models.reading.formats import read_settings
 from kvport_models.reading.names import aligned
 from kvport_models.settings import stored_settings
@@ -25,7 +28,7 @@ _FACTOR = re.compile(r"(?<![^.])lora_(embedding_)?[AB](\.|$)")
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.(?!weight$|bias$)[^.]+")
 _PARTS = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 SETTINGS = ("lora_alpha", "use_rslora")
-_TOLERANCE = 1e-4
+_OTHER_BASE = Remedy(base_model="NAME_OR_FOLDER")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Lora:
     config: dict[str, Any]
     base: Checkpoint
     base_options: LoadOptions
+
+    @property
+    def rewrites_base(self) -> bool:
+        """Whether peft changes the base model's weights as it loads this adapter, as it does for PiSSA and OLoRA."""
+        return self.config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal")
 
 
 def has_factors(names: Iterable[str]) -> bool:
@@ -71,12 +79,20 @@ def split(checkpoint: Checkpoint, options: LoadOptions) -> Lora:
     name = options.base_model or _base_name(checkpoint, config)
     base = open_source(name, LoadOptions() if Path(name).exists() else place)
     if is_adapter(base):
-        raise LoadError(f"The base model {name} is an adapter too. Name the model below it with --base-model.")
+        raise LoadError(
+            f"The base model {name} is an adapter too. Name the model below it with --base-model.", _OTHER_BASE
+        )
     return Lora(weights, config, base, replace(rest, base_model=None))
 
 
 def adapter_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Without peft's prefix and the adapter's name. loralib's bare `lora_A` becomes peft's `lora_A.weight`."""
+    """Return an adapter's tensors without peft's prefix and the adapter's name.
+
+    loralib's bare `lora_A` becomes peft's `lora_A.weight`. Other kinds of adapter keep the names that peft saved.
+    """
+    config = checkpoint.beside(hub.ADAPTER_CONFIG)
+    if config and read_settings(config).get("peft_type", "LORA") != "LORA":
+        return {name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in checkpoint.weights.items()}
     weights = {}
     for name, tensor in checkpoint.weights.items():
         name = re.sub(r"\.lora_[AB]$", r"\g<0>.weight", _ADAPTER_NAME.sub(r"\1", name.rpartition(_PEFT_PREFIX)[2]))
@@ -86,55 +102,61 @@ def adapter_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return weights
 
 
-def apply(lora: Lora, model: Any, run: Callable[[Tensor], Tensor]) -> str:
-    """Merge the adapter into `model`, whose logits `run` gives. Gives the note for the user."""
-    require_library("peft", "A LoRA adapter")
-    import peft
-
-    weights, config = lora.weights, dict(lora.config)
-    if not config.get("target_modules") and not config.get("target_parameters"):
+def apply(lora: Lora, model: Any, built: Built, tokens: int = 0) -> None:
+    """Have peft load the adapter into `model`, which `built` calls, and merge it. Its tokenizer has `tokens` ids."""
+    peft, weights, config = import_peft(), lora.weights, dict(lora.config)
+    if config["peft_type"] == "LORA" and not config.get("target_modules") and not config.get("target_parameters"):
         parts = {f"{name}.{part}" for name, _ in model.named_modules() for part in _PARTS}
         weights = aligned(weights, parts)
         layers = _ranks(weights)
         dora = any("lora_magnitude_vector" in name for name in weights)
-        config |= {"target_modules": list(layers), "r": max(layers.values()), "rank_pattern": layers, "use_dora": dora}
-    with explained("peft cannot put this adapter on its base model", "Check --base-model."), _quiet():
-        _grow_vocabulary(model, weights)
-        settings = peft.PeftConfig.from_peft_type(**config | {"task_type": None, "inference_mode": True})
-        wrapped = peft.get_peft_model(model, settings)
-        load_into(wrapped, weights)
-    return merge(wrapped, run)
+        rank = max(layers.values(), default=0)
+        config |= {"target_modules": list(layers), "r": rank, "rank_pattern": layers, "use_dora": dora}
+    settings = _peft_config(config)
+    with as_float_layers(model):
+        with explained(f"peft cannot put this {config['peft_type']} adapter on its base model"), quiet():
+            if config["peft_type"] != "LORA" or lora.rewrites_base:
+                mapped.replace_parameters(model, mapped.plain)
+            built.notes += _grow_vocabulary(model, weights, tokens)
+            wrapped = peft.PeftModel(model, settings)
+            load_into(wrapped, weights)
+        merge(wrapped, built)
 
 
 def load_into(wrapped: Any, weights: dict[str, Tensor]) -> None:
-    """Give a peft model its adapter's weights, all of them and no others."""
-    import peft
+    """Have a peft model load its adapter's weights, all of them and no others."""
+    tasks.require_no_other_head(name for name in weights if not hasattr(wrapped.get_base_model(), name.split(".")[0]))
+    named = {name if name.startswith("base_model.") else _PEFT_PREFIX + name: one for name, one in weights.items()}
+    with mapped.scratch_folder() as folder:  # peft reads a folder. This one holds what our safe readers found.
+        copies = {name: tensor.contiguous().clone() for name, tensor in named.items()}
+        safetensors.torch.save_file(copies, Path(folder, hub.ADAPTER_FILES[0]))
+        result = wrapped.load_adapter(folder, wrapped.active_adapter, torch_device="cpu", strict_adapter_check="ignore")
+    unused = [name for name in result.unexpected_keys if ".modules_to_save." not in name]  # A grown embedding, twice.
+    if result.missing_keys or unused:
+        problem = f"has no place for {listed(unused, 3)}" if unused else f"lacks {listed(result.missing_keys, 3)}"
+        raise LoadError(
+            f"The adapter's weights do not fit its config on this base model: peft {problem}. "
+            f"Either {hub.ADAPTER_CONFIG} belongs to another run, or the adapter was trained on another model."
+        )
 
-    named = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
-    missing = sorted(peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys() - named.keys())
-    unused = peft.set_peft_model_state_dict(wrapped, dict(named)).unexpected_keys if not missing else []
-    unused = [name for name in unused if ".modules_to_save." not in name]  # peft saves a grown embedding twice.
-    if missing or unused:
-        problem = f"lacks {listed(missing, 3)}" if missing else f"has no place for {listed(unused, 3)}"
-        raise LoadError(f"The adapter does not fit its config and base model: it {problem}. Check --base-model.")
 
-
-def merge(wrapped: Any, run: Callable[[Tensor], Tensor]) -> str:
-    """Merge a peft model in place, and require that its logits stay the same. Gives the note for the user."""
-    kind = wrapped.active_peft_config.peft_type.value
-    if wrapped.active_peft_config.is_prompt_learning:
-        raise LoadError(f"A {kind} adapter has no weights to merge. kvport takes LoRA and others that peft can merge.")
-    wrapped.float().eval()
-    with explained(f"peft cannot merge this {kind} adapter"), torch.no_grad(), _quiet():
-        width = run(torch.zeros(1, 2, dtype=torch.long)).shape[-1]
-        ids = torch.randint(width, (2, 8), generator=torch.Generator().manual_seed(0))
-        unmerged = run(ids)
-        _untie_adapted(wrapped)
-        wrapped.merge_and_unload().eval().requires_grad_(False)
-        error = float((run(ids) - unmerged).abs().max() / unmerged.abs().max())
-    if not error <= _TOLERANCE:
-        raise LoadError(f"Merging the adapter moves the logits by {error:.1e} of their size, so it cannot be merged.")
-    return f"The {kind} adapter was merged by peft. That moves the logits by {error:.1e} of the largest one."
+def _peft_config(config: dict[str, Any]) -> Any:
+    """Have peft read an adapter's config. It would only warn of a setting that it does not know."""
+    peft = import_peft()
+    kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(str(config["peft_type"]))
+    known = {field.name for field in fields(kind)} if kind else set()
+    unknown = [f"{name}={str(value)[:40]}" for name, value in config.items() if name not in known]
+    if unknown:
+        what = f"the settings {listed(unknown)}" if kind else f"adapters of the type {str(config['peft_type'])[:40]}"
+        raise LoadError(
+            f"peft {peft.__version__} does not know {what}. Install the peft that wrote the adapter"
+            + (f", or remove from {hub.ADAPTER_CONFIG} what has no effect." if kind else ".")
+        )
+    with explained(f"peft cannot read this {hub.ADAPTER_CONFIG}"), quiet(), tempfile.TemporaryDirectory() as folder:
+        Path(folder, hub.ADAPTER_CONFIG).write_text(json.dumps(config | {"inference_mode": True}), "utf-8")
+        settings = kind.from_pretrained(folder)
+    require_mergeable(settings)
+    return settings
 
 
 def _config(checkpoint: Checkpoint, factors: dict[str, Tensor], options: LoadOptions) -> dict[str, Any]:
@@ -146,12 +168,14 @@ def _config(checkpoint: Checkpoint, factors: dict[str, Tensor], options: LoadOpt
         found = next((place for place in places if isinstance(place, dict) and "lora_alpha" in place), {})
         stored = {name: found[name] for name in SETTINGS if name in found}
     config = {"peft_type": "LORA", **stored, **{n: value for n, value in options.overrides.items() if n in SETTINGS}}
+    tasks.require_generating_adapter(config, checkpoint.path)
     if config.get("megatron_config"):  # peft would import a module that the file names.
         raise LoadError(f"{file} is for Megatron's parallel layers. Merge the adapter there, and export the result.")
     if not file and "lora_alpha" not in config:
         raise LoadError(
             f"{checkpoint.path} holds LoRA factors of rank {max(_ranks(factors).values(), default=0)}, but not their "
-            f"scale. Put {hub.ADAPTER_CONFIG} beside it, or give the value it was trained with: --set lora_alpha=N."
+            f"scale. Put {hub.ADAPTER_CONFIG} beside it, or give the value it was trained with: --set lora_alpha=N.",
+            Remedy(overrides={"lora_alpha": "N"}),
         )
     return config
 
@@ -166,7 +190,9 @@ def _base_name(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
         if hub.name_of(name):
             return name
     stated = f"Its base model, {name}, is no folder here and no hub name" if name else "It names no base model"
-    raise LoadError(f"{checkpoint.path} is an adapter. {stated}. Give it with --base-model NAME_OR_FOLDER.")
+    raise LoadError(
+        f"{checkpoint.path} is an adapter. {stated}. Give it with --base-model NAME_OR_FOLDER.", _OTHER_BASE
+    )
 
 
 def _ranks(weights: dict[str, Tensor]) -> dict[str, int]:
@@ -177,29 +203,24 @@ def _ranks(weights: dict[str, Tensor]) -> dict[str, int]:
 
 def _plain_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """A peft model's other tensors, under the base model's names. A module's trained copy replaces its original."""
-    wrappers = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
+    wrappers = re.compile(r"\.(token_adapter|base_layer|modules_to_save\.[^.]+)(?=\.)")
     return {wrappers.sub("", name): tensor for name, tensor in weights.items() if ".original_module." not in name}
 
 
-def _grow_vocabulary(model: Any, weights: dict[str, Tensor]) -> None:
-    """An adapter that was trained with added tokens holds the whole, larger embedding."""
-    if hasattr(model, "resize_token_embeddings"):
-        table = model.get_input_embeddings()
-        name = next(name for name, module in model.named_modules() if module is table)
-        stored = _plain_names(weights).get(f"{name}.weight")
-        if stored is not None and len(stored) != table.num_embeddings:
-            model.resize_token_embeddings(len(stored), mean_resizing=False)
-
-
-def _untie_adapted(wrapped: nn.Module) -> None:
-    """An update to the head must not reach the embedding that shares its matrix."""
-    uses = Counter(parameter.data_ptr() for _, parameter in wrapped.named_parameters(remove_duplicate=False))
-    for name, layer in wrapped.named_modules():
-        weight = getattr(layer, "weight", None)
-        if name.endswith("base_layer") and isinstance(weight, nn.Parameter) and uses[weight.data_ptr()] > 1:
-            layer.weight = nn.Parameter(weight.detach().clone(), requires_grad=False)
-
-
-def _quiet() -> warnings.catch_warnings:
-    """peft warns of tied weights and of transposed layers, which are dealt with here."""
-    return warnings.catch_warnings(action="ignore")
+def _grow_vocabulary(model: Any, weights: dict[str, Tensor], tokens: int) -> list[str]:
+    """Size the embeddings as the adapter's own copy of them is, or else for its tokenizer, as peft does."""
+    if not hasattr(model, "resize_token_embeddings"):
+        return []
+    table = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is table)
+    stored, before = _plain_names(weights).get(f"{name}.weight"), table.num_embeddings
+    rows = max(before, tokens) if stored is None else len(stored)
+    if rows == before:
+        return []
+    ends = nn.ModuleList([table, model.get_output_embeddings()])
+    mapped.replace_parameters(ends, mapped.plain)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for weight in nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()]).parameters():
+        weight.data[before:] = weight.data[:before].mean(0)  # What transformers draws its new rows around.
+    note = f"The adapter's tokenizer adds {rows - before:,} tokens. Rows that the adapter lacks are the others' mean."
+    return [note] if stored is None else []

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -34,6 +34,11 @@ def scratch_in(folder: Path) -> Iterator[None]:
         yield
     finally:
         _SCRATCH.reset(token)
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Make a temporary folder for large files, beside the tensors of `on_disk`."""
+    return tempfile.TemporaryDirectory(dir=_SCRATCH.get(), ignore_cleanup_errors=True)
 
 
 def on_disk(tensor: Tensor) -> Tensor:
@@ -74,6 +79,22 @@ def move_to_disk(module: torch.nn.Module) -> None:
     """For a large module whose own code has made its weights in memory."""
     for parameter in module.parameters() if is_large(module.parameters()) else ():
         parameter.data = on_disk(parameter.data)
+
+
+def replace_parameters(module: torch.nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """Replace each of a module's parameters with what `change` makes of it. Tied parameters stay tied."""
+    made: dict[int, tuple[Tensor, torch.nn.Parameter]] = {}  # The old one is kept, so that no id is used twice.
+    for owner in module.modules():
+        for name, old in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            if id(old) not in made:
+                new = change(old)
+                made[id(old)] = old, old if new is old else torch.nn.Parameter(new, requires_grad=False)
+            setattr(owner, name, made[id(old)][1])
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Return a `Widened` tensor as an ordinary float32 one on disk, for code that assigns to a weight's `data`."""
+    return on_disk(tensor.stored.to(torch.float32, copy=True)) if isinstance(tensor, Widened) else tensor
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -117,6 +138,11 @@ class Widened(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Widened({self.stored!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Share the stored values until one of the two is written to."""
+        twin = Widened.of(self.stored if self.stored.dtype != torch.float32 else on_disk(self.stored.clone()))
+        return torch.nn.Parameter(twin, self.requires_grad) if isinstance(self, torch.nn.Parameter) else twin
 
     def data_ptr(self) -> int:
         return self.stored.data_ptr()

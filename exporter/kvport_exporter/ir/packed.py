@@ -78,8 +78,12 @@ def from_groups(
     columns = torch.cat([functional.pad(group, (0, -len(group) % block), value=-1) for group in members])
     block_groups = groups[columns[::block]]
     block_zeros = zeros[:, block_groups]
-    laid_out = torch.where(columns < 0, block_zeros.repeat_interleave(block, 1), codes[:, columns])
     unmoved = torch.equal(columns[: len(groups)], torch.arange(len(groups)))
+    if not unmoved or len(columns) > len(groups):
+        codes = on_disk(torch.where(columns < 0, block_zeros.repeat_interleave(block, 1), codes[:, columns]))
     width = len(groups) if unmoved else len(columns)
-    packed = Packed(laid_out, scales[:, block_groups].float(), block_zeros, 4 if bits <= 4 else 8, width, True)
+    stored_bits = 4 if bits <= 4 else 8
+    is_symmetric = bool((block_zeros == 1 << (stored_bits - 1)).all())
+    block_scales = on_disk(scales[:, block_groups].float())
+    packed = Packed(codes, block_scales, None if is_symmetric else block_zeros, stored_bits, width, True)
     return packed, None if unmoved else columns.clamp(min=0)

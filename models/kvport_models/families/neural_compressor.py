@@ -2,24 +2,28 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kvport_models import quantized
 from kvport_models.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, explained, nearest
-from kvport_models.families import pretrained
+from kvport_models.errors import LoadError, Remedy, explained, nearest
+from kvport_models.families import model_config, pretrained
 from kvport_models.families.generation import read_generation_config
 from kvport_models.family import Built, Family
 from kvport_models.options import LoadOptions
 from kvport_models.packed import PackedLinear
+from kvport_models.quantized.gptq import WORD_BITS, fields
+from kvport_models.quantized.stored import Found, Weights, owners, take
 from kvport_models.reading.formats import read_settings
 from kvport_models.strict import check_shapes
 
-_WORD_BITS = 32
-_PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx", "bias", "scale_bf16_to_fp8")
+_METHOD = "Neural Compressor"
+_PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx", "scale_bf16_to_fp8")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,10 @@ def _schemes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Scheme]:
     """Each module's entry in qconfig.json, whose keys are tuples written as strings."""
     path = Path(options.qconfig or checkpoint.folder / "qconfig.json")
     if not path.is_file():
-        raise LoadError(f"These Neural Compressor weights need their settings, and there is no {path}. Give --qconfig.")
+        raise LoadError(
+            f"These Neural Compressor weights need their settings, and there is no {path}. Give --qconfig.",
+            Remedy(qconfig="qconfig.json"),
+        )
     schemes = {}
     with explained(f"{path} is not a Neural Compressor qconfig.json", "Give the right one with --qconfig."):
         for key, entry in read_settings(path).items():
@@ -69,12 +76,6 @@ def _plain_names(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[st
     return plain, scales
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """The fields of each row of int32 words, lowest bits first."""
-    fields = [((words >> shift) & ((1 << bits) - 1)).to(torch.uint8) for shift in range(0, _WORD_BITS - bits + 1, bits)]
-    return torch.stack(fields, dim=-1).flatten(1)
-
-
 def _check_scheme(name: str, scheme: Scheme | None) -> Scheme:
     if scheme is None or scheme.dtype == "fp32":
         raise LoadError(f"{name} is packed, but qconfig.json does not say how. Give this run's file with --qconfig.")
@@ -88,14 +89,14 @@ def _check_scheme(name: str, scheme: Scheme | None) -> Scheme:
 
 def _unpack(name: str, stored: dict[str, Tensor], scheme: Scheme, inputs: int, outputs: int) -> PackedLinear:
     """Raises KeyError for a missing part."""
-    per_word = _WORD_BITS // scheme.bits
+    per_word = WORD_BITS // scheme.bits
     size = min(scheme.group_size, inputs) if scheme.group_size > 0 else inputs
     count = -(-inputs // size)
     shapes = {
         "qweight": (-(-inputs // per_word), outputs),
         "qzeros": (count, -(-outputs // per_word)),
         "scales": (count, outputs),
-        **{part: (length,) for part, length in (("g_idx", inputs), ("bias", outputs)) if part in stored},
+        **({"g_idx": (inputs,)} if "g_idx" in stored else {}),
     }
     if stored["qweight"].dtype != torch.int32 or any(stored[part].shape != shape for part, shape in shapes.items()):
         raise LoadError(
@@ -103,27 +104,19 @@ def _unpack(name: str, stored: dict[str, Tensor], scheme: Scheme, inputs: int, o
             f"{size}. Check --base-model and --qconfig; the weights must be saved with use_optimum_format=True."
         )
     groups = stored["g_idx"].long() if "g_idx" in stored else torch.arange(inputs) // size
-    if groups.min() < 0 or groups.max() >= count:
-        raise LoadError(f"{name}.g_idx names groups that the layer does not have. The checkpoint is damaged.")
-    codes = _fields(stored["qweight"].T, scheme.bits)[:, :inputs]
-    zeros = (_fields(stored["qzeros"], scheme.bits)[:, :outputs] + 1) & ((1 << scheme.bits) - 1)  # Stored less one.
-    bias = stored["bias"].to(torch.float32, copy=True) if "bias" in stored and stored["bias"].any() else None
-    scales = stored["scales"].T.clone(memory_format=torch.contiguous_format)
-    return PackedLinear(codes.contiguous(), scales, zeros.T.contiguous(), groups, scheme.bits, bias)
+    codes = fields(stored["qweight"].T, scheme.bits)[:, :inputs]
+    zeros = (fields(stored["qzeros"], scheme.bits)[:, :outputs] + 1) & ((1 << scheme.bits) - 1)  # Stored less one.
+    return PackedLinear(codes, stored["scales"].T, zeros.T, groups, scheme.bits)
 
 
-def _take_layers(
-    weights: dict[str, Tensor], schemes: dict[str, Scheme], base: nn.Module | None
-) -> dict[str, PackedLinear]:
-    """Move the packed tensors out of `weights` into layers."""
-    layers = {}
-    for name in [name.removesuffix(".qweight") for name in weights if name.endswith(".qweight")]:
-        scheme = _check_scheme(name, schemes.get(name))
-        stored = {part: weights.pop(f"{name}.{part}") for part in _PACKED_PARTS if f"{name}.{part}" in weights}
+def _read(weights: Weights, schemes: dict[str, Scheme], base: nn.Module | None) -> Found:
+    """Read each packed layer. Its words may end in padding, so the base model gives its widths."""
+    for name in owners(weights, ".qweight"):
+        scheme, stored = _check_scheme(name, schemes.get(name)), take(weights, name, _PACKED_PARTS)
         with explained(f"The packed tensors of {name} are incomplete", "Save the model with use_optimum_format=True."):
             widths = _stored_widths(stored, scheme) if base is None else _widths(base, name)
-            layers[name] = _unpack(name, stored, scheme, *widths)
-    return layers
+            layer = _unpack(name, stored, scheme, *widths)
+        yield f"{name}.weight", layer
 
 
 def _widths(base: nn.Module, name: str) -> tuple[int, int]:
@@ -139,7 +132,7 @@ def _widths(base: nn.Module, name: str) -> tuple[int, int]:
 def _stored_widths(stored: dict[str, Tensor], scheme: Scheme) -> tuple[int, int]:
     """With no base model to ask, the padding of the last word may be counted as columns."""
     words, outputs = stored["qweight"].shape
-    inputs = words * (_WORD_BITS // scheme.bits)
+    inputs = words * (WORD_BITS // scheme.bits)
     if scheme.group_size > 0:
         inputs = min(inputs, len(stored["scales"]) * scheme.group_size)
     return len(stored["g_idx"]) if "g_idx" in stored else inputs, outputs
@@ -149,26 +142,20 @@ def _skeleton(checkpoint: Checkpoint, options: LoadOptions) -> tuple[pretrained.
     if not options.base_model and not (checkpoint.folder / "config.json").is_file():
         raise LoadError(
             f"{checkpoint.path} holds Neural Compressor weights, which do not describe their architecture. "
-            "Name the model that was quantized with --base-model NAME_OR_FOLDER."
+            "Name the model that was quantized with --base-model NAME_OR_FOLDER.",
+            Remedy(base_model="NAME_OR_FOLDER"),
         )
     base = pretrained.base_of(checkpoint, options)
-    return base, pretrained.skeleton(base, checkpoint.weights, options, packing=_WORD_BITS)
+    return base, pretrained.skeleton(base, checkpoint.weights, options, packing=WORD_BITS)
 
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     schemes = _schemes(checkpoint, options)
     base, empty = _skeleton(checkpoint, options)
     weights, input_scales = _plain_names(checkpoint.weights)
-    layers = _take_layers(weights, schemes, empty)
-    for name in layers:  # Stand-ins that take no memory, so that transformers finds nothing missing.
-        for part, parameter in empty.get_submodule(name).named_parameters():
-            weights[f"{name}.{part}"] = torch.zeros(()).expand(parameter.shape)
-        if empty.get_submodule(name) is empty.get_output_embeddings():
-            empty.config.tie_word_embeddings = False
+    stored = quantized.Unpacked.by(partial(_read, base=empty), weights, schemes, _METHOD)
     check_shapes((f"{name}.input_scale", scale.shape, _widths(empty, name)[:1]) for name, scale in input_scales.items())
-    model, notes = pretrained.filled(empty, weights, options)
-    for name, layer in layers.items():
-        model.set_submodule(name, layer)
+    model, notes = pretrained.filled(empty, stored, options)
     for name, scale in input_scales.items():
         if not (scale == 1).all():
             model.set_submodule(name, ScaledInput(scale.to(torch.float32, copy=True), model.get_submodule(name)))
@@ -180,12 +167,8 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
 def _quantized(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:
     weights, input_scales = _plain_names(checkpoint.weights)
     base = _skeleton(checkpoint, options)[1] if options.base_model else None
-    tensors = {}
-    for name, layer in _take_layers(weights, _schemes(checkpoint, options), base).items():
-        parts = {"quantized_weight": layer.codes, "weight_norm": layer.scales, "weight_zero_point": layer.zeros}
-        parts |= {"g_idx": layer.groups, **({"input_scale": input_scales[name]} if name in input_scales else {})}
-        tensors.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
-    return tensors
+    stored = quantized.Unpacked.by(partial(_read, base=base), weights, _schemes(checkpoint, options), _METHOD)
+    return quantized.dumped(stored) | {f"{name}.input_scale": scale for name, scale in input_scales.items()}
 
 
 def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
@@ -197,7 +180,7 @@ def _recognises(checkpoint: Checkpoint) -> bool:
     # Other tools' GPTQ and AWQ folders use the same tensor names, and say so in their config.json.
     config = checkpoint.folder / "config.json"
     packed = any(name.endswith(".qweight") for name in checkpoint.weights)
-    return packed and not (config.is_file() and read_settings(config).get("quantization_config"))
+    return packed and not (config.is_file() and model_config.quantization(checkpoint.folder, LoadOptions()))
 
 
 FAMILY = Family("neural-compressor", _recognises, _settings, _build, pretrained.OPTIONS | {"qconfig"}, _quantized)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvport_models import hub, tasks, tokenizers
+from kvport_models import hub, quantized, tasks, tokenizers
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, explained, require_library
 from kvport_models.families import model_config
@@ -20,6 +20,7 @@ from kvport_models.limits import budget
 from kvport_models.loaded import Vocabulary
 from kvport_models.mapped import widened_on_use
 from kvport_models.options import LoadOptions
+from kvport_models.quantized.gptq import WORD_BITS
 from kvport_models.reading.formats import read_settings
 from kvport_models.reading.names import shared_prefixes, without_prefix
 from kvport_models.strict import check_shapes, is_mask, judge, refuse_quantized
@@ -124,10 +125,27 @@ def _sees_images(config: Any) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
-def filled(empty: Any, weights: dict[str, Tensor], options: LoadOptions) -> tuple[Any, list[str]]:
-    """A model like `empty` that holds `weights`, and the notes. transformers knows its own older tensor names."""
+def text_model(model: Any) -> Any:
+    """Return the causal language model that AutoModelForCausalLM makes of a vision-language model, or None.
+
+    It shares the decoder and the head, under the names that they have in a model for text alone.
+    """
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+    config = model.config.get_text_config()
+    if not _sees_images(model.config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    with torch.device("meta"), _quiet():
+        text = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    setattr(text, text.base_model_prefix, model.get_decoder())
+    text.set_output_embeddings(model.get_output_embeddings())
+    return None if any(weight.is_meta for weight in text.parameters()) else text.eval()
+
+
+def filled(empty: Any, stored: quantized.Unpacked, options: LoadOptions) -> tuple[Any, list[str]]:
+    """Load the weights into a model like `empty`, and return it with the notes. transformers knows older names."""
     expected = empty.state_dict()
-    weights = _unwrapped(weights, expected)
+    weights = _unwrapped(stored.plain | quantized.stand_ins(stored, empty), expected)
     refuse_quantized(weights, expected)
     with explained("transformers cannot load these weights", "Check that config.json belongs to them."), _quiet():
         model, report = type(empty).from_pretrained(
@@ -143,8 +161,10 @@ def filled(empty: Any, weights: dict[str, Tensor], options: LoadOptions) -> tupl
         )
     check_shapes(sorted(report["mismatched_keys"]))
     unused = [name for name in report["unexpected_keys"] if not _is_stored_mask(name, weights, model.base_model_prefix)]
+    unused = [name for name in unused if not (stored.quantized and _is_idle_bias(name, weights))]
     tasks.require_no_other_head([name for name in unused if not any(fnmatchcase(name, g) for g in options.ignore_key)])
-    return model.requires_grad_(False), judge(report["missing_keys"], unused, weights, model.state_dict(), options)
+    notes = judge(report["missing_keys"], unused, weights, model.state_dict(), options)
+    return model.requires_grad_(False), notes + quantized.keep_codes(model, stored)
 
 
 def with_conventions(model: Any, generation: dict[str, Any], options: LoadOptions, notes: list[str]) -> Built:
@@ -185,6 +205,11 @@ def _is_stored_mask(name: str, weights: dict[str, Tensor], prefix: str) -> bool:
     return stored is not None and is_mask(name, stored)
 
 
+def _is_idle_bias(name: str, weights: dict[str, Tensor]) -> bool:
+    """Whether this is a bias of zeros, which some quantizers store for every layer."""
+    return name.endswith(".bias") and name in weights and not weights[name].any()
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     """transformers would print a progress bar, and a report of the keys that `judge` reports."""
@@ -209,12 +234,17 @@ def _recognises(checkpoint: Checkpoint) -> bool:
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     base = base_of(checkpoint, options)
-    if model_config.quantization(base.folder, options):
-        raise LoadError(f"{base.name} has a quantization_config, which is not supported. Export its float original.")
-    model, notes = filled(skeleton(base, checkpoint.weights, options), checkpoint.weights, options)
+    scheme = model_config.quantization(base.folder, options)
+    empty = skeleton(base, checkpoint.weights, options, packing=WORD_BITS if scheme else 1)
+    model, notes = filled(empty, quantized.read(checkpoint.weights, scheme), options)
     built = with_conventions(model, read_generation_config(base.folder), options, notes)
     built.find_tokenizer = base.find_tokenizer
     return built
 
 
-FAMILY = Family("transformers", _recognises, settings, _build, OPTIONS)
+def _dumped(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:
+    scheme = model_config.quantization(base_of(checkpoint, options).folder, options)
+    return quantized.dumped(quantized.read(checkpoint.weights, scheme))
+
+
+FAMILY = Family("transformers", _recognises, settings, _build, OPTIONS, _dumped)

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from kvport_models import hub, lora, stored_loss, tasks
+from kvport_models import hub, lora, merging, stored_loss, tasks
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.families import pretrained
@@ -62,9 +62,9 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, arou
     is_library = is_pretrained(model) and hasattr(model, "generation_config") and not options.model
     built = (_pretrained(model, options) if is_library else None) or _custom(model, options, around)
     if adapter:
-        notes.append(lora.apply(adapter, model, built.module))
+        lora.apply(adapter, model, built)
     elif lora.is_peft(module):
-        notes.append(lora.merge(module, built.module))
+        merging.merge(module, built)
     if comparison:
         batch = around.batch or stored_loss.validation_batch(comparison.checkpoint, built.context_length or 1)
         built.evidence += stored_loss.check(built.module, comparison.checkpoint, batch, options)

@@ -49,7 +49,8 @@ def _state_dicts(values: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tupl
     for key in (key for key in WRAPPERS if key in inner):
         yield from _state_dicts(inner[key], (*keys, key))
     tensors = {name: value for name, value in values.items() if isinstance(name, str) and isinstance(value, Tensor)}
-    if _has_matrix(tensors):
+    is_adapter = any(name.startswith("base_model.") for name in tensors)  # Some kinds have only vectors.
+    if _has_matrix(tensors) or is_adapter:
         yield ".".join(keys), tensors
     for key in (key for key in inner if key not in WRAPPERS and not OPTIMIZER.search(key)):
         yield from _state_dicts(inner[key], (*keys, key))

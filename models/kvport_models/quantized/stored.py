@@ -1,0 +1,41 @@
+"""What the readers of all formats share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from kvport_models.errors import LoadError
+from kvport_models.packed import PackedLinear
+
+Weights = dict[str, Tensor]
+Found = Iterator[tuple[str, Tensor | PackedLinear]]
+Reader = Callable[[Weights, dict[str, Any]], Found]
+"""Takes a checkpoint's tensors and its quantization config. It removes the tensors of each quantized weight, and
+yields the weight's name in the float model with its codes or, if they are not integers, its dequantized values."""
+
+_FOR_ACTIVATIONS = (
+    *(f"{place}_{part}" for place in ("input", "output") for part in ("scale", "zero_point", "global_scale")),
+    *(f"{place}_{part}" for place in ("q", "k", "v", "kv") for part in ("scale", "zero_point")),
+    "activation_scale",
+)
+
+
+def owners(weights: Weights, suffix: str) -> list[str]:
+    """Return the names that end in `suffix`, without it."""
+    return [name.removesuffix(suffix) for name in weights if name.endswith(suffix)]
+
+
+def take(weights: Weights, layer: str, parts: Iterable[str]) -> Weights:
+    """Remove and return those of a layer's `parts` that are stored."""
+    return {part: weights.pop(f"{layer}.{part}") for part in parts if f"{layer}.{part}" in weights}
+
+
+def drop_activation_scales(weights: Weights) -> None:
+    """Remove the scales with which a GPU kernel would round activations and the KV cache."""
+    for name in [name for name in weights if name.rpartition(".")[2] in _FOR_ACTIVATIONS]:
+        del weights[name]
+
+
+def unsupported(what: str) -> LoadError:
+    return LoadError(f"This model is quantized with {what}, which kvport does not read. Export its float original.")
