@@ -13,7 +13,7 @@ from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.families import pretrained
 from kvport_models.family import Built
 from kvport_models.limits import MAX_SIZE
-from kvport_models.loaded import LoadedModel
+from kvport_models.loaded import LoadedModel, Vocabulary
 from kvport_models.options import ABOUT_THE_FILE, LoadOptions
 from kvport_models.own import script
 from kvport_models.own.building import OWN_CODE

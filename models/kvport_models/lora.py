@@ -131,7 +131,10 @@ def load_into(wrapped: Any, weights: dict[str, Tensor]) -> None:
         copies = {name: tensor.contiguous().clone() for name, tensor in named.items()}
         safetensors.torch.save_file(copies, Path(folder, hub.ADAPTER_FILES[0]))
         result = wrapped.load_adapter(folder, wrapped.active_adapter, torch_device="cpu", strict_adapter_check="ignore")
-    unused = [name for name in result.unexpected_keys if ".modules_to_save." not in name]  # A grown embedding, twice.
+    # With a grown embedding peft saves its wrappers' insides a second time, under names that it does not load.
+    wrapper = import_peft().utils.AuxiliaryTrainingWrapper
+    wrappers = tuple(f"{name}." for name, module in wrapped.named_modules() if isinstance(module, wrapper))
+    unused = [name for name in result.unexpected_keys if not (name.startswith(wrappers) and "lora_" not in name)]
     if result.missing_keys or unused:
         problem = f"has no place for {listed(unused, 3)}" if unused else f"lacks {listed(result.missing_keys, 3)}"
         raise LoadError(
@@ -145,7 +148,9 @@ def _peft_config(config: dict[str, Any]) -> Any:
     peft = import_peft()
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(str(config["peft_type"]))
     known = {field.name for field in fields(kind)} if kind else set()
-    unknown = [f"{name}={str(value)[:40]}" for name, value in config.items() if name not in known]
+    # Each release of peft writes all of its settings, so one that is off says nothing about the adapter.
+    stated = {name: value for name, value in config.items() if value is not None and value is not False}
+    unknown = [f"{name}={str(value)[:40]}" for name, value in stated.items() if name not in known]
     if unknown:
         what = f"the settings {listed(unknown)}" if kind else f"adapters of the type {str(config['peft_type'])[:40]}"
         raise LoadError(

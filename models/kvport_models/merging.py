@@ -75,9 +75,7 @@ def merge(wrapped: Any, built: Built) -> None:
     if not error <= _TOLERANCE:
         raise LoadError(f"Merging the adapter moves the logits by {error:.1e} of their size, so it cannot be merged.")
     built.unsimplified = Unmerged(built.unsimplified or built.module, dict(zip(places, layers, strict=True))).eval()
-    built.notes.append(
-        f"The {kind} adapter was merged by peft. That moves the logits by {error:.1e} of the largest one."
-    )
+    built.notes.append(f"The {kind} adapter was merged by peft, which moves the logits by {error:.1e} of their size.")
 
 
 def _adapter_layers(parent: nn.Module) -> Iterator[tuple[Place, nn.Module]]:

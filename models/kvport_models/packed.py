@@ -52,7 +52,7 @@ class PackedLinear(nn.Module):
             raise ValueError(f"{list(codes.shape)} codes do not go with {list(scales.shape)} scales")
         if groups.min() < 0 or groups.max() >= scales.shape[1]:
             raise ValueError("g_idx names groups that the layer does not have")
-        if codes.max() >= 1 << bits:
+        if int(codes.max()) >= 1 << bits:
             raise ValueError(f"the codes have more than {bits} bits")
         for name, tensor in {"codes": codes, "scales": scales, "zeros": zeros, "groups": groups.long()}.items():
             self.register_buffer(name, on_disk(tensor.clone(memory_format=torch.contiguous_format)))

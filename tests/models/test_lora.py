@@ -86,7 +86,7 @@ def test_factors_on_a_built_in_family(nanogpt, save):
     [
         ({"base_model_name_or_path": "/gone/base"}, "/gone/base, is no folder here.*--base-model"),
         ({"target_modules": ["q_proj"]}, "has no place for"),
-        ({"r": 5}, "cannot put this adapter"),
+        ({"r": 5}, "cannot put this LORA adapter.*size mismatch"),
         ({"megatron_config": {"a": 1}, "megatron_core": "this"}, "Megatron"),
     ],
 )

@@ -69,21 +69,17 @@ def quantization(folder: Path, options: LoadOptions) -> dict[str, Any]:
     return {"quant_method": "gptq", **read_settings(older)} if older.is_file() else {}
 
 
-def context_length(text: Any, wanted: int | None) -> tuple[int, list[str]]:
-    """Return the longest context that a text model's config allows, and a note if the user should know why."""
+def context_length(text: Any, wanted: int | None) -> tuple[int, str | None]:
+    """Return the longest context that a text model's config allows, and its origin if that is not the config."""
     lengths = [getattr(text, name, None) for name in _CONTEXT_NAMES]
     context = next((length for length in lengths if isinstance(length, int) and length > 0), wanted)
     if context is None:
-        note = f"The config states no context length, so it is {_UNSTATED_CONTEXT}. --context sets another."
-        return _UNSTATED_CONTEXT, [note]
+        return _UNSTATED_CONTEXT, "kvport's default, as the config states none"
     kinds = [rope for rope in _by_layer_type(text).values() if rope.get("rope_type") == "longrope"]
     original = min((rope.get("original_max_position_embeddings", context) for rope in kinds), default=context)
     if wanted or original >= context:
-        return context, []
-    return original, [
-        f"The context is {original:,}: past that, LongRoPE changes every position, which no KV cache can follow. "
-        f"--context gives up to {context:,}, without a cache."
-    ]
+        return context, None
+    return original, f"where LongRoPE starts to change every position; up to {context:,} it runs without a KV cache"
 
 
 def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:

@@ -170,7 +170,7 @@ def filled(empty: Any, stored: quantized.Unpacked, options: LoadOptions) -> tupl
 def with_conventions(model: Any, generation: dict[str, Any], options: LoadOptions, notes: list[str]) -> Built:
     """Give a model the context length, special ids and sampling defaults that its two configs state."""
     text = model.config.get_text_config()
-    context, remarks = model_config.context_length(text, options.context)
+    context, origin = model_config.context_length(text, options.context)
     starts, ends = (
         token_ids(name, generation.get(name, getattr(text, name, None))) for name in ("bos_token_id", "eos_token_id")
     )
@@ -180,7 +180,8 @@ def with_conventions(model: Any, generation: dict[str, Any], options: LoadOption
         start_ids=lambda vocabulary: (starts or vocabulary.start_ids or ends)[:1],
         eos_ids=lambda vocabulary: ends or vocabulary.eos_ids,
         defaults=sampling_defaults(generation, ends),
-        notes=[*notes, *remarks, *unapplied(generation)],
+        notes=[*notes, *unapplied(generation)],
+        context_origin=origin or Built.context_origin,
     )
 
 

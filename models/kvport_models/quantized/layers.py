@@ -84,7 +84,7 @@ def keep_codes(model: nn.Module, unpacked: Unpacked) -> list[str]:
 
 @contextmanager
 def as_float_layers(model: nn.Module) -> Iterator[None]:
-    """Replace the layers of codes with plain linear layers. Afterwards, those that are unchanged get their codes back."""
+    """Replace the layers of codes with plain linear layers. Those that stay unchanged get their codes back."""
     originals: dict[nn.Module, PackedLinear] = {}
     for name, packed in list(model.named_modules()):
         if isinstance(packed, PackedLinear):

@@ -1,0 +1,207 @@
+"""Quantized folders, against the libraries that wrote them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import kvport
+from kvport_exporter import export
+from kvport_exporter.dump import packed_arrays
+from kvport_models import LoadError, LoadOptions, load, mapped, quantization_data
+from kvport_models.packed import PackedLinear
+from quantizers import amend, by_bitsandbytes, by_compressed_tensors
+from tiny_transformers import tiny_model
+
+STORED = Path(__file__).parents[1] / "data" / "quantized"
+IDS = torch.tensor([[3, 9, 4, 11, 5, 70, 33], [9, 2, 6, 5, 3, 80, 41]])
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+ALL = ["Linear"]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def tiny(kind="llama", **settings):
+    sizes = {"n_inner": 128, "n_layer": 1} if kind == "gpt2" else {"intermediate_size": 128, "num_hidden_layers": 1}
+    return tiny_model(kind, **sizes | settings).requires_grad_(False)
+
+
+def assert_alike(found, expected):
+    assert np.abs(np.asarray(found) - np.asarray(expected)).max() <= 2e-5 * np.abs(np.asarray(expected)).max()
+
+
+def assert_loads(folder, reference, kept, **options):
+    loaded = load(folder, LoadOptions(**options))
+    assert_alike(loaded.module(IDS), reference(IDS).logits)
+    assert sum(isinstance(layer, PackedLinear) for layer in loaded.module.modules()) == kept
+    return loaded
+
+
+@pytest.mark.parametrize("name", sorted(folder.parent.name for folder in STORED.glob("*/config.json")))
+def test_a_stored_folder(name):
+    expected, loaded = np.load(STORED / name / "expected.npz"), load(STORED / name)
+    assert_alike(loaded.module(torch.from_numpy(expected["input_ids"])), expected["logits"])
+    assert ("are dequantized" if name == "fp8" else "keep their codes") in loaded.notes[0]
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "gptq-mixed-bits"])
+def test_the_file_is_exact_and_holds_the_codes(name, tmp_path):
+    expected, report = np.load(STORED / name / "expected.npz"), export(STORED / name, tmp_path / "model.onnx")
+    assert report.cache == "kv" and report.fused["attention"] == 1
+    assert_alike(kvport.load(report.path).logits(expected["input_ids"][0].tolist()), expected["logits"][0])
+    stored, arrays = quantization_data(STORED / name), packed_arrays(tmp_path / "model.onnx")
+    layer = "model.layers.0.mlp.down_proj"
+    codes = stored[f"{layer}.quantized_weight"][:, stored[f"{layer}.g_idx"].argsort(stable=True)]
+    (matrix,) = [key.removesuffix(".codes") for key, found in arrays.items() if np.array_equal(found, codes)]
+    np.testing.assert_array_equal(arrays[f"{matrix}.scales"], stored[f"{layer}.weight_norm"])
+    np.testing.assert_array_equal(arrays[f"{matrix}.zero_points"], stored[f"{layer}.weight_zero_point"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "kept"),
+    [
+        ("llama", NF4, 0),
+        ("gpt2", {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"}, 0),
+        ("qwen2", {"load_in_8bit": True}, 7),
+        ("falcon", {"load_in_8bit": True}, 4),
+    ],
+    ids=str,
+)
+def test_bitsandbytes(kind, settings, kept, tmp_path):
+    assert_loads(tmp_path, by_bitsandbytes(tiny(kind), tmp_path, **settings), kept)
+
+
+@pytest.mark.parametrize(
+    ("presets", "settings", "kept"),
+    [
+        ({"W4A16": ALL}, {"group_size": 32}, 7),
+        ({"W4A16_ASYM": ALL}, {"group_size": 32, "ignore": ()}, 8),
+        ({"W4A16": ALL, "W8A16": ["re:.*down_proj", "Embedding"]}, {"group_size": 32, "strategy": "group"}, 7),
+        ({"W4A16": ALL}, {"group_size": 32, "compress": False}, 7),
+        ({"W8A8": ALL}, {}, 7),
+        ({"FP8": ALL}, {}, 0),
+        ({"FP8_BLOCK": ALL}, {"block_structure": [32, 32]}, 0),
+        ({"MXFP4A16": ALL}, {}, 0),
+    ],
+    ids=str,
+)
+def test_compressed_tensors(presets, settings, kept, tmp_path):
+    assert_loads(tmp_path, by_compressed_tensors(tiny(), tmp_path, presets, **settings), kept)
+
+
+def test_experts_of_integer_codes_are_dequantized_and_stay_on_disk(tmp_path, monkeypatch):
+    """transformers saves a layer for each expert, and joins them as it loads."""
+    from bitsandbytes import functional
+
+    tiny("mixtral").save_pretrained(tmp_path / "float")
+    floats = safetensors.torch.load_file(tmp_path / "float" / "model.safetensors")
+    stored = dict(floats)
+    for name in [name for name in floats if ".experts." in name or "o_proj" in name]:
+        codes, scales, _ = functional.int8_vectorwise_quant(floats[name].half())
+        stored |= {name: codes, name.replace(".weight", ".SCB"): scales}
+        floats[name] = functional.int8_vectorwise_dequant(codes, scales)
+    shutil.copy(tmp_path / "float" / "config.json", tmp_path)
+    amend(tmp_path / "config.json", quantization_config={"load_in_8bit": True})
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    safetensors.torch.save_file(floats, tmp_path / "dequantized.safetensors")
+    (tmp_path / "dequantized.safetensors").replace(tmp_path / "float" / "model.safetensors")
+    monkeypatch.setattr(mapped, "LARGE_TENSOR", 200)
+    with mapped.scratch_in(tmp_path):
+        loaded = assert_loads(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float"), kept=1)
+    experts = [weight for name, weight in loaded.module.named_parameters() if ".experts." in name]
+    assert experts and all(isinstance(weight, mapped.Widened) for weight in experts)
+
+
+def test_mxfp4_experts(tmp_path):
+    """compressed-tensors makes the codes, here in gpt-oss's layout, and transformers reads the folder back."""
+    from compressed_tensors.compressors import MXFP4PackedCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model, scheme = tiny("gpt_oss"), preset_name_to_scheme("MXFP4A16", ALL)
+    stored = model.state_dict()
+    for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
+        weight = stored.pop(name).mT
+        blocks = weight.flatten(0, 1).unflatten(1, (-1, 32))
+        scale, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights)
+        parts = MXFP4PackedCompressor.compress({"weight": blocks.flatten(1), "weight_scale": scale}, scheme)
+        stored[f"{name}_blocks"] = parts["weight_packed"].view(*weight.shape[:2], -1, 16)
+        stored[f"{name}_scales"] = parts["weight_scale"].view(*weight.shape[:2], -1)
+    model.config.save_pretrained(tmp_path)
+    amend(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4", "dequantize": True})
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
+    assert_loads(tmp_path, reference, kept=0)
+
+
+def tuned(reference, folder, **settings):
+    wrapped = peft.get_peft_model(reference, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **settings))
+    for weight in wrapped.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    wrapped.save_pretrained(folder / "adapter")
+    amend(folder / "adapter" / "adapter_config.json", base_model_name_or_path=str(folder))
+    return wrapped.eval().requires_grad_(False)
+
+
+def test_qlora_matches_peft_on_the_layers_of_bitsandbytes(tmp_path):
+    by_bitsandbytes(tiny(), tmp_path, **NF4)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for layer in base.modules():
+        layer.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16.
+    assert_loads(tmp_path / "adapter", tuned(base, tmp_path), kept=0)
+
+
+def test_layers_that_an_adapter_leaves_alone_keep_their_codes(tmp_path):
+    reference = tuned(by_compressed_tensors(tiny(), tmp_path, {"W4A16": ALL}, group_size=32), tmp_path, use_dora=True)
+    assert_loads(tmp_path / "adapter", reference, kept=5)
+    report = export(tmp_path / "adapter", tmp_path / "model.onnx")
+    assert report.fused["attention"] == 1
+    assert_alike(kvport.load(report.path).logits(IDS[0].tolist()), reference(IDS).logits[0])
+    amend(tmp_path / "adapter" / "adapter_config.json", init_lora_weights="olora")
+    with pytest.raises(LoadError, match="rewrites the weights of its base model"):
+        load(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "gptq", "awq", "compressed-tensors", "fp8", "mxfp4"])
+def test_merged_float_weights_with_a_leftover_config(method, tmp_path):
+    (model := tiny()).save_pretrained(tmp_path)
+    amend(tmp_path / "config.json", quantization_config={"quant_method": method})
+    assert not assert_loads(tmp_path, model, kept=0).notes[:-1]
+
+
+def test_an_unknown_method_may_change_float_weights_too(tmp_path):
+    (model := tiny()).save_pretrained(tmp_path)
+    amend(tmp_path / "config.json", quantization_config={"quant_method": "bitnet"})
+    with pytest.raises(LoadError, match="quant_method bitnet"):
+        load(tmp_path)
+    assert_loads(tmp_path, model, kept=0, overrides={"quantization_config": None})
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("awq", {"version": "gemv"}, "AWQ's gemv layout"),
+        ("awq", {"quant_method": "gptq"}, "do not fit their quantization config"),
+        ("gptq-act-order", {"checkpoint_format": "marlin"}, "GPTQ's marlin layout"),
+        ("gptq-act-order", {"rotation": "hadamard"}, "GPTQ's rotation"),
+        ("fp8", {"weight_block_size": [128, 128]}, "do not cover"),
+        ("fp8", {"quant_method": "bitsandbytes"}, "is quantized"),
+    ],
+)
+def test_a_layout_that_is_not_read(name, changes, reason, tmp_path):
+    config = Path(shutil.copytree(STORED / name, tmp_path / name), "config.json")
+    amend(config, quantization_config=json.loads(config.read_text("utf-8"))["quantization_config"] | changes)
+    with pytest.raises(LoadError, match=reason):
+        load(config.parent)
+
+
+def test_a_missing_library_names_its_extra(tmp_path, monkeypatch):
+    by_bitsandbytes(tiny(), tmp_path, **NF4)
+    monkeypatch.setattr("kvport_models.errors.find_spec", lambda name: None if name == "bitsandbytes" else name)
+    with pytest.raises(LoadError, match=r"needs bitsandbytes.*\[quantized\]"):
+        load(tmp_path)
