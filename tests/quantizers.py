@@ -4,7 +4,6 @@ import copy
 import json
 from pathlib import Path
 
-import torch
 import transformers
 from torch import nn
 

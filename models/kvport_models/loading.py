@@ -1,5 +1,6 @@
 """A source becomes a model that is ready to export."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 

@@ -9,7 +9,7 @@ from typing import Any
 from kvport_models.errors import LoadError, explained
 
 _TAKEN = "kvport exports decoder-only (causal) language models, such as GPT-2 and Llama."
-_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
+_GENERATES = re.compile("CausalLM|LMHead|DoubleHeads|ConditionalGeneration")
 _CLASSIFIER = "a classifier or a reward model"
 _EMBEDDER = "an embedding model"
 _HEADLESS = "a decoder with no language-model head, such as an embedding model"

@@ -1,31 +1,38 @@
 """Adapters, against peft's own unmerged forward pass."""
 
 import copy
-import json
 
 import peft
 import pytest
+import safetensors.torch
+import tokenizers
 import torch
 import transformers
 
-from kvport_models import LoadError, LoadOptions, describe, load
+from kvport_models import LoadError, LoadOptions, describe, load, mapped
+from quantizers import amend
 from tiny_transformers import tiny_model
 
 IDS = torch.tensor([[3, 9, 4, 11, 5], [9, 2, 6, 5, 3]])
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
+def trained(tuned):
+    for weight in tuned.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    return tuned.eval()
+
+
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
-    def tune(kind="llama", grow=0, **settings):
+    def tune(kind="llama", grow=0, config=None, **settings):
         monkeypatch.chdir(tmp_path)
-        tiny_model(kind, tie_word_embeddings=True).save_pretrained("base")
+        tiny_model(kind, tie_word_embeddings=True).bfloat16().float().save_pretrained("base")
         base = transformers.AutoModelForCausalLM.from_pretrained("base")
         if grow:
             base.resize_token_embeddings(96 + grow, mean_resizing=False)
-        tuned = peft.get_peft_model(base, peft.LoraConfig(**{"r": 2, "target_modules": "all-linear", **settings}))
-        for weight in tuned.parameters():
-            weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+        config = config or peft.LoraConfig(**{"r": 2, "target_modules": "all-linear", **settings})
+        tuned = trained(peft.get_peft_model(base, config))
         tuned.save_pretrained("run/checkpoint-3")
         monkeypatch.chdir(tmp_path / "run")  # The base's path is relative to where the trainer ran.
         return tuned.eval()
@@ -38,6 +45,7 @@ def assert_loads(source, tuned, **options):
     torch.testing.assert_close(loaded.module(IDS), tuned(IDS).logits, atol=1e-4, rtol=0)
     assert not any("lora" in name for name in loaded.module.state_dict())
     assert "merged by peft" in " ".join(loaded.notes)
+    return loaded
 
 
 @pytest.mark.parametrize(
@@ -49,11 +57,91 @@ def assert_loads(source, tuned, **options):
         {"target_modules": ["lm_head", "q_proj"]},
         {"modules_to_save": ["embed_tokens", "lm_head"], "grow": 3},
         {"grow": 3},
+        {"grow": 2, "trainable_token_indices": [9, 96, 97]},
+        {"init_lora_weights": "pissa"},
+        {"layer_replication": [[0, 2], [1, 2]]},
     ],
     ids=str,
 )
-def test_an_adapter_folder(settings, tune, tmp_path):
-    assert_loads(tmp_path / "run", tune(**settings))
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_an_adapter_folder(settings, size, tune, tmp_path, monkeypatch):
+    """A large model's 16-bit weights stay in their file."""
+    tuned = tune(**settings)
+    if size == "large":
+        transformers.AutoModelForCausalLM.from_pretrained("../base").bfloat16().save_pretrained("../narrow")
+        monkeypatch.setattr(mapped, "LARGE_MODEL", 0)
+        monkeypatch.setattr(mapped, "LARGE_TENSOR", 200)
+    with mapped.scratch_in(tmp_path):
+        assert_loads(tmp_path / "run", tuned, base_model="../narrow" if size == "large" else None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("Vera", {"r": 4}),
+        ("AdaLora", {"total_step": 10}),
+        ("IA3", {}),
+        ("LNTuning", {}),
+        ("FourierFT", {"n_frequency": 20}),
+        ("OFT", {"oft_block_size": 8}),
+    ],
+)
+def test_other_kinds_of_adapter(kind, settings, tune, tmp_path):
+    assert_loads(tmp_path / "run", tune(config=getattr(peft, f"{kind}Config")(**settings)))
+
+
+def test_the_unmerged_model_is_the_judge(tune, tmp_path):
+    tuned = tune(target_modules=["q_proj"], trainable_token_indices=[9])
+    loaded = assert_loads(tmp_path / "run", tuned)
+    model = loaded.module.model
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.model.layers[0].self_attn.q_proj.weight.zero_()  # As if merging had gone wrong.
+    torch.testing.assert_close(loaded.unsimplified(IDS), tuned(IDS).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(loaded.module(IDS), tuned(IDS).logits, atol=1e-2)
+
+
+def test_factors_for_each_expert(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path / "base")
+    factors = {}
+    for name, weight in safetensors.torch.load_file(tmp_path / "base" / "model.safetensors").items():
+        layer = f"base_model.model.{name.removesuffix('.weight')}"
+        if ".experts." in name:
+            factors[f"{layer}.lora_A.weight"] = 0.1 * torch.randn(2, weight.shape[1])
+            factors[f"{layer}.lora_B.weight"] = 0.1 * torch.randn(weight.shape[0], 2)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=2, target_modules=["w1", "w2", "w3"], base_model_name_or_path=str(tmp_path / "base")
+    )
+    config.save_pretrained(tmp_path)
+    safetensors.torch.save_file(factors, tmp_path / "adapter_model.safetensors")
+    assert_loads(tmp_path, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("trained_as", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+def test_an_adapter_for_either_side_of_a_vision_language_model(trained_as, tmp_path):
+    text = tiny_model("qwen3_5_text", layer_types=["full_attention"] * 2).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    base = getattr(transformers, trained_as).from_pretrained(tmp_path / "base")
+    tuned = trained(peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear")))
+    tuned.save_pretrained(tmp_path)
+    assert_loads(tmp_path, tuned)
+
+
+def test_the_adapters_tokenizer_adds_its_end_token_and_its_rows(tune, tmp_path):
+    tune()
+    amend("checkpoint-3/adapter_config.json", base_model_name_or_path=str(tmp_path / "base"))
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(96)}, "0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>").save_pretrained("checkpoint-3")
+    loaded = assert_loads(tmp_path / "run", peft.AutoPeftModelForCausalLM.from_pretrained("checkpoint-3"))
+    assert loaded.vocabulary.eos_ids == [96, 1]
+
+
+def test_settings_that_are_off_and_a_byte_order_mark_change_nothing(tune, tmp_path):
+    tuned, config = tune(), tmp_path / "run/checkpoint-3/adapter_config.json"
+    amend(config, enable_lora=None, merge_weights=False)
+    config.write_text(config.read_text("utf-8"), "utf-8-sig")
+    assert_loads(tmp_path / "run", tuned)
 
 
 def test_a_live_model_is_left_unmerged(tune):
@@ -86,14 +174,18 @@ def test_factors_on_a_built_in_family(nanogpt, save):
     [
         ({"base_model_name_or_path": "/gone/base"}, "/gone/base, is no folder here.*--base-model"),
         ({"target_modules": ["q_proj"]}, "has no place for"),
-        ({"r": 5}, "cannot put this LORA adapter.*size mismatch"),
+        ({"r": 5}, "cannot put this LORA adapter.*\\s+size mismatch"),
         ({"megatron_config": {"a": 1}, "megatron_core": "this"}, "Megatron"),
+        ({"use_newer_scaling": True}, "does not know the settings use_newer_scaling=True"),
+        ({"peft_type": "NEWER"}, "does not know adapters of the type NEWER"),
+        ({"task_type": "SEQ_CLS"}, "the adapter of a classifier or a reward model"),
+        ({"task_type": "FEATURE_EXTRACTION"}, "the adapter of an embedding model"),
     ],
 )
 def test_an_adapter_that_does_not_fit(changes, reason, tune, tmp_path):
     tune()
     config = tmp_path / "run/checkpoint-3/adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    amend(config, **changes)
     assert describe(config.parent)["family"] == "lora"
     with pytest.raises(LoadError, match=reason):
         load(config.parent)

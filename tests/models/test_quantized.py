@@ -37,7 +37,7 @@ def assert_alike(found, expected):
 
 def assert_loads(folder, reference, kept, **options):
     loaded = load(folder, LoadOptions(**options))
-    assert_alike(loaded.module(IDS), reference(IDS).logits)
+    assert_alike(loaded.module(IDS), reference(IDS).logits.detach())
     assert sum(isinstance(layer, PackedLinear) for layer in loaded.module.modules()) == kept
     return loaded
 
@@ -68,7 +68,6 @@ def test_the_file_is_exact_and_holds_the_codes(name, tmp_path):
         ("llama", NF4, 0),
         ("gpt2", {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"}, 0),
         ("qwen2", {"load_in_8bit": True}, 7),
-        ("falcon", {"load_in_8bit": True}, 4),
     ],
     ids=str,
 )
@@ -92,6 +91,14 @@ def test_bitsandbytes(kind, settings, kept, tmp_path):
 )
 def test_compressed_tensors(presets, settings, kept, tmp_path):
     assert_loads(tmp_path, by_compressed_tensors(tiny(), tmp_path, presets, **settings), kept)
+
+
+def test_a_subclass_of_linear_keeps_its_codes(tmp_path):
+    assert_loads(
+        tmp_path,
+        by_compressed_tensors(tiny("falcon", ffn_hidden_size=128), tmp_path, {"W4A16": ALL}, group_size=32),
+        kept=4,
+    )
 
 
 def test_experts_of_integer_codes_are_dequantized_and_stay_on_disk(tmp_path, monkeypatch):
@@ -141,8 +148,8 @@ def test_mxfp4_experts(tmp_path):
 
 def tuned(reference, folder, **settings):
     wrapped = peft.get_peft_model(reference, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **settings))
-    for weight in wrapped.parameters():
-        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    for weight in (weight for weight in wrapped.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
     wrapped.save_pretrained(folder / "adapter")
     amend(folder / "adapter" / "adapter_config.json", base_model_name_or_path=str(folder))
     return wrapped.eval().requires_grad_(False)

@@ -224,7 +224,7 @@ def test_a_place_in_a_hub_repository(wanted, base, tmp_path, monkeypatch):
     def download(name, filename, revision, subfolder):
         asked.add((name, revision, subfolder))
         if not (base / filename).exists():
-            raise huggingface_hub.errors.LocalEntryNotFoundError(filename)
+            raise huggingface_hub.errors.EntryNotFoundError(filename)
         return base / filename
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

@@ -59,6 +59,8 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, arou
     if checkpoint:
         move_to_disk(module)
     model = module.get_base_model() if lora.is_peft(module) else module
+    if not options.model:
+        tasks.require_generating_class(model)
     is_library = is_pretrained(model) and hasattr(model, "generation_config") and not options.model
     built = (_pretrained(model, options) if is_library else None) or _custom(model, options, around)
     if adapter:

@@ -35,8 +35,9 @@ def dequantized(saved, original, layout):
     if layout == "fp8":
         return load(saved, dtype=torch.float32)
     model = load(original, dtype=torch.float32)
+    stored = safetensors.torch.load_file(saved / "model.safetensors")
+    model.load_state_dict(stored, strict=False)  # auto-round rounds the other weights to bfloat16.
     if layout == "auto_awq":
-        stored = safetensors.torch.load_file(saved / "model.safetensors")
         for name in (name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")):
             parts = stored[f"{name}.qweight"], stored[f"{name}.qzeros"], stored[f"{name}.scales"].float()
             model.get_submodule(name).weight.copy_(dequantize_gemm(*parts, 4, 32).T)

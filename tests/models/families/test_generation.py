@@ -7,7 +7,7 @@ import torch
 
 import kvport
 from kvport_exporter import export
-from kvport_models import load
+from kvport_models import LoadError, LoadOptions, load
 from tiny_transformers import tiny_model
 
 PROMPT = [5, 9, 9, 9]
@@ -42,3 +42,27 @@ def test_other_settings_are_named(tmp_path):
     config = {"num_beams": 4, "length_penalty": 1.0, "forced_bos_token_id": 0, "use_cache": True, "top_p": 0.5}
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     assert load(tmp_path).notes[0].endswith("not applied: num_beams=4, forced_bos_token_id=0.")
+
+
+@pytest.mark.parametrize(
+    ("config", "defaults", "ends"),
+    [
+        ({"temperature": 0, "top_k": -1, "eos_token_id": "2"}, {"temperature": 0}, [2]),
+        ({"do_sample": "false", "eos_token_id": [2.0, 7]}, {"temperature": 0, "top_k": 50}, [2, 7]),
+        ({"top_p": 0, "top_k": 0, "stop_strings": ["END"]}, {"top_p": 0, "stop": ["END"]}, [1]),
+    ],
+)
+def test_settings_as_people_type_them(config, defaults, ends, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps(config), "utf-8-sig")
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text("utf-8"), "utf-8-sig")
+    loaded = load(tmp_path, LoadOptions(tokenizer="none"))
+    assert (loaded.defaults, loaded.vocabulary.eos_ids) == (defaults | {"overflow": "stop"}, ends)
+
+
+@pytest.mark.parametrize("typed", ["</s>", 2.5, [2, None]])
+def test_an_end_token_that_is_no_id_is_refused(typed, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": typed}))
+    with pytest.raises(LoadError, match="give eos_token_id as"):
+        load(tmp_path)

@@ -5,9 +5,11 @@ import json
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvport_models import LoadError, LoadOptions, load
+from tiny_transformers import tiny_model
 
 IDS = torch.tensor([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
 SMALL = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "eos_token_id": 2}
@@ -92,13 +94,61 @@ def test_set_changes_the_config(folder):
         ({"intermediate_size": 10**8}, "far larger"),
         ({"intermediate_size": 32}, "should be"),
         ({"model_type": "unheard-of"}, "cannot build"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
     ],
 )
 def test_config_that_cannot_work(changes, reason, folder):
     edit(folder / "config.json", **changes)
     with pytest.raises(LoadError, match=reason):
         load(folder)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+
+
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_set_keeps_the_rotary_settings_that_it_does_not_name(kind, name, tmp_path):
+    """The judge is transformers, on a config.json in the older form that holds the same change."""
+    tiny_model(kind, rope_theta=1e3).save_pretrained(tmp_path)
+    loaded = load(tmp_path, LoadOptions(overrides={name: YARN}))
+    edit(tmp_path / "config.json", rope_parameters=None, rope_theta=1e3, rope_scaling=YARN)
+    torch.testing.assert_close(loaded.module(IDS), AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits)
+
+
+def test_longrope_ends_the_context_where_it_starts_to_matter(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    tiny_model("phi3", original_max_position_embeddings=16, rope_parameters=rope).save_pretrained(tmp_path)
+    assert [load(tmp_path, LoadOptions(context=wanted)).context_length for wanted in (None, 48)] == [16, 48]
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "what"),
+    [
+        (transformers.AutoModelForSequenceClassification, "a classifier or a reward model"),
+        (transformers.AutoModelForTokenClassification, "a token classifier"),
+        (transformers.AutoModel, "a decoder with no language-model head"),
+    ],
+)
+def test_a_model_for_another_task_is_named(saved_as, what, tmp_path):
+    (model := saved_as.from_config(tiny().config)).save_pretrained(tmp_path)
+    for source in (tmp_path, model):
+        with pytest.raises(LoadError, match=what):
+            load(source)
+
+
+def test_a_classifiers_weights_over_a_base_model_are_named(folder, save):
+    weights = transformers.AutoModelForSequenceClassification.from_config(tiny().config).state_dict()
+    with pytest.raises(LoadError, match=r"reward model: score\.weight is its head"):
+        load(save(weights, "run/weights.pt"), LoadOptions(base_model=folder))
+
+
+def test_an_embedder_exports_only_if_the_user_says_that_it_writes(folder):
+    (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]', "utf-8")
+    with pytest.raises(LoadError, match="is an embedding model"):
+        load(folder)
+    loaded = load(folder, LoadOptions(overrides={"architectures": ["LlamaForCausalLM"]}))
+    torch.testing.assert_close(loaded.module(IDS), tiny()(IDS).logits)
 
 
 def test_own_code_runs_only_when_trusted(folder, monkeypatch):
