@@ -57,9 +57,59 @@ STYLES = {
     "no tools": _template("").removeprefix(_TOOLS),
 }
 
+_THOUGHT = "{% if m.reasoning_content %}<ponder>{{ m.reasoning_content }}</ponder>{% endif %}"
+_PAIRS, _COMMA = "{% for key, value in f.arguments.items() %}", "{{ ', ' if not loop.last }}"
+_BARE = "{{ value if value is string else value | tojson }}"
+_OWN = (
+    "{% macro own(v) %}{% if v is string %}<|q|>{{ v }}<|q|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, item in v | dictsort %}{{ k }}:{{ own(item) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is iterable %}[{% for item in v %}{{ own(item) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+
+
+def _python(value, mark="[CALLS]"):
+    call = "{{ f.name }}(" + _PAIRS + "{{ key }}=" + value + _COMMA + _END + ")"
+    return _template(mark + "[" + _EACH + call + _COMMA + _END + "]", _THOUGHT)
+
+
+NOTATIONS = {
+    "python": _python("{{ value | tojson }}"),
+    "python's repr, unmarked": _python("{{ '%r' | format(value) if value is string else value }}", mark=""),
+    "python without escapes": _python('{{ "\'" + value + "\'" if value is string else value }}'),
+    "own notation": _OWN + _template(_EACH + "<call>use:{{ f.name }}{{ own(f.arguments) }}</call>" + _END, _THOUGHT),
+    "typed tags": _template(
+        _EACH + '<use name="{{ f.name }}">\n' + _PAIRS + '<arg key="{{ key }}" text="{{ value is string }}">'
+        f"{_BARE}</arg>\n{_END}</use>{_END}",
+        _THOUGHT,
+    ),
+    "keys as tags": _template(
+        _EACH + "<call>{{ f.name }}\n" + _PAIRS + "<{{ key }}>" + _BARE + "</{{ key }}>" + _END + "</call>" + _END,
+        _THOUGHT,
+    ),
+    "numbered": _template(
+        "[CALLS]" + _EACH + "<call>tools.{{ f.name }}:{{ loop.index0 }}[ARGS]{{ f.arguments | tojson }}</call>" + _END,
+        _THOUGHT,
+    ),
+    "ids for names": _template(_EACH + "<call>{{ call.id }}[ARGS]{{ f.arguments | tojson }}</call>" + _END, _THOUGHT),
+    "name as key": _template(
+        "[CALLS][" + _EACH + '{"{{ f.name }}": {{ f.arguments | tojson }}}' + _COMMA + _END + "]", _THOUGHT
+    ),
+    "tools not listed": _template(_TAGGED, _THOUGHT).removeprefix(_TOOLS),
+    "messages with headers": _TOOLS + "{% for m in messages %}{% if m.role != 'assistant' %}"
+    "<|turn|>{{ m.role }}<|body|>{{ m.content }}<|over|>{% else %}"
+    "{% if m.thinking %}<|turn|>assistant<|lane|>notes<|body|>{{ m.thinking }}<|over|>{% endif %}"
+    "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    "<|turn|>assistant for=tools.{{ f.name }}<|lane|>work json<|body|>{{ f.arguments | tojson }}<|python|>{% else %}"
+    "<|turn|>assistant<|lane|>reply<|body|>{{ m.content }}{{ '<|end|>' if loop.last else '<|over|>' }}{% endif %}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant{% endif %}",
+}
+"""More ways of writing calls, each with thinking."""
+
 _core = tokenizers.Tokenizer.from_str(ByteTokenizer().tokenizer_json())
 _core.add_special_tokens(["<|end|>", "<|turn|>", "<|over|>", "[CALLS]", "[ID]", "[ARGS]", "<|python|>"])
 _core.add_tokens(["<call>", "</call>"])
+_core.add_special_tokens(["<|q|>", "<|lane|>", "<|body|>"])
 SPEC = {"kind": "tokenizers", "json": _core.to_str()}
 TOKENIZER = load_tokenizer(SPEC)
 END, TURN, OVER = 256, 257, 258

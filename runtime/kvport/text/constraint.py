@@ -11,11 +11,14 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvport.errors import KvportError
+from kvport.text.grammar_limits import MAX_OPTIONAL_PROPERTIES, on_large_stack
 from kvport.text.grammars import HEADER, Grammar
 from kvport.text.tokenizers import Tokenizer
 
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can match.
 _POSITION = re.compile(r"^(?:at )?(\d+)\((\d+)\): ")
+# Each optional property that may come next takes four of the parser's items.
+_LIMITS = LLParserLimits(max_items_in_row=5 * MAX_OPTIONAL_PROPERTIES, step_max_items=200_000, verbose_errors=False)
 
 
 class _Table:
@@ -63,8 +66,8 @@ class GrammarConstraint:
 
     def __init__(self, tokenizer: Tokenizer, grammar: Grammar, end_ids: Iterable[int], vocab_size: int) -> None:
         self._table, self._grammar = _table(tokenizer, grammar), grammar
-        limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(self._table.guide, HEADER + grammar.lark, log_level=0, limits=limits)
+        source = grammar.source()
+        self._matcher = on_large_stack(lambda: LLMatcher(self._table.guide, source, log_level=0, limits=_LIMITS))
         if self._matcher.is_error():
             raise self._failure("used")
         self._vocab_size = vocab_size

@@ -2,28 +2,23 @@
 
 import json
 import reprlib
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 
 from kvport.errors import KvportError
 from kvport.settings import MAX_GRAMMAR_CHARACTERS, Settings
-
-# llguidance's time grows with the square of each of these.
-MAX_OPTIONAL_PROPERTIES = 1000
-MAX_MEMBERS = 5000
-"""The properties of one object, or the branches of one `oneOf`."""
+from kvport.text.grammar_limits import OverLimitError, check_limits, on_large_stack
+from kvport.text.schemas import Schema, make_enforceable, subschemas
+from kvport.text.tokenizers.base import checked_text
 
 # Forcing would need the tokenizer's own encoding, and a token that is forced has to be run all the same.
 HEADER = '%llguidance {"no_forcing": true}\n'
 # One line with optional spaces: where any whitespace is allowed, a small model can write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-_PATTERNS_TRIED = 100
-_DATA = ("const", "enum", "default", "examples")
-
-Schema = dict[str, Any]
+_LAYOUT |= {"json_allow_general_unicode_escapes": True}  # Or else "\u00e9" would be forced into a control character.
+_PATTERNS_TRIED = 20
 
 
 class Grammar(NamedTuple):
@@ -32,17 +27,35 @@ class Grammar(NamedTuple):
     """What the user gave, for messages."""
     schema: Schema | None = None
 
+    def source(self) -> str:
+        """Return the text to give llguidance, once it is known to be within the limits."""
+        try:
+            check_limits(HEADER + checked_text(self.lark))
+        except OverLimitError as error:
+            raise KvportError(f"The {self.name} {error}. Split or simplify it.") from None
+        return HEADER + self.lark
+
+    def error(self) -> str | None:
+        """Return llguidance's message if the grammar does not compile."""
+        text = self.source()
+        failed, messages = on_large_stack(lambda: LLMatcher.validate_grammar_with_warnings(text))
+        return messages[0] if failed else None
+
+    def require_usable(self) -> None:
+        if error := self.error():
+            raise self.failure("used", error)
+
     def failure(self, verb: str, error: str) -> KvportError:
         cause = (_bad_pattern(self.schema, error) if self.schema and verb == "used" else None) or _cause(error)
         return KvportError(f"The {self.name} cannot be {verb}: {cause}. Correct or simplify it.")
 
 
 def grammar_of(settings: Settings) -> Grammar:
-    """For settings that are constrained."""
+    """Return the grammar of settings that have a constraint."""
     if settings.json_schema is not None:
-        return Grammar(f"start: {json_rule(settings.json_schema)}", "JSON schema", settings.json_schema)
+        return _schema_grammar(settings.json_schema, "JSON schema")
     if settings.regex is not None:
-        return Grammar(f"start: {_regex(settings.regex)}", "regex")
+        return Grammar(f"start: {regex_rule(settings.regex)}", "regex")
     if settings.choices is not None:
         return Grammar(f"start: CHOICE\nCHOICE: {one_of(settings.choices)}", "list of choices")
     assert settings.grammar is not None
@@ -53,61 +66,55 @@ def one_of(texts: Iterable[str]) -> str:
     return " | ".join(map(json.dumps, texts))
 
 
+def enforceable(schema: Schema) -> Schema:
+    """Return a copy of the schema in the form that llguidance takes."""
+    copy: Schema = json.loads(_as_text(schema, allow_nan=True))
+    make_enforceable(copy)
+    return copy
+
+
 def json_rule(schema: Schema) -> str:
+    """Return the rule for one line of JSON that fits a schema from `enforceable`."""
+    return f"%json {_as_text({'x-guidance': _LAYOUT, **schema}, allow_nan=False)}"
+
+
+def _as_text(schema: Schema, *, allow_nan: bool) -> str:
+    pieces, length = [], 0
     try:
-        text = json.dumps({"x-guidance": _LAYOUT, **schema}, allow_nan=False)
+        for piece in json.JSONEncoder(allow_nan=allow_nan).iterencode(schema):
+            pieces.append(piece)
+            if (length := length + len(piece)) > MAX_GRAMMAR_CHARACTERS:
+                raise KvportError(
+                    f"The JSON schema is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters. Shorten it."
+                )
     except (TypeError, ValueError, RecursionError) as error:
         raise KvportError(f"The JSON schema must be plain JSON data: {error}.") from error
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise KvportError(f"The JSON schema is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters. Shorten it.")
-    for place, part in subschemas(schema):
-        _check_size(place, part)
-    return f"%json {text}"
+    return "".join(pieces)
 
 
 def require_usable(schema: Schema, name: str) -> None:
-    """For a schema that will be a part of a larger grammar, where a failure could not be traced to it."""
-    grammar = Grammar(f"start: {json_rule(schema)}", name, schema)
-    if error := _error(grammar.lark):
-        raise grammar.failure("used", error)
+    """Refuse a schema by its own name. In a larger grammar, a failure could not be traced to it."""
+    _schema_grammar(schema, name).require_usable()
 
 
-def subschemas(schema: Schema) -> Iterator[tuple[str, Schema]]:
-    """The schema and each one within it, with the name of the property that it belongs to."""
-    pending: list[tuple[str, Any]] = [("", schema)]
-    while pending:
-        place, part = pending.pop()
-        if isinstance(part, list | tuple):
-            pending += [(place, item) for item in part]
-        elif isinstance(part, dict):
-            yield place, part
-            for keyword, value in part.items():
-                if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
-                    pending += [(f"{place}.{name}".lstrip(".")[-100:], own) for name, own in value.items()]
-                elif keyword not in _DATA:
-                    pending.append((place, value))
+def require_all_usable(schemas: Mapping[str, Schema]) -> None:
+    """Do so for each named schema. They are compiled together first, so that many take one trial."""
+    _as_text(dict(schemas), allow_nan=True)
+    rules = [f"schema{n}: {json_rule(enforceable(schema))}" for n, schema in enumerate(schemas.values())]
+    start = " ".join(f"schema{n}" for n in range(len(rules)))
+    if rules and Grammar("\n".join([f"start: {start}", *rules]), "set of tools").error():
+        for name, schema in schemas.items():
+            require_usable(schema, name)
 
 
-def _check_size(place: str, schema: Schema) -> None:
-    properties, required, branches = (
-        value if isinstance(value := schema.get(keyword), dict | list | tuple) else ()
-        for keyword in ("properties", "required", "oneOf")
-    )
-    for count, limit, what in (
-        (len(properties) - len(required), MAX_OPTIONAL_PROPERTIES, "optional properties"),
-        (max(len(properties), len(required)), MAX_MEMBERS, "properties"),
-        (len(branches), MAX_MEMBERS, "branches of oneOf"),
-    ):
-        if count > limit:
-            raise KvportError(
-                f"The JSON schema has {count:,} {what} in {place or 'its top level'}, over the limit of {limit:,}. "
-                "Split or simplify it."
-            )
+def _schema_grammar(schema: Schema, name: str) -> Grammar:
+    schema = enforceable(schema)
+    return Grammar(f"start: {json_rule(schema)}", name, schema)
 
 
-def _regex(pattern: str) -> str:
+def regex_rule(pattern: str) -> str:
     r"""\d and \w are ASCII, as in a schema's patterns."""
-    return f"/{regex_to_lark(pattern, 'dw')}/"
+    return f"/{regex_to_lark(checked_text(pattern), 'dw')}/"
 
 
 def _bad_pattern(schema: Schema, failure: str) -> str | None:
@@ -119,15 +126,10 @@ def _bad_pattern(schema: Schema, failure: str) -> str | None:
         places |= {pattern: place or "its top level" for pattern in patterns if isinstance(pattern, str)}
     quoted = failure.partition(HEADER.strip())[0][:2000]
     for pattern in sorted(places, key=lambda pattern: pattern[:40] not in quoted)[:_PATTERNS_TRIED]:
-        if error := _error(f"start: {_regex(pattern)}"):
+        if error := Grammar(f"start: {regex_rule(pattern)}", "pattern").error():
             shown = pattern if len(pattern) <= 100 else reprlib.repr(pattern)
             return f"the pattern {shown} of {places[pattern]} does not compile ({_cause(error)})"
     return None
-
-
-def _error(lark: str) -> str | None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(HEADER + lark)
-    return messages[0] if failed else None
 
 
 def _cause(error: str) -> str:

@@ -136,5 +136,7 @@ def test_reasoning_and_the_templates_switches(stream):
         assert answer(server, {}) == ("The <b>moon</b>.", "At noon.")
         script.say(text.removeprefix("<ponder>\n"))
         assert answer(server, {"ponder": True}) == ("The <b>moon</b>.", "At noon.")
+        assert answer(server, {"ponder": True}, choices=["Soon."]) == ("The <b>moon</b>.", "Soon.")
+    with served_toy(chat_session(script, "qwen 3")) as server:
         assert answer(server, {"ponder": True}, choices=["Soon."]) == (None, "Soon.")
         assert "<ponder>\n</ponder>\n\nSoon" in script.prompt

@@ -20,7 +20,11 @@ CALL = '<call>{"arguments":{"a":"</call>"},"name":"f"}</call>'
         ("qwen 3", "<ponder>cut </pon", ("cut </pon", "", [])),
         ("qwen 3", " <pond> x <cal ", ("", " <pond> x <cal ", [])),
         ("qwen 3", 'a <call>{"name": "f", "arguments": {"a": NaN}}', None),
-        ("qwen 3", '<call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ("", "", [{"a": 1}])),
+        ("qwen 3", '<call>{"name": "f", "arguments": "{\\"a\\": 1}"}', ("", "", [{"a": "1"}])),
+        ("qwen 3", '<call>{"name": "f", "arguments": {"a": 1e999}}', None),
+        ("qwen 3", '<call>{"name": "f", "arguments": {"a": "\\ud800"}}', None),
+        ("qwen 3", f"A <call> tag: {CALL}", ("", "A <call> tag: ", [{"a": "</call>"}])),
+        ("qwen coder", "<call>\n<f=f>\n<p=a>\nx\n<p=b>\ny\n</p>\n</f>\n</call>", None),
         ("qwen 3", "<call>" + '{"a":' * 2000, None),
         ("llama 3", '<|python|>{"name": "f", "parameters": {}}; {"name": "f"}', ("", "", [{}, {}])),
         ("llama 3", ' {"name": "Ann", "parameters": {}}', None),
@@ -48,6 +52,31 @@ def test_whole_and_character_by_character(style, text, expected):
         assert found == (expected or ("", text, []))
 
 
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (f"<ponder>I look. {CALL}", {}, ("I look.", "", 1)),
+        (f"<ponder>I look. {CALL}", {"cut_short": True}, (f"I look. {CALL}", "", 0)),
+        (f"<ponder>Not {CALL}, no", {}, (f"Not {CALL}, no", "", 0)),
+        (f"<ponder>Not {CALL}.</ponder>So.", {}, (f"Not {CALL}.", "So.", 0)),
+        (f"<ponder>Not {CALL}.</ponder> {CALL}", {"inline": True}, ("", f"<ponder>Not {CALL}.</ponder>", 1)),
+        ("<ponder>\nQ: a?\n</ponder>\n\nNo.\nQ: b?", {"stop": ["\n"]}, ("Q: a?", "No.", 0)),
+        ("<ponder> Q: </ponder> No. Q: b?", {"stop": ["Q:"], "inline": True}, ("", "<ponder> Q: </ponder> No. ", 0)),
+        (f"Q: {CALL}", {"stop": [":"]}, ("", "Q", 0)),
+        (CALL, {"stop": [":"]}, ("", "", 1)),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_thinking_is_no_call_and_no_stop_string_ends_it(text, options, expected):
+    template = ChatTemplate(STYLES["qwen 3"])
+    form = AnswerForm(thinking_marks(template), False, habits_of(template).format, TOOLS)
+    for pieces in ([text], text):
+        reader = AnswerReader(form._replace(thinking_in_content="inline" in options), options.get("stop", ()))
+        read = [*(reader.push(one, False) for one in pieces), reader.push("", True, cut_short="cut_short" in options)]
+        thoughts, texts, calls = zip(*read, strict=True)
+        assert ("".join(thoughts), "".join(texts), len(calls[-1])) == expected
+
+
 def test_text_is_not_held_back_for_longer_than_it_may_be_a_mark():
     reader = AnswerReader(AnswerForm(calls=habits_of(ChatTemplate(STYLES["qwen 3"])).format))
     assert [reader.push(piece, False).content for piece in ("a <", "ca", "t> b")] == ["a", "", " <cat> b"]
@@ -55,7 +84,7 @@ def test_text_is_not_held_back_for_longer_than_it_may_be_a_mark():
 
 def test_marks_of_a_template_that_only_drops_earlier_thoughts():
     source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
-    assert thinking_marks(ChatTemplate(source)) == ("<think>", "</think>")
+    assert thinking_marks(ChatTemplate(source))[:2] == ("<think>", "</think>")
     assert thinking_marks(ChatTemplate(STYLES["mistral"])) is None
 
 

@@ -1,10 +1,16 @@
 """Even random logits give text that fits its constraint, with every kind of tokenizer."""
 
+import datetime
+import decimal
+import enum
 import json
+import pathlib
 import re
+from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 from kvport import KvportError, Settings
@@ -66,7 +72,7 @@ def test_a_bare_number_ends_with_or_without_an_end_token(vocabulary):
     ("schema", "message"),
     [
         ({"type": "text"}, "Invalid type: text"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "minItems": 2}, "uniqueItems"),
         ({"enum": [object()]}, "plain JSON data"),
         ({"const": "a" * (1 << 20)}, "over the limit"),
     ],
@@ -81,6 +87,49 @@ def test_a_vocabulary_that_cannot_write_the_schema():
         generate(code_points(100), SCHEMA, 0)
     with pytest.raises(KvportError, match="has no tokenizer"):
         GrammarConstraint(load_tokenizer({"kind": "none"}), grammar_of(Settings(json_schema=SCHEMA)), [], 10)
+
+
+Colour = enum.StrEnum("Colour", "red green")
+Cat, Dog = (pydantic.create_model(name, kind=(Literal[name], name), legs=(int, 4)) for name in ("cat", "dog"))
+FIELDS = {
+    "uuid4": pydantic.UUID4,
+    "path": pathlib.Path,
+    "bytes": bytes,
+    "secret": pydantic.SecretStr,
+    "decimal": decimal.Decimal,
+    "date": datetime.date,
+    "enum keys": dict[Colour, int],
+    "literal keys": dict[Literal["a", "b"], Cat],
+    "short keys": dict[Annotated[str, pydantic.Field(max_length=2)], bool],
+    "uuid keys": dict[pydantic.UUID4, bool],
+    "tagged union": Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+    "tuple": tuple[int, Colour],
+    "not a number": Annotated[float, pydantic.Field(default=float("nan"), deprecated=True)],
+}
+
+
+def closing_soon(tokens):
+    logits = spaced(tokens)
+    logits[128:] -= 20
+    logits[list(b'",}')] += 2
+    return logits
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_what_pydantic_writes_for_a_field_is_followed(toy, field):
+    model = pydantic.create_model("Answer", value=FIELDS[field], __config__={"extra": "forbid"})
+    schema = model.model_json_schema()
+    results = toy(closing_soon).generate_batch(["x"] * 6, seed=0, json_schema=schema, max_new_tokens=400)
+    whole = [result.text for result in results if result.finish_reason == "stop"]
+    assert whole
+    for text in whole:
+        jsonschema.validate(json.loads(text), schema)
+        assert field == "decimal" or model.model_validate_json(text)  # Its schema allows any string.
+
+
+def test_the_most_optional_properties_are_followed(toy):
+    schema = {"type": "object", "properties": {f"k{n}": {"type": "null"} for n in range(1000)}}
+    assert toy(spaced).generate("x", json_schema=schema, max_new_tokens=8, seed=0).text.startswith("{")
 
 
 def spaced(tokens):

@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
-from kvport.text.chat_template import shared_start
-from kvport.text.grammars import Schema, json_rule, require_usable
-from kvport.text.markers import Markers
-from kvport.text.tools.syntax import CallPart, JsonCall, MismatchError, Scanner, TaggedArguments, ToolCall, Tools
+from kvport.text.samples import atoms, first_atom, squashed, starts_with_tag
+from kvport.text.sets import without_repeats
+from kvport.text.tools.scanner import MismatchError, Scanner, Tools, loosely
+from kvport.text.tools.syntax import CallId, CallPart, FixedText, HeaderEnd, JsonCall, Reading, ToolCall, ToolName
 
 _SHORTEST_TRIGGER = 3
-_TAG = re.compile(r"\s*(<[^<>\s]+>)?")
-_SEPARATORS = re.compile(r"[\s,;]*")
-_ANY_TEXT = r"/(.|\n)*/"
+_MAX_FAILURES = 16  # Each may read to the end of the text.
+_LONGEST_OPENING = 400
+_ANY_TAG = r"\s*+(?:<[^<>\s]{1,40}+>)?"
 
 
 @dataclass(frozen=True)
@@ -26,92 +27,131 @@ class CallFormat:
     between: str | None
     """None where the template takes one call in a turn."""
     tail: str
+    after_text: str = ""
+    """What stands between an answer's text and `head`."""
 
-    @property
+    @cached_property
+    def header(self) -> HeaderEnd | None:
+        """The end of the header, where a call is a message that names its tool there."""
+        return next((part for part in self.parts if isinstance(part, HeaderEnd)), None)
+
+    @cached_property
+    def is_bare(self) -> bool:
+        """Whether calls have no mark of their own, and so count only at the start of a message."""
+        return self.header is not None or _mark(self.head) is None
+
+    @cached_property
     def trigger(self) -> str | None:
-        """What calls begin with. None for bare JSON, which is a call only where it begins the answer."""
-        found = re.match(r"\s*([^\s>\]]+[>\]]?)", self.head)
-        return found[1] if found and len(found[1]) >= _SHORTEST_TRIGGER else None
+        """The mark in an answer's text from which on calls may follow."""
+        return _mark(self.after_text if self.is_bare else self.head)
 
-    def read(self, text: str, tools: Tools) -> tuple[list[ToolCall], str]:
-        """The calls, and the text that is no part of one."""
-        scanner, calls, rest = Scanner(text, tools), [], []
-        if self.trigger is None:
-            scanner.take(_TAG)  # Llama 3 may begin with <|python_tag|>, which its template does not write.
-            while found := self._read_group(scanner):
-                calls += found
-                scanner.take(_SEPARATORS)
-            return calls, text[scanner.position if calls else 0 :]
-        while (start := text.find(self.trigger, scanner.position)) >= 0:
-            rest.append(text[scanner.position : start])
-            scanner.position = start
-            if not (found := self._read_group(scanner)):
+    def opening_of(self, name: str) -> str:
+        """Return how a call of this tool begins, as far as that is fixed."""
+        text = self.head
+        for part in self.parts:
+            if not isinstance(part, ToolName | FixedText):
+                return text + ("{" if isinstance(part, JsonCall) else "")
+            text += name if isinstance(part, ToolName) else part.text
+        return text
+
+    def opens(self, text: str, tools: Tools) -> bool | None:
+        """Whether a message that begins with `text` is a bare call. None while more text is needed to tell."""
+        if self.header:
+            header, body, _ = text[:_LONGEST_OPENING].partition(self.header.body)
+            if squashed(header).startswith(squashed(self.head)):
+                return True
+            if header.startswith(first_atom(self.header.channel)):
+                return self.head.strip() in header or (False if body or len(text) > _LONGEST_OPENING else None)
+        start = squashed(text[:_LONGEST_OPENING])
+        if isinstance(self.parts[0], JsonCall):  # Llama 3 may begin with a tag that its template does not write.
+            start = re.sub(r"^<[^<>]{0,40}(>|$)", "", start)
+        openings = {squashed(self.head if self.header else self.opening_of(name)) for name in tools}
+        if any(start.startswith(opening) for opening in openings):
+            return True
+        return None if len(text) <= _LONGEST_OPENING and any(one.startswith(start) for one in openings) else False
+
+    def read(self, text: str, tools: Tools) -> list[ToolCall | str]:
+        """Split text that begins like a call into the calls and the text that is no part of one."""
+        scanner = Scanner(text)
+        pieces: list[ToolCall | str] = []
+        done = failures = 0
+        while failures < _MAX_FAILURES:
+            start = scanner.position
+            if calls := self._read_group(scanner, tools):
+                pieces += [text[done:start], *calls]
+                done = scanner.position
+                if self.is_bare and scanner.take(r"[\s,;]*+") and self.opens(text[scanner.position :][:500], tools):
+                    done = scanner.position
+                    continue
+                scanner.position = done
+            else:
+                failures, scanner.position = failures + 1, start + 1
+            if self.trigger is None or (found := text.find(self.trigger, scanner.position)) < 0:
                 break
-            calls += found
-        return calls, "".join(rest) + text[scanner.position :]
+            scanner.position = found
+        return [piece for piece in (*pieces, text[done:]) if piece]
 
-    def _read_group(self, scanner: Scanner) -> list[ToolCall]:
+    def _read_group(self, scanner: Scanner, tools: Tools) -> list[ToolCall]:
+        scanner.skip(self.after_text)
+        if self.header:
+            scanner.take(rf"(?:{loosely(first_atom(self.header.channel))}\w++)?")
+        elif self.is_bare and isinstance(self.parts[0], JsonCall):
+            scanner.take(_ANY_TAG)
         calls: list[ToolCall] = []
         opening: str | None = self.head
-        while opening is not None and (call := self._read_call(scanner, opening)):
+        while opening is not None and (call := self._read_call(scanner, opening, tools)):
             calls.append(call)
             opening = self.between
-        if calls:
-            with suppress(MismatchError):
-                scanner.expect(self.tail)
-            if "".join(self.tail.split()).startswith("".join(scanner.text[scanner.position :][:200].split())):
-                scanner.position = len(scanner.text)  # The tail ends in an end token, or was cut short.
+        for atom in atoms(self.tail) if calls else ():  # It may end in an end token, or be cut short.
+            if not scanner.skip(atom):
+                if len(scanner.text) - scanner.position <= len(atom) and atom.startswith(
+                    scanner.text[scanner.position :]
+                ):
+                    scanner.position = len(scanner.text)
+                break
         return calls
 
-    def _read_call(self, scanner: Scanner, opening: str) -> ToolCall | None:
+    def _read_call(self, scanner: Scanner, opening: str, tools: Tools) -> ToolCall | None:
         call, start = ToolCall(), scanner.position
         with suppress(MismatchError):
             scanner.expect(opening)
-            for part in self.parts:
-                part.read(scanner, call)
-            if isinstance(self.parts[-1], TaggedArguments):  # Only what follows shows that none was cut off.
-                replace(scanner).expect(shared_start(self.tail, self.between or self.tail))
-            if self.trigger or call.name in scanner.tools:
+            for part, ending in zip(self.parts, self._endings, strict=True):
+                part.read(Reading(scanner, call, tools, ending, self.between))
+            _require_json(call)
+            call.arguments = without_repeats(call.arguments, tools.get(call.name, {}))
+            if call.name in tools or self.header or not self.is_bare:
                 return call
         scanner.position = start
         return None
 
-    def grammar(
-        self, tools: Tools, markers: Markers, end_ids: Collection[int], *, several: bool, or_else: Schema | None = None
-    ) -> str:
-        """A grammar of calls to these tools, or else of JSON that fits `or_else`."""
-        for name, schema in tools.items():
-            require_usable(schema, f"schema of the tool {name}")
-        rules = _LarkRules(markers, end_ids)
-        calls = [" ".join(part.rule(rules, name, schema) for part in self.parts) for name, schema in tools.items()]
-        more = f"({rules.literal(self.between)} call)*" if several and self.between is not None else ""
-        start = f"{rules.literal(self.head)} call {more} {rules.literal(self.tail)}"
-        if or_else is not None:
-            require_usable(or_else, "JSON schema")
-            start += f" | {rules.named(json_rule(or_else))}"
-        return "\n".join([f"start: {start}", f"call: {' | '.join(calls)}", *rules.lines])
+    @cached_property
+    def _endings(self) -> list[str]:
+        """For each part, a regex for what follows it. Only that shows that no argument was cut off."""
+        ends = [loosely(text) for text in (self.between, self.tail) if text and text.strip()]
+        tail = atoms(self.tail.strip())
+        first = next((n for n, atom in enumerate(tail) if atom[-1] in ">)]}"), len(tail) - 1)
+        cuts = [loosely("".join(tail[:count])) for count in range(first + 1, len(tail) + 1)]
+        last = "|".join([*ends, rf"(?:{'|'.join(cuts)})\s*+\Z"])
+        texts = [
+            part.text if isinstance(part, FixedText) else part.label if isinstance(part, CallId) else ""
+            for part in self.parts[1:]
+        ]
+        return [loosely(text) or f"(?:{last})" for text in (*texts, "")]
 
 
 PLAIN = CallFormat("", [JsonCall("name", "arguments")], "\n", "")
 """For a template that has no way of its own."""
 
 
-class _LarkRules:
-    def __init__(self, markers: Markers, end_ids: Collection[int]) -> None:
-        self._markers, self._end_ids = markers, end_ids
-        self.lines: list[str] = []
+def _mark(text: str) -> str | None:
+    """Return the first tag or line of the text, unless it is so short or so like JSON that any answer may hold it."""
+    mark = first_atom(text) if starts_with_tag(text) else text.strip().partition("\n")[0].strip()
+    return mark if len(mark.lstrip('[{"')) >= _SHORTEST_TRIGGER and "{" not in mark[:2] else None
 
-    def literal(self, text: str) -> str:
-        parts = [part for part in self._markers.split(text) if part != "" and part not in self._end_ids]
-        return " ".join(json.dumps(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
 
-    def named(self, rule: str, attribute: str = "") -> str:
-        name = f"part{len(self.lines)}"
-        self.lines.append(f"{name}{attribute}: {rule}")
-        return name
-
-    def text_until(self, closing: str) -> str:
-        if any(isinstance(part, int) for part in self._markers.split(closing)):
-            return f"{_ANY_TEXT} {self.literal(closing.lstrip())}"
-        end = closing.split()[0]  # Where reading stops.
-        return f"{self.named(_ANY_TEXT, f'[suffix={json.dumps(end)}]')} {self.literal(closing.partition(end)[2])}"
+def _require_json(call: ToolCall) -> None:
+    """Refuse what no client could read: a number too large for a float, or half of a character."""
+    try:
+        json.dumps([call.name, call.arguments], allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        raise MismatchError from None

@@ -1,13 +1,13 @@
-"""Learning a template's way of writing tool calls, by having it write a sample.
+"""Learning a template's way of writing tool calls, by having it write samples.
 
     The sample:  name Nzme, arguments {"kzone": "vzone", "kztwo": "vztwo"}
     Rendered:    <call>Nzme({"kzone": "vzone", "kztwo": "vztwo"})</call>
     Learned:     head "<call>", parts [ToolName, FixedText "(", JsonArguments], tail ")</call>"
 
-A second call shows what stands between two. A format is used only if it reads a harder sample back unchanged.
+A second call shows what stands between two, and which number counts them. A format is used only if it reads back a
+hard sample: two different tools, with optional, referenced and quoted strings and values of every other type.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,42 +16,65 @@ from functools import lru_cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
-from kvport.text.chat_template import ANSWER, ASKED, ChatTemplate, shared_start
+from kvport.text.chat_template import ASKED, ChatTemplate
+from kvport.text.samples import atoms, common_end, common_start, first_atom, last_atom, starts_with_tag
 from kvport.text.tools.call_format import CallFormat
+from kvport.text.tools.scanner import MismatchError, Scanner
 from kvport.text.tools.syntax import (
-    DECODER,
+    CDATA,
+    KEY,
     CallId,
+    CallNumber,
     CallPart,
     FixedText,
+    HeaderEnd,
     JsonArguments,
     JsonCall,
+    QuotedArguments,
     TaggedArguments,
     ToolCall,
     ToolName,
 )
+from kvport.text.tools.writer import ID_STYLES, NAME, SAMPLE_ID, CallStyle, Writer
 
-_NAME, _SHORT_ID, _LONG_ID = "Nzme", "Idz456789", "call_Idz456789_and_more"
 _SIMPLE = {"kzone": "vzone", "kztwo": "vztwo"}
-_HARD = {"kzone": 'é "1" {<a>}\n 2', "kztwo": "3", "count": 4, "sure": True, "more": [{"a": "b"}]}
-_TYPES = {"kzone": "string", "kztwo": "string", "count": "integer", "sure": "boolean", "more": "array"}
-_SCHEMA = {
-    "type": "object",
-    "properties": {key: {"type": kind, "description": key} for key, kind in _TYPES.items()},
-    "required": ["kzone"],
+_HARD = [
+    ToolCall(NAME, {"kzone": 'é "1" {<a>}\n\\t 2', "kztwo": "3", "count": 4, "sure": True, "more": [{"a": "b"}]}),
+    ToolCall("other_tool", {"year": "2024", "query": '"red fox"', "share": -0.5}),
+]
+_HARD_SCHEMAS: dict[str, dict[str, Any]] = {
+    NAME: {"properties": {"kzone": {"type": "string"}, "kztwo": {"type": "string"}, "count": {"type": "integer"}}},
+    "other_tool": {
+        "properties": {"year": {"$ref": "#/$defs/year"}, "query": {"anyOf": [{"type": "string"}, {"type": "null"}]}},
+        "$defs": {"year": {"enum": ["2024", "2025"]}},
+    },
 }
-_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A sample.", "parameters": _SCHEMA}}]
+_HARD_SCHEMAS[NAME]["properties"] |= {"sure": {"type": "boolean"}, "more": {"type": "array"}}
+_HARD_SCHEMAS["other_tool"]["properties"] |= {"share": {"type": "number"}}
+_TYPED_SAMPLES: dict[str, tuple[Any, str]] = {
+    "integer": (7171, "7171"),
+    "number": (7171.5, "7171"),
+    "boolean": (True, "[Tt]rue"),
+    "null": (None, "null|None"),
+    "array": ([7171], r"\[\s*7171"),
+    "object": ({"kzsub": 7171}, r"\{[^{]*kzsub"),
+}
+"""A value of each type, and a regex for how its text begins."""
 
 
 class Habits(NamedTuple):
-    """A template's format, and the form in which it takes earlier calls."""
+    """A template's format, and the form in which it takes tools and earlier calls."""
 
     format: CallFormat
-    text_arguments: bool
-    """It wants the arguments as JSON text, and not as a mapping."""
-    short_ids: bool
-    """It refuses ids that are not of nine letters and digits."""
+    style: CallStyle
+    lists_tools: bool
+    """It shows the model its tools."""
     needs_tools: bool
     """It writes earlier calls only when it is given tools."""
+    example: str
+    """A call as it writes one, to show a model whose template lists no tools."""
+    turn_end: str
+    """The tag that ends a turn of calls, where that is not the one that ends any other."""
 
 
 class _Span(NamedTuple):
@@ -62,94 +85,133 @@ class _Span(NamedTuple):
 
 @lru_cache(maxsize=8)
 def habits_of(template: ChatTemplate) -> Habits | None:
-    """None unless the template shows the model its tools, and writes calls in a way that can be read back."""
-    if _NAME not in template.sample([ASKED], True, tools=_TOOLS):
+    """Learn the template's format. Return None unless it writes calls in a way that can be read back."""
+    if "tool_calls" not in template.source:
         return None
-    for text_arguments, short_ids in product((False, True), repeat=2):
-        writer = _Writer(template, text_arguments, _SHORT_ID if short_ids else _LONG_ID)
-        if found := _learn(writer):
-            needs_tools = _NAME not in template.sample([ASKED, writer.message(_SIMPLE)])
-            return Habits(found, text_arguments, short_ids, needs_tools)
+    for ids, text_arguments in product(ID_STYLES, (False, True)):
+        writer = Writer(template, CallStyle(text_arguments, ids))
+        for found in _formats(writer):
+            if _reads_back(writer, found):
+                return _habits(template, writer, found)
     return None
 
 
-class _Writer:
-    """Has the template write calls, and cuts off what it writes around every answer."""
-
-    def __init__(self, template: ChatTemplate, text_arguments: bool, call_id: str) -> None:
-        self._template, self._text_arguments, self.call_id = template, text_arguments, call_id
-        before, _, after = self._sample({"role": "assistant", "content": ANSWER}).partition(ANSWER)
-        self._openings, self._closing = (before, template.sample([ASKED], True, tools=_TOOLS)), after.strip()
-
-    def _sample(self, message: dict[str, Any]) -> str:
-        return self._template.sample([ASKED, message], tools=_TOOLS)
-
-    def message(self, *arguments: dict[str, Any]) -> dict[str, Any]:
-        functions = [
-            {"name": _NAME, "arguments": json.dumps(own) if self._text_arguments else own} for own in arguments
-        ]
-        calls = [{"id": self.call_id, "type": "function", "function": function} for function in functions]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
-
-    def write(self, *arguments: dict[str, Any]) -> str:
-        text = self._sample(self.message(*arguments))
-        openings = [opening for whole in self._openings if (opening := whole.rstrip()) and text.startswith(opening)]
-        return text[len(openings[0]) :].strip().removesuffix(self._closing).rstrip() if openings else ""
-
-    def reads_back(self, found: CallFormat, *arguments: dict[str, Any]) -> bool:
-        return found.read(self.write(*arguments), {_NAME: _SCHEMA}) == ([ToolCall(_NAME, own) for own in arguments], "")
+def _habits(template: ChatTemplate, writer: Writer, found: CallFormat) -> Habits:
+    call = ToolCall(NAME, _SIMPLE)
+    ending = last_atom(found.tail)
+    has_own_end = not writer.closes_calls(call) and starts_with_tag(ending) and ending not in (found.between or "")
+    return Habits(
+        found,
+        writer.style,
+        lists_tools=NAME in writer.render([], [call]),
+        needs_tools=NAME not in template.sample([ASKED, writer.message([call])]),
+        example=writer.write([ToolCall("tool_name", {"argument_name": "value"})]),
+        turn_end=ending if has_own_end else "",
+    )
 
 
-def _learn(writer: _Writer) -> CallFormat | None:
-    one, two = writer.write(_SIMPLE), writer.write(_SIMPLE, _SIMPLE)
-    spans = sorted(_spans(one, writer.call_id), key=lambda span: span.start)
-    if not spans:
-        return None
-    parts = [spans[0].part]
-    for before, span in pairwise(spans):
-        gap = one[before.end : span.start]
-        parts += [CallId(gap)] if isinstance(span.part, CallId) else [FixedText(gap), span.part]
-    single = CallFormat(one[: spans[0].start], parts, None, one[spans[-1].end :])
-    several = replace(single, between=two[spans[-1].end : len(two) - len(one) + spans[0].start])
-    if single.trigger is None and not isinstance(parts[0], JsonCall):
-        return None
-    if writer.reads_back(several, _HARD, _SIMPLE, _SIMPLE):
-        return several
-    return single if writer.reads_back(single, _HARD) else None
+def _reads_back(writer: Writer, found: CallFormat) -> bool:
+    hard = _HARD
+    if any(isinstance(part, QuotedArguments) and not part.closing for part in found.parts):
+        hard = [_HARD[0], ToolCall(_HARD[1].name, _HARD[1].arguments | {"query": "red fox"})]  # Quotes are Python's.
+    samples = [[call] for call in hard] + ([] if found.between is None else [[*hard, hard[0]]])
+    for calls in samples:
+        text = writer.write(calls)
+        is_found = found.opens(text, _HARD_SCHEMAS) if found.is_bare else text.startswith(found.trigger or "")
+        if not is_found or found.read(text, _HARD_SCHEMAS) != calls:
+            return False
+    return True
 
 
-def _spans(text: str, call_id: str) -> list[_Span]:
-    """Where the sample's name, arguments and id stand."""
-    found = next(_json_spans(text), None) or _tagged_span(text)
-    if found is None:
-        return []
-    outside = text[: found.start] + "\0" * (found.end - found.start) + text[found.end :]
-    words: dict[str, CallPart] = {_NAME: ToolName(), call_id: CallId("")}
-    return [found, *(_Span(*word.span(), words[word[0]]) for word in re.finditer("|".join(words), outside))]
+def _formats(writer: Writer) -> Iterator[CallFormat]:
+    """Yield formats that explain the simple sample, the likeliest first."""
+    call = ToolCall(NAME, _SIMPLE)
+    one, two = writer.write([call]), writer.write([call, call])
+    after_text = writer.between_text_and(call)
+    after_text = "" if after_text in writer.framing.endings else after_text
+    for arguments in [*_json_spans(one)][:1] or _keyed_spans(one, writer):
+        spans = sorted([arguments, *_word_spans(one, two, arguments)], key=lambda span: span.start)
+        parts = [spans[0].part]
+        for before, span in pairwise(spans):
+            gap = one[before.end : span.start]
+            parts += [CallId(gap)] if isinstance(span.part, CallId) else [FixedText(gap), span.part]
+        head, tail = one[: spans[0].start], one[spans[-1].end :]
+        single = _with_header(CallFormat(head, parts, None, tail, after_text), writer)
+        if single.is_bare and not (isinstance(parts[0], JsonCall) or NAME in single.opening_of(NAME)):
+            continue
+        # The second call's text differs from the first's in its id and its number alone.
+        body = re.sub(r"\d", r"\\d", re.escape(one[spans[0].start : spans[-1].end]))
+        if found := re.fullmatch(f"{re.escape(head)}{body}(.*){body}(.*)", two, re.DOTALL):
+            yield replace(single, between=found[1], tail=found[2])
+        yield single
+
+
+def _with_header(found: CallFormat, writer: Writer) -> CallFormat:
+    """Recognise a call that names its tool in the header of a message, whose other fields follow the name."""
+    header = writer.framing.header
+    match found.parts:
+        case [ToolName() as name, FixedText(text), *rest] if len(atoms(header)) > 2 and starts_with_tag(header):
+            channel, body = "".join(atoms(text)[:2]), last_atom(header)
+            if found.head and first_atom(text) == first_atom(header) and text.endswith(body):
+                return replace(found, parts=[name, HeaderEnd(channel, text[len(channel) : -len(body)], body), *rest])
+    return found
+
+
+def _word_spans(one: str, two: str, arguments: _Span) -> Iterator[_Span]:
+    """Find the sample's name, id and number outside its arguments."""
+    outside = one[: arguments.start] + "\0" * (arguments.end - arguments.start) + one[arguments.end :]
+    for found in re.finditer(rf"({NAME})|({SAMPLE_ID})|(?<!\d)[01](?!\d)", outside):
+        if found[1] or found[2]:
+            yield _Span(*found.span(), ToolName() if found[1] else CallId(""))
+        elif (following := f"{one[: found.start()][-3:]}{int(found[0]) + 1}") in two and following not in one:
+            yield _Span(*found.span(), CallNumber())
 
 
 def _json_spans(text: str) -> Iterator[_Span]:
-    """Objects that are the whole call or its arguments, the outermost first."""
-    for brace in re.finditer("{", text):
-        with suppress(ValueError):
-            value, end = DECODER.raw_decode(text, brace.start())
+    """Find objects that are the whole call or its arguments, the outermost first."""
+    for brace in re.finditer(r"\{(?=\s*[\"'])", text):
+        with suppress(MismatchError, ValueError):
+            scanner = Scanner(text, brace.start())
+            value = scanner.object()
             if value == _SIMPLE:
-                yield _Span(brace.start(), end, JsonArguments())
+                yield _Span(brace.start(), scanner.position, JsonArguments())
             keys, held = list(value), list(value.values())
-            yield _Span(brace.start(), end, JsonCall(keys[held.index(_NAME)], keys[held.index(_SIMPLE)]))
+            name, arguments = keys[held.index(NAME)], keys[held.index(_SIMPLE)]
+            others = tuple(key for key in keys if key not in (name, arguments))
+            yield _Span(brace.start(), scanner.position, JsonCall(name, arguments, others))
 
 
-def _tagged_span(text: str) -> _Span | None:
-    found = re.search(f"{_NAME}(.*)kzone(.+)vzone(.+)kztwo\\2vztwo(.*)", text, re.DOTALL)
-    if not found:
-        return None
+def _keyed_spans(text: str, writer: Writer) -> Iterator[_Span]:
+    """Find arguments that are written one by one, each with its key."""
+    found = re.search(f"{NAME}(.*?)kzone(.+?)vzone(.+?)kztwo\\2vztwo(.*)", text, re.DOTALL)
+    if not found or not found[2].strip():
+        return
     before, middle, between, after = found.groups()
-    # What stands between two arguments closes one and opens the next. Cut it after a whole tag, if it has one.
-    shared = len(shared_start(before[::-1], between[::-1]))
-    closing = between[: len(between) - shared]
-    if (rest := re.match(r"[^<\s]*>", between[len(closing) :])) and after.startswith(closing + rest[0]):
-        closing += rest[0]
-    if not (closing.strip() and after.startswith(closing)):
-        return None
-    opening = between[len(closing) :]
-    return _Span(found.end(1) - len(opening), found.start(4) + len(closing), TaggedArguments(opening, middle, closing))
+    between, after = between.replace("kzone", KEY), after.replace("kztwo", KEY)
+    closing = common_start(between, after)
+    opening = common_end(before, between[len(closing) :])
+    separator = between[len(closing) : len(between) - len(opening)]
+    start, end = found.end(1) - len(opening), found.start(4) + len(closing.replace(KEY, "kztwo"))
+    backwards = writer.write([ToolCall(NAME, dict(reversed(_SIMPLE.items())))])
+    is_sorted = backwards.find("kzone") < backwards.find("kztwo")
+    if middle.endswith(closing) and ((separator + opening).strip() or closing in ("'", '"')):
+        comma = separator if (separator + opening).strip() else ", "  # A template may forget it, and a model does not.
+        for has_escapes in (True, False):
+            quoted = QuotedArguments(opening, middle.removesuffix(closing), closing, comma, is_sorted, has_escapes)
+            yield _Span(start, end, quoted)
+    if closing.strip():
+        has_cdata = CDATA[0] in writer.write(_HARD[:1])
+        middles = _typed_middles(writer, middle)
+        yield _Span(start, end, TaggedArguments(opening, middle, closing, separator, is_sorted, middles, has_cdata))
+
+
+def _typed_middles(writer: Writer, for_string: str) -> dict[str, str]:
+    """Find what stands between the key and a value of each other type, if that differs from a string's."""
+    middles = {}
+    for kind, (value, start) in _TYPED_SAMPLES.items():
+        text = writer.write([ToolCall(NAME, {"kzone": value})])
+        if found := re.search(f"kzone(.*?{re.escape(for_string[-1])})(?:{start})", text, re.DOTALL):
+            middles[kind] = found[1]
+    if middles.get("integer", for_string) == for_string:
+        return {}
+    return {kind: middles.get(kind, middles["integer"]) for kind in _TYPED_SAMPLES}

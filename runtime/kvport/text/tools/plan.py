@@ -10,12 +10,13 @@ from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import CONSTRAINTS, Settings
 from kvport.text.answer import AnswerForm
-from kvport.text.chat_template import ChatTemplate
+from kvport.text.chat_template import ASKED, ChatTemplate
 from kvport.text.markers import Markers
 from kvport.text.reasoning import thinking_marks
 from kvport.text.tools.learning import habits_of
 from kvport.text.tools.prompting import with_tools
-from kvport.text.turns import turns_of
+from kvport.text.tools.writer import CallStyle, framing_of
+from kvport.text.turns import Turns, turns_of
 
 if TYPE_CHECKING:
     from kvport.text.tokenizers import Tokenizer
@@ -55,27 +56,78 @@ def plan_answer(
     reasoning: bool = False,
 ) -> AnswerPlan:
     """Decide how to prompt for an answer, constrain it and read it. `reasoning` keeps thinking out of the content."""
-    template, variables, form, start = ChatTemplate.of(info), settings.chat_template_kwargs, AnswerForm(), ""
+    template, turns = ChatTemplate.of(info), turns_of(tokenizer, info)
+    variables, marks, calls = settings.chat_template_kwargs, thinking_marks(template), None
+    if marks:
+        messages = [_with_thinking_as(marks.field, message) for message in messages]
     if offer.tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
-        messages, own, calls = with_tools(template, messages, list(offer.tools))
+        messages, own, calls = with_tools(template, messages, offer.tools)
         variables = variables | own
-        if offer.tools:
-            form = AnswerForm(calls=calls, tools=offer.callable, several=offer.several)
-            if settings.constrained and settings.json_schema is None:
-                raise KvportError("With tools, the only other constraint may be a JSON schema.")
-            if offer.required or settings.constrained:
-                special = {text: id_ for text, id_ in tokenizer.whole_tokens.items() if id_ in tokenizer.special_ids}
-                ends = {*info.eos_ids, *turns_of(tokenizer, info).end_ids}
-                or_else = None if offer.required else settings.json_schema
-                grammar = calls.grammar(form.tools, Markers(special), ends, several=form.several, or_else=or_else)
-                settings = settings.model_copy(update=dict.fromkeys(CONSTRAINTS) | {"grammar": grammar})
-    if reasoning and (marks := thinking_marks(template)):
-        is_open = marks.is_open(template.render(messages, True, variables))
-        if not settings.constrained:
-            form = form._replace(thinking=marks, thinking_open=is_open)
-        elif is_open:
-            start = f"{marks.closing}\n\n"
+    habits = habits_of(template) if calls else None
+    prompt = marks and (template.sample(messages, True, **variables) or template.sample([ASKED], True, **variables))
+    form = AnswerForm.of(settings)._replace(
+        thinking=marks,
+        thinking_open=bool(marks and prompt and marks.is_open(prompt)),
+        calls=calls if offer.tools else None,
+        tools=offer.callable,
+        several=offer.several,
+        framing=framing_of(template, habits.style if habits else CallStyle()),
+        thinking_in_content=not (reasoning or (marks and marks.is_message)),
+        end_text=turns.end_text if turns.end_text in settings.stop else None,
+    )
+    settings = _with_end_tokens(settings, form, turns, info, habits.turn_end if habits and offer.tools else "")
+    must_fit = settings.constrained or offer.required
+    if not (must_fit or offer.strict & offer.callable.keys()):
+        return AnswerPlan(messages, variables, "", settings, form)
+
+    # Where thinking stays in the content, there is no room for it before a constrained answer.
+    start = f"{marks.closing}\n\n" if marks and must_fit and form.thinking_in_content and form.thinking_open else ""
+    if (must_fit and form.thinking_in_content) or (marks and prompt and marks.is_closed(prompt)):
+        form = form._replace(thinking=None, thinking_open=False)
+    form = form._replace(is_constrained=True)
+    if form.calls or form.thinking or form.framing.header:
+        grammar = _grammar(form, offer, settings, tokenizer, {*info.eos_ids, *settings.stop_token_ids})
+        settings = settings.model_copy(update=dict.fromkeys(CONSTRAINTS) | {"grammar": grammar})
     return AnswerPlan(messages, variables, start, settings, form)
+
+
+def _with_thinking_as(field: str, message: Json) -> Json:
+    return message | {field: thinking} if (thinking := message.get("reasoning_content")) else message
+
+
+def _with_end_tokens(settings: Settings, form: AnswerForm, turns: Turns, info: Manifest, after_calls: str) -> Settings:
+    """Add the token that ends a turn of calls, and take out those that only end one message of several."""
+
+    def tokens_in(*texts: str | None) -> set[int]:
+        return {part for text in texts for part in turns.markers.split(text or "") if isinstance(part, int)}
+
+    inner = tokens_in(form.thinking.closing if form.thinking else "", form.calls.between if form.calls else "")
+    ends = [token for token in settings.stop_token_ids if token not in inner.intersection(turns.end_ids)]
+    ends = ends if ends or info.eos_ids else list(settings.stop_token_ids)
+    ends += tokens_in("" if settings.ignore_eos else after_calls).difference(info.eos_ids, ends)
+    return settings.model_copy(update={"stop_token_ids": tuple(ends)})
+
+
+def _grammar(form: AnswerForm, offer: ToolOffer, settings: Settings, tokenizer: Tokenizer, end_ids: set[int]) -> str:
+    """Write the grammar of the whole answer, and refuse it by the name of the part that llguidance does not take."""
+    from kvport.text.grammars import Grammar, grammar_of, require_all_usable
+    from kvport.text.tools.answer_grammar import answer_grammar
+    from kvport.text.tools.lark_rules import LarkRules
+
+    if form.calls and settings.constrained and settings.json_schema is None:
+        raise KvportError("With tools, the only other constraint may be a JSON schema.")
+    special = {text: token for text, token in tokenizer.whole_tokens.items() if token in tokenizer.special_ids}
+    rules, text = LarkRules(Markers(special), end_ids), None
+    if settings.constrained and not offer.required:
+        own = grammar_of(settings)
+        own.require_usable()
+        text = rules.named(f"%lark {{\n{own.lark}\n}}")
+    may_talk = not (settings.constrained or offer.required)
+    held = {name: None if may_talk and name not in offer.strict else schema for name, schema in offer.callable.items()}
+    require_all_usable({f"schema of the tool {name}": schema for name, schema in held.items() if schema})
+    grammar = Grammar(answer_grammar(rules, form, held, text=text, may_talk=may_talk), "grammar for these tools")
+    grammar.require_usable()
+    return grammar.lark
 
 
 def format_notices(info: Manifest, reasoning: bool) -> list[str]:

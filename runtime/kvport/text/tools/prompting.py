@@ -1,8 +1,7 @@
 """A conversation with tools, in the form that a model's template takes."""
 
-import hashlib
 import json
-import re
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -13,28 +12,33 @@ from kvport.text.tools.learning import Habits, habits_of
 
 Json = dict[str, Any]
 
-NO_ARGUMENTS: Json = {"type": "object", "properties": {}}
-_INSTRUCTIONS = (
-    "You can call these tools:\n{tools}\n"
-    'To call one, answer with nothing but a line of JSON: {{"name": "the tool\'s name", "arguments": {{...}}}}. '
+_OPTIONAL_FIELDS: Json = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_PLAIN_INSTRUCTIONS = (
+    'To call one, answer with nothing but a line of JSON: {"name": "the tool\'s name", "arguments": {...}}. '
     "Write one such line for each call. You will then get the results."
 )
 
 
-def with_tools(template: ChatTemplate, messages: list[Json], tools: list[Json]) -> tuple[list[Json], Json, CallFormat]:
-    """From OpenAI's messages and tools: the template's messages, its variables, and how the model writes calls."""
+def with_tools(
+    template: ChatTemplate, messages: list[Json], tools: Sequence[Json]
+) -> tuple[list[Json], Json, CallFormat]:
+    """Turn OpenAI's messages and tools into the template's messages, its variables, and the format of calls."""
     habits, messages = habits_of(template), _with_names(messages)
     if habits is None or (habits.needs_tools and not tools):
-        return _in_plain_form(template, messages, tools), {}, PLAIN
-    if tools and not template.sample([ASKED], True, tools=tools):  # Some cannot do without the optional fields.
-        defaults = {"description": "", "parameters": NO_ARGUMENTS}
-        tools = [tool | {"function": tool["function"] | (defaults | tool["function"])} for tool in tools]
-    native = [own for message in messages for own in _in_native_form(message, habits)]
-    return native, {"tools": tools or None}, habits.format
+        return _with_listing(template, _in_plain_form(messages), tools, _PLAIN_INSTRUCTIONS), {}, PLAIN
+    native, variables = _in_native_form(messages, habits), {"tools": list(tools) or None}
+    if not habits.lists_tools:
+        instructions = f"To call one, answer in exactly this form:\n{habits.example}"
+        return _with_listing(template, native, tools, instructions), variables, habits.format
+    if tools and not template.sample([ASKED], True, **variables):  # Some cannot do without the optional fields.
+        variables["tools"] = [
+            tool | {"function": tool["function"] | (_OPTIONAL_FIELDS | tool["function"])} for tool in tools
+        ]
+    return native, variables, habits.format
 
 
 def _with_names(messages: list[Json]) -> list[Json]:
-    """A result gets the name of its tool, which OpenAI's form leaves to the id."""
+    """Give each result the name of its tool, which OpenAI's form leaves to the id."""
     names: dict[str, str] = {}
     named = []
     for message in messages:
@@ -52,25 +56,31 @@ def _arguments(call: Json) -> Any:
         raise KvportError(f"The arguments of an earlier call to {call['function']['name']} are not JSON.") from None
 
 
-def _in_native_form(message: Json, habits: Habits) -> list[Json]:
-    def fitted(call_id: str) -> str:
-        fits = not habits.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", call_id)
-        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+def _in_native_form(messages: list[Json], habits: Habits) -> list[Json]:
+    """Fit earlier calls and their ids to the template. Where it takes one call in a turn, its result follows each."""
+    style, native, ids = habits.style, list[Json](), dict[str, str]()
+    waiting: list[Json] = []
+    count = 0
+    for message in messages:
+        if "tool_call_id" in message:
+            given = message["tool_call_id"]
+            native.append(message | {"tool_call_id": ids.get(given) or style.call_id(given, "tool", count)})
+            native += [waiting.pop()] if waiting else []
+            continue
+        native += reversed(waiting)
+        calls, waiting = [], []
+        for call in message.get("tool_calls", ()):
+            name, count = call["function"]["name"], count + 1
+            ids[call["id"]] = style.call_id(call["id"], name, count - 1)
+            calls.append(style.call(ids[call["id"]], name, _arguments(call)))
+        if habits.format.between is None:
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(calls[1:])]
+            calls = calls[:1]
+        native.append(message | {"tool_calls": calls} if calls else message)
+    return native + waiting[::-1]
 
-    if "tool_call_id" in message:
-        return [message | {"tool_call_id": fitted(message["tool_call_id"])}]
-    calls = []
-    for call in message.get("tool_calls", ()):
-        arguments = json.dumps(_arguments(call), ensure_ascii=False) if habits.text_arguments else _arguments(call)
-        function = {"name": call["function"]["name"], "arguments": arguments}
-        calls.append({"id": fitted(call["id"]), "type": "function", "function": function})
-    if not calls:
-        return [message]
-    groups = [[call] for call in calls] if habits.format.between is None else [calls]
-    return [message | {"tool_calls": group} for group in groups]
 
-
-def _in_plain_form(template: ChatTemplate, messages: list[Json], tools: list[Json]) -> list[Json]:
+def _in_plain_form(messages: list[Json]) -> list[Json]:
     plain: list[Json] = []
     for role, group in groupby(messages, key=lambda message: "user" if message["role"] == "tool" else message["role"]):
         turns = list(group)
@@ -78,14 +88,19 @@ def _in_plain_form(template: ChatTemplate, messages: list[Json], tools: list[Jso
             plain.append({"role": role, "content": "\n".join(map(_plain_text, turns))})
         else:
             plain += [{**message, "content": _plain_text(message), "tool_calls": None} for message in turns]
+    return plain
+
+
+def _with_listing(template: ChatTemplate, messages: list[Json], tools: Sequence[Json], how: str) -> list[Json]:
+    """List the tools in the system message, or in the first message where the template takes none."""
     if not tools:
-        return plain
+        return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions, (first, *rest) = _INSTRUCTIONS.format(tools=listed), plain
+    instructions, (first, *rest) = f"You can call these tools:\n{listed}\n{how}", messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
     if ANSWER in template.sample([{"role": "system", "content": ANSWER}, ASKED], True):
-        return [{"role": "system", "content": instructions}, *plain]
+        return [{"role": "system", "content": instructions}, *messages]
     return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
 
 

@@ -1,26 +1,22 @@
-"""The parts of a written tool call. Each can read itself from text, and give its rule in a grammar."""
+"""The parts of a written tool call, each of which can read itself. `call_grammar.py` has their rules in a grammar."""
 
-import ast
-import copy
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple
 
-from kvport.errors import KvportError
-from kvport.text.grammars import Schema, json_rule, one_of, subschemas
+from kvport.text.samples import squashed
+from kvport.text.tools.arguments import ArgumentTypes, whole_value
+from kvport.text.tools.scanner import MismatchError, Scanner, Tools, loosely
 
-Tools = Mapping[str, Schema]
-"""Each tool's name, and the schema of its arguments."""
+KEY = "\0"
+"""In the text that closes an argument, this stands for its key."""
+CDATA = ("<![CDATA[", "]]>")
 
-_NAME = re.compile(r"\s*([\w.\-]+)")
-_SPACE = re.compile(r"\s*")
-_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_STRING_LIMITS = frozenset({"pattern", "format", "minLength", "maxLength"})
-_COMPOSITIONS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+_NAME = r"\s*+([\w.\-]++)"
+_TAGGED_KEY = r"\s*+([^\s<>\"/][^\n<>\"]{0,200}?)"
+_QUOTED_KEY = r"\s*+([\w$@.\-][\w$@.\- ]{0,200}?)"
 
 
 @dataclass
@@ -29,102 +25,70 @@ class ToolCall:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-class MismatchError(ValueError):
-    """The text is not what was to be read."""
+class Reading(NamedTuple):
+    """The call that is being read, and what its parts need to know."""
 
-
-def _no_constant(name: str) -> NoReturn:
-    raise MismatchError
-
-
-DECODER = json.JSONDecoder(strict=False, parse_constant=_no_constant)
-
-
-@lru_cache(maxsize=256)
-def _loosely(literal: str) -> re.Pattern[str]:
-    return re.compile("".join(rf"\s*{re.escape(character)}" for character in "".join(literal.split())))
-
-
-@dataclass
-class Scanner:
-    text: str
+    scanner: Scanner
+    call: ToolCall
     tools: Tools
-    position: int = 0
+    ending: str
+    """A regex for what follows this part."""
+    between: str | None
+    """The text between two calls."""
 
-    def take(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        if not (found := pattern.match(self.text, self.position)):
-            raise MismatchError
-        self.position = found.end()
-        return found
-
-    def expect(self, literal: str) -> None:
-        """Models are free with whitespace."""
-        self.take(_loosely(literal))
-
-    def json_object(self) -> dict[str, Any]:
-        try:
-            value, self.position = DECODER.raw_decode(self.text, self.take(_SPACE).end())
-        except (ValueError, RecursionError):
-            raise MismatchError from None
-        if not isinstance(value, dict):
-            raise MismatchError
-        return value
-
-
-class Rules(Protocol):
-    def literal(self, text: str) -> str: ...
-
-    def named(self, rule: str) -> str:
-        """Some rules must stand alone. Gives the name to use for one."""
-
-    def text_until(self, closing: str) -> str:
-        """Any text, and then `closing`."""
-
-
-class CallPart(Protocol):
-    def read(self, scanner: Scanner, call: ToolCall) -> None: ...
-
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str: ...
+    @property
+    def types(self) -> ArgumentTypes:
+        return ArgumentTypes(self.tools.get(self.call.name, {}))
 
 
 class FixedText(NamedTuple):
     text: str
 
-    def read(self, scanner: Scanner, call: ToolCall) -> None:
-        scanner.expect(self.text)
+    def read(self, reading: Reading) -> None:
+        reading.scanner.expect(self.text)
 
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        return rules.literal(self.text)
+
+class HeaderEnd(NamedTuple):
+    """The rest of a message's header, after the tool's name. Models order a header's fields in their own way.
+
+    The template writes  ` to=f<|channel|>work json<|body|>`,  and a model may write  `<|channel|>work to=f <|body|>`.
+    """
+
+    channel: str
+    rest: str
+    body: str
+
+    @property
+    def text(self) -> str:
+        return self.channel + self.rest + self.body
+
+    def read(self, reading: Reading) -> None:
+        reading.scanner.take(rf"[^\n]{{0,100}}?{re.escape(self.body)}")
 
 
 class ToolName:
-    def read(self, scanner: Scanner, call: ToolCall) -> None:
-        call.name = scanner.take(_NAME)[1]
-
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        return json.dumps(name)
+    def read(self, reading: Reading) -> None:
+        reading.call.name = reading.scanner.take(_NAME)[1]
 
 
 class CallId(NamedTuple):
-    """Models often leave it out, and the server makes its own."""
+    """An id after its label. Models often leave both out, and the server makes its own."""
 
     label: str
 
-    def read(self, scanner: Scanner, call: ToolCall) -> None:
+    def read(self, reading: Reading) -> None:
         with suppress(MismatchError):
-            scanner.expect(self.label)
-            scanner.take(_NAME)
+            reading.scanner.take(rf"{loosely(self.label)}\s*+[\w\-]++")
 
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        return f"{rules.literal(self.label)} /[a-zA-Z0-9]{{9}}/"
+
+class CallNumber:
+    def read(self, reading: Reading) -> None:
+        reading.scanner.take(r"\s*+\d++")
 
 
 class JsonArguments:
-    def read(self, scanner: Scanner, call: ToolCall) -> None:
-        call.arguments = scanner.json_object()
-
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        return rules.named(json_rule(_closed(schema)))
+    def read(self, reading: Reading) -> None:
+        _set_arguments(reading, reading.scanner.object())
 
 
 class JsonCall(NamedTuple):
@@ -132,107 +96,146 @@ class JsonCall(NamedTuple):
 
     name_key: str
     arguments_key: str
+    other_keys: tuple[str, ...] = ()
 
-    def read(self, scanner: Scanner, call: ToolCall) -> None:
-        found = scanner.json_object()
-        key = next((key for key in (self.arguments_key, "arguments", "parameters") if key in found), None)
-        if not isinstance(found.get(self.name_key), str) or (key is None and len(found) > 1):
+    @property
+    def arguments_keys(self) -> tuple[str, ...]:
+        return (self.arguments_key, "arguments", "parameters")
+
+    def read(self, reading: Reading) -> None:
+        found = reading.scanner.object()
+        key = next((key for key in self.arguments_keys if key in found), None)
+        unknown = found.keys() - {self.name_key, *self.other_keys}
+        if not isinstance(found.get(self.name_key), str) or (key is None and unknown):
             raise MismatchError
-        call.name, arguments = found[self.name_key], found.get(key or "") or {}
-        call.arguments = Scanner(arguments, {}).json_object() if isinstance(arguments, str) else arguments
-        if not isinstance(call.arguments, dict):
-            raise MismatchError
-
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        arguments = copy.deepcopy(_closed(schema))
-        arguments.pop("$id", None)  # References are about to start from the whole call.
-        for _, part in subschemas(arguments):
-            if isinstance(target := part.get("$ref"), str) and target.partition("/")[0] == "#":
-                part["$ref"] = f"#/properties/{self.arguments_key}{target[1:]}"
-        properties = {self.name_key: {"const": name}, self.arguments_key: arguments}
-        return rules.named(json_rule(_closed({"properties": properties, "required": list(properties)})))
+        reading.call.name, arguments = found[self.name_key], found.get(key or "") or {}
+        _set_arguments(reading, whole_value(arguments) if isinstance(arguments, str) else arguments)
 
 
-class TaggedArguments(NamedTuple):
-    """Each argument as `opening` KEY `middle` VALUE `closing`. A string has no quotes, so the schema tells its type."""
+def _set_arguments(reading: Reading, arguments: Any) -> None:
+    if not isinstance(arguments, dict):
+        raise MismatchError
+    types = reading.types
+    reading.call.arguments = {key: types.conformed(key, value) for key, value in arguments.items()}
+
+
+@dataclass(frozen=True)
+class KeyedArguments:
+    """Each string as `opening` KEY `middle` VALUE `closing`, with `separator` between two arguments.
+
+    A string ends at the first `closing` that another argument, or the end of the call, follows. So it may spell one.
+    """
 
     opening: str
     middle: str
     closing: str
+    separator: str = ""
+    is_sorted: bool = False
+    """Whether the template sorts the arguments by their keys."""
 
-    def read(self, scanner: Scanner, call: ToolCall) -> None:
-        properties = _properties(scanner.tools.get(call.name, {}))
-        end = re.match(r"(\s*)(\S+)", self.closing)
-        assert end
-        while key := self._key(scanner):
-            if (stop := scanner.text.find(end[2], scanner.position)) < 0:
+    def _find_end(self, scanner: Scanner, mark: str, pattern: str) -> int:
+        """Return the first place from here on where `mark` stands and the regex matches."""
+        place = scanner.text.find(mark, scanner.position)
+        while place >= 0:
+            if scanner.peek(pattern, place):
+                return place
+            place = scanner.text.find(mark, place + 1)
+        raise MismatchError
+
+
+@dataclass(frozen=True)
+class TaggedArguments(KeyedArguments):
+    """Arguments of any type between tags, as `<p=town>Oslo</p>`. A string has no quotes."""
+
+    typed_middles: Mapping[str, str] = field(default_factory=dict)
+    """Where the tag states a value's type: the `middle` for each type but string."""
+    has_cdata: bool = False
+
+    def read(self, reading: Reading) -> None:
+        scanner, types, arguments = reading.scanner, reading.types, reading.call.arguments
+        others = sorted(set(self.typed_middles.values()), key=len, reverse=True)
+        start = f"{loosely(self.opening)}{_TAGGED_KEY}({'|'.join(map(loosely, [*others, self.middle]))})"
+        following = f"(?:{loosely(self.separator)}{start}|{reading.ending})"
+        texts: list[str] = []
+        while not scanner.peek(reading.ending):
+            found = scanner.take(loosely(self.separator if texts else "") + start)
+            key, is_text = found[1].rstrip(), squashed(found[2]) == squashed(self.middle)
+            texts.append(text := self._text(scanner, key, following))
+            arguments[key] = text if is_text and others else types.from_bare_text(key, text)
+            if others and not is_text:
+                with suppress(MismatchError):
+                    arguments[key] = whole_value(text)
+            arguments[key] = types.conformed(key, arguments[key])
+        for text in texts:  # Where the model forgot a closing tag, a value would hold the next argument or call.
+            keys = [found[1] for found in re.finditer(start.removeprefix(r"\s*+"), text)]
+            has_call = reading.between and squashed(reading.between) in squashed(text)
+            if any(types.lists(key) and key not in arguments for key in keys) or (has_call and keys):
                 raise MismatchError
-            padding = self.middle[len(self.middle.rstrip()) :]
-            text = scanner.text[scanner.position : stop].removeprefix(padding).removesuffix(end[1])
-            call.arguments[key] = _typed(text, properties.get(key, {}))
-            scanner.position = stop
-            scanner.expect(self.closing)
 
-    def _key(self, scanner: Scanner) -> str | None:
-        start = scanner.position
-        try:
-            scanner.expect(self.opening)
-            key = scanner.take(re.compile(rf"\s*([^\n{re.escape(self.middle.strip()[:1])}]+)"))[1].rstrip()
-            scanner.expect(self.middle)
-        except MismatchError:
-            scanner.position = start
-            return None
-        return key
-
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        if _COMPOSITIONS & schema.keys():
-            raise KvportError(f"This model writes arguments one by one, so {name}'s must be plain `properties`.")
-        shared = {keyword: schema[keyword] for keyword in ("$defs", "definitions") if keyword in schema}
-        required: dict[str, Schema] = {key: {} for key in schema.get("required", ())}
-        return " ".join(
-            f"({rules.literal(self.opening + key + self.middle)} {self._value(rules, shared | own)})"
-            + ("" if key in required else "?")
-            for key, own in (required | _properties(schema)).items()
-        )
-
-    def _value(self, rules: Rules, schema: Schema) -> str:
-        if not _is_bare_text(schema):
-            return f"{rules.named(json_rule(schema))} {rules.literal(self.closing)}"
-        if listed := [schema["const"]] if "const" in schema else schema.get("enum"):
-            return f"({one_of(text for text in listed if isinstance(text, str))}) {rules.literal(self.closing)}"
-        return rules.text_until(self.closing)
-
-
-def _closed(schema: Schema) -> Schema:
-    """An object's schema that allows no property beyond those it lists, unless it says that there may be some."""
-    is_open = _COMPOSITIONS & schema.keys() or "patternProperties" in schema
-    if is_open or not _properties(schema).keys() >= set(schema.get("required", ())):
-        return {"type": "object", **schema}
-    return {"type": "object", "additionalProperties": False, **schema}
-
-
-def _properties(schema: Schema) -> dict[str, Schema]:
-    listed = schema.get("properties")
-    return (
-        {key: own if isinstance(own, dict) else {} for key, own in listed.items()} if isinstance(listed, dict) else {}
-    )
-
-
-def _is_bare_text(schema: Schema) -> bool:
-    return schema.get("type") == "string" and not _STRING_LIMITS & schema.keys()
-
-
-def _typed(text: str, schema: Schema) -> Any:
-    """Templates write what is not a string as JSON, or as Python does."""
-    if _is_bare_text(schema):
+    def _text(self, scanner: Scanner, key: str, following: str) -> str:
+        closing = self.closing.replace(KEY, key)
+        mark = closing.split()[0]
+        end = self._find_end(scanner, mark, loosely(closing) + following)
+        text = scanner.text[scanner.position : end]
+        scanner.position = end
+        scanner.expect(closing)
+        text = text.removeprefix(self.middle[len(self.middle.rstrip()) :]).removesuffix(closing.partition(mark)[0])
+        if self.has_cdata and text.startswith(CDATA[0]) and text.endswith(CDATA[1]):
+            return text[len(CDATA[0]) : -len(CDATA[1])].replace(f"]]{CDATA[1]}{CDATA[0]}>", CDATA[1])
         return text
-    branches = schema.get("anyOf", schema.get("oneOf"))
-    kinds = [own.get("type") for own in (branches if isinstance(branches, list) else [schema]) if isinstance(own, dict)]
-    allowed = [name for kind in kinds for name in (kind if isinstance(kind, list) else [kind])]
-    allowed += ["integer"] * ("number" in allowed)
-    for parse in (DECODER.decode, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = json.loads(json.dumps(parse(text.strip()), allow_nan=False))
-            if "string" not in allowed or _JSON_TYPES.get(type(value), "null") in allowed:
-                return value
-    return text
+
+
+@dataclass(frozen=True)
+class QuotedArguments(KeyedArguments):
+    """Arguments as in `town="Oslo", days=2`. `closing` is the quote on both sides of a string, and may be empty."""
+
+    has_escapes: bool = False
+
+    @property
+    def own_quote(self) -> str:
+        return "" if self.closing in ("'", '"') else self.closing
+
+    def read(self, reading: Reading) -> None:
+        scanner, types, arguments = reading.scanner, reading.types, reading.call.arguments
+        start = f"{loosely(self.opening)}{_QUOTED_KEY}{loosely(self.middle)}"
+        following = f"(?:{loosely(self.separator)}{start}|(?:{loosely(self.separator)})?{reading.ending})"
+        scanner.quote = self.own_quote
+        while not scanner.peek(reading.ending):
+            key = scanner.take(start)[1].rstrip()
+            value = self._quoted(scanner, following) if self.closing else self._bare(scanner, following, key, types)
+            arguments[key] = types.conformed(key, value)
+            scanner.skip(self.separator)
+
+    def _quoted(self, scanner: Scanner, following: str) -> Any:
+        if self.has_escapes or not scanner.skip(self.closing):
+            return scanner.value()
+        start, end = scanner.position, self._find_end(scanner, self.closing, re.escape(self.closing) + following)
+        scanner.position = end + len(self.closing)
+        return scanner.text[start:end]
+
+    def _bare(self, scanner: Scanner, following: str, key: str, types: ArgumentTypes) -> Any:
+        """Read a value where the template quotes no string. Its models were shown Python, and mostly do."""
+        start = scanner.position
+        with suppress(MismatchError):
+            value = scanner.value()
+            if scanner.peek(following):
+                return (
+                    value
+                    if isinstance(value, str)
+                    else types.from_bare_text(key, scanner.text[start : scanner.position])
+                )
+        scanner.position = start
+        return types.from_bare_text(key, scanner.take(rf"(?s)(.*?)(?=\S)(?={following})")[1])
+
+
+CallPart = (
+    FixedText
+    | HeaderEnd
+    | ToolName
+    | CallId
+    | CallNumber
+    | JsonArguments
+    | JsonCall
+    | TaggedArguments
+    | QuotedArguments
+)

@@ -1,0 +1,268 @@
+"""Reading JSON schemas, and rewriting the parts that llguidance refuses into ones that it enforces."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import combinations, islice
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "discriminator", "$defs", "definitions", "$schema"}
+)
+"""Keywords that ask nothing of a value."""
+STRING_KEYWORDS = frozenset({"type", "const", "enum", "pattern", "format", "minLength", "maxLength"})
+
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_DATA = ("const", "enum", "default", "examples")
+_NOT_COPIED = ANNOTATIONS | {"$id"}
+_READ_KEYWORDS = (
+    *("$ref", "allOf", "anyOf", "oneOf", "type", "const", "enum", "pattern", "format", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("prefixItems", "items", "additionalItems", "minItems", "maxItems", "uniqueItems"),
+    *("properties", "required", "patternProperties", "additionalProperties", "minProperties", "maxProperties"),
+)
+_TYPE_NAMES: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_TYPE_NAMES |= {list: "array", dict: "object", type(None): "null"}
+_DISJOINT_TYPES = [{*pair} for pair in combinations(_TYPE_NAMES.values(), 2) if pair != ("integer", "number")]
+_MAX_STEPS = 256
+_MAX_ALTERNATIVES = 1000
+_MAX_REWRITES = 1000  # Each follows references, so many of them could read one large definition again and again.
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+_ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE += r"|(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_UUID = "H{8}-H{4}-%sH{3}-%sH{3}-H{12}"
+FORMAT_PATTERNS = {
+    "date": f"^({_DATE})$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^({_DATE})T{_TIME}$",
+    "duration": r"^P(\d+W|(\d+Y)?(\d+M)?\d+D|(\d+Y)?\d+M|\d+Y|(\d+D)?T((\d+H)?(\d+M)?\d+S|(\d+H)?\d+M|\d+H))$",
+    "email": r"^[\w+-]+(\.[\w+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+$",
+    "ipv4": rf"^({_OCTET}\.){{3}}{_OCTET}$",
+    "uri": r"^[a-zA-Z][a-zA-Z0-9+.-]*:[\w.~:/?#@!$&'()*+,;=%-]+$",
+    "uuid": f"^{_UUID % ('H', 'H')}$".replace("H", "[0-9a-fA-F]"),
+    **{f"uuid{n}": f"^{_UUID % (n, '[89abAB]')}$".replace("H", "[0-9a-fA-F]") for n in range(1, 9)},
+}
+"""For strings that llguidance's own formats do not reach: keys, and arguments that are written without quotes."""
+
+
+def subschemas(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    """Yield the schema and each one within it, with the name of the property that it belongs to."""
+    pending: list[tuple[str, Any]] = [("", schema)]
+    seen: set[int] = set()  # A caller's dict may hold itself.
+    while pending:
+        place, part = pending.pop()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, list | tuple):
+            pending += [(place, item) for item in part]
+        elif isinstance(part, dict):
+            yield place, part
+            for keyword, value in part.items():
+                if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+                    pending += [(f"{place}.{name}".lstrip(".")[-100:], own) for name, own in value.items()]
+                elif keyword not in _DATA:
+                    pending.append((place, value))
+
+
+def listed(schema: Schema, keyword: str) -> list[Any]:
+    """Return the keyword's list, or an empty one where it is absent or malformed."""
+    return value if isinstance(value := schema.get(keyword), list) else []
+
+
+def properties_of(schema: Schema) -> dict[str, Any]:
+    return value if isinstance(value := schema.get("properties"), dict) else {}
+
+
+def referenced(reference: Any, root: Schema) -> Schema | None:
+    """Return the schema that a `$ref` such as `#/$defs/Unit` points to, or None for any other kind."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    found: Any = root
+    with suppress(LookupError, TypeError, ValueError):
+        for step in unquote(reference).split("/")[1:]:
+            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+        return found if isinstance(found, dict) else None
+    return None
+
+
+def alternatives(schema: Any, root: Schema) -> list[Schema]:
+    """Return plain schemas of which a value fits one, with references, unions and lists of types resolved.
+
+    A schema that is too intricate for that comes back as it is.
+    """
+    whole = schema if isinstance(schema, dict) else {}
+    found: list[Schema] = []
+    pending: list[tuple[Schema, list[Any]]] = [({}, [whole])]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return found or [whole]
+        outer, parts = pending.pop()
+        if not parts:
+            found.append(outer)
+            continue
+        part, *parts = parts
+        own = {key: part[key] for key in _READ_KEYWORDS if key in part} if isinstance(part, dict) else {}
+        if (target := referenced(own.get("$ref"), root)) is not None:
+            parts.append(target)
+            del own["$ref"]
+        parts += listed(own, "allOf")
+        unions = [own.pop(keyword) for keyword in ("anyOf", "oneOf") if listed(own, keyword)]
+        if listed(own, "type"):
+            unions.append([{"type": kind} for kind in own.pop("type")[:8]])
+        branches = unions.pop() if unions else []
+        parts += [{"anyOf": union} for union in unions]
+        own.pop("allOf", None)
+        if {str(outer.get("type")), str(own.get("type"))} in _DISJOINT_TYPES:
+            continue
+        if len(parts) + len(branches) > _MAX_STEPS or (both := _merged(outer, own)) is None:
+            break
+        pending += [(both, [branch, *parts]) for branch in reversed(branches)] or [(both, parts)]
+    return [whole]
+
+
+def _merged(outer: Schema, inner: Schema) -> Schema | None:
+    """Return one schema that asks what both do, or None where they differ in a keyword."""
+    both = outer | inner
+    for keyword in outer.keys() & inner.keys():
+        if keyword == "required":
+            both[keyword] = listed(outer, keyword) + listed(inner, keyword)
+        elif keyword == "properties" and properties_of(outer).keys().isdisjoint(properties_of(inner)):
+            both[keyword] = properties_of(outer) | properties_of(inner)
+        elif outer[keyword] != inner[keyword]:
+            return None
+    return both
+
+
+def standalone(schema: Schema, root: Schema) -> Schema:
+    """Return a copy of a part of `root` that holds the definitions which it refers to, and no others."""
+    names: dict[str, str] = {}
+    copies = [_copied(schema)]
+    for copy in copies:
+        for _, part in subschemas(copy):
+            if (target := referenced(part.get("$ref"), root)) is not None:
+                if part["$ref"] not in names:
+                    names[part["$ref"]] = f"d{len(names)}"
+                    copies.append(_copied(target))
+                part["$ref"] = f"#/$defs/{names[part['$ref']]}"
+    return copies[0] | {"$defs": dict(zip(names.values(), copies[1:], strict=True))}
+
+
+def _copied(schema: Schema) -> Schema:
+    copy: Schema = json.loads(json.dumps({key: value for key, value in schema.items() if key not in _NOT_COPIED}))
+    return copy
+
+
+def type_of(value: Any) -> str:
+    """Return JSON Schema's name for the type of a value."""
+    return _TYPE_NAMES[type(value)]
+
+
+def listed_values(schema: Schema) -> list[Any] | None:
+    """Return the values that `const` or `enum` allows, or None where the schema has neither."""
+    return [schema["const"]] if "const" in schema else listed(schema, "enum") or None
+
+
+def string_pattern(schema: Schema) -> str | None:
+    """Return the regex that a string must contain: its `pattern`, or else that of its `format`."""
+    pattern = schema.get("pattern") or FORMAT_PATTERNS.get(str(schema.get("format")))
+    return pattern if isinstance(pattern, str) else None
+
+
+def make_enforceable(root: Schema) -> None:
+    """Rewrite the schema in place, so that llguidance takes it. What fits the result fits the original.
+
+    The result may hold one part in many places, so it can be far longer as text.
+    """
+    rewrites, parts = 0, [schema for _, schema in subschemas(root)]
+    is_traceable = all(referenced(schema["$ref"], root) is not None for schema in parts if "$ref" in schema)
+    for schema in parts:
+        if schema.get("uniqueItems") is False or (is_traceable and schema.get("minItems", 0) in (0, 1)):
+            schema.pop("uniqueItems", None)  # `sets.py` sees to it, which may leave as little as one item.
+        schema.pop("default", None)  # It may be NaN.
+        if isinstance(name := schema.get("format"), str) and name not in _ENFORCED_FORMATS:
+            if pattern := string_pattern(schema):
+                schema["pattern"] = pattern
+            del schema["format"]  # JSON Schema makes an unknown format a mere annotation.
+        rewrites += "propertyNames" in schema or "oneOf" in schema
+        if "propertyNames" in schema and rewrites <= _MAX_REWRITES:
+            _spell_out_names(schema, root)
+        if "oneOf" in schema and "anyOf" not in schema and rewrites <= _MAX_REWRITES and _make_exclusive(schema, root):
+            schema["anyOf"] = schema.pop("oneOf")
+        # pydantic's Decimal is a number, or a string with a look-ahead.
+        if usable := [branch for branch in listed(schema, "anyOf") if not _looks_around(branch)]:
+            schema["anyOf"] = usable
+
+
+def _looks_around(schema: Any) -> bool:
+    return isinstance(schema, dict) and bool(_LOOK_AROUND.search(str(schema.get("pattern"))))
+
+
+def _spell_out_names(schema: Schema, root: Schema) -> None:
+    """Turn the `propertyNames` of a dictionary into `properties` or `patternProperties`."""
+    names = schema["propertyNames"]
+    if isinstance(names, dict) and names.keys() - ANNOTATIONS == {"$ref"}:
+        names = referenced(names["$ref"], root)
+    if not isinstance(names, dict) or names.keys() - ANNOTATIONS - STRING_KEYWORDS:
+        return
+    if schema.keys() & {"properties", "patternProperties"} or len(listed(names, "enum")) > _MAX_ALTERNATIVES:
+        return
+    value, keys, pattern = schema.get("additionalProperties", True), listed_values(names), string_pattern(names)
+    has_length = "minLength" in names or "maxLength" in names
+    if keys is not None and not has_length and not pattern:
+        schema["properties"] = {key: value for key in keys if isinstance(key, str)}
+    elif keys is None and not (pattern and has_length):
+        lengths = f"^.{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
+        schema["patternProperties"] = {pattern or lengths: value}
+    else:
+        return
+    del schema["propertyNames"]
+    schema["additionalProperties"] = False
+
+
+def _make_exclusive(schema: Schema, root: Schema) -> bool:
+    """Whether no value fits two branches of the `oneOf`. In a tagged union, that takes making the tag required."""
+    leaves, pending = [], list(listed(schema, "oneOf"))
+    while pending and len(leaves) < _MAX_ALTERNATIVES:
+        branch = pending.pop()
+        if not isinstance(branch, dict):
+            return False
+        if "discriminator" in branch:  # It has a tag of its own, and gets its own turn.
+            pending += listed(branch, "oneOf")
+        else:
+            leaves.append(referenced(branch.get("$ref"), root) or branch)
+    if pending or not leaves:
+        return False
+    if _are_distinct(leaves):
+        return True
+    discriminator = schema.get("discriminator")
+    named = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    for tag in [named] if isinstance(named, str) else islice(properties_of(leaves[0]), 8):
+        tags = [properties_of(leaf).get(tag) for leaf in leaves]
+        if all(leaf.get("type") == "object" for leaf in leaves) and (all(tags) if named else _are_distinct(tags)):
+            for leaf in leaves:
+                if tag not in listed(leaf, "required"):
+                    leaf["required"] = [*listed(leaf, "required"), tag]
+            return True
+    return False
+
+
+def _are_distinct(schemas: list[Any]) -> bool:
+    """Whether each lists its values, and no two share one."""
+    seen: set[Any] = set()
+    for schema in schemas:
+        values = listed_values(schema) if isinstance(schema, dict) else None
+        if not values or len(seen) + len(values) > 5 * _MAX_ALTERNATIVES:
+            return False
+        if any(isinstance(value, dict | list) for value in values) or not seen.isdisjoint(values):
+            return False
+        seen.update(values)
+    return True
