@@ -4,7 +4,12 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: setup demo lint check test
 
-setup: .venv/installed
+KERNELS := runtime/kvport/kernels
+
+setup: $(KERNELS)/kernels.so
+
+$(KERNELS)/kernels.so: .venv/installed $(wildcard $(KERNELS)/*.[ch])
+	$(BIN)/python hatch_build.py
 
 # torch's CPU build is far smaller than the default one. Try pip's own sources for it, then PyTorch's index.
 .venv/installed: pyproject.toml

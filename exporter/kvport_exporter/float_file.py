@@ -10,6 +10,7 @@ from kvport.errors import ModelFileError
 from kvport.format.manifest import Manifest
 from kvport.format.versions import oldest_runtime
 from kvport.harness import Harness
+from kvport.kernels import instruction_set
 from kvport_exporter.candidate import PASSES, Candidate, run_passes
 from kvport_exporter.errors import (
     ExportError,
@@ -65,8 +66,12 @@ class Written:
         return Harness(self.draft.path, device="cpu", threads=self.threads, prepack=not mapped)
 
     def trials(self, trials: Trials, harness: Harness, progress: Progress) -> Iterator[Trial]:
+        """Run all trials on the open file, and a short one as a stock ONNX Runtime computes it."""
         longest = long_length(self.candidate.trace.logits, self.candidate.context)
-        return trials.run(harness, self.candidate.chosen, longest, progress)
+        yield from trials.run(harness, self.candidate.chosen, longest, progress)
+        if self.manifest.calls_own_kernels and instruction_set():
+            stock = Harness(self.draft.path, device="cpu", threads=self.threads, prepack=False, bodies_only=True)
+            yield from trials.short(stock, "a short text without kvport's kernels")
 
 
 def lower_with_facts(candidate: Candidate, manifest: Manifest, target: Target) -> tuple[Lowered, Manifest]:
@@ -78,7 +83,7 @@ def lower_with_facts(candidate: Candidate, manifest: Manifest, target: Target) -
         "states": lowered.states,
         "operators": lowered.operators,
         "packed": lowered.packed,
-        "oldest_runtime": oldest_runtime(lowered.model.graph.node, manifest.activations),
+        "oldest_runtime": oldest_runtime(lowered.nodes, manifest.activations),
     }
     return lowered, manifest.model_copy(update=facts)
 

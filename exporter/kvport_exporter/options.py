@@ -55,7 +55,13 @@ class ExportOptions(BaseModel):
 
     @property
     def half_activations(self) -> bool:
-        return self.chosen_precision == "fp16" or (self.device == "cuda" and self.chosen_precision != "fp32")
+        """A CPU computes in float32, so there fp16 is for the weights alone. Portable files may be for a GPU."""
+        is_portable = self.standard_ops or self.layout == "folder"
+        return (
+            self.chosen_precision != "fp32"
+            if self.device == "cuda"
+            else self.chosen_precision == "fp16" and is_portable
+        )
 
     @property
     def float_on_cuda(self) -> bool:

@@ -56,9 +56,8 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
     else:
         del harness
         written.draft.remove()
-        written = _smaller(
-            written, replace(target, half=options.half_activations), options, calibration, expected, progress
-        )
+        target = replace(target, half=options.half_activations, rounds_weights=options.chosen_precision == "fp16")
+        written = _smaller(written, target, options, calibration, expected, progress)
         _require_acceptable(_quality(written), options)
         _require_trials_passed(written, trials, options, progress)
     progress("Sealing the file")
@@ -73,7 +72,7 @@ def _target(options: ExportOptions, original: Original) -> Target:
         cuda=options.device == "cuda",
         # Other runtimes would sample a head's padding, and one of them needs an end token even where there is none.
         vocabulary=original.vocab_size if is_folder else None,
-        portable=is_folder or options.half_activations,
+        portable=is_folder,
     )
     if options.kv_cache and not is_available(target.runtime, "GroupQueryAttention", "k_quant_type"):
         raise ExportError(

@@ -1,7 +1,10 @@
 """Attention and its state. Position p of a sequence is always kept in slot p, so past and present can be one buffer."""
 
+from typing import Any
+
 import torch
 
+from kvport.kernels import DOMAIN, MAX_HEAD_WIDTH
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL
 from kvport_exporter.ir.stateful import Attention, Remember
@@ -22,24 +25,27 @@ def _attention(b: Builder, node: Attention) -> str:
     key, value = (b.growing_state(role, node.kv_heads, node.width, stored, node, node.capacity) for role in _ROLES)
     lengths = b.op("ReduceSum", "attention_mask", b.size(1), keepdims=0)
     last, total = (b.cast(name, torch.int32) for name in (b.op("Sub", lengths, b.literal(1)), b.scalar(TOTAL)))
+    form = node.weighting
+    attributes: dict[str, Any] = {
+        "num_heads": node.heads,
+        "kv_num_heads": node.kv_heads,
+        "scale": float(form.scale),
+        "do_rotary": int(bool(tables)),
+    }
+    outputs = [None, key.output, value.output]
+    if b.target.is_plain_cpu and not (node.bias or node.sinks or node.capacity) and node.width <= MAX_HEAD_WIDTH:
+        qkv = names[0] if len(names) == 1 else b.op("Concat", *names, axis=2)
+        inputs = [qkv, key.input, value.input, last, total, *map(b.value, node.cache_scales), *tables]
+        kind = "CachedAttentionInt8" if node.cache_scales else "CachedAttention"
+        limits: dict[str, Any] = {"softcap": float(form.softcap or 0), "local_window_size": form.window or -1}
+        return b.several(kind, inputs, outputs, DOMAIN, **attributes, **limits)[0]
     inputs = [*(*names, "", "")[:3], key.input, value.input, last, total, *(tables or ["", ""]), ""]
     inputs += [b.value(node.bias, dtype), b.value(node.sinks, dtype), *map(b.value, node.cache_scales)]
     cache: dict[str, object] = {"sliding_window_cache": 1} if node.capacity else {}
     if node.cache_scales:
         cache |= {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
-    return b.several(
-        "GroupQueryAttention",
-        inputs,
-        [None, key.output, value.output],
-        MICROSOFT,
-        num_heads=node.heads,
-        kv_num_heads=node.kv_heads,
-        scale=node.weighting.scale,
-        softcap=node.weighting.softcap,
-        local_window_size=node.weighting.window,
-        do_rotary=int(bool(tables)),
-        **cache,
-    )[0]
+    limits = {"softcap": form.softcap, "local_window_size": form.window}
+    return b.several("GroupQueryAttention", inputs, outputs, MICROSOFT, **attributes, **limits, **cache)[0]
 
 
 def _in_standard_operators(b: Builder, node: Attention, names: list[str]) -> str:

@@ -51,8 +51,12 @@ lowers(ops.Ids)(lambda b, node: "input_ids")
 lowers(ops.Positions)(lambda b, node: "position_ids")
 lowers(ops.After)(lambda b, node: b.value(node.x, b.dtype(node)))
 lowers(ops.Cast)(lambda b, node: b.value(node.x, b.dtype(node)))
-lowers(ops.Matmul)(lambda b, node: _direct(b, node, "MatMul", node.a, node.b))
 lowers(Result)(lambda b, node: b.names[node.of][node.number])
+
+
+@lowers(ops.Matmul)
+def _matmul(b: Builder, node: ops.Matmul) -> str:
+    return _computed(b, node, lambda dtype: b.op("MatMul", b.weight(node.a, dtype), b.weight(node.b, dtype)))
 
 
 @lowers(ops.Unary)

@@ -23,8 +23,10 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Matmul, Take
 from kvport_exporter.ir.sizes import Shape, Size, is_symbolic
 from kvport_exporter.ir.stateful import Attention
+from kvport_models.mapped import Widened
 
 MICROSOFT = "com.microsoft"
+_SMALLEST_NARROWED, _VALUES_AT_ONCE = 1024, 1 << 18
 NUMPY_TYPES = {
     dtype: np.dtype(str(dtype).removeprefix("torch."))
     for dtype in (
@@ -64,13 +66,20 @@ class Target:
     """Float matrices stay [out, in], for a file that is only verified. It is written without transposing them, and
     runs faster from its mapped pages."""
 
+    rounds_weights: bool = False
+    """Weights that 16 bits do not hold exactly are rounded to float16."""
+
+    @property
+    def is_plain_cpu(self) -> bool:
+        """Whether the file is for ONNX Runtime's CPU provider in float32, and so may call kvport's own kernels."""
+        return not (self.standard_ops or self.portable or self.cuda or self.half)
+
     def has_kernel(self, operator: str, *attributes: str) -> bool:
         """Whether to use one of the kernels for convolutions, linear attention or experts.
 
         Only the CPU's float32 ones were run.
         """
-        is_plain_cpu = not (self.standard_ops or self.portable or self.cuda or self.half)
-        return is_plain_cpu and is_available(self.runtime, operator, *attributes)
+        return self.is_plain_cpu and is_available(self.runtime, operator, *attributes)
 
 
 class Builder:
@@ -93,6 +102,7 @@ class Builder:
         """In a float16 file, only the operators that read weights compute in float16."""
         self._shared: dict[Hashable, Any] = {}
         self._stored: dict[Hashable, str] = {}
+        self._narrow_types: dict[Constant, torch.dtype | None] = {}
         self._made = 0
 
     def dtype(self, node: Node) -> torch.dtype:
@@ -148,6 +158,28 @@ class Builder:
         self.initializers[name], self.sizes[name] = make, nbytes
         return name
 
+    def narrow_type(self, weight: Constant) -> torch.dtype | None:
+        """The 16-bit type that a float32 weight is stored in, if any. All arithmetic on it stays float32."""
+        if weight not in self._narrow_types:
+            is_candidate = (
+                self.target.is_plain_cpu and weight.dtype == torch.float32 and isinstance(weight.value, Tensor)
+            )
+            is_large = is_candidate and weight.value.numel() >= _SMALLEST_NARROWED
+            self._narrow_types[weight] = _narrow_type(weight.value, self.target.rounds_weights) if is_large else None
+        return self._narrow_types[weight]
+
+    def weight(self, node: Node, dtype: torch.dtype, arrange: Callable[[Tensor], Tensor] | None = None) -> str:
+        """The name of a weight for a stock operator. If it is stored in 16 bits, it is widened once, at load."""
+        if not isinstance(node, Constant):
+            return self.value(node, dtype)
+        stored = (self.narrow_type(node) if dtype == torch.float32 else None) or dtype
+
+        def make() -> Tensor:
+            return (arrange or torch.as_tensor)(converted(node.value, stored))
+
+        name = self.stored((node, stored, arrange), node.value.numel() * stored.itemsize, make)
+        return name if stored == dtype else self.cast(name, dtype)
+
     def literal(self, value: Any, dtype: torch.dtype = torch.int64) -> str:
         tensor = torch.tensor(value, dtype=dtype)
         return self.stored((repr(value), dtype), tensor.nbytes, lambda: tensor)
@@ -159,7 +191,7 @@ class Builder:
         wanted = dtype or (node.dtype if self.keeps_float32 else self.dtype(node))
         if isinstance(node, Constant) and wanted != torch.bfloat16:
             return self.stored(
-                (node, wanted), node.value.numel() * wanted.itemsize, lambda: converted(node.value, wanted)
+                (node, wanted, None), node.value.numel() * wanted.itemsize, lambda: converted(node.value, wanted)
             )
         if isinstance(node, Constant):
             return self.cast(self.value(node, torch.float32), wanted)
@@ -237,8 +269,20 @@ def _reads_weights(node: Node) -> bool:
     return has_constant or isinstance(node, Linear | Conv | Attention)
 
 
+def _narrow_type(weight: Tensor, rounds: bool) -> torch.dtype | None:
+    if isinstance(weight, Widened) and weight.stored.itemsize == 2:
+        return weight.stored.dtype
+    parts = weight.split(max(_VALUES_AT_ONCE // weight[0].numel(), 1))
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(torch.equal(part.to(dtype).float(), part) for part in parts):
+            return dtype
+    return torch.float16 if rounds and all(part.half().isfinite().all() for part in parts) else None
+
+
 def converted(value: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask's huge finite number stays finite in float16, or a fully masked row would turn to NaN."""
+    if isinstance(value, Widened) and value.stored.dtype == dtype:
+        return value.stored
     if dtype == torch.float16 and value.is_floating_point():
         limit = torch.finfo(dtype).max
         value = torch.where(value.isinf(), value, value.clamp(-limit, limit))

@@ -28,11 +28,7 @@ def _experts(b: Builder, node: Experts) -> str:
         attributes["swiglu_limit"] = None if form.limit == inf else form.limit
 
     def each(constant: Constant | None) -> str:
-        if constant is None:
-            return ""
-        return b.stored(
-            (constant, "by expert"), constant.value.numel() * 4, lambda: constant.value.unflatten(0, (node.count, -1))
-        )
+        return b.weight(constant, torch.float32, lambda rows: rows.unflatten(0, (node.count, -1))) if constant else ""
 
     if isinstance(packed := node.first.value, Packed):
         (*first, first_zeros), (*second, second_zeros) = (

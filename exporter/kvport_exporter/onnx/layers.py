@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvport.kernels import DOMAIN, PANEL, instruction_set
 from kvport_exporter.ir.layers import Conv, KeepLast, Linear, Norm
-from kvport_exporter.ir.ops import Binary, Constant, Take
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import Binary, Constant, Ids, Layout, Take
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.ir.sizes import KEPT
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, converted
@@ -26,11 +28,33 @@ def _linear(b: Builder, node: Linear) -> str:
         level = 0 if packed.exact_activations or b.target.cuda else INT8_KERNEL
         attributes = {"K": width, "N": rows, "bits": packed.bits, "block_size": packed.block, "accuracy_level": level}
         return b.op("MatMulNBits", *inputs, domain=MICROSOFT, **attributes)
-    if b.target.streams_weights and not isinstance(packed, Packed):
+    if narrow := _panel_type(b, weight):
+        product, rows = b.op("MatMul16", name, _stored_panels(b, weight, narrow), domain=DOMAIN), weight.shape[0]
+        product = b.narrow(product, node.rank - 1, 0, rows) if rows % PANEL else product
+    elif b.target.streams_weights and not isinstance(packed, Packed):
         product = _weights_first(b, node, name, b.value(weight, dtype))
     else:
         product = b.op("MatMul", name, _stored_transposed(b, weight, dtype))
     return product if bias is None else b.op("Add", product, b.value(bias, dtype))
+
+
+def _panel_type(b: Builder, weight: Constant) -> torch.dtype | None:
+    """The 16-bit type in which kvport's own kernel reads this matrix, if it does.
+
+    Without the kernel, ONNX Runtime would widen it in memory, which a file that streams its weights has to avoid.
+    """
+    is_worthwhile = weight in b.matrices and weight.shape[0] >= PANEL
+    return b.narrow_type(weight) if is_worthwhile and (instruction_set() or not b.target.streams_weights) else None
+
+
+def _stored_panels(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
+    """Store a matrix [out, in] as the kernel reads it, with rows of zeros to fill the last panel."""
+    (rows, columns), padding = weight.shape, -weight.shape[0] % PANEL
+
+    def make() -> Tensor:
+        return functional.pad(converted(weight.value, dtype), (0, 0, 0, padding)).unflatten(0, (-1, PANEL)).mT
+
+    return b.stored((weight, "panels"), (rows + padding) * columns * dtype.itemsize, make)
 
 
 def _runs_packed(b: Builder, packed: Packed) -> bool:
@@ -52,6 +76,12 @@ def _weights_first(b: Builder, node: Linear, x: str, weight: str) -> str:
 @lowers(Take)
 def _take(b: Builder, node: Take) -> str:
     x, axis, index, dtype = node.x, node.axis, node.indices, b.dtype(node)
+    if isinstance(x, Constant) and (narrow := _panel_type(b, x)):
+        if axis == 0 and isinstance(_unmoved(index), Ids):
+            return b.op("Gather16", b.value(index), _stored_panels(b, x, narrow), domain=DOMAIN)
+        return _narrow_rows(b, node, x, narrow)
+    if isinstance(x, Constant) and x not in b.matrices and node.dependent and (narrow := b.narrow_type(x)):
+        return _narrow_rows(b, node, x, narrow)
     is_transposed = x in b.matrices and not b.target.streams_weights
     if not isinstance(x, Constant) or not (is_transposed or isinstance(x.value, Packed)):
         return b.op("Gather", b.value(x, dtype), b.value(index), axis=axis)
@@ -62,6 +92,17 @@ def _take(b: Builder, node: Take) -> str:
     return b.op(
         "Transpose", columns, perm=[*range(1, node.rank), 0] if axis == 0 else [node.rank - 1, *range(node.rank - 1)]
     )
+
+
+def _unmoved(node: Node) -> Node:
+    while isinstance(node, Layout):
+        node = node.x
+    return node
+
+
+def _narrow_rows(b: Builder, node: Take, table: Constant, dtype: torch.dtype) -> str:
+    """Look up in a table that is stored in 16 bits, and widen only what is found."""
+    return b.cast(b.op("Gather", b.weight(table, dtype), b.value(node.indices), axis=node.axis), node.dtype)
 
 
 def _packed_rows(b: Builder, node: Take, table: Constant) -> str:
@@ -79,9 +120,7 @@ def _packed_rows(b: Builder, node: Take, table: Constant) -> str:
 def _stored_transposed(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
     if isinstance(weight.value, Packed):
         return _dequantized(b, weight, dtype)
-    return b.stored(
-        (weight, dtype, "transposed"), weight.value.numel() * dtype.itemsize, lambda: converted(weight.value.T, dtype)
-    )
+    return b.weight(weight, dtype, torch.t)
 
 
 def stored_packed(b: Builder, weight: Constant, dtype: torch.dtype, experts: int = 0) -> tuple[str, str, str]:
@@ -131,7 +170,7 @@ def _dequantized(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
 
 @lowers(Conv)
 def _conv(b: Builder, node: Conv) -> str:
-    inputs = b.value(node.x, b.dtype(node)), b.value(node.weight, b.dtype(node))
+    inputs = b.value(node.x, b.dtype(node)), b.weight(node.weight, b.dtype(node))
     return b.op("Conv", *inputs, strides=node.stride, pads=node.padding * 2, dilations=node.dilation, group=node.groups)
 
 

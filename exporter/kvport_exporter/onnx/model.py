@@ -1,6 +1,6 @@
 """Lowering a whole graph, with the signature that other runtimes expect."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,13 +10,14 @@ from onnx import TensorProto, helper
 from torch import Tensor
 
 from kvport.format.manifest import PackedMatrix, State
+from kvport.kernels import DOMAIN
 from kvport_exporter.ir.graph import walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Cast, Cumsum
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL
 from kvport_exporter.ir.stateful import LinearAttention, RecurrentLayer, RunningSum, Scan
-from kvport_exporter.onnx import attention, basic, experts, layers, recurrence, windows  # noqa: F401
+from kvport_exporter.onnx import attention, basic, experts, kernel_bodies, layers, recurrence, windows  # noqa: F401
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
 from kvport_exporter.onnx.registry import lower_node
 
@@ -33,15 +34,20 @@ class Lowered:
     packed: dict[str, PackedMatrix]
 
     @property
+    def nodes(self) -> list[onnx.NodeProto]:
+        """All nodes, with those of loops' bodies and of local functions."""
+        return [node for owner in (self.model.graph, *self.model.functions) for node in _with_bodies(owner.node)]
+
+    @property
     def operators(self) -> list[str]:
-        return sorted(set(_operators(self.model.graph)))
+        return sorted({node.op_type for node in self.nodes})
 
 
-def _operators(graph: onnx.GraphProto) -> Iterator[str]:
-    for node in graph.node:
-        yield node.op_type
+def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
         for attribute in node.attribute:
-            yield from _operators(attribute.g)
+            yield from _with_bodies(attribute.g.node)
 
 
 def lower(logits: Node, cached: bool, target: Target) -> Lowered:
@@ -115,5 +121,10 @@ def _model(b: Builder, logits: Node, cached: bool) -> onnx.ModelProto:
     opsets = [helper.make_opsetid("", OPSET)]
     if not b.target.standard_ops:
         opsets.append(helper.make_opsetid(MICROSOFT, 1))
+    functions = kernel_bodies.functions((node.op_type for node in _with_bodies(b.nodes)), OPSET)
+    if functions:
+        opsets.append(helper.make_opsetid(DOMAIN, 1))
     graph = helper.make_graph(b.nodes, "kvport", inputs, outputs, [keep_all])
-    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="kvport")
+    return helper.make_model(
+        graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="kvport", functions=functions
+    )

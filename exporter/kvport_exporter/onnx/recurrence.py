@@ -146,11 +146,9 @@ def _recurrent_layer(b: Builder, node: RecurrentLayer) -> list[str]:
     (operator, gates, attributes), dtype = _RECURRENT[node.kind], b.dtype(node)
     if not all(isinstance(weight, Constant) for weight in node.weights):
         raise Unsupported(f"{node.place} has weights that change from pass to pass")
-    narrow = torch.float16 if b.target.half and dtype == torch.float32 else dtype  # Widened once, at load.
-    ordered = [x.value.unflatten(0, (len(gates), -1))[gates].flatten(0, 1).to(narrow) for x in node.weights]  # type: ignore[attr-defined]
-    tensors = [*ordered[:2], torch.cat(ordered[2:])]
-    stored = [b.stored((node.weights, index), one.nbytes, one[None].clone) for index, one in enumerate(tensors)]
-    stored = stored if narrow == dtype else [b.cast(name, dtype) for name in stored]
+    ordered = [x.value.unflatten(0, (len(gates), -1))[gates].flatten(0, 1) for x in node.weights]  # type: ignore[attr-defined]
+    tensors = b.once(node.weights, lambda: [Constant(one[None]) for one in (*ordered[:2], torch.cat(ordered[2:]))])
+    stored = [b.cast(b.weight(x, torch.float16), dtype) if b.target.half else b.weight(x, dtype) for x in tensors]
     carried = [_Carried(b, node, initial, dtype) for initial in node.initial if node.carried]
     starts = [one.start() for one in carried] or [b.value(initial, dtype) for initial in node.initial]
     inputs = [b.value(node.x, dtype), *stored, "", *starts]

@@ -1,4 +1,4 @@
-"""Writing the layout that `kvport.model_file` reads, one tensor at a time."""
+"""Writing the layout that `kvport.format.model_file` reads, one tensor at a time."""
 
 import os
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
+import torch
+from torch import Tensor
 
 from kvport.format.manifest import ExternalData, Manifest, StoredTensor
 from kvport.format.model_file import (
@@ -16,6 +16,7 @@ from kvport.format.model_file import (
 )
 from kvport.format.sealing import seal
 from kvport.format.wire import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, field_header
+from kvport_exporter.onnx.builder import onnx_type
 from kvport_exporter.onnx.model import Lowered
 
 PROTOBUF_LIMIT = (1 << 31) - 1
@@ -57,7 +58,7 @@ def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
     model.CopyFrom(lowered.model)
     large = [name for name, size in lowered.sizes.items() if size > _SMALL]
     model.graph.initializer.extend(
-        numpy_helper.from_array(_array(lowered, name), name) for name in lowered.sizes if lowered.sizes[name] <= _SMALL
+        _small(name, lowered.initializers[name]()) for name in lowered.sizes if lowered.sizes[name] <= _SMALL
     )
     beside, external = _beside(path), None
     for stale in (path, beside):
@@ -70,17 +71,24 @@ def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
     graph = model.SerializeToString()
     with path.open("wb") as stream:
         stream.write(graph)
-        weights = [] if external else [_append(stream, name, _array(lowered, name)) for name in large]
+        weights = [] if external else [_append(stream, name, lowered.initializers[name]()) for name in large]
         return Draft(path, graph, stream.tell(), weights, external)
 
 
-def _array(lowered: Lowered, name: str) -> np.ndarray:
-    return lowered.initializers[name]().contiguous().numpy()
+def _bytes(tensor: Tensor) -> memoryview:
+    known_to_numpy = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+    return known_to_numpy.contiguous().numpy().data
 
 
-def _append(stream: BinaryIO, name: str, array: np.ndarray) -> StoredTensor:
+def _small(name: str, tensor: Tensor) -> onnx.TensorProto:
+    return onnx.TensorProto(
+        name=name, dims=tensor.shape, data_type=onnx_type(tensor.dtype), raw_data=bytes(_bytes(tensor))
+    )
+
+
+def _append(stream: BinaryIO, name: str, array: Tensor) -> StoredTensor:
     """As one more initializer of the graph, whose doc string is the padding that aligns its data."""
-    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    kind = onnx_type(array.dtype)
     for padding in count():
         tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind, doc_string=" " * padding)
         header = tensor.SerializeToString() + field_header(TENSOR_RAW_DATA, array.nbytes)
@@ -89,17 +97,17 @@ def _append(stream: BinaryIO, name: str, array: np.ndarray) -> StoredTensor:
         if not (offset := stream.tell() + len(header)) % _CACHE_LINE:
             break
     stream.write(header)
-    stream.write(array.data)
+    stream.write(_bytes(array))
     return StoredTensor(name=name, type=kind, shape=list(array.shape), offset=offset, length=array.nbytes)
 
 
 def _write_beside(lowered: Lowered, names: list[str], path: Path, model: onnx.ModelProto) -> ExternalData:
     with path.open("wb") as stream:
         for name in names:
-            array = _array(lowered, name)
+            array = lowered.initializers[name]()
             offset = stream.seek(-stream.tell() % _PAGE, os.SEEK_CUR)
-            stream.write(array.data)
-            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            stream.write(_bytes(array))
+            kind = onnx_type(array.dtype)
             tensor = model.graph.initializer.add(
                 name=name, dims=array.shape, data_type=kind, data_location=onnx.TensorProto.EXTERNAL
             )

@@ -78,6 +78,11 @@ class Trials:
             progress(Counted("Verifying against the original", min(done, work), work))
             yield trial
 
+    def short(self, harness: Harness, how: str) -> Iterator[Trial]:
+        """Run one short prompt and one decode step."""
+        ids = self._random(min(_SHORT, harness.manifest.context_length))
+        return self._in_pieces(harness, how, "cache", ids, [len(ids) - 1])
+
     def _trials(self, harness: Harness, chosen: Chosen, longest: int) -> Iterator[Trial]:
         """Where the original itself fails on a rare input, there is nothing to agree with."""
         manifest, usual = harness.manifest, min(longest, MAX_LENGTH)

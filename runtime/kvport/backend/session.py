@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from kvport import kernels
 from kvport.backend.mapping import detached_afterwards, mapped_model
 from kvport.backend.providers import CPU, PROVIDERS, Placement, placements
 from kvport.errors import KvportError, ModelFileError
@@ -48,16 +49,19 @@ class Session:
         guarded: bool = True,
         prepack: bool = True,
         takes_turns: bool = False,
+        bodies_only: bool = False,
         wait: bool = True,
     ) -> None:
         """`guarded` checks the weights, and keeps later writes to the file away from them. Without `prepack` they stay
         mapped, which is slower and takes no memory. `takes_turns` is for sessions that alternate on the same cores.
+        `bodies_only` is for checking a file without kvport's kernels: its 16-bit weights are widened in each pass.
         """
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
             raise KvportError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
         self.file = read_model_file(path)
         self.notices: list[str] = []
         self._guarded = guarded
+        self._bodies_only = bodies_only
         self._options = partial(_options, threads, prepack, takes_turns)
         self._choices = placements(device, provider, provider_options or {}, ort.get_available_providers())
         self._start()
@@ -87,6 +91,9 @@ class Session:
         self.read_in_place = self.input_names if self.device == "cpu" else self._inputs_beside_the_cache()
         """The inputs that ONNX Runtime is known to read where the cache lies, and not from a copy."""
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
+        is_missing_kernels = self.device == "cpu" and not (kernels.instruction_set() or kernels.is_switched_off())
+        if is_missing_kernels and self.manifest.calls_own_kernels:
+            self.notices.append(f"This file runs more slowly without kvport's CPU kernels: {kernels.why_missing()}.")
         if not self.placement.keeps_attention(self.manifest):
             self.notices.append(
                 f"This file's attention has no {self.device} kernel and runs on the CPU. To mend that: "
@@ -121,7 +128,7 @@ class Session:
                 ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
         with _LOADING, detached_afterwards(self.file) if self._guarded else nullcontext():
             try:
-                graph = _create(self.file, self._options(), (name, dict(placement.options)))
+                graph = _create(self.file, self._options(), placement, self._bodies_only)
             except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
                 placement.require_version(self.file.manifest, ort.__version__)
                 if placement == CPU:
@@ -174,12 +181,22 @@ def start_sessions(
     return [Session(each, takes_turns=draft is not None, wait=False, **placement) for each in paths]
 
 
-def _create(file: ModelFile, options: ort.SessionOptions, provider: tuple[str, dict[str, str]]) -> ort.InferenceSession:
+def _create(
+    file: ModelFile, options: ort.SessionOptions, placement: Placement, bodies_only: bool
+) -> ort.InferenceSession:
     # ONNX Runtime reads weights from this folder alone. Data beside a model is beside its name, even if that is a link.
     path = file.path.absolute() if file.record.get("external_data") else file.path.resolve()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    if placement.label == "cpu" and kernels.instruction_set() and not bodies_only:
+        options.register_custom_ops_library(str(kernels.LIBRARY))
     with _untiled_attention():
-        return ort.InferenceSession(mapped_model(file, path.name), options, [provider], enable_fallback=False)
+        return ort.InferenceSession(
+            mapped_model(file, path.name),
+            options,
+            [(placement.provider.name, dict(placement.options))],
+            enable_fallback=False,
+            disabled_optimizers=["ConstantFolding"] if bodies_only else None,
+        )
 
 
 def _options(threads: int | None, prepack: bool, takes_turns: bool) -> ort.SessionOptions:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kvport import kernels
 from kvport.backend.session import Session, ort
 from kvport.cache import open_cache
 from kvport.errors import KvportError, ModelFileError
@@ -67,7 +68,7 @@ def require_sound_machine(session: Session) -> None:
 
 def _require_once(session: Session) -> None:
     """Without a cache folder that can be written, the self-test simply runs at every load."""
-    instructions = np.show_config(mode="dicts").get("SIMD Extensions")
+    instructions = np.show_config(mode="dicts").get("SIMD Extensions"), kernels.instruction_set()
     facts = (session.file.checksum, session.manifest.self_test, ort.__version__, platform.node(), instructions)
     key = hashlib.sha256(repr(facts).encode()).hexdigest().encode()
     record = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvport", "self-tests-passed")

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from kvport.kernels import OPERATORS
+
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 
 MAX_CONTEXT = 1 << 24
@@ -197,3 +199,8 @@ class Manifest(Facts):
     weights_hash: str | None = None
     """XXH3-128 of the weights, which is quick enough to check on every load."""
     self_test: SelfTest | None = None
+
+    @property
+    def calls_own_kernels(self) -> bool:
+        """Whether the graph has operators that kvport's library of CPU kernels computes faster."""
+        return not set(OPERATORS).isdisjoint(self.operators)

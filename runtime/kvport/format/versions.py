@@ -1,6 +1,6 @@
 """The oldest ONNX Runtime that computes a graph rightly, on each provider."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 FLOOR = "1.24"
@@ -57,10 +57,9 @@ NEEDS = (
 )
 
 
-def oldest_runtime(nodes: Iterable[Any], activations: str) -> dict[str, str]:
-    """The manifest's `oldest_runtime`, for a graph's `onnx.NodeProto`s."""
-    every = list(_with_bodies(nodes))
-    return _newest([need for need in NEEDS if any(map(need.applies_to, every))], activations)
+def oldest_runtime(nodes: Sequence[Any], activations: str) -> dict[str, str]:
+    """The manifest's `oldest_runtime`, for all of a file's `onnx.NodeProto`s."""
+    return _newest([need for need in NEEDS if any(map(need.applies_to, nodes))], activations)
 
 
 def oldest_runtime_by_name(operators: Iterable[str], activations: str) -> dict[str, str]:
@@ -86,10 +85,3 @@ def _newest(needs: list[Need], activations: str) -> dict[str, str]:
         provider: max([FLOOR, *(need.version for need in met if need.provider in (None, provider))], key=release)
         for provider in ("cpu", "cuda")
     }
-
-
-def _with_bodies(nodes: Iterable[Any]) -> Iterator[Any]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _with_bodies(attribute.g.node)

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 import kvport
-from kvport.backend import binding, session
+from kvport.backend import binding, providers, session
 from kvport.backend.providers import PROVIDERS, placements
 from kvport.bulk import cluster
 from kvport.cache import open_cache
@@ -37,7 +37,9 @@ def cuda_without_libraries(monkeypatch):
     create = session._create
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
-    monkeypatch.setattr(session, "_create", lambda file, options, provider: create(file, options, (CPU, {})))
+    monkeypatch.setattr(
+        session, "_create", lambda file, options, _, bodies: create(file, options, providers.CPU, bodies)
+    )
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ def node(operator, inputs=1, **attributes):
         ([node("GatherBlockQuantized", 4)], "float16", "1.24", "1.24"),
         ([node("GatherBlockQuantized", 3), node("LinearAttention")], "float16", "1.26", "1.30"),
         ([node("GroupQueryAttention", sliding_window_cache=1)], "float32", "1.29", "1.29"),
-        ([node("Scan", body=helper.make_graph([node("LinearAttention")], "body", [], []))], "float32", "1.26", "1.26"),
     ],
 )
 def test_a_graph_needs_what_its_operators_do(nodes, activations, cpu, cuda):
