@@ -27,6 +27,10 @@ def _gain(node: Node, inputs: list[float | None]) -> float | None:
             return _slope(stored)
         case Narrow(x=Constant() as stored, axis=0) if node.stop == TOTAL:
             return _slope(stored)
+        case Narrow() if node.stop == TOTAL:
+            return None
+        case Cast() if inputs[0] and node.x.dtype.is_floating_point and not node.dtype.is_floating_point:
+            return None
         case Layout() | Cast() if inputs[0] and node.dtype.itemsize >= 4:
             return inputs[0]
         case Unary(kind="neg") if inputs[0]:

@@ -26,6 +26,7 @@ NEVER, MAYBE, ALWAYS = 0, 1, 2
 _LARGEST_INDEX = 2.0**53
 _LARGEST_CONSTANT = 1 << 22
 _SMALLEST_SCALE = 1 / 16
+_SURELY_A_MASK = -1e8
 _RISING = frozenset("exp log sqrt tanh sigmoid erf atan relu softplus floor ceil round sign".split())
 _PICKS = (ops.Layout, ops.Narrow, ops.Take, ops.Gather, ops.Lookup, ops.After, Remember)
 
@@ -52,7 +53,7 @@ def between(low: Tensor | float, high: Tensor | float, masked: Tensor | None = N
         torch.as_tensor(bound, dtype=torch.float64).nan_to_num(otherwise, inf, -inf)
         for bound, otherwise in ((low, -inf), (high, inf))
     )
-    seen = torch.where(high <= MASK, ALWAYS, ((low <= MASK) & (low > -inf)).to(torch.int8))
+    seen = (high <= MASK).to(torch.int8) * ALWAYS
     return Range(low, high, seen if masked is None else torch.maximum(seen, masked))
 
 
@@ -61,8 +62,12 @@ def any_value(dtype: torch.dtype) -> Range:
 
 
 def of_values(values: Tensor) -> Range:
-    """One range that holds all the values."""
-    return between(values.min(), values.max()) if values.numel() and not values.is_complex() else between(-inf, inf)
+    """One range that holds all the values. A bias that falls gradually, as ALiBi does, is no mask."""
+    if not values.numel() or values.is_complex():
+        return between(-inf, inf)
+    low, high = values.min().double(), values.max().double()
+    has_mask = low <= _SURELY_A_MASK or (low <= MASK and not ((values > MASK) & (values < MASK / 2)).any())
+    return between(low, high, torch.tensor(MAYBE if has_mask else NEVER, dtype=torch.int8))
 
 
 def either(a: Range, b: Range) -> Range:
@@ -150,12 +155,13 @@ def _unary(kind: str, x: Range) -> Range | None:
         low = x.low.clamp(min=0) if kind in ("log", "sqrt") else x.low
         vanishes = kind in ("exp", "sigmoid", "softplus", "relu")
         high = torch.where(x.masked == ALWAYS, -inf, x.high) if vanishes else x.high
-        return between(function(torch.minimum(low, high)), function(high))
+        masked = (x.low <= 0).to(torch.int8) * MAYBE if kind == "log" else None  # As in `allowed.log()`.
+        return between(function(torch.minimum(low, high)), function(high), masked)
     if kind in ops.ACTIVATIONS:
         return between(torch.where(x.low >= 0, 0, -0.3), x.high.relu())
     match kind:
         case "neg":
-            return between(-x.high, -x.low)
+            return _scaled(-x.high, -x.low)
         case "abs":
             return _size(x)
         case "reciprocal":
@@ -175,15 +181,13 @@ def _binary(kind: str, a: Range, b: Range) -> Range | None:
             is_out = (a.high == -inf) | (b.high == -inf)
             return between(a.low + b.low, torch.where(is_out, -inf, a.high + b.high), a.masked.maximum(b.masked))
         case "sub":
-            return _binary("add", a, between(-b.high, -b.low))
+            return _binary("add", a, _scaled(-b.high, -b.low))
         case "mul":
             return _product(a, b)
         case "div":
             return _product(a, _reciprocal(b))
         case "maximum" | "logical_or":
-            low, masked = a.low.maximum(b.low), a.masked.minimum(b.masked)
-            # A floor as low as a mask's number masks nothing.
-            return between(torch.where((low <= MASK) & (masked == NEVER), -inf, low), a.high.maximum(b.high), masked)
+            return between(a.low.maximum(b.low), a.high.maximum(b.high), a.masked.minimum(b.masked))
         case "minimum" | "logical_and":
             return between(a.low.minimum(b.low), a.high.minimum(b.high), a.masked.maximum(b.masked))
         case "lt" | "le":
@@ -214,7 +218,13 @@ def _reciprocal(x: Range) -> Range:
 def _product(a: Range, b: Range) -> Range:
     corners = [(x * y).nan_to_num(0, inf, -inf) for x in a[:2] for y in b[:2]]
     scaled = [torch.where(factor.low >= _SMALLEST_SCALE, x.masked, NEVER) for x, factor in ((a, b), (b, a))]
-    return between(*_extremes(corners), torch.maximum(*scaled))
+    return _scaled(*_extremes(corners), torch.maximum(*scaled))
+
+
+def _scaled(low: Tensor, high: Tensor, masked: Tensor | None = None) -> Range:
+    """For a product or a negation, which is how arithmetic makes a mask, as in (1 - allowed) * -1e9."""
+    found = between(low, high, masked)
+    return found._replace(masked=found.masked.maximum(((low <= MASK) & (low > -inf)).to(torch.int8) * MAYBE))
 
 
 def _extremes(corners: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -49,6 +49,28 @@ def test_a_norm_with_a_threshold_inside_stays():
 
 
 @pytest.mark.parametrize(
+    "after",
+    [
+        lambda y: y - torch.nn.functional.softplus(y - 8, beta=10),
+        lambda y: y + 1e-9 * y**3,
+        lambda y: y / (1 + (y / 1e5) ** 2),
+    ],
+    ids=["soft clip", "cube", "fraction"],
+)
+def test_a_smooth_step_after_a_norm_stays_out_of_it(after):
+    graph = fuse_norms(traced(Around(lambda m, x, _: after(torch.nn.functional.rms_norm(x, [16], eps=1e-6)))).logits)
+    assert len(nodes_of(graph, Norm)) == 1 and not isinstance(graph, Norm)
+
+
+@pytest.mark.parametrize(
+    "spike", [lambda x: (-1e6 * (x - 7.3) ** 2).exp(), lambda x: 1e-12 / ((x - 7.3) ** 2 + 1e-12)], ids=["bell", "pole"]
+)
+def test_a_narrow_spike_stays_beside_its_activation(spike):
+    graph = fuse_activations(traced(Around(lambda m, x, _: x * x.sigmoid() + spike(x))).logits)
+    assert graph.kind == "add" and graph.a.kind == "silu"
+
+
+@pytest.mark.parametrize(
     ("function", "kind"),
     [
         (lambda x: x / (1 + (-x).exp()), "silu"),
@@ -134,6 +156,20 @@ def test_single_heads_are_joined():
         parts = m.qkv(x).split(8, -1)
         heads = [torch.nn.functional.scaled_dot_product_attention(*parts[head::2], is_causal=True) for head in range(2)]
         return torch.cat(heads, -1)
+
+    module = Around(function)
+    graph = join_single_heads(simplify(cached_and_fused(module)[0]))
+    assert [node.heads for node in nodes_of(graph, Attention)] == [2]
+    assert_computes(graph, module, IDS)
+
+
+def test_joined_heads_keep_their_own_biases():
+    def function(m, x, _):
+        parts, steps = m.qkv(x).split(8, -1), torch.arange(x.shape[1])
+        distance = steps[:, None] - steps
+        biases = [(-slope * (distance - 20).relu()).masked_fill(distance < 0, -math.inf) for slope in (0.5, 0.001)]
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*parts[head::2], bias) for head, bias in enumerate(biases)], -1)
 
     module = Around(function)
     graph = join_single_heads(simplify(cached_and_fused(module)[0]))

@@ -20,7 +20,8 @@ from kvport_exporter.ir import ops
 from kvport_exporter.ir.dependence.axes import keeps_places, works_along_length
 from kvport_exporter.ir.dependence.compact import along
 from kvport_exporter.ir.dependence.masks import cancels_in_softmax
-from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, TooLarge, reads_of
+from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, reads_of
+from kvport_exporter.ir.dependence.rules import TooLarge
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import substitute, users, walk
 from kvport_exporter.ir.node import Node, leaves
@@ -170,20 +171,27 @@ def without_steady_numbers(logits: Node, context: int) -> Node:
     return simplify(substitute(logits, constants)) if constants else logits
 
 
+def values_by_length(number: Node, context: int) -> Tensor | None:
+    """The value of a single number at each length from 1 to the context, if its operators give them all at once."""
+    return _single_numbers(number, context).get(number)
+
+
 def _length_numbers(logits: Node, context: int) -> Iterator[tuple[Node, Tensor, list[Node]]]:
     """Single numbers that follow the length, each with its value at every length and the larger nodes that use it."""
-    steadiness, found = Steadiness(context), dict[Node, Tensor]()
-    for node in walk(logits):
-        if (
-            not node.dependent
-            and _is_single(node.shape)
-            and (values := _by_length(node, found, steadiness, context)) is not None
-        ):
-            found[node] = values
+    found = _single_numbers(logits, context)
     used_by = users(logits) if found else {}
     for node, values in found.items():
         if larger := [user for user in used_by[node] if user not in found]:
             yield node, values, larger
+
+
+def _single_numbers(output: Node, context: int) -> dict[Node, Tensor]:
+    steadiness, found = Steadiness(context), dict[Node, Tensor]()
+    for node in walk(output):
+        is_number = not node.dependent and _is_single(node.shape)
+        if is_number and (values := _by_length(node, found, steadiness, context)) is not None:
+            found[node] = values
+    return found
 
 
 def _is_single(shape: Iterable[object]) -> bool:

@@ -39,7 +39,13 @@ def require_later_keys_hidden(logits: Node, positions: Node, context: int) -> No
     proofs = [_Proof(logits, positions, context, in_blocks) for in_blocks in (False, True)]
     for node in steps if context > 1 else ():
         if not any(proof.ignores_later_keys(node) for proof in proofs):
-            raise LooksAhead(f"it is not causal: {node.place} may read later tokens")
+            raise LooksAhead(f"it is not causal: {node.place} may read later tokens{proofs[-1].reason(node)}")
+
+
+def sees_own_key(scores: Node, positions: Node, context: int) -> bool:
+    """Whether it is proven that no query's score for its own key is masked, so that every query sees some key."""
+    sides = (_OnPairs(positions, context, in_blocks, own=None) for in_blocks in (False, True))
+    return any(own(scores).masked == NEVER for own in sides)
 
 
 def cancels_in_softmax(term: Node, first_users: Iterable[Node], used_by: Mapping[Node, list[Node]]) -> bool:
@@ -110,6 +116,11 @@ class _Proof:
             case ops.Narrow():
                 return (node.start, node.stop, node.step) == (0, TOTAL, 1)
         return isinstance(node, ops.Cumsum)
+
+    def reason(self, node: Node) -> str:
+        if isinstance(node, Softmax) and self._later(node.x).masked == ALWAYS:
+            return " where its mask hides all of a query's keys, as after leading padding. A mask of -inf would not"
+        return ""
 
     def _only_picks(self, indices: ops.TopIndices) -> bool:
         """Whether only the largest scores are used. Where those are hidden ones, their indices are of later keys."""

@@ -18,7 +18,8 @@ from kvport_exporter.ir import ops
 from kvport_exporter.ir.dependence.axes import sizes_worked_along, works_along_length
 from kvport_exporter.ir.dependence.compact import compact
 from kvport_exporter.ir.dependence.length import Steadiness
-from kvport_exporter.ir.dependence.reads import END, reads_of
+from kvport_exporter.ir.dependence.reads import reads_of
+from kvport_exporter.ir.dependence.rules import END
 from kvport_exporter.ir.distance import depends_on_distance_alone
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.layers import Conv, Linear

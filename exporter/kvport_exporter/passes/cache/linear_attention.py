@@ -15,7 +15,7 @@ from torch import Tensor
 from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import measure
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Reduce, Unary
+from kvport_exporter.ir.ops import Constant, Reduce, Unary, kind_of
 from kvport_exporter.ir.ranges import Range
 from kvport_exporter.ir.sizes import LENGTH, SPAN, resized
 from kvport_exporter.ir.stateful import Argument, LinearAttention, LookBack, linear_attention
@@ -98,6 +98,9 @@ def as_linear_attention(region: Region, length: int, search: Search) -> Node | N
 
 def _forms(region: Region) -> Iterator[Form]:
     widths = [layout.width for layout in region.layouts]
+    kinds = set(map(kind_of, region.steps))
+    lacking = set() if "exp" in kinds else {"log decay", "log write", "log divisor"}
+    lacking |= set() if kinds & {"div", "reciprocal", "exp"} else {"divisor"}
     lasts = [
         next((size for size in reversed(layout.channels) if size > 1), 1) for layout in (region.layout, *region.layouts)
     ]
@@ -107,6 +110,7 @@ def _forms(region: Region) -> Iterator[Form]:
                 _possible_parts(*one, region.layout.width, heads, key_width)
                 for one in zip(widths, region.ranges, strict=True)
             ]
+            choices = [[part for part in parts if part not in lacking] for parts in choices]
             for parts in islice(_assignments(choices, {}), 16 * _MAX_FORMS):
                 has_keys = {"query", "key"} <= parts.keys() and not widths[parts["query"]] % widths[parts["key"]]
                 has_values = "value" in parts or heads == region.layout.width

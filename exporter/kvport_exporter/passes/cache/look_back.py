@@ -7,7 +7,8 @@ y = pad(x, (0, 0, 1, -1))                      y = the same steps on LookBack(x,
 import torch
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.reads import END, START, is_causal
+from kvport_exporter.ir.dependence.reads import is_causal
+from kvport_exporter.ir.dependence.rules import END, START
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Concat, Constant, Gather, Narrow, Take

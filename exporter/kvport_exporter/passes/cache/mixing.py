@@ -1,9 +1,14 @@
 """Which nodes work on each token alone, and which are inside a region where positions or sequences meet."""
 
+import sympy
+import torch
+
 from kvport_exporter.ir.dependence.axes import sizes_worked_along
-from kvport_exporter.ir.graph import region, walk_outside_bodies
+from kvport_exporter.ir.graph import region, walk, walk_outside_bodies
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
+    After,
+    Arange,
     Between,
     Concat,
     Gather,
@@ -11,13 +16,26 @@ from kvport_exporter.ir.ops import (
     NonZero,
     Opaque,
     Put,
+    Reshape,
     Scalar,
     Scatter,
     Take,
     TopIndices,
+    kind_of,
     number_in,
 )
-from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, axes_with, counts_in, has, is_multiple, plain
+from kvport_exporter.ir.sizes import (
+    BATCH,
+    LENGTH,
+    Size,
+    axes_with,
+    counts_in,
+    has,
+    is_multiple,
+    plain,
+    product,
+    resolve,
+)
 from kvport_exporter.ir.stateful import Scan
 from kvport_exporter.ir.thresholds import is_threshold
 
@@ -60,6 +78,10 @@ class Flow:
         self.across: dict[Node, Node] = {}
         """For what depends on other sequences of the batch, the node where they first met."""
         self._addresses: set[Node] = set()
+        self._places: set[Node] = set()
+        """The addresses whose values are places among the tokens of a pass."""
+        self._outer: dict[Node, Size] = {}
+        """For a tensor whose length axis was merged with axes before it, their size."""
 
     def visit(self, node: Node) -> None:
         sources, along = node.operands, () if self._routes(node) else sizes_worked_along(node)
@@ -70,7 +92,8 @@ class Flow:
         is_put_back = isinstance(node, Scatter | Put) and node.x not in self.routed
         if node in self._addresses or (self.routed.intersection(sources) and not is_put_back):
             self.routed.add(node)
-        if self.inside.intersection(sources) or any(map(counts_tokens, along)) or not has_one_length(node):
+        mixes = self.inside.intersection(sources) or any(map(counts_tokens, along)) or not has_one_length(node)
+        if mixes or self._reads_places(node) or self._reorders(node):
             self.inside.add(node)
         if met := next((self.across[x] for x in sources if x in self.across), None):
             self.across[node] = met
@@ -78,6 +101,36 @@ class Flow:
             pass  # It cannot be written, so only an operator that works on each sequence can stand in for it.
         elif any(has(size, BATCH) or counts_in(size) for size in along) or any(map(_counts_sequences, sources)):
             self.across[node] = node
+
+    def _reads_places(self, node: Node) -> bool:
+        """Whether a token's place among the routed ones is used as a number, as a cap on an expert's tokens does."""
+        if isinstance(node, After):
+            holds_places = any(isinstance(x, Arange) and counts_in(x.count) for x in walk(node.x))
+        else:
+            values = [x for x in node.inputs if x is not getattr(node, "indices", None)]
+            is_sign_test = kind_of(node) == "lt" and number_in(node.inputs[1]) == 0  # For an index from the end.
+            holds_places = self._finds_tokens(node) or (not is_sign_test and not self._places.isdisjoint(values))
+        if holds_places:
+            self._places.add(node)
+        return holds_places and (
+            node.dtype not in (torch.int64, torch.int32) or kind_of(node) in ("minimum", "maximum")
+        )
+
+    def _reorders(self, node: Node) -> bool:
+        """Whether a reshape hands values to other positions, as [B, T, C] → [B, C, T] does."""
+        outer = next((self._outer[x] for x in node.operands if x in self._outer), 1)
+        if (
+            isinstance(node, Reshape)
+            and (axes := axes_with(node.shape, LENGTH))
+            and (own := axes_with(node.x.shape, LENGTH))
+        ):
+            before = outer * sympy.sympify(product(node.x.shape[: own[0]])) / product(node.shape[: axes[0]])
+            outer = resolve(plain(before), {BATCH: 1})
+            if not isinstance(outer, int) or resolve(node.shape[axes[0]], {BATCH: 1, LENGTH: 1}) % outer:
+                return True
+        if outer != 1:
+            self._outer[node] = outer
+        return False
 
     def _finds_tokens(self, node: Node) -> bool:
         if isinstance(node, TopIndices):

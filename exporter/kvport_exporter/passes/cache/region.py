@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir.dependence.length import follows_length
-from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, Reads, is_causal, of_tokens, reads_of
+from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, is_causal, of_tokens, reads_of
+from kvport_exporter.ir.dependence.rules import Reads
 from kvport_exporter.ir.evaluate import TOLERANCE, measure, noise, whole_sequences
 from kvport_exporter.ir.graph import region, rewrite, signature, substitute, walk
 from kvport_exporter.ir.layout import TokenLayout

@@ -1,32 +1,28 @@
-"""Finding each region where positions meet, and giving it the cheapest state that its values agree with.
+"""Finding each region where positions meet, and giving it the cheapest state that is proven to fit it.
 
 A region runs from tensors that hold one entry for each token to the first such tensor after them. Attention is left as
 it is, for `rewrite.py`. Any other region is replaced by operators that carry their own state.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
-
-import numpy as np
 
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.length import Steadiness, can_try_every_length, without_steady_numbers
-from kvport_exporter.ir.dependence.reads import TooLarge
+from kvport_exporter.ir.dependence.length import without_steady_numbers
+from kvport_exporter.ir.dependence.rules import TooLarge
 from kvport_exporter.ir.graph import region as reached_from
-from kvport_exporter.ir.graph import rewrite, substitute, users, walk, walk_outside_bodies
+from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan, Several
-from kvport_exporter.passes.cache.algebra import POLYNOMIAL, horizon, is_made_of, tables_go_on
 from kvport_exporter.passes.cache.chunks import in_chunks
 from kvport_exporter.passes.cache.counters import with_tables_outside
-from kvport_exporter.passes.cache.diagonal import as_diagonal
 from kvport_exporter.passes.cache.first_position import with_first_position
-from kvport_exporter.passes.cache.linear_attention import Search, as_linear_attention
+from kvport_exporter.passes.cache.kernels import Kernels
 from kvport_exporter.passes.cache.look_back import with_window, without_idle_taps
 from kvport_exporter.passes.cache.mixing import (
     Flow,
@@ -35,9 +31,9 @@ from kvport_exporter.passes.cache.mixing import (
     is_pair,
     works_along_tokens,
 )
-from kvport_exporter.passes.cache.region import Region, close
+from kvport_exporter.passes.cache.region import Region
 from kvport_exporter.passes.cache.roles import is_attention
-from kvport_exporter.passes.cache.whole_past import as_long_convolution, masked_before_padding, run_again
+from kvport_exporter.passes.cache.whole_past import can_run_again, masked_before_padding, run_again
 from kvport_exporter.passes.cache.widening import (
     counting_steps,
     first_turn,
@@ -45,11 +41,9 @@ from kvport_exporter.passes.cache.widening import (
     shared_gates,
     shared_layouts,
 )
-from kvport_exporter.verify.inputs import MAX_LENGTH
 
-_SHORT, _LONG = 17, 150
-_MAX_EXITS, _MAX_ELEMENTS = 12, 1 << 26
-"""The budgets: ends that are tried for one region, and the size of a sample."""
+_MAX_EXITS = 12
+"""The budget of a region: how many of its tensors are tried as its end."""
 
 
 class Unrecognised(Unsupported):
@@ -82,10 +76,7 @@ class _Finder:
         self._head = [node for node in walk_outside_bodies(logits) if isinstance(node, Linear)][-1:]
         self._sums: set[Node] = set()
         self._failed: set[Node] = set()
-        self._steadiness = Steadiness(trace.context)
-        self._kernels: dict[Hashable, tuple[Region, Node | None]] = {}
-        self._search = Search()
-        self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
+        self._kernels = Kernels(trace)
         self._longest = trace.length_near(trace.context)  # Some graphs take only whole chunks, or only short texts.
 
     def visit(self, node: Node) -> None:
@@ -132,7 +123,7 @@ class _Finder:
         if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
             with suppress(Unsupported):
                 region = Region(result, {result, scan}.__contains__, self._batch)
-                self._with_kernel(region, self._short, lambda length: as_linear_attention(region, length, self._search))
+                self._replace(region, lambda: self._kernels.for_loop(region))
 
     def _is_exit(self, node: Node) -> bool:
         """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
@@ -168,7 +159,7 @@ class _Finder:
         return True
 
     def _recognise(self, region: Region) -> bool:
-        node, context = region.output, self._trace.context
+        node = region.output
         if region.nodes == [node] and isinstance(node, Cumsum):
             self._sums.add(node)
             return self._replace(region, lambda: RunningSum(region.arguments[0]))
@@ -177,9 +168,7 @@ class _Finder:
             or self._replace(region, lambda: with_first_position(region))
             or self._recurrence(region)
             or self._replace(region, lambda: in_chunks(region))
-            or self._replace(
-                region, lambda: as_long_convolution(region, (self._short, self._long, context), self._steadiness)
-            )
+            or self._replace(region, lambda: self._kernels.for_long_convolution(region))
         ):
             return True
         can_run = not any(step in self._head or isinstance(step, Opaque) for step in region.nodes)
@@ -195,60 +184,17 @@ class _Finder:
         return self._longest if self._trace.context < 2 * self._longest else self._trace.context
 
     def _run_again(self, region: Region) -> bool:
-        if not (_survives(lambda: region.is_causal(self._reached)) or self._agrees_at_every_length(region)):
+        if not _survives(lambda: can_run_again(region, self._reached)):
             return False
         self.run_again.append(first_mixer(region.nodes).place)
         return self._replace(region, lambda: run_again(region))
-
-    def _agrees_at_every_length(self, region: Region) -> bool:
-        """For steps in which the length cancels, as when rows of relative positions are skewed. They have no special
-        cases, so it is enough that each text gives the start of the longest one's outputs, for generic inputs."""
-        if not (is_made_of(region, POLYNOMIAL, Softmax) and can_try_every_length(walk(region.function), self._reached)):
-            return False
-
-        def agrees() -> bool:
-            whole = region.run(sample := region.sample(self._reached))
-            return all(
-                close(region.run([x[:length] for x in sample]), whole[:length]) for length in range(1, self._reached)
-            )
-
-        return bool(_survives(agrees))
 
     def _recurrence(self, region: Region) -> bool:
         """Decays are often summed, heads repeated and gates applied before the region. It is tried with those in it."""
         region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
         region = region.widened(shared_gates(region) | first_turn(region))
         region = region.widened(shared_layouts(region))
-        return self._with_kernel(
-            region,
-            self._long,
-            lambda length: as_diagonal(region, length) or as_linear_attention(region, length, self._search),
-        )
-
-    def _with_kernel(self, region: Region, length: int, search: Callable[[int], Node | None]) -> bool:
-        """Replaces the region by the kernel that `search` finds on a sample. Like layers share one search."""
-        key = region.signature
-
-        def find() -> Node | None:
-            if key not in self._kernels:
-                self._kernels[key] = region, None
-                self._kernels[key] = region, self._searched(region, length, search)
-            first, found = self._kernels[key]
-            return found and substitute(
-                found, {a: b for a, b in zip(first.arguments, region.arguments, strict=True) if a is not b}
-            )
-
-        return self._replace(region, find)
-
-    def _searched(self, region: Region, length: int, search: Callable[[int], Node | None]) -> Node | None:
-        own = np.flatnonzero(self._trace.lengths[: self._longest + 1])
-        needed = int(own[min(np.searchsorted(own, horizon(region)), len(own) - 1)])
-        if needed > length and region.elements(needed) > _MAX_ELEMENTS and needed > MAX_LENGTH:
-            return None
-        if region.elements(needed) <= _MAX_ELEMENTS:  # Otherwise verification is the sample of that length.
-            length = max(length, needed)
-        found = search(length)
-        return found if found and tables_go_on(region, length, self._longest, self._steadiness) else None
+        return self._replace(region, lambda: self._kernels.for_parallel_form(region))
 
     def _sum_or_repeat(self, node: Node) -> list[Node]:
         last = (chain := laid_out_from(node))[-1]

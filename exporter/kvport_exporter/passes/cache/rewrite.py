@@ -17,6 +17,7 @@ from kvport_exporter.ir.graph import users, walk
 from kvport_exporter.ir.node import Node, leaves, map_leaves
 from kvport_exporter.ir.ops import (
     AlongAxis,
+    Arange,
     Constant,
     Elementwise,
     Expand,
@@ -128,4 +129,5 @@ def _addresses_tokens(user: Node, source: Node) -> bool:
 def _numbers_tokens(source: Node, user: Node) -> bool:
     """Whether a table over the tokens of a whole batch holds no positions: it is uniform, or goes into indices."""
     is_uniform = all(isinstance(node, Layout | Constant) for node in walk(source))
-    return is_uniform or source.dtype == user.dtype == torch.int64
+    counts_all = any(isinstance(node, Arange) and has(node.count, BATCH) for node in walk(source))
+    return is_uniform or (counts_all and source.dtype == user.dtype == torch.int64)

@@ -1,6 +1,7 @@
 """Regions that need all their earlier inputs: a long convolution, and the last resort of running a region again."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import sympy
@@ -8,7 +9,8 @@ import torch
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.dependence.axes import works_along_length
-from kvport_exporter.ir.dependence.length import Steadiness
+from kvport_exporter.ir.dependence.length import Steadiness, can_try_every_length
+from kvport_exporter.ir.dependence.rules import TooLarge
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Conv
 from kvport_exporter.ir.node import Node
@@ -22,18 +24,21 @@ from kvport_exporter.ir.ops import (
     Gather,
     Positions,
     Scalar,
+    Softmax,
     Take,
     Where,
     number_in,
 )
 from kvport_exporter.ir.sizes import LENGTH, SPAN, TOTAL, is_symbolic, values_of
 from kvport_exporter.ir.stateful import Remember
-from kvport_exporter.passes.cache.algebra import is_linear
+from kvport_exporter.passes.cache.algebra import POLYNOMIAL, is_linear, is_made_of
 from kvport_exporter.passes.cache.mixing import is_pair
 from kvport_exporter.passes.cache.positions import first_position
 from kvport_exporter.passes.cache.region import Region, close
 
 _MAX_KERNEL = 1 << 26
+_LOUD = 64
+"""Inputs of this size give scores that get past any mask but a true one."""
 
 
 def masked_before_padding(node: Node) -> Node | None:
@@ -73,12 +78,13 @@ def as_long_convolution(region: Region, lengths: Sequence[int], steadiness: Stea
 def _has_steady_kernel(table: Node, steadiness: Steadiness) -> bool:
     """Whether the tables of positions that a spectrum or a reversed kernel is made from are steady."""
 
-    def is_by_position(node: Node) -> bool:
-        is_reversed = isinstance(node, Take) and works_along_length(node)
-        return LENGTH in node.shape and not is_reversed and not any(map(is_reversed_in, node.inputs))
+    reversed_ones: set[Node] = set()
+    for node in walk(table):
+        if (isinstance(node, Take) and works_along_length(node)) or reversed_ones.intersection(node.inputs):
+            reversed_ones.add(node)
 
-    def is_reversed_in(node: Node) -> bool:
-        return any(isinstance(one, Take) and works_along_length(one) for one in walk(node))
+    def is_by_position(node: Node) -> bool:
+        return LENGTH in node.shape and node not in reversed_ones
 
     def inputs(node: Node) -> tuple[Node, ...]:
         return () if is_by_position(node) else node.inputs[:1] if isinstance(node, Take) else node.inputs
@@ -111,6 +117,24 @@ def _convolution(region: Region, response: torch.Tensor) -> Node:
     padded = Where(build.binary("ge", places, 0), every, build.number(0))
     kernel = build.narrow(Constant(response.flip(0).T[:, None].float()), 2, context - TOTAL, context)
     return build.move(Conv(build.move(padded, 1, 2), kernel, (1,), (0,), (1,), width), 1, 2)
+
+
+def can_run_again(region: Region, longest: int) -> bool:
+    """Whether it is proven that no output of the region reads a later position, or the length.
+
+    Where the length only cancels, as in skewed rows of relative positions, the dependence analysis cannot tell. Sums,
+    products and a softmax have no special cases, so a region of those is instead computed at every length.
+    """
+    with suppress(TooLarge):
+        if region.is_causal(longest):
+            return True
+    if not (is_made_of(region, POLYNOMIAL, Softmax) and can_try_every_length(walk(region.function), longest)):
+        return False
+    for scale in (1, _LOUD):
+        whole = region.run(sample := [scale * x for x in region.sample(longest)])
+        if not all(close(region.run([x[:length] for x in sample]), whole[:length]) for length in range(1, longest)):
+            return False
+    return True
 
 
 def run_again(region: Region) -> Node:

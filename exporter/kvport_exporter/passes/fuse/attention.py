@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
+from kvport_exporter.ir.dependence.masks import sees_own_key
 from kvport_exporter.ir.evaluate import agree
 from kvport_exporter.ir.graph import region, signature, substitute, walk
 from kvport_exporter.ir.layers import Linear
@@ -113,6 +114,8 @@ class _Fuser:
             return products, weighting, None, sinks
         if not scores:
             raise Unsupported("its weights are not a causal softmax of scaled products and a bias")
+        if not sees_own_key(scores.node, self._positions, self._context):
+            raise Unsupported("a query may see no key at all")
         return products, Weighting(scores.scale), scores.bias, sinks
 
     def _operands(self, products: Matmul, mixed: Matmul) -> tuple[Node, Node, Node]:
