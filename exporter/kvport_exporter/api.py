@@ -65,7 +65,8 @@ def export(
         if wanted.quantization_data_file:
             write_arrays(dump, wanted.quantization_data_file)
         size = sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())
-    return Report(**facts | {"path": str(out), "size_bytes": size}, seconds=time.perf_counter() - started)
+    facts.update(path=str(out), size_bytes=size)
+    return Report(**facts, seconds=time.perf_counter() - started)
 
 
 def _write_draft(

@@ -19,6 +19,9 @@ class Remedy:
         self.source, self.options = source, options
 
 
+ANOTHER_TOKENIZER = Remedy(tokenizer="TOKENIZER")
+
+
 class LoadError(Exception):
     """A source cannot be loaded. The message names the cause and the way out."""
 

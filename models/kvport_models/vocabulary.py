@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 
 from kvport_models import tokenizers
-from kvport_models.errors import LoadError, Remedy
+from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
 from kvport_models.family import Built
 from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
@@ -14,7 +14,6 @@ from kvport_models.options import LoadOptions
 GPT2_SIZES = (50257, 50304)
 _PADDING_MULTIPLES = [1 << power for power in range(3, 11)]
 _WAY_OUT = "Give the tokenizer that it was trained with by --tokenizer, or use --tokenizer none for token ids."
-_ANOTHER = Remedy(tokenizer="TOKENIZER")
 NO_TOKENIZER = "No tokenizer was found, so token ids go in and out. --tokenizer adds one."
 
 
@@ -23,7 +22,7 @@ def choose(built: Built, width: int, options: LoadOptions) -> tuple[Vocabulary, 
     named = options.tokenizer is not None
     found = tokenizers.resolve(options.tokenizer) if named else built.find_tokenizer()
     if found is None and built.needs_tokenizer:
-        raise LoadError(f"No tokenizer was found for this model of {width:,} symbols. {_WAY_OUT}", _ANOTHER)
+        raise LoadError(f"No tokenizer was found for this model of {width:,} symbols. {_WAY_OUT}", ANOTHER_TOKENIZER)
     notes = [] if found else [NO_TOKENIZER]
     vocabulary = found or tokenizers.resolve("none")
     size = vocabulary.size and min(vocabulary.size, width)
@@ -77,5 +76,5 @@ def compare_sizes(vocabulary: Vocabulary, width: int, exact: bool) -> list[str]:
     sizes = f"The tokenizer ({vocabulary.origin}) has {size:,} symbols and the model has {width:,}."
     # Some tokenizers end with a few added tokens that the model was never given.
     if size > width + width // 1000 or (size < width and exact):
-        raise LoadError(f"{sizes} {_WAY_OUT}", _ANOTHER)
+        raise LoadError(f"{sizes} {_WAY_OUT}", ANOTHER_TOKENIZER)
     return [f"{sizes} Ids from {min(size, width):,} on are never used."]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tiktoken
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import huggingface
 
@@ -22,7 +22,8 @@ def from_name(name: str) -> Vocabulary:
     except (OSError, ValueError) as error:
         raise LoadError(
             f"The {name} encoding could not be downloaded ({type(error).__name__}). "
-            "Connect to the network once, or give --tokenizer its tokenizer.json."
+            "Connect to the network once, or give --tokenizer its tokenizer.json.",
+            ANOTHER_TOKENIZER,
         ) from error
 
 

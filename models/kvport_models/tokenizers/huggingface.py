@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, processors
 
-from kvport_models.errors import LoadError, Remedy, require_library
+from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy, require_library
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import sentence_pieces
 from kvport_models.tokenizers.serialized import serialized
@@ -47,7 +47,7 @@ def from_pretrained(name: str, **place: str) -> Vocabulary:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise LoadError(
             f"No tokenizer could be loaded from {name}: {cause} Name another with --tokenizer.",
-            Remedy(tokenizer="TOKENIZER"),
+            ANOTHER_TOKENIZER,
         ) from error
     return vocabulary
 
@@ -131,7 +131,9 @@ def _parse(text: str, origin: str) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The tokenizers library raises the base class.
-        raise LoadError(f"{origin} is not a valid tokenizer.json ({error}). Name another with --tokenizer.") from error
+        raise LoadError(
+            f"{origin} is not a valid tokenizer.json ({error}). Name another with --tokenizer.", ANOTHER_TOKENIZER
+        ) from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if getattr(tokenizer.model, "dropout", None):
@@ -153,7 +155,7 @@ def _add_decoder(tokenizer: Tokenizer) -> None:
 def _stored(tokenizer: Tokenizer, origin: str) -> Vocabulary:
     ids = tokenizer.get_vocab().values()
     if not ids:
-        raise LoadError(f"The tokenizer from {origin} has no tokens. Name another with --tokenizer.")
+        raise LoadError(f"The tokenizer from {origin} has no tokens. Name another with --tokenizer.", ANOTHER_TOKENIZER)
     return Vocabulary({"kind": "tokenizers", "json": serialized(tokenizer)}, max(ids) + 1, origin)
 
 

@@ -13,7 +13,7 @@ import tiktoken
 import tokenizers
 from tokenizers.implementations import BaseTokenizer
 
-from kvport_models.errors import LoadError, Remedy
+from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import characters, encodings, huggingface, merges, meta, plain, sentence_pieces
 
@@ -32,7 +32,6 @@ CHOICES = (
     "Give --tokenizer a tokenizer.json, a meta.pkl, a SentencePiece .model, a file of merges, a folder that holds one, "
     "your own as FILE.py:Name, a hub name, a tiktoken encoding, 'bytes' or 'none'."
 )
-_ANOTHER = Remedy(tokenizer="TOKENIZER")
 
 
 def names_code(source: object) -> bool:
@@ -66,7 +65,7 @@ def resolve(source: object) -> Vocabulary:
         return plain.from_ids(ids, "a table of symbols")
     if hasattr(source, "special_tokens_map"):
         return huggingface.from_transformers(source, f"a {type(source).__name__}")
-    raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}", _ANOTHER)
+    raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}", ANOTHER_TOKENIZER)
 
 
 def find(folders: Sequence[Path]) -> Vocabulary | None:
@@ -120,10 +119,10 @@ def _from_path(path: Path) -> Vocabulary:
     if os.path.isfile(path):
         return _from_file(path)
     if not os.path.isdir(path):
-        raise LoadError(f"There is no tokenizer at {path}. {CHOICES}", _ANOTHER)
+        raise LoadError(f"There is no tokenizer at {path}. {CHOICES}", ANOTHER_TOKENIZER)
     if found := find([path]):
         return found
-    raise LoadError(f"The folder {path} holds no tokenizer file. {CHOICES}", _ANOTHER)
+    raise LoadError(f"The folder {path} holds no tokenizer file. {CHOICES}", ANOTHER_TOKENIZER)
 
 
 def _from_file(path: Path) -> Vocabulary:
@@ -139,7 +138,7 @@ def _from_file(path: Path) -> Vocabulary:
         return sentence_pieces.from_model(data, str(path))
     if suffix == ".py":
         raise LoadError(f"Say which tokenizer in {path} to use: {path}:Name.", Remedy(tokenizer=f"{path}:NAME"))
-    raise LoadError(f"{path} is not named like a tokenizer file. {CHOICES}", _ANOTHER)
+    raise LoadError(f"{path} is not named like a tokenizer file. {CHOICES}", ANOTHER_TOKENIZER)
 
 
 def _read(path: Path) -> bytes:
@@ -173,7 +172,9 @@ def _from_json(data: bytes, path: Path) -> Vocabulary:
     if (ids := plain.ids_in(content)) is not None:
         return plain.from_ids(ids, str(path))
     if "model" not in keys:
-        raise LoadError(f"{path} is JSON, but no tokenizer, and no list or mapping of symbols. {CHOICES}", _ANOTHER)
+        raise LoadError(
+            f"{path} is JSON, but no tokenizer, and no list or mapping of symbols. {CHOICES}", ANOTHER_TOKENIZER
+        )
     if path.name == "tokenizer.json" and _is_transformers_folder(path.parent):
         return huggingface.from_pretrained(str(path.parent))
     return huggingface.from_json(text, str(path))

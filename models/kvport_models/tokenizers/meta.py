@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
 from kvport_models.loaded import Vocabulary
 from kvport_models.reading.unpickler import Pickled, Unpickler
 from kvport_models.tokenizers import characters, encodings, merges
@@ -16,7 +16,9 @@ def from_pickle(data: bytes, path: Path) -> Vocabulary:
     if merges.is_bare(meta) or (isinstance(meta, dict) and "merges" in meta):
         return merges.from_record(meta, path)
     if not isinstance(meta, dict):
-        raise LoadError(f"{origin} holds no dict, so it is not a meta.pkl. Choose another file with --tokenizer.")
+        raise LoadError(
+            f"{origin} holds no dict, so it is not a meta.pkl. Choose another file with --tokenizer.", ANOTHER_TOKENIZER
+        )
     if meta.get("tokenizer") == "tiktoken":
         return _tiktoken(meta.get("tiktoken_encoding"), origin)
     ids, pieces = _tables(meta, origin)
@@ -43,7 +45,9 @@ def _plain(value: object) -> object:
 
 def _tiktoken(name: object, origin: str) -> Vocabulary:
     if not isinstance(name, str):
-        raise LoadError(f"{origin} says tiktoken but names no encoding. Name one with --tokenizer, such as gpt2.")
+        raise LoadError(
+            f"{origin} says tiktoken but names no encoding. Name one with --tokenizer, such as gpt2.", ANOTHER_TOKENIZER
+        )
     vocabulary = encodings.from_name(name)
     vocabulary.origin = f"{origin} ({name})"
     return vocabulary
@@ -54,7 +58,11 @@ def _tables(meta: dict[Any, Any], origin: str) -> tuple[dict[str, int], dict[int
     if isinstance(itos, list):
         itos = dict(enumerate(itos))
     if not isinstance(stoi, dict) or not isinstance(itos, dict):
-        raise LoadError(f"{origin} has no 'stoi' and 'itos' tables. Name the tokenizer with --tokenizer.")
+        raise LoadError(
+            f"{origin} has no 'stoi' and 'itos' tables. Name the tokenizer with --tokenizer.", ANOTHER_TOKENIZER
+        )
     if not all(isinstance(symbol, str | int) for symbol in [*stoi, *itos.values()]):
-        raise LoadError(f"The symbols in {origin} are not text. Name the tokenizer with --tokenizer.")
+        raise LoadError(
+            f"The symbols in {origin} are not text. Name the tokenizer with --tokenizer.", ANOTHER_TOKENIZER
+        )
     return {str(symbol): n for symbol, n in stoi.items()}, {n: str(symbol) for n, symbol in itos.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from kvport_models.errors import LoadError, Remedy
+from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import characters, huggingface
 
@@ -48,7 +48,7 @@ def from_ids(ids: dict[str, int], origin: str) -> Vocabulary:
         raise LoadError(
             f"{origin} lists pieces of words, without the rules that join them. "
             "Give --tokenizer the whole tokenizer: its tokenizer.json, .model or folder, or FILE.py:Name.",
-            Remedy(tokenizer="TOKENIZER"),
+            ANOTHER_TOKENIZER,
         )
     if not all(0 <= number < characters.MAX_PIECES for number in ids.values()):
         raise LoadError(f"{origin} must list its words with whole-number ids from 0 to {characters.MAX_PIECES - 1:,}.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kvport_models.errors import LoadError, Remedy, explained
+from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy, explained
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers.serialized import serialized
 
@@ -39,7 +39,9 @@ def parse(data: bytes, origin: str) -> Any:
         SentencePieceProcessor(model_proto=data)
         return ModelProto.FromString(data)
     except Exception as error:  # Its C++ status codes become several classes, and protobuf has its own.
-        raise LoadError(f"{origin} is not a SentencePiece model. Name the tokenizer with --tokenizer.") from error
+        raise LoadError(
+            f"{origin} is not a SentencePiece model. Name the tokenizer with --tokenizer.", ANOTHER_TOKENIZER
+        ) from error
 
 
 def convert(model: Any, origin: str) -> Tokenizer:
