@@ -12,7 +12,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from kvport_models.errors import LoadError
+from kvport_models.errors import LoadError, Remedy
 
 MAX_NESTING = 100
 MAX_VALUES = 1 << 24
@@ -43,7 +43,10 @@ def check_claims(settings: Mapping[str, Any]) -> None:
         elif isinstance(value, int | float):
             for pattern, limit in _CLAIMS.items():
                 if value > limit and re.fullmatch(pattern, str(name)[:100]):
-                    raise LoadError(f"The setting {name} is past the limit of {limit:,}. Correct it with --set.")
+                    raise LoadError(
+                        f"The setting {name} is past the limit of {limit:,}. Correct it with --set.",
+                        Remedy(overrides={str(name): "N"}),
+                    )
 
 
 @contextmanager

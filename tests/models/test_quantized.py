@@ -160,7 +160,9 @@ def test_qlora_matches_peft_on_the_layers_of_bitsandbytes(tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     for layer in base.modules():
         layer.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16.
-    assert_loads(tmp_path / "adapter", tuned(base, tmp_path), kept=0)
+    assert_loads(tmp_path / "adapter", running := tuned(base, tmp_path), kept=0)
+    with pytest.raises(LoadError, match="its adapter, with save_pretrained"):
+        load(running)
 
 
 def test_layers_that_an_adapter_leaves_alone_keep_their_codes(tmp_path):

@@ -22,6 +22,7 @@ from kvport_models.quantized.stored import Found, Weights, owners, take
 from kvport_models.reading.formats import read_settings
 from kvport_models.strict import check_shapes
 
+_OTHER_QCONFIG = Remedy(qconfig="FILE")
 _METHOD = "Neural Compressor"
 _PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx", "scale_bf16_to_fp8")
 
@@ -54,10 +55,12 @@ def _schemes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Scheme]:
     if not path.is_file():
         raise LoadError(
             f"These Neural Compressor weights need their settings, and there is no {path}. Give --qconfig.",
-            Remedy(qconfig="qconfig.json"),
+            _OTHER_QCONFIG,
         )
     schemes = {}
-    with explained(f"{path} is not a Neural Compressor qconfig.json", "Give the right one with --qconfig."):
+    with explained(
+        f"{path} is not a Neural Compressor qconfig.json", "Give the right one with --qconfig.", _OTHER_QCONFIG
+    ):
         for key, entry in read_settings(path).items():
             name = re.split("['\"]", key)[1].removesuffix(".orig_layer")
             ((algorithm, given),) = entry.items()
@@ -78,7 +81,9 @@ def _plain_names(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[st
 
 def _check_scheme(name: str, scheme: Scheme | None) -> Scheme:
     if scheme is None or scheme.dtype == "fp32":
-        raise LoadError(f"{name} is packed, but qconfig.json does not say how. Give this run's file with --qconfig.")
+        raise LoadError(
+            f"{name} is packed, but qconfig.json does not say how. Give this run's file with --qconfig.", _OTHER_QCONFIG
+        )
     if not re.fullmatch(r"int\d?", scheme.dtype) or not 1 <= scheme.bits <= 8:
         raise LoadError(
             f"{name} is quantized as {scheme.dtype} with {scheme.bits} bits. Only integers of up to 8 bits are "
@@ -124,7 +129,10 @@ def _widths(base: nn.Module, name: str) -> tuple[int, int]:
         name: module for name, module in base.named_modules() if isinstance(module, nn.Linear) or hasattr(module, "nx")
     }
     if name not in linears:
-        raise LoadError(f"The base model has no linear layer {name}{nearest(name, linears)}. Check --base-model.")
+        raise LoadError(
+            f"The base model has no linear layer {name}{nearest(name, linears)}. Check --base-model.",
+            Remedy(base_model="NAME_OR_FOLDER"),
+        )
     layer = linears[name]
     return (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
 

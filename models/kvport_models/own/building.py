@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from kvport_models import hub, lora, merging, stored_loss, tasks
+from kvport_models import hub, lora, merging, quantized, stored_loss, tasks
 from kvport_models.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.families import pretrained
@@ -49,6 +49,7 @@ def is_pretrained(module: Any) -> TypeGuard[Any]:
 
 def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, around: Surroundings) -> Built:
     """`module` is on the CPU, in float32, and ours to change. A checkpoint's weights replace its own."""
+    quantized.require_no_live_layers(module)
     comparison = around.comparison
     try:
         notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)

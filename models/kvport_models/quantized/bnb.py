@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kvport_models.errors import require_library
+from kvport_models.errors import LoadError, require_library
 from kvport_models.packed import PackedLinear
 from kvport_models.quantized.stored import Found, Weights, owners, take, unsupported
 
@@ -41,6 +41,15 @@ def read(weights: Weights, config: dict[str, Any]) -> Found:
         scales = stored["SCB"].float()[:, None] / _INT8_LARGEST
         zeros = torch.full(scales.shape, _INT8_ZERO, dtype=torch.uint8)
         yield f"{name}.weight", PackedLinear(codes, scales, zeros, torch.zeros(codes.shape[1]), 8)
+
+
+def require_no_live_layers(module: torch.nn.Module) -> None:
+    """Refuse a running model with bitsandbytes' layers, whose state lies outside their tensors."""
+    if any(type(layer).__module__.startswith("bitsandbytes.") for layer in module.modules()):
+        raise LoadError(
+            f"This {type(module).__name__} runs on layers of bitsandbytes, which kvport reads from a folder. "
+            "Save the model, or its adapter, with save_pretrained, and export that folder."
+        )
 
 
 def import_without_hub_kernels() -> None:

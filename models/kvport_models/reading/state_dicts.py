@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvport_models.errors import LoadError, listed
+from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.reading.values import Opaque
 
 StateDict = dict[str, Tensor]
@@ -95,7 +95,10 @@ def _apart(key: str, weights: StateDict) -> Iterator[tuple[str, StateDict]]:
 def _named(found: dict[str, StateDict], key: str, path: Path) -> str:
     matches = [key] if key in found else [name for name in found if f".{key}." in f".{name}."]
     if len(matches) != 1:
-        raise LoadError(f"{path} holds weights under {listed([*map(_shown, found)])}. Name one with --weights KEY.")
+        raise LoadError(
+            f"{path} holds weights under {listed([*map(_shown, found)])}. Name one with --weights KEY.",
+            Remedy(weights="KEY"),
+        )
     return matches[0]
 
 
@@ -106,7 +109,9 @@ def _likeliest(found: dict[str, StateDict], path: Path) -> str:
     ranks = {name: (not _AVERAGED.search(name), _size(weights)) for name, weights in found.items()}
     best = [name for name in found if ranks[name] == max(ranks.values())]
     if len(best) > 1:
-        raise LoadError(f"{path} holds several sets of weights: {listed(best)}. Name one with --weights KEY.")
+        raise LoadError(
+            f"{path} holds several sets of weights: {listed(best)}. Name one with --weights KEY.", Remedy(weights="KEY")
+        )
     return best[0]
 
 
