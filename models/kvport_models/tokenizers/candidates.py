@@ -130,5 +130,6 @@ def _whole_words(ids: dict[str, int], patterns: Sequence[str]) -> Iterator[Calla
         return pre_tokenizers.Sequence(steps)
 
     usual = pre_tokenizers.WhitespaceSplit, pre_tokenizers.BertPreTokenizer, pre_tokenizers.Whitespace
-    for split in (*usual, *(partial(way, pattern) for pattern in patterns for way in (matching, around))):
+    splits: list[Any] = [*usual, *(partial(way, pattern) for pattern in patterns for way in (matching, around))]
+    for split in splits:
         yield partial(make, split)

@@ -177,7 +177,7 @@ def token_table(value: Any) -> dict[Any, int] | None:
     """Each token's id, if `value` lists tokens as text or bytes, or maps them to ids, or ids to them."""
     if not isinstance(value, dict | list | tuple) or not 0 < len(value) <= MAX_PIECES:
         return None
-    table = {}
+    table: dict[Any, int] = {}
     for key, inner in dict.items(value) if isinstance(value, dict) else enumerate(value):
         token, number = (key, inner) if type(inner) is int else (inner, key)
         if type(token) not in (str, bytes) or not str(number).isdecimal() or int(number) >= MAX_PIECES:

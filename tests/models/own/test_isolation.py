@@ -31,7 +31,7 @@ REDIRECTED = [
     "os.close(os.open('out/a.txt', os.O_WRONLY | os.O_TRUNC))",
     "logging.FileHandler('out/a.txt', 'w').close()",
     "data = np.memmap('out/a.txt', np.uint8); assert len(data) == 7; data[:] = 0; data.flush()",
-    "torch.save(torch.ones(3), 'out/a.txt'); assert torch.load('out/a.txt').sum() == 3",
+    "torch.save(torch.ones(3), f='out/a.txt'); assert torch.load('out/a.txt').sum() == 3",
     "safetensors.torch.save_file({'w': torch.ones(3)}, 'out/a.txt')",
     "tokenizers.Tokenizer(tokenizers.models.BPE()).save('out/a.txt')",
     "shutil.copyfile('out/a.model', 'out/a.txt')",

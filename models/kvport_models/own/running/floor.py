@@ -16,7 +16,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -99,14 +99,14 @@ def _install_hook() -> None:
 
 def _wrapped_writers() -> ExitStack:
     patches = ExitStack()
-    substitutes = [
+    substitutes: list[tuple[Any, str, Callable[..., Any]]] = [
         (builtins, "open", _open),
         (io, "open", _open),
         (os, "open", _open_descriptor),
         (BaseProcess, "start", _start_process),
         (tokenizers.models.Model, "save", _save_vocabulary),
         *((sentencepiece.SentencePieceTrainer, name, _train_pieces) for name in ("train", "Train")),
-        *((owner, name, functools.partial(_write, *path)) for owner, name, *path in _COMPILED_WRITERS),
+        *((owner, name, functools.partial(_write, place, key)) for owner, name, place, key in _COMPILED_WRITERS),
     ]
     for owner, name, substitute in substitutes:
         patches.enter_context(replaced(owner, name, substitute))
@@ -135,11 +135,11 @@ def _open_descriptor(original: Any, path: Any, flags: int, *args: Any, **kwargs:
 def _write(position: int, keyword: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     """Call a compiled writer with a path that is safe to write."""
     arguments = list(args)
-    holder, key = (kwargs, keyword) if keyword in kwargs else (arguments, position)
-    with suppress(IndexError):  # The original explains a missing argument.
-        holder[key] = _redirected(holder[key], writes=True, keeps_contents=False)  # type: ignore[index, call-overload]
-        _announce(holder[key])  # type: ignore[index, call-overload]
-    return original(*arguments, **kwargs)
+    file = arguments.pop(position) if position < len(arguments) else kwargs.pop(keyword, None)
+    _announce(file := _redirected(file, writes=True, keeps_contents=False))
+    if position < len(args):
+        return original(*arguments[:position], file, *arguments[position:], **kwargs)
+    return original(*arguments, **{keyword: file}, **kwargs)
 
 
 def _save_vocabulary(original: Any, model: Any, folder: str, prefix: str | None = None, name: str | None = None) -> Any:

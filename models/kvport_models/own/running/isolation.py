@@ -54,7 +54,7 @@ def isolated(job: Callable[[Listener], Result], listener: Listener, writable: Se
                 sending.close()
                 kind, value = _last_message(receiving.recv, listener)
             if kind == "returned":
-                return value  # type: ignore[no-any-return]
+                return value
             if kind == "raised":
                 raise value[0] from ChildProcessError(value[1])
             if kind == "started":
