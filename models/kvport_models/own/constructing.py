@@ -34,7 +34,10 @@ class Construction:
         holder = _config_parameter(parameters, settings, named=config is not None)
         if holder is None:
             if config is not None:
-                raise LoadError(f"{_name(make)} takes no config, so --model-config does not apply. Leave it out.")
+                raise LoadError(
+                    f"{_name(make)} takes no config, so --model-config does not apply. Leave it out.",
+                    Remedy(model_config=None),
+                )
             return self._call(make, {**settings, **self.overrides})
         # Lightning stores a constructor's arguments, so the config is one of them.
         inner = _on_the_cpu(settings[holder]) if isinstance(settings.get(holder), dict) else settings

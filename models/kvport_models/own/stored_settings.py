@@ -81,7 +81,7 @@ class Comparison:
         agreed = [f"{one.name}={one.value!r}" for one in relevant if any(self._sources(one))]
         if agreed:
             return [f"The model's settings are those that the checkpoint stores: {listed(agreed, 6)}."]
-        if _pickled_module(self.checkpoint):
+        if pickled_module(self.checkpoint):
             return ["The model's settings are those of the module that the checkpoint holds."]
         return [NOTHING_STORED]
 
@@ -115,7 +115,7 @@ class Comparison:
         for size in {built for built, kept in sizes if built != kept}:
             names = [name for name, values in self.builder.parsed.items() if values == [size]]
             names = [name for name in names if concerns_model(name) or meaning(name) == "context"]
-            others = {kept for built, kept in sizes if built == size != kept}
+            others = {kept for built, kept in sizes if built == size}
             if len(names) == len(others) == 1:
                 found.append(_Difference(_Stored(names[0], others.pop(), ""), names[0], size))
         return found
@@ -199,7 +199,8 @@ def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
         yield from found
 
 
-def _pickled_module(checkpoint: Checkpoint) -> dict[str, Any] | None:
+def pickled_module(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """The attributes of the module that the weights are in, if one was pickled whole."""
     root: Any = checkpoint.contents
     for key in checkpoint.wrapper.split(".") if checkpoint.wrapper else ():
         root = root.get(key) if isinstance(root, dict) else None
@@ -208,7 +209,7 @@ def _pickled_module(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 def _pickled_differences(model: nn.Module, constructors: Constructors, checkpoint: Checkpoint) -> Iterator[_Difference]:
     """A module that was pickled whole has each layer's attributes. Those that were a constructor's arguments count."""
-    root = _pickled_module(checkpoint)
+    root = pickled_module(checkpoint)
     for path, module in model.named_modules():
         record = root
         for name in path.split(".") if path else ():

@@ -102,13 +102,13 @@ def test_a_flag_that_was_left_out_is_named(stored, loading, net):
     with pytest.raises(LoadError, match="=2, where the code has heads=4") as refusal:
         loading(TRAIN + "net(x)", stored=stored)
     flags = refusal.value.remedy.options["script_args"]
-    loaded = loading(TRAIN + "net(x)", *flags, stored=stored)
+    loaded = loading(TRAIN + STEP, *flags, stored=stored)
     assert_gives(loaded, net(IDS))
     assert flags == ("--heads=2",) and any("checkpoint stores" in line for line in loaded.evidence)
 
 
 def test_settings_of_the_training_are_no_obstacle(loading, net):
-    stored = {"heads": 2, "lr": 3e-4, "batch_size": 8, "out_dir": "runs/1", "dropout": 0.1, "max_iters": 5}
+    stored = {"heads": 2, "gain": 1.0, "lr": 3e-4, "batch_size": 8, "out_dir": "runs/1", "dropout": 0.1, "max_iters": 5}
     code = TRAIN + "batch_size, out_dir, dropout, max_iters = 16, 'out', 0.0, 9000\nnet(x)"
     assert_gives(loading(code, "--heads=2", stored={"args": stored, "step": 80}), net(IDS))
 
@@ -124,7 +124,7 @@ def test_a_script_that_loads_the_weights_and_not_the_settings(net):
     Path("sample.py").write_text(MODEL + TRAIN + "net.load_state_dict(torch.load('ckpt.pt')['model']); net(x)")
     with pytest.raises(LoadError, match="--heads=2"):
         load("sample.py")
-    load("sample.py", LoadOptions(ignore_setting=("heads",)))
+    load("sample.py", LoadOptions(ignore_setting=("*heads", "gain")))
 
 
 def test_a_module_that_was_pickled_whole_stores_its_layers_settings():
@@ -177,7 +177,7 @@ def test_the_stored_loss_is_measured_again(name, loading, trained):
 
 def test_a_warm_up_on_random_ids_says_nothing_of_the_loss(loading, trained):
     code = "data = torch.randint(size, (16, 25)); x, y = data[:, :-1], data[:, 1:]\n" + TRAIN + STEP
-    assert_gives(loading(code, "--heads=2", stored={"val_loss": trained[1]}), trained[0](IDS))
+    assert_gives(loading(code, "--heads=2", "--gain=1", stored={"val_loss": trained[1]}), trained[0](IDS))
 
 
 def test_the_scripts_batch_tells_a_setting_that_nothing_stores(loading, net):
@@ -185,6 +185,20 @@ def test_the_scripts_batch_tells_a_setting_that_nothing_stores(loading, net):
         loading(TRAIN + STEP)
     assert refusal.value.remedy.options == {"script_args": ("--heads=2",)}
     assert_gives(loading(TRAIN + STEP, "--heads=2"), net(IDS))
+
+
+def test_a_head_count_that_is_a_global_of_the_script(loading):
+    code = "n_head = 4\nclass Model(Net):\n def __init__(self): super().__init__(n_head)\nnet = Model()\n"
+    with pytest.raises(LoadError, match="with n_head=2"):
+        loading(code + STEP)
+
+
+def test_a_flag_that_nothing_stores_and_no_batch_tests_must_be_given(loading, net):
+    code = TRAIN + "(net(x[:1, :3])[:, -1] / 0.5).softmax(-1).multinomial(1)"
+    with pytest.raises(LoadError, match=r"--heads \(4\), --gain \(1.0\)\. That changes") as refusal:
+        loading(code)
+    assert refusal.value.remedy.options == {"script_args": ("--heads", "VALUE", "--gain", "VALUE")}
+    assert_gives(loading(code, "--heads", "2", "--gain=1.0"), net(IDS))
 
 
 # Outputs.

@@ -27,7 +27,6 @@ _MAX_CALLS = 48
 _CHUNKS = (4, 8, 16, 32, 64, 128, 256, 512)
 _CALLS_IN_CHUNKS = 5
 _REPLAYED_TOKENS = 2048
-_ABOUT_A_GPU = re.compile(r"(?i)cuda|device|bfloat16|half")
 _NOT_FOR_INFERENCE = re.compile(r"cache|^(is_)?train")
 
 
@@ -45,7 +44,14 @@ def adapt(
     `seen` is a script's own first call. The wrapper must then give the logits that this call gives.
     """
     search = _Search(model, keywords, context, seen, options)
-    with torch.no_grad(), explained(f"{type(model).__name__} fails on a few token ids", _WAY_OUT):
+    with (
+        torch.no_grad(),
+        explained(
+            f"{type(model).__name__} fails on a few token ids",
+            _WAY_OUT,
+            Remedy(model="FILE.py:Name") if seen else Remedy(script="SCRIPT.py"),
+        ),
+    ):
         choice = search.first_that_works()
         if choice is None and sets_up_caches(model, context):
             choice = search.first_that_works()
@@ -63,7 +69,6 @@ class _Search:
     context: int | None
     seen: FirstCall | None
     options: LoadOptions
-    for_gpu: bool = False
     problems: list[str] = field(default_factory=list)
     refusal: LoadError | None = None
     """Why the first call that ran has no output with evidence for it."""
@@ -180,19 +185,17 @@ class _Search:
         """Learn from trial calls which output is the logits, and which of its axes is which. None if the call fails."""
         for batch in (1,) if convention.layout == "one_sequence" else (_BATCH, 1):
             ids = torch.zeros(batch, max(_LENGTH, convention.chunk), dtype=torch.long)
-            try:
-                return self._fit(replace(convention, for_gpu=self.for_gpu), ids)
-            except Unfit as unfit:
-                self.problems.append(str(unfit))
-                return None
-            except LoadError:
-                raise
-            except Exception as error:  # The model's own code may raise anything.
-                if not self.for_gpu and _ABOUT_A_GPU.search(str(error)):
-                    self.for_gpu = True
-                    return self._fitted(convention)
-                cause = f"{type(error).__name__}: {str(error).strip()[:500]}".rstrip(": .")
-                self.problems.append(f"fails on token ids of shape {list(ids.shape)} ({cause})")
+            for for_gpu in (False, True):  # Code that names a GPU or half precision runs only with those replaced.
+                try:
+                    return self._fit(replace(convention, for_gpu=for_gpu), ids)
+                except Unfit as unfit:
+                    self.problems.append(str(unfit))
+                    return None
+                except LoadError:
+                    raise
+                except Exception as error:  # The model's own code may raise anything.
+                    cause = f"{type(error).__name__}: {str(error).strip()[:500]}".rstrip(": .")
+            self.problems.append(f"fails on token ids of shape {list(ids.shape)} ({cause})")
         return None
 
     def _fit(self, convention: Convention, ids: Tensor) -> Choice:

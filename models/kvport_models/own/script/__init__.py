@@ -20,12 +20,12 @@ from kvport_models.own.calling import Adapter, FirstCall
 from kvport_models.own.held import Values, plain_values
 from kvport_models.own.replica import replica_with, unwrapped
 from kvport_models.own.running import guarded
-from kvport_models.own.script import rivals
 from kvport_models.own.script.batches import batch_of
 from kvport_models.own.script.catching import Caught, catch
 from kvport_models.own.script.provenance import never_loaded
+from kvport_models.own.script.rivals import Rivals
 from kvport_models.own.script.tokenizer import script_tokenizer
-from kvport_models.own.stored_settings import Builder, Comparison, stored_names
+from kvport_models.own.stored_settings import Builder, Comparison, pickled_module, stored_names
 from kvport_models.settings import stored_settings
 from kvport_models.vocabulary import newline_ids
 
@@ -73,10 +73,11 @@ def _built(caught: Caught, checkpoint: Checkpoint | None, options: LoadOptions) 
         0, f"The model is the {type(caught.module).__name__} that the script calls at {caught.place}."
     )
     constructed = caught.constructors.of(unwrapped(caught.module))
-    if around.batch and constructed and isinstance(built.module, Adapter):
+    if constructed and isinstance(built.module, Adapter) and not (witness and pickled_module(witness)):
         stored = stored_names(witness, options) if witness else ()
         with guarded([str(options.script)]):
-            built.evidence += rivals.check(built.module, constructed[0], caught.flags, stored, around.batch, options)
+            rivals = Rivals(built.module, constructed[0], caught.flags, options)
+            built.evidence += rivals.check(stored, around.batch, built.context_length or 2)
     if options.tokenizer is None:
         found = _tokenizer(caught, call, built, checkpoint)
         built.find_tokenizer = lambda: found

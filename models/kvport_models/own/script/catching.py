@@ -78,8 +78,11 @@ def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
             if ending == "ended"
             else None,
         )
-    uses = tuple(catcher.follower.uses) if catcher.follower else ()
-    return replace(catcher.caught, call=replace(catcher.caught.call, uses=uses))
+    caught = catcher.caught
+    uses = catcher.follower.uses(catcher.trained) if catcher.follower else ()
+    # A sampling script may leave its model in training mode.
+    samples = bool(uses) and not catcher.trained and not any(use.is_loss for use in uses)
+    return replace(caught, call=replace(caught.call, uses=uses), is_training=caught.is_training and not samples)
 
 
 class _Catcher:

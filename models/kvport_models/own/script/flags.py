@@ -16,8 +16,9 @@ class Flags:
         self.actions: dict[str, list[argparse.Action]] = {}
         self.variables: Collection[str] = ()
         """The script's globals."""
-        self._namespaces: list[Any] = []
+        self.namespaces: list[Any] = []
         self._reads_argv = False
+        self._typed: list[str] = []
 
     @contextmanager
     def recording(self) -> Iterator["Flags"]:
@@ -29,7 +30,7 @@ class Flags:
                 flags._reads_argv |= isinstance(index, slice) and _called_by_user()
                 return super().__getitem__(index)
 
-        sys.argv = Argv(sys.argv)
+        sys.argv, self._typed = Argv(sys.argv), sys.argv[1:]
         with replaced(argparse.ArgumentParser, "parse_known_args", self._parse):
             yield self
 
@@ -37,9 +38,21 @@ class Flags:
     def parsed(self) -> Values:
         """As the script has left them: it may have replaced some by a checkpoint's."""
         found: Values = {}
-        for namespace in self._namespaces:
+        for namespace in self.namespaces:
             found |= {name: [value] for name, value in vars(namespace).items() if is_plain(value)}
         return found
+
+    def spelling(self, name: str) -> str:
+        return max(self.actions[name][0].option_strings, key=len)
+
+    def is_given(self, name: str) -> bool:
+        """Whether the argument was typed, or has got another value than its default in some other way."""
+        flags = [flag for action in self.actions[name] for flag in action.option_strings]
+        is_typed = any(
+            word.partition("=")[0] in flags or (word[:2] in flags and word[1] != "-") for word in self._typed
+        )
+        default = self.actions[name][0].default
+        return is_typed or str(self.parsed.get(name, [default])[0]) != str(default)
 
     def that_give(self, name: str, value: Any) -> tuple[str, ...]:
         """The arguments that give the setting this value. Nothing, if there are none or they are unknown."""
@@ -60,7 +73,7 @@ class Flags:
 
     def _parse(self, original: Any, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
         namespace, rest = original(parser, *args, **kwargs)
-        self._namespaces.append(namespace)
+        self.namespaces.append(namespace)
         for action in parser._actions:
             if action.option_strings:
                 self.actions.setdefault(action.dest, []).append(action)

@@ -58,8 +58,15 @@ def is_followed(value: Any) -> bool:
 class Follower:
     def __init__(self, module: nn.Module, call: FirstCall, is_training: bool, stop: Callable[[], None]) -> None:
         self.module, self.call, self.is_training, self.stop = module, call, is_training, stop
-        self.uses: list[Use] = []
+        self._uses: list[Use] = []
         self.keys: frozenset[str] = frozenset()
+
+    def uses(self, went_backward: bool) -> tuple[Use, ...]:
+        """Only `backward` tells a loss that the script writes out by itself from a sampler."""
+        return tuple(
+            use if use.is_loss or went_backward else replace(use, steps=_without_sampling(use.steps))
+            for use in self._uses
+        )
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the script's call, to be handed to the script."""
@@ -98,11 +105,10 @@ class Follower:
 
     def _taken(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logits: _Followed) -> Any:
         is_loss, trail = name in _LOSSES, logits.trail
-        steps = trail.steps if is_loss or self.is_training else _without_sampling(trail.steps)
         width = logits.shape[1 if is_loss and logits.ndim > 1 else -1]
         targets = self._targets(args, kwargs) if is_loss else None
-        self.uses.append(Use(trail.key, self.keys, steps, name, width, targets))
-        if name in _SAMPLERS and not self.is_training:
+        self._uses.append(Use(trail.key, self.keys, trail.steps, name, width, targets))
+        if name == "multinomial" or (name == "argmax" and not self.is_training):  # A trainer logs its accuracy.
             self.stop()
         try:
             result = func(*args, **kwargs)

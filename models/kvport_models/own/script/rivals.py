@@ -2,17 +2,18 @@
 
 Trained weights predict best under the settings that they were trained with. If another number of heads, or a switch
 the other way, does clearly better on the script's own batch, then the script lacks a flag of the training run.
+A flag that was left at its default, changes the logits and cannot be tested so has no evidence, and must be given.
 """
 
 import copy
 from collections.abc import Collection, Iterator, MutableMapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.limits import budget
@@ -21,7 +22,7 @@ from kvport_models.own.calling import Adapter
 from kvport_models.own.held import fields_of
 from kvport_models.own.replica import replica
 from kvport_models.own.script.flags import Flags
-from kvport_models.setting_names import concerns_model, meaning, synonym
+from kvport_models.setting_names import concerns_model, meaning, words
 from kvport_models.stored_loss import Batch, token_losses
 
 _TOKENS = 1024
@@ -30,120 +31,205 @@ _MOST_WORK = 1 << 39
 _MOST_TRIALS = 40
 _GAIN, _GAIN_OF_A_NUMBER, _STANDARD_ERRORS = 0.02, 0.25, 5
 """In nats. A scale or a size may do a little better by chance, in a model that has not trained for long."""
+_HEADS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 
-class _Rival(NamedTuple):
-    holder: str | None
-    """The constructor's argument that holds the setting, if that is a config."""
+class _Setting(NamedTuple):
     name: str
     value: Any
-    own: Any
+    flag: str | None
+    """The name of the script's argument that gives it."""
+
+    @property
+    def is_heads(self) -> bool:
+        return meaning(self.name) == "heads" and type(self.value) is int
+
+    def is_at(self, name: Any, value: Any) -> bool:
+        is_same = type(value) is type(self.value) and value == self.value
+        return is_same and isinstance(name, str) and (meaning(name) == meaning(self.name) or name == self.flag)
 
 
-def check(
-    adapter: Adapter,
-    arguments: dict[str, Any],
-    flags: Flags,
-    stored: Collection[str],
-    batch: Batch,
-    options: LoadOptions,
-) -> list[str]:
-    """Refuse a model that does clearly better with another value among its constructor's `arguments`.
+class _Trial(NamedTuple):
+    setting: _Setting
+    value: Any
+    gains: Tensor
+    """By how much each token's loss is lower than with the script's value."""
 
-    `stored` are the meanings of the settings that have other evidence. Call this under `running.guarded`.
-    """
-    length = min(batch.ids.shape[1], _TOKENS // 2)
-    batch = replace(
-        batch, ids=batch.ids[: _TOKENS // length, :length], targets=batch.targets[: _TOKENS // length, :length]
-    )
-    work = batch.ids.numel() * sum(weight.numel() for weight in adapter.parameters())
-    rivals = [
-        one for one in _rivals(arguments, flags) if meaning(one.name) not in stored and not options.ignores(one.name)
-    ]
-    rivals = sorted(rivals, key=lambda one: (meaning(one.name) != "heads", _is_number(one)))
-    rivals = rivals[: min(_MOST_TRIALS, _MOST_WORK // max(work, 1))]
-    if not rivals or len(own := _losses(adapter, batch)) < 16:
-        return []
-    results = [(one, losses) for one in rivals if len(losses := _trial(adapter, arguments, one, batch)) == len(own)]
-    # A model that does no better than the tokens' frequencies has learned nothing that a setting could spoil.
-    counts = batch.targets[batch.targets >= 0].unique(return_counts=True)[1]
-    untrained = float(torch.special.entr(counts / counts.sum()).sum())
-    better = [(one, losses) for one, losses in results if losses.mean() < untrained and _is_better(one, own - losses)]
-    if better:
-        best, losses = min(better, key=lambda result: float(result[1].mean()))
-        given = flags.that_give(synonym(best.name, flags.actions) or best.name, best.value)
-        way_out = f"{' '.join(given)} after --" if given else "the flags of the training run"
-        raise LoadError(
-            f"The model is not built as it was trained: on the script's first batch its loss is {own.mean():.2f} with "
-            f"{best.name}={best.own!r}, and {losses.mean():.2f} with {best.name}={best.value!r}. Give the script "
-            f"{way_out}, or give --ignore-setting {best.name} if {best.own!r} is meant.",
-            Remedy(script_args=given) if given else None,
-        )
-    tried = list(dict.fromkeys(one.name for one, losses in results if not torch.allclose(losses, own)))
-    if not tried or own.mean() >= untrained:
-        return []
-    return [f"On the script's first batch, other values of {listed(tried)} do not predict clearly better."]
+    def is_clear(self, sign: int, least: float) -> bool:
+        noise = _STANDARD_ERRORS * float(self.gains.std()) / len(self.gains) ** 0.5
+        return sign * float(self.gains.mean()) > max(noise, least)
+
+    @property
+    def is_better(self) -> bool:
+        is_number = type(self.value) in (int, float) and not self.setting.is_heads
+        return self.is_clear(1, _GAIN_OF_A_NUMBER if is_number else _GAIN)
 
 
-def _rivals(arguments: dict[str, Any], flags: Flags) -> Iterator[_Rival]:
-    places = {None: arguments, **{name: fields_of(value) for name, value in arguments.items()}}
-    for holder, place in places.items():
-        for name, own in place.items():
-            if isinstance(name, str) and not name.startswith("_") and concerns_model(name):
-                action = next(iter(flags.actions.get(synonym(name, flags.actions) or "", ())), None)
-                others = _other_values(name, own, getattr(action, "choices", None), action is not None)
-                yield from (_Rival(holder, name, value, own) for value in others if value != own)
+class Rivals:
+    """`arguments` are those of the model's constructor. Use this under `running.guarded`."""
 
+    def __init__(self, adapter: Adapter, arguments: dict[str, Any], flags: Flags, options: LoadOptions) -> None:
+        self.adapter, self.arguments, self.flags, self.options = adapter, arguments, flags, options
+        self.globals = getattr(type(adapter.model).__init__, "__globals__", {})
 
-def _other_values(name: str, own: Any, choices: Any, has_flag: bool) -> list[Any]:
-    if isinstance(own, bool):
-        return [not own]
-    if choices is not None and isinstance(own, int | float | str):
-        return [choice for choice in islice(choices, 8) if type(choice) is type(own)]
-    if type(own) is int and meaning(name) == "heads":
+    def check(self, stored: Collection[str], text: Batch | None, context: int) -> list[str]:
+        """Refuse a wrong or an unfounded value, and give the evidence. The `stored` meanings have other evidence."""
+        settings = [
+            one for one in self._settings() if {meaning(one.name), meaning(one.flag or one.name)}.isdisjoint(stored)
+        ]
+        settings = [one for one in settings if text or self._is_left_out(one)]
+        settings.sort(key=lambda one: (not one.is_heads, type(one.value) in (int, float)))
+        rivals = [(one, value) for one in settings for value in self._other_values(one) if value != one.value]
+        batch = _shortened(text or _any_ids(context))
+        if not rivals or len(own := _losses(self.adapter, batch)) < 2:
+            return []
+        count = min(_MOST_TRIALS, _MOST_WORK // _TOKENS // max(sum(w.numel() for w in self.adapter.parameters()), 1))
+        results = [(one, value, self._losses_with(one, value, batch)) for one, value in rivals[:count]]
+        trials = [_Trial(one, value, own - losses) for one, value, losses in results if len(losses) == len(own)]
+        trials = [trial for trial in trials if trial.gains.abs().max() > 1e-3]
+        unfounded = [trial.setting for trial in trials] + [
+            one for one, _ in rivals[count:] if one.is_heads and not count
+        ]
+        if text:
+            self._refuse_better(trials, float(own.mean()), batch)
+            # The shapes fit. If no size was given, the training run too had the defaults, as far as anything shows.
+            has_sizes = any(concerns_model(name) and self.flags.is_given(name) for name in self.flags.actions)
+            worse = {one for one in unfounded if count and all(t.is_clear(-1, 0) for t in trials if t.setting == one)}
+            unfounded = [one for one in unfounded if one.is_heads and has_sizes and one not in worse]
+        self._refuse_unfounded([one for one in dict.fromkeys(unfounded) if self._is_left_out(one)])
+        tried = list(dict.fromkeys(trial.setting.name for trial in trials))
         return (
-            sorted((1, 2, 3, 4, 6, 8, 12, 16, 32), key=lambda heads: max(heads / own, own / heads)) if own > 0 else []
+            [f"On the script's first batch, no other value of {listed(tried)} predicts clearly better."]
+            if text and tried
+            else []
         )
-    if type(own) in (int, float) and own > 0 and has_flag and meaning(name) not in ("width", "layers"):
+
+    def _refuse_better(self, trials: list[_Trial], loss: float, batch: Batch) -> None:
+        # A model that does no better than the tokens' frequencies has learned nothing that a setting could spoil.
+        counts = batch.targets[batch.targets >= 0].unique(return_counts=True)[1]
+        untrained = float(torch.special.entr(counts / counts.sum()).sum())
+        if better := [trial for trial in trials if trial.is_better and loss - trial.gains.mean() < untrained]:
+            (name, own, flag), value, gains = max(better, key=lambda trial: float(trial.gains.mean()))
+            given = self.flags.that_give(flag or name, value)
+            way_out = f"{' '.join(given)} after --" if given else "the settings of the training run"
+            raise LoadError(
+                f"The model is not built as it was trained: on the script's first batch its loss is {loss:.2f} with "
+                f"{name}={own!r}, and {loss - gains.mean():.2f} with {name}={value!r}. Give the script {way_out}, or "
+                f"give --ignore-setting {name} if {own!r} is meant.",
+                Remedy(script_args=given) if given else None,
+            )
+
+    def _refuse_unfounded(self, settings: list[_Setting]) -> None:
+        if not settings:
+            return
+        flags = [self.flags.spelling(one.flag or "") for one in settings]
+        shown = listed([f"{flag} ({one.value!r})" for flag, one in zip(flags, settings, strict=True)])
+        switches = tuple(one.name for one in settings if isinstance(one.value, bool))
+        valued = tuple(
+            word
+            for flag, one in zip(flags, settings, strict=True)
+            if one.name not in switches
+            for word in (flag, "VALUE")
+        )
+        raise LoadError(
+            f"Left at the script's default: {shown}. That changes the logits and no tensor's shape, and nothing shows "
+            "that the model was trained so. Give the script the value of the training run after --, even if that is "
+            f"the default{', or keep a switch as it is with --ignore-setting ' + switches[0] if switches else ''}.",
+            Remedy(script_args=valued) if valued else None,
+        )
+
+    def _is_left_out(self, setting: _Setting) -> bool:
+        return setting.flag is not None and not self.flags.is_given(setting.flag)
+
+    def _settings(self) -> Iterator[_Setting]:
+        """Those of the constructor and its configs, and the flags and globals that the model's code reads itself."""
+        parsed = {name: values[0] for name, values in self.flags.parsed.items() if name in self.flags.actions}
+        heads = {name: value for name, value in self.globals.items() if meaning(name) == "heads"}
+        reads_flags = any(value is namespace for value in self.globals.values() for namespace in self.flags.namespaces)
+        known = set()
+        for place in (self.arguments, *map(fields_of, self.arguments.values()), heads, parsed if reads_flags else {}):
+            for name, value in place.items():
+                if not isinstance(name, str) or not isinstance(value, int | float | str) or name.startswith("_"):
+                    continue
+                if meaning(name) in known or not concerns_model(name):
+                    continue
+                known.add(meaning(name))
+                flag = _flag_of(name, value, parsed)
+                if not self.options.ignores(name) and not self.options.ignores(flag or name):
+                    yield _Setting(name, value, flag)
+
+    def _other_values(self, setting: _Setting) -> list[Any]:
+        name, own, flag = setting
+        choices = self.flags.actions[flag][0].choices if flag else None
+        if isinstance(own, bool):
+            return [not own]
+        if choices is not None:
+            return [choice for choice in islice(choices, 8) if type(choice) is type(own)]
+        if isinstance(own, str) or own <= 0 or meaning(name) in ("width", "layers"):
+            return []
+        if setting.is_heads:
+            return sorted(_HEADS, key=lambda heads: max(heads / own, own / heads))
         factors = (0.01, 0.1, 10, 100) if meaning(name) == "rope_base" else (0.25, 0.5, 2, 4)
-        return [type(own)(own * factor) for factor in factors]
-    return []
+        return [type(own)(own * factor) for factor in factors] if flag else []
+
+    def _losses_with(self, setting: _Setting, value: Any, batch: Batch) -> Tensor:
+        """The losses of the same weights under another value. Empty, if they do not fit such a model."""
+        model = self.adapter.model
+        with suppress(Exception, SystemExit), ExitStack() as stack:  # The model's own code may raise anything.
+            arguments = {
+                name: value if setting.is_at(name, given) else _changed(given, setting, value)
+                for name, given in self.arguments.items()
+            }
+            for place in (self.globals, *map(vars, self.flags.namespaces)):
+                for name in [name for name in place if setting.is_at(name, place[name])]:
+                    stack.callback(place.__setitem__, name, place[name])
+                    place[name] = value
+            with budget(model.state_dict()):
+                other = replica(type(model)(**arguments))
+            other.load_state_dict(model.state_dict())
+            return _losses(Adapter(other.eval(), self.adapter.convention), batch)
+        return torch.zeros(0)
 
 
-def _is_number(rival: _Rival) -> bool:
-    return type(rival.own) in (int, float) and meaning(rival.name) != "heads"
+def _flag_of(name: str, value: Any, parsed: dict[str, Any]) -> str | None:
+    """The argument with this value that means the same, or else the only one with a word of its name."""
+    equal = [flag for flag in parsed if type(parsed[flag]) is type(value) and parsed[flag] == value]
+    own_words = {word for word in words(name).split("_") if len(word) > 3} - {"size"}
+    alike = [flag for flag in equal if meaning(flag) == meaning(name)] or [
+        flag for flag in equal if concerns_model(flag) and own_words.intersection(words(flag).split("_"))
+    ]
+    return alike[0] if len(alike) == 1 else None
 
 
-def _trial(adapter: Adapter, arguments: dict[str, Any], rival: _Rival, batch: Batch) -> Tensor:
-    """The losses of the same weights in the rival model. Empty, if they do not fit it."""
-    model = adapter.model
-    with suppress(Exception, SystemExit), budget(model.state_dict()):  # The model's own code may raise anything.
-        changed = {
-            rival.holder or rival.name: _changed(arguments[rival.holder], rival) if rival.holder else rival.value
-        }
-        other: nn.Module = replica(type(model)(**arguments | changed))
-        other.load_state_dict(model.state_dict())
-        return _losses(Adapter(other.eval(), adapter.convention), batch)
-    return torch.zeros(0)
-
-
-def _changed(config: Any, rival: _Rival) -> Any:
+def _changed(config: Any, setting: _Setting, value: Any) -> Any:
+    """A copy of a config with the other value, or the same object if it does not hold the setting."""
+    changes = {name: value for name, held in fields_of(config).items() if setting.is_at(name, held)}
+    if not changes:
+        return config
     if isinstance(config, type):
-        return type(config.__name__, (config,), {rival.name: rival.value})
+        return type(config.__name__, (config,), changes)
     if isinstance(config, tuple):
-        return config._replace(**{rival.name: rival.value})  # type: ignore[attr-defined]
+        return config._replace(**changes)  # type: ignore[attr-defined]
     config = copy.deepcopy(config)
-    if isinstance(config, MutableMapping):
-        config[rival.name] = rival.value
-    else:
-        object.__setattr__(config, rival.name, rival.value)
+    for name in changes:
+        if isinstance(config, MutableMapping):
+            config[name] = value
+        else:
+            object.__setattr__(config, name, value)
     return config
+
+
+def _any_ids(context: int) -> Batch:
+    """These show whether a setting changes the logits, and no more."""
+    ids = torch.randint(2, (1, min(context, _TOKENS // 2)), generator=torch.Generator().manual_seed(0))
+    return Batch(ids, ids, "any ids")
+
+
+def _shortened(batch: Batch) -> Batch:
+    length = min(batch.ids.shape[1], _TOKENS // 2)
+    corner = (slice(_TOKENS // length), slice(length))
+    return replace(batch, ids=batch.ids[corner], targets=batch.targets[corner])
 
 
 def _losses(adapter: Adapter, batch: Batch) -> Tensor:
     return torch.cat([torch.zeros(0), *token_losses(adapter, batch)])
-
-
-def _is_better(rival: _Rival, gains: Tensor) -> bool:
-    noise = _STANDARD_ERRORS * float(gains.std()) / len(gains) ** 0.5
-    return float(gains.mean()) > max(noise, _GAIN_OF_A_NUMBER if _is_number(rival) else _GAIN)
