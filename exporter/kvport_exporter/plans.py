@@ -142,7 +142,7 @@ class Planner:
         context, number = plan.context or trace.context, None
         if plan.method in _CACHED:
             context, number = steady_until(trace.logits, context)
-        covered = coverage(replace(trace, others=[path for path in trace.others if not path.in_table]), context)
+        covered = coverage(trace, context)
         if covered.cut_at:
             raise Unsupported(
                 f"{covered.cut_at} takes another path past {covered.context:,} tokens, which cannot be verified"

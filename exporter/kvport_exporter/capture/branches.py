@@ -1,23 +1,28 @@
-"""Branches on the ids. Each is a check that raises, a shortcut that can be left out, or a fork with both sides kept."""
+"""Branches on the ids. The other side of each is run, and both sides stay in the graph unless it is one of these:
 
-from collections import Counter
-from collections.abc import Callable, Hashable
+- a check that raises;
+- a shortcut, which gives the same result on every input that takes it (`shortcuts.py`).
+
+A test whose answer follows from its operators, such as one for NaN on finite values, is no branch (`facts.py`).
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from kvport_exporter.capture.facts import Numbering, facts, given
-from kvport_exporter.capture.frames import was_raised_on_purpose
-from kvport_exporter.capture.reading import Answers, Question
+from kvport_exporter.capture.frames import Site, raises_at_once, was_raised_on_purpose
+from kvport_exporter.capture.numbering import Numbering
+from kvport_exporter.capture.reading import Answers, Question, Told
 from kvport_exporter.capture.recorder import Run
+from kvport_exporter.capture.shortcuts import are_equal_given
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir.graph import region
-from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Where, kind_of
-from kvport_exporter.ir.real_parts import without_complex
+from kvport_exporter.ir.ops import Where
 
 MAX_FORKS = 7
-MAX_TRIES = 32
-
-Told = dict[int, bool]
+MAX_OPERATIONS = 2_000_000
+"""The budget of all the runs that explore the branches at one length."""
+_GROUPS = 3
+"""Of the many questions that one line asks, as for each expert, every third takes its other side in the same run."""
 
 
 @dataclass
@@ -25,13 +30,12 @@ class Branches:
     """What the runs of one model have shown about its branches."""
 
     numbering: Numbering = field(default_factory=Numbering)
-    settled: dict[Hashable, bool] = field(default_factory=dict)
-    """The answer to give at a site whose other side raises, or is for NaN."""
+    usual: dict[Site, bool] = field(default_factory=dict)
+    """The answer to give first at a site whose other side has raised, or could not be taken."""
+    checks: set[Site] = field(default_factory=set)
+    """The sites whose other side raises whatever else holds."""
     shortcuts: set[str] = field(default_factory=set)
-    sampled: set[str] = field(default_factory=set)
-    """Lines that asked so often that only some of their questions were tried."""
-    assumed_finite: set[str] = field(default_factory=set)
-    assumed_inexact: set[str] = field(default_factory=set)
+    never_taken: set[str] = field(default_factory=set)
     forks: set[str] = field(default_factory=set)
 
     def explore(self, attempt: Callable[[Answers], Run]) -> Run:
@@ -44,127 +48,121 @@ class _Exploration:
         self._known = known
         self._attempt = attempt
         self._forks = 0
+        self._operations = 0
 
     def run(self, told: Told) -> Run:
+        """Run with these answers, and account for the other side of every other question, earliest first."""
         run = self._past_checks(told)
-        questions = [one for one in run.reader.questions.values() if self._is_open(one, told)]
-        for question in self._to_try(questions) if run.logits else ():
-            if question.site in self._known.settled:
+        waiting = [one for one in run.reader.questions.values() if one.turn not in told] if run.logits else []
+        by_site: dict[Site, list[Question]] = defaultdict(list)
+        for question in waiting:
+            by_site[question.site].append(question)
+        proven: set[Site] = set()
+        without_effect: list[Question] = []
+        for question in waiting:
+            site, asked = question.site, by_site[question.site]
+            if site in self._known.checks or site in proven:
                 continue
-            other = self._other_side(run, told | {question.key: not question.answer})
+            if question is asked[0] and len(asked) > 2 * _GROUPS and self._are_shortcuts(run, told, asked):
+                proven.add(site)
+                continue
+            other = self._other_side(run, told, [question])
             if other.error and was_raised_on_purpose(other.error):
-                self._known.settled[question.site] = question.answer
+                if raises_at_once(other.error, site):
+                    self._known.usual[site] = question.answer
+                    self._known.checks.add(site)
             elif other.error:
                 return other
-            elif self._is_shortcut(run, other, question):
-                _include(run, other)
-            elif (finite := _answer_if_finite(question.condition)) is not None:
-                self._known.settled[question.site] = finite
-                self._known.assumed_finite.add(question.line)
-                return self.run(told)
-            elif question.in_loop and _needs_exact_values(question):
-                self._known.settled[question.site] = question.answer
-                self._known.assumed_inexact.add(question.line)
-            else:
+            elif self._is_same(run, other):
+                without_effect.append(question)
+            elif not self._is_shortcut(run, other, [question]):
                 return self._fork(told, question)
+        if len(without_effect) > 1 and not self._is_same(run, self._other_side(run, told, without_effect)):
+            return self._fork(told, without_effect[0])  # As for `a or b`, both read before.
         return run
 
-    def _other_side(self, run: Run, told: Told) -> Run:
+    def _are_shortcuts(self, run: Run, told: Told, questions: list[Question]) -> bool:
+        groups = [questions[first::_GROUPS] for first in range(_GROUPS)]
+        return all(self._is_shortcut(run, self._other_side(run, told, group), group) for group in groups)
+
+    def _other_side(self, run: Run, told: Told, questions: Iterable[Question]) -> Run:
         """It may ask questions of its own, as the second half of an `and` does. Those are explored too."""
+        told = told | {question.turn: not question.answer for question in questions}
         other = self._past_checks(told)
         asked, asked_before = (Counter(one.site for one in side.reader.questions.values()) for side in (other, run))
-        if other.error or not asked - asked_before:
+        if other.error or not (new := asked - asked_before):
             return other
         forks = self._forks
-        other = self.run({key: one.answer for key, one in run.reader.questions.items()} | told)
+        other = self.run(
+            {one.turn: one.answer for one in other.reader.questions.values() if one.site not in new} | told
+        )
         self._forks = forks
         return other
 
-    def _to_try(self, questions: list[Question]) -> list[Question]:
-        """Each try is a whole run. Of very many questions, a few from each line stand for the rest."""
-        if len(questions) <= MAX_TRIES:
-            return questions
-        by_line = [[one for one in questions if one.line == line] for line in {one.line for one in questions}]
-        self._known.sampled.update(asked[0].line for asked in by_line if len(asked) > 3)
-        chosen = {asked[place].key for asked in by_line for place in (0, len(asked) // 2, -1)}
-        return [one for one in questions if one.key in chosen]
-
-    def _is_open(self, question: Question, told: Told) -> bool:
-        return question.key not in told and question.site not in self._known.settled
-
     def _try(self, told: Told) -> Run:
-        return self._attempt(Answers(self._known.numbering, told, self._known.settled))
+        run = self._attempt(Answers(self._known.numbering, told, self._known.usual))
+        self._operations += run.operations
+        self._known.never_taken |= run.reader.never_taken
+        if self._operations > MAX_OPERATIONS and run.reader.questions:
+            *_, last = run.reader.questions.values()
+            raise Unsupported(f"{last.line} branches on the tokens too often for every side to be tried")
+        return run
 
     def _past_checks(self, told: Told) -> Run:
         """Where the model raises right after an answer, give it the other."""
         run = self._try(told)
         while run.error and was_raised_on_purpose(run.error) and run.reader.questions:
             *_, last = run.reader.questions.values()
-            if not self._is_open(last, told):
+            if last.turn in told or last.site in self._known.usual:
                 break
-            self._known.settled[last.site] = not last.answer
+            self._known.usual[last.site] = not last.answer
             other = self._try(told)
-            if (
-                other.error
-                and other.operations == run.operations
-                and other.reader.questions.keys() == run.reader.questions.keys()
+            if other.error and (other.operations, len(other.reader.questions)) == (
+                run.operations,
+                len(run.reader.questions),
             ):
-                del self._known.settled[last.site]
+                del self._known.usual[last.site]
                 break
+            if raises_at_once(run.error, last.site):
+                self._known.checks.add(last.site)
             run = other
         return run
 
-    def _is_shortcut(self, run: Run, other: Run, question: Question) -> bool:
-        """Whether this run's graph gives what the other's does, on every input that takes the other side."""
-        assert run.logits and other.logits
+    def _is_same(self, run: Run, other: Run) -> bool:
+        """Whether the other side computes the very same, as one that only prints a warning does."""
         number = self._known.numbering
-        if number(run.logits) == number(other.logits):  # A warning, say.
-            return True
-        full = given(without_complex(run.logits), question.condition, not question.answer)
-        short = given(
-            without_complex(other.logits), other.reader.questions[question.key].condition, not question.answer
-        )
-        if is_shortcut := number(full) == number(short):
-            self._known.shortcuts.add(question.line)
-        return is_shortcut
+        if is_same := bool(run.logits and other.logits and number(run.logits) == number(other.logits)):
+            _include(run, other)
+        return is_same
+
+    def _is_shortcut(self, run: Run, other: Run, questions: list[Question]) -> bool:
+        """Whether this run's graph gives what the other's does, on every input that takes these other sides."""
+        twins = [other.reader.questions.get(question.turn) for question in questions]
+        answered = [
+            (one, twin) for one, twin in zip(questions, twins, strict=True) if twin and twin.answer != one.answer
+        ]
+        if not (run.logits and other.logits) or len(answered) < len(questions):
+            return False
+        own = [(question.condition, twin.answer) for question, twin in answered]
+        if not are_equal_given(run.logits, own, other.logits, [(twin.condition, twin.answer) for _, twin in answered]):
+            return False
+        self._known.shortcuts.add(questions[0].line)
+        _include(run, other)
+        return True
 
     def _fork(self, told: Told, question: Question) -> Run:
         self._forks += 1
         if self._forks > MAX_FORKS:
             raise Unsupported(f"{question.line} branches on the tokens in more ways than {MAX_FORKS + 1}")
         self._known.forks.add(question.line)
-        taken, other = (self.run(told | {question.key: answer}) for answer in (True, False))
+        taken, other = (self.run(told | {question.turn: answer}) for answer in (True, False))
         if not (taken.logits and other.logits):
             return other if taken.logits else taken
-        condition = taken.reader.questions[question.key].condition
-        taken.logits = Where(condition, taken.logits, other.logits).at(f"the branch at {question.line}")
+        taken.logits = Where(question.condition, taken.logits, other.logits).at(f"the branch at {question.line}")
         _include(taken, other)
         return taken
 
 
 def _include(run: Run, other: Run) -> None:
-    run.guards.holds &= other.guards.holds
-    run.guards.exact &= other.guards.exact
-    run.guards.lines += other.guards.lines
-    run.guards.escapes |= other.guards.escapes
+    run.guards.include(other.guards)
     run.looped |= other.looped
-
-
-def _needs_exact_values(question: Question) -> bool:
-    """Whether the other side is for floats that all equal one number, as a state's do before the first turn."""
-    other = not question.answer
-    return any(
-        node.dtype.is_floating_point and low == high for node, low, high in facts(question.condition, other, other)
-    )
-
-
-def _answer_if_finite(condition: Node) -> bool | None:
-    """For a condition that only looks for NaN and infinities."""
-    tests = ("isnan", "isinf")
-    _, sources = region(condition, lambda node: node.dependent and bool(node.inputs) and kind_of(node) not in tests)
-    if not all(kind_of(source) in tests for source in sources if source.dependent):
-        return None
-    for answer in (False, True):
-        if any(kind_of(fact.node) in tests and fact.high == 0 for fact in facts(condition, answer, answer)):
-            return answer
-    return None

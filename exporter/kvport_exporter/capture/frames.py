@@ -5,8 +5,11 @@ import dis
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -24,6 +27,7 @@ _LIBRARIES = (
     functools.__file__,
     "<frozen",
 )
+_EXPLORER = str(_HERE / "branches.py")
 _LOOPS = f"{_TORCH / '_higher_order_ops'}{os.sep}"
 """torch's own scans loop and recurse in Python, as a model would."""
 _SIZE_ARITHMETIC = {
@@ -45,7 +49,7 @@ def asking_frame() -> FrameType | None:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename in _SIZE_ARITHMETIC:
         frame = frame.f_back
-    return None if _is_library(frame.f_code) and not frame.f_code.co_filename.startswith(_WRAPPERS) else frame
+    return frame if _is_the_models(frame.f_code) else None
 
 
 def is_recursive(frame: FrameType) -> bool:
@@ -81,6 +85,33 @@ def was_raised_on_purpose(error: BaseException) -> bool:
     return is_raise and (not _is_library(code) or code.co_name.startswith(("_check", "_assert")))
 
 
+Site = tuple[tuple[CodeType, int], ...]
+"""An instruction of the model's code and those that called it, innermost first, each as its code and offset."""
+
+
+def current_site() -> Site:
+    frames = takewhile(
+        lambda frame: frame.f_code.co_filename != _EXPLORER, (one for one, _ in walk_stack(sys._getframe(1)))
+    )
+    return tuple((frame.f_code, frame.f_lasti) for frame in frames if _is_the_models(frame.f_code))
+
+
+def raises_at_once(error: BaseException, site: Site) -> bool:
+    """Whether the error follows from the answer at this site alone, with no test on a later line between the two."""
+    *_, (frame, offset) = (step for step in _steps(error) if _is_the_models(step[0].f_code))
+    code, asked_at = site[0]
+    between = [one for one in dis.get_instructions(code) if asked_at <= one.offset <= offset]
+    lines = {one.positions.lineno for one in between if one.positions and ("_IF_" in one.opname or one is between[0])}
+    return frame.f_code is code and asked_at <= offset and len(lines) <= 1
+
+
+def _steps(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    step = error.__traceback__
+    while step:
+        yield step.tb_frame, step.tb_lasti
+        step = step.tb_next
+
+
 def is_our_bug(error: BaseException) -> bool:
     """A slip in the tracer's own code. Its hooks only hand calls on, and its rules may be given what torch refuses."""
     code, is_raise = _raised_in(error)
@@ -89,11 +120,8 @@ def is_our_bug(error: BaseException) -> bool:
 
 
 def _raised_in(error: BaseException) -> tuple[CodeType, bool]:
-    last = error.__traceback__
-    assert last is not None
-    while last.tb_next:
-        last = last.tb_next
-    return last.tb_frame.f_code, last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    *_, (frame, offset) = _steps(error)
+    return frame.f_code, frame.f_code.co_code[offset] == dis.opmap["RAISE_VARARGS"]
 
 
 class Loop(NamedTuple):
@@ -113,6 +141,11 @@ def loops_in(code: CodeType) -> dict[int, Loop]:
             first = next(one for one in inside if one.opname != "EXTENDED_ARG")
             loops[min(lines)] = Loop(max(lines), first.opname != "FOR_ITER")
     return loops
+
+
+def _is_the_models(code: CodeType) -> bool:
+    """Whether the code is the model's own, or that of the adapter which calls it."""
+    return not _is_library(code) or code.co_filename.startswith(_WRAPPERS)
 
 
 def _is_library(code: CodeType) -> bool:

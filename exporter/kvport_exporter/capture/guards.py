@@ -98,6 +98,13 @@ class Guards:
         self.holds &= same
         self.exact &= same
 
+    def include(self, other: "Guards") -> None:
+        """Take in what another side of a branch on the ids asked, at the same length."""
+        self.holds &= other.holds
+        self.exact &= other.exact
+        self.lines += other.lines
+        self.escapes |= other.escapes
+
     def escape(self, size: Size) -> Any:
         frame = user_frame()
         self.escaped_in.append(frame)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.frames import source_line
 from kvport_exporter.capture.layout_rules import expand, narrow
 from kvport_exporter.capture.reading import READER
 from kvport_exporter.capture.rules import as_type, axis_of, record, rule
@@ -135,19 +134,24 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float 
 
 @rule("bincount")
 def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
-    if not (minlength := minlength or _choices(x)):
+    """With no `minlength`, the counts end at the last expert that any token chose."""
+    if not (size := max(minlength, _choices(x))):
         return NotImplemented
     amounts = torch.ones_like(x) if weights is None else weights
-    return _scatter_add(amounts.new_zeros(minlength), 0, x, amounts)
+    counts = _scatter_add(amounts.new_zeros(size), 0, x, amounts)
+    return counts if minlength == size else counts[: max(minlength, max(_chosen(x, size), default=0) + 1)]
 
 
 @rule("_unique2")
 def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
-    """The experts that any token chose: take them all."""
     if return_inverse or return_counts or not (count := _choices(x)):
         return NotImplemented
-    READER.get().skipped_experts.add(source_line())
-    return torch.arange(count), x.new_zeros(0), x.new_zeros(0)
+    return torch.tensor(_chosen(x, count), dtype=x.dtype), x.new_zeros(0), x.new_zeros(0)
+
+
+def _chosen(x: Tensor, count: int) -> list[int]:
+    """The experts that any token chose. For each of them this is a branch on the ids."""
+    return [expert for expert in range(count) if READER.get().item((x == expert).any())]  # type: ignore[arg-type]
 
 
 def _choices(x: Any) -> int:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 
 import numpy as np
-import sympy
 
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk_outside_bodies
 from kvport_exporter.ir.node import Node, leaves
-from kvport_exporter.ir.ops import Fourier, Layout, Scalar, number_in
-from kvport_exporter.ir.sizes import BATCH, LENGTH, axes_with, has, product, resolve
+from kvport_exporter.ir.ops import Layout, number_in
+from kvport_exporter.ir.sizes import BATCH, LENGTH, has, product, resolve
 
 _MAX_TRIES = 512
 _MAX_ELEMENTS = 1 << 18
@@ -69,31 +68,3 @@ def survey_table(node: Node, context: int, outcome: Callable[..., Hashable]) -> 
 
     notable = [number for one in nodes if (number := number_in(one)) is not None]
     return np.pad(survey(at, longest, _MAX_TRIES, notable), (0, context - longest), "edge")
-
-
-def paths_in_tables(logits: Node, context: int) -> list[tuple[np.ndarray, str]]:
-    """Tests on the length that the code makes with tensors, as in `where(length > 2048, a, b)`, and their lines.
-
-    Each is a set of lengths at which such a number is not what it is for the whole context.
-    """
-    following: set[Node] = set()
-    numbers: dict[Node, None] = {}
-    for node in walk_outside_bodies(logits):
-        sized = node.dependent or any(has(size, LENGTH) for size in node.shape)
-        if sized:
-            numbers |= {x: None for x in node.operands if x in following and not _is_smooth(x)}
-        follows = any(x in following or axes_with(x.shape, LENGTH) for x in node.operands)
-        follows = follows or any(has(leaf, LENGTH) for leaf in leaves(node.field_values))
-        if follows and not sized and not isinstance(node, Fourier):  # A kernel's spectrum differs at every length.
-            following.add(node)
-    found = []
-    for node in numbers:
-        classes = survey_table(node, context, lambda value, _: tuple(value.flatten().tolist()))
-        classes[0] = -1
-        found += [(classes == kind, node.place) for kind in range(min(classes.max() + 1, 4)) if kind != classes[-1]]
-    return found
-
-
-def _is_smooth(node: Node) -> bool:
-    """A formula with no steps in it. If it matters, it does so at any two lengths."""
-    return isinstance(node, Scalar) and not node.number.has(sympy.floor, sympy.ceiling, sympy.Min, sympy.Max, sympy.Abs)

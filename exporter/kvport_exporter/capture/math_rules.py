@@ -10,9 +10,10 @@ from torch import Tensor
 
 from kvport_exporter.capture.rules import as_type, axis_of, common_type, record, rule
 from kvport_exporter.capture.tensor import Traced, node_of
+from kvport_exporter.capture.torch_internals import outside_tracing
 from kvport_exporter.ir import build, ops
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Cumsum, Reduce, Softmax, TopIndices, Unary, Where
+from kvport_exporter.ir.ops import Binary, Cumsum, Reduce, Scalar, Softmax, TopIndices, Unary, Where
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 
 Dims = int | Sequence[int] | None
@@ -90,6 +91,18 @@ def _where(condition: Tensor, *choices: Any) -> Any:
 def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     x = x if low is None else elementwise("maximum", x, low)
     return x if high is None else elementwise("minimum", x, high)
+
+
+@rule("nan_to_num")
+def _nan_to_num(
+    x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    if not x.is_floating_point():
+        return x
+    y = torch.where(x.isnan(), nan or 0.0, x)
+    for value, has_sign in ((posinf, x > 0), (neginf, x < 0)):
+        y = y if value is None else torch.where(x.isinf() & has_sign, value, y)
+    return y.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
 
 
 @rule("rrelu")
@@ -170,11 +183,16 @@ def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return record(Cumsum, as_type(x, dtype or (x.dtype if x.is_floating_point() else torch.int64)), axis_of(x, dim))
 
 
+def _initial(state: Node, value: float) -> Node:
+    return build.expand(Scalar(value, state.dtype), state.shape)
+
+
 def _accumulate(x: Tensor, dim: int, start: float, combine: Callable[[Node, Node], Node]) -> Tensor:
     steps = node_of(x.movedim(dim, 0))
     step, state = (Argument(f"accumulated {name}", steps.shape[1:], x.dtype) for name in ("step", "state"))
-    update = combine(state, step)
-    scan = Scan((steps,), (build.full(state.shape, start, x.dtype),), (step,), (state,), (update,), (update,))
+    with outside_tracing():  # It may make constants.
+        update = combine(state, step)
+    scan = Scan((steps,), (_initial(state, start),), (step,), (state,), (update,), (update,))
     return Traced(Result(scan, 0)).movedim(0, dim)
 
 
@@ -213,7 +231,7 @@ def _blend(share: Tensor, x: Tensor) -> Tensor:
     sequences = tuple(node_of(one.movedim(-1, 0)) for one in (share, x))
     rate, step, state = (Argument(f"blended {name}", sequences[0].shape[1:], x.dtype) for name in ("rate", "step", "h"))
     update = build.add(state, build.mul(rate, build.sub(step, state)))
-    scan = Scan(sequences, (build.full(state.shape, 0, x.dtype),), (rate, step), (state,), (update,), (update,))
+    scan = Scan(sequences, (_initial(state, 0),), (rate, step), (state,), (update,), (update,))
     return Traced(Result(scan, 0)).movedim(0, -1)
 
 

@@ -1,6 +1,7 @@
 """What a model gets when it reads a tensor's values into Python."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
@@ -11,11 +12,13 @@ import sympy
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.facts import Numbering, is_routed, special_answer
-from kvport_exporter.capture.frames import source_line, user_frame
+from kvport_exporter.capture.facts import only_answer, special_answer
+from kvport_exporter.capture.frames import Site, current_site, source_line
 from kvport_exporter.capture.guards import Guards
 from kvport_exporter.capture.lengths import follows_length, survey_table
 from kvport_exporter.capture.merge import fit
+from kvport_exporter.capture.numbering import Numbering
+from kvport_exporter.capture.signs import SignAnalysis
 from kvport_exporter.capture.symbols import wrap
 from kvport_exporter.capture.tensor import Traced
 from kvport_exporter.capture.torch_internals import outside_tracing
@@ -44,19 +47,23 @@ _OPERATORS = {sympy.Add: "add", sympy.Mul: "mul", sympy.Pow: "pow", sympy.Min: "
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
+Turn = tuple[Site, int]
+"""Names a question across runs: the site that asks it, and how often that site has asked before."""
+Told = dict[Turn, bool]
+
+
 @dataclass(frozen=True)
 class Question:
     """A branch on the ids."""
 
-    key: int
-    """The same for the same condition, in any run."""
+    turn: Turn
     condition: Node
     answer: bool
     line: str
-    site: Hashable
-    """The instruction that asked."""
-    in_loop: bool
-    """Inside a loop over the length, where a graph cannot hold both sides."""
+
+    @property
+    def site(self) -> Site:
+        return self.turn[0]
 
 
 @dataclass(frozen=True)
@@ -64,22 +71,25 @@ class Answers:
     """What a run is told to answer."""
 
     numbering: Numbering
-    by_key: Mapping[int, bool]
-    by_site: Mapping[Hashable, bool]
+    by_turn: Told
+    by_site: Mapping[Site, bool]
 
 
 class Reader:
     """A number that depends on the ids is read as a symbol, which turns back into its node wherever it is used."""
 
     def __init__(self, guards: Guards, answers: Answers) -> None:
-        self.questions: dict[int, Question] = {}
-        self.skipped_experts: set[str] = set()
-        """The lines that would skip an expert which no token chose. They never do."""
+        self.questions: dict[Turn, Question] = {}
+        self.never_taken: set[str] = set()
+        """The lines of the tests whose answer follows from their operators."""
+        self._signs = SignAnalysis()
+        self._answered: dict[int, bool] = {}
+        self._asked: Counter[Site] = Counter()
         self._guards = guards
         self._answers = answers
         self._numbers: dict[Size, Node] = {}
         self._sized_by: dict[Size, Node] = {}
-        self._symbols = 0
+        self._order: dict[Size, int] = {}
         guards.ask = self._compare
 
     def item(self, x: Traced) -> Any:
@@ -117,8 +127,7 @@ class Reader:
             count = self.item(mask.bool().sum())  # type: ignore[arg-type]
             return Traced(NonZero(mask.node, getattr(getattr(count, "node", None), "expr", count)))
         if self._lists_experts(mask.node):
-            self.skipped_experts.add(source_line())
-            return torch.ones_like(mask).nonzero()
+            return torch.tensor(self.values(mask.bool(), Tensor.tolist, np.ndarray.tolist)).nonzero()  # type: ignore[arg-type]
         node = NonZero(mask.node, self._new_symbol())
         self._sized_by[node.count], self._numbers[node.count] = node, Dimension(node, 0)
         return Traced(node)
@@ -128,7 +137,7 @@ class Reader:
         length = self._guards.sizes[LENGTH]
         if any(is_symbolic(size) or (length > 1 and size % length == 0 and self._is_concrete) for size in mask.shape):
             return False
-        return special_answer(build.cast(mask, torch.bool)) is False
+        return product(mask.shape) <= _MAX_NUMBERS and special_answer(build.cast(mask, torch.bool)) is False
 
     @property
     def _is_concrete(self) -> bool:
@@ -165,7 +174,10 @@ class Reader:
         if number.func in (sympy.floor, sympy.ceiling):
             fraction = Binary("div", *(self._computed(part, dtype) for part in number.args[0].as_numer_denom()))
             return Unary(_FUNCTIONS[number.func], fraction)
-        parts = [self._computed(part, dtype) for part in number.args]
+        args = number.args
+        if number.is_Add:  # In the order of reading, so that two runs spell one sum alike.
+            args = sorted(args, key=lambda term: [self._order[count] for count in counts_in(term)])
+        parts = [self._computed(part, dtype) for part in args]
         if number.func in _FUNCTIONS:
             return Unary(_FUNCTIONS[number.func], parts[0])
         if number.func not in _OPERATORS:
@@ -181,15 +193,19 @@ class Reader:
         return self.ask(test) != (comparison == "ne")
 
     def ask(self, condition: Node) -> bool:
-        """Unless told otherwise, the answer that holds for more than one special input."""
-        special, frame = special_answer(condition), user_frame()
-        if special is not None and is_routed(condition):
-            self.skipped_experts.add(source_line())
-            return not special
-        key, site = self._answers.numbering(condition), (frame.f_code, frame.f_lasti)
-        answer = self._answers.by_key.get(key, self._answers.by_site.get(site, special is False))
-        question = Question(key, condition, answer, source_line(), site, self._guards.in_loop())
-        return self.questions.setdefault(key, question).answer
+        """Pick the side of a branch to trace. By default the general one, such as `mask.any()` being true."""
+        with outside_tracing():
+            if (only := only_answer(condition, self._signs)) is not None:
+                self.never_taken.add(source_line())
+                return only
+        site, key = current_site(), self._answers.numbering(condition)
+        turn = site, self._asked[site]
+        self._asked[site] += 1
+        if key not in self._answered:
+            usual = self._answers.by_site.get(site, special_answer(condition) is False)
+            self._answered[key] = answer = self._answers.by_turn.get(turn, usual)
+            self.questions[turn] = Question(turn, condition, answer, source_line())
+        return self._answered[key]
 
     def _from_table(self, node: Node) -> Any:
         """A formula if one fits at all lengths. Otherwise the run holds where the number is the same."""
@@ -213,8 +229,9 @@ class Reader:
         return value
 
     def _new_symbol(self, real: bool = False) -> Size:
-        self._symbols += 1
-        return count_symbol(self._symbols, real)
+        symbol = count_symbol(len(self._order) + 1, real)
+        self._order[symbol] = len(self._order)
+        return symbol
 
 
 READER: ContextVar[Reader] = ContextVar("reader")

@@ -21,8 +21,6 @@ class OtherPath:
     """It rounds its activations, so it cannot agree with anything as closely as float32 does."""
     more_turns: bool = False
     """It is the graph's own path with more turns of a loop."""
-    in_table: bool = False
-    """The graph has both sides, as a tensor that is computed from the length. Only a cache must choose one."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class Trace:
     context: int
     lengths: Lengths
     others: list[OtherPath] = field(default_factory=list)
-    looped: frozenset[str] = frozenset()
-    """The origins of the nodes that were made inside a loop over the length."""
+    looped: bool = False
+    """Whether the code has a Python loop or recursion over the length."""
     escapes: list[str] = field(default_factory=list)
     """The lines that took the length as a plain number. What they do with it was tried, and is not proven."""
     forks: list[str] = field(default_factory=list)

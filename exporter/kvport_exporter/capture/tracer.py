@@ -24,7 +24,7 @@ from torch import nn
 from kvport_exporter.capture.branches import Branches
 from kvport_exporter.capture.frames import numbers_near, was_raised_on_purpose
 from kvport_exporter.capture.guards import Guards, Lengths, Tests
-from kvport_exporter.capture.lengths import paths_in_tables, survey
+from kvport_exporter.capture.lengths import survey
 from kvport_exporter.capture.loops import roll_loops
 from kvport_exporter.capture.merge import Diverges, Point, merge
 from kvport_exporter.capture.padding import on_lengths, paddings
@@ -272,21 +272,13 @@ class Tracer:
         branches = self._branches
         lines = {
             "is a shortcut, which changes no result and is left out": branches.shortcuts,
+            "tests for values that the operators before it cannot give, and is left out": branches.never_taken,
             "depends on the tokens, and the file holds both its sides": branches.forks,
         }
-        guesses = {
-            "only skips experts that no token chose, as on the single tokens verified": own.run.reader.skipped_experts,
-            "never meets a NaN or an infinity": branches.assumed_finite,
-            "never finds computed values all exactly equal to its number": branches.assumed_inexact,
-            "is a shortcut every time, as it is the first, the middle and the last time": branches.sampled,
-        }
-        proven, assumed = (
-            [f"The branch at {', '.join(sorted(places))} {what}." for what, places in table.items() if places]
-            for table in (lines, guesses)
-        )
-        others += [*more, *(OtherPath(*found, in_table=True) for found in paths_in_tables(graph, context))]
+        proven = [f"The branch at {', '.join(sorted(places))} {what}." for what, places in lines.items() if places]
+        others += more
         escapes, forks = list(own.run.guards.escapes), sorted(branches.forks)
-        return Trace(graph, context, known, others, frozenset(own.run.looped), escapes, forks, proven, assumed)
+        return Trace(graph, context, known, others, bool(own.run.looped), escapes, forks, proven)
 
     def _other(self, path: _Path, own: _Path) -> OtherPath:
         if path.run.logits and own.run.logits:

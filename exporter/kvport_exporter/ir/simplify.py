@@ -81,7 +81,7 @@ def _fingerprint(value: Tensor) -> Hashable:
     return value.shape, value.dtype, str(corner.tolist())
 
 
-def _fold(node: Node) -> Node | None:
+def fold(node: Node) -> Node | None:
     if isinstance(node, Constant | Ids | Positions | Argument | Several) or node.dependent:
         return None
     sources = node.inputs[0].operands if node.inputs and isinstance(node.inputs[0], Several) else node.inputs
@@ -187,7 +187,7 @@ def _around_linear(node: Node) -> Node | None:
 
 SIMPLIFICATIONS: tuple[Simplification, ...] = (
     _unpack,
-    _fold,
+    fold,
     drop_idle_layout,
     _drop_idle_arithmetic,
     merge_layout,

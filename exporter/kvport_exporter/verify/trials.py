@@ -87,7 +87,7 @@ class Trials:
         """Where the original itself fails on a rare input, there is nothing to agree with."""
         manifest, usual = harness.manifest, min(longest, MAX_LENGTH)
         short = min(_SHORT, longest)
-        others = (path for _, path in chosen.lengths if path.lengths[short] and not (path.more_turns or path.in_table))
+        others = (path for _, path in chosen.lengths if path.lengths[short] and not path.more_turns)
         yield from self._prompt(harness, "prompt", self._random(short), next(others, None))
         for length in sorted({1, 2, 3} & set(range(short))):
             with suppress(OriginalFails):

@@ -1,7 +1,10 @@
 """A branch on the ids is a check, a proven shortcut, or in the graph with both its sides."""
 
+import inspect
+
 import pytest
 import torch
+from torch.nn import functional as F
 
 from graphs import Around, assert_computes, some_ids, traced
 from kvport_exporter.errors import Unsupported
@@ -62,24 +65,101 @@ def needs_two_tokens(m, x, ids):
     return x * 2 if ids[0, 0] == 7 and ids[0, 1] == 9 else x
 
 
+def skips_experts(listed):
+    def function(m, x, ids):
+        flat = x.flatten(0, 1)
+        out, chosen = torch.zeros_like(flat), m.layer(flat)[:, :8].topk(2).indices
+        for expert in listed(chosen):
+            rows, _ = torch.where(chosen == expert)
+            out.index_add_(0, rows, m.layer(flat[rows]) * m.gain[expert])
+        return out.view_as(x)
+
+    return function
+
+
+def skips_sorted_experts(m, x, ids):
+    flat = x.flatten(0, 1)
+    chosen, start, outputs = m.layer(flat)[:, :8].argmax(-1), 0, []
+    order = chosen.argsort()
+    for expert, count in enumerate(chosen.bincount().tolist()):
+        if count > 0:
+            outputs.append(m.layer(flat[order][start : start + count]) * m.gain[expert])
+        start += count
+    return torch.cat(outputs)[order.argsort()].view_as(x)
+
+
+def mends_nan(m, x, ids):
+    x = (x + 1).log()
+    return x.nan_to_num() if x.isnan().any() else x
+
+
+def never_meets_nan(m, x, ids):
+    for _ in range(9):
+        x = F.scaled_dot_product_attention(*m.qkv(F.layer_norm(x, [16])).chunk(3, -1), is_causal=True)
+        x = x if x.isfinite().all() else torch.zeros_like(x)
+    return x
+
+
+def guards_a_division(m, x, ids):
+    kept = (ids != 7)[..., None].float()
+    return x + (x * kept).sum(1, keepdim=True) / kept.sum(1, keepdim=True) if kept.sum() > 0 else x
+
+
+def guards_a_logarithm(m, x, ids):
+    return x + (ids != 7)[..., None] * (x - m.embed.weight[7]).abs().sum(1, True).log() if (ids != 7).any() else x
+
+
+def exits_early(m, x, ids):
+    return m.layer(x) if (x[..., :2].argmax(-1) == 0).any() else x
+
+
+def meets_nan(m, x, ids):
+    return x if (x + 2).log().isnan().any() else m.layer(x)
+
+
+def reads_both_first(m, x, ids):
+    return x * 2 if all([bool(ids[0, 0] == 7), bool(ids[0, 1] == 9)]) else x
+
+
+def one_of_many_is_no_shortcut(m, x, ids):
+    for token in range(8, 15):
+        x = torch.where((ids == token + (token == 11))[..., None], x * 2, x) if (ids == token).any() else x
+    return x
+
+
 TEXTS = [some_ids(1, 30), *(torch.full((1, 4), token) for token in range(0, 20, 1)), torch.tensor([[7, 9, 3]])]
 
 
-@pytest.mark.parametrize("function", [checks, skips_by_mask, skips_by_count, halts_early, clamps_if_needed])
+SHORTCUTS = [
+    *(checks, skips_by_mask, skips_by_count, halts_early, clamps_if_needed),
+    *(skips_sorted_experts, mends_nan, never_meets_nan),
+    skips_experts(lambda chosen: chosen.unique().tolist()),
+    skips_experts(lambda chosen: (F.one_hot(chosen, 8).sum((0, 1)) > 0).nonzero()[:, 0]),
+    skips_experts(lambda chosen: [expert for expert in range(8) if (chosen == expert).any()]),
+]
+FORKS = [
+    *(clamps_further, uses_another_mask, looks_at_the_first, counts, needs_two_tokens, guards_a_division),
+    *(guards_a_logarithm, exits_early, meets_nan, reads_both_first, one_of_many_is_no_shortcut),
+]
+
+
+@pytest.mark.parametrize("function", SHORTCUTS)
 def test_checks_and_shortcuts_are_left_out(function):
     module = Around(function)
     trace = traced(module)
-    assert not trace.forks and not trace.assumed
-    assert bool(trace.proven) == (function is not checks)
+    assert not trace.forks
+    assert trace.proven
     for ids in TEXTS:
         assert_computes(trace.logits, module, ids)
 
 
-@pytest.mark.parametrize("function", [clamps_further, uses_another_mask, looks_at_the_first, counts, needs_two_tokens])
+@pytest.mark.parametrize("function", FORKS)
 def test_any_other_branch_keeps_both_sides(function):
     module = Around(function)
     trace = traced(module)
-    assert trace.forks == [f"test_branches.py:{function.__code__.co_firstlineno + 1}"]
+    source, start = inspect.getsourcelines(function)
+    (offset,) = (offset for offset, line in enumerate(source) if " if " in line)
+    assert trace.forks == [f"test_branches.py:{start + offset}"]
     for ids in TEXTS:
         assert_computes(trace.logits, module, ids)
 

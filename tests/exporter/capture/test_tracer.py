@@ -76,18 +76,6 @@ def test_every_test_on_the_length_is_seen(name):
     assert np.flatnonzero(np.logical_or.reduce([path.lengths for path in trace.others])).tolist() == list(taken)
 
 
-def test_a_test_made_with_tensors_is_a_path_for_a_cache():
-    trace = traced(Around(lambda m, x, ids: x * torch.where(torch.tensor(x.shape[1]) > 250, 2.0, 1.0)))
-    (path,) = trace.others
-    assert path.in_table
-    assert np.flatnonzero(path.lengths).tolist() == list(range(1, 251))
-
-
-def test_a_number_that_steps_with_the_length_is_a_path_for_a_cache():
-    (path,) = traced(Around(lambda m, x, ids: x * (1 + x.shape[1] // 130 % 2)), context=300).others
-    assert np.flatnonzero(path.lengths).tolist() == list(range(130, 260))
-
-
 def test_a_path_with_a_clamp_of_its_own_is_not_left_to_samples():
     (path,) = traced(Around(lambda m, x, ids: x.clamp(max=500) if x.shape[1] > 99 else x)).others
     assert path.differs
