@@ -49,6 +49,11 @@ def test_it_generates_without_the_export_libraries(run):
     assert result.stdout.startswith(facts["greedy_text"])
 
 
+def test_the_wheel_has_the_kernels(run):
+    result = run("python", "-c", "from kvport import kernels; print(kernels.instruction_set())")
+    assert result.stdout.strip() in ("avx512", "avx2", "neon")
+
+
 @pytest.mark.parametrize(
     "command",
     [

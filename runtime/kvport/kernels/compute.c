@@ -29,35 +29,46 @@ typedef struct {
     const void *panel;
     float *out;
     int64_t x_stride, panel_stride, out_stride, depth;
-    uintptr_t ahead; /* As many bytes as the panel has are prefetched from here on. */
+    uintptr_t ahead, ahead_stride; /* Memory that will be needed next. Each row of the panel prefetches a little. */
 } Tile;
 
-INLINE Floats load_as(Format format, const void *values, int64_t index) {
-    const uint16_t *halves = values;
-    return format == FLOAT32    ? load((const float *)values + index)
-           : format == BFLOAT16 ? load_bfloat16(halves + index)
-                                : (Floats)load_float16(halves + index);
+/* Loads two vectors. From bfloat16, they are the even and the odd columns, which takes the fewest instructions. */
+INLINE void load_pair(Format format, const void *values, int64_t index, Floats pair[2]) {
+    const uint16_t *halves = (const uint16_t *)values + index;
+    if (format == BFLOAT16) {
+        const Bits both = (Bits)load((const float *)halves);
+        pair[0] = (Floats)(both << 16), pair[1] = (Floats)(both & 0xffff0000);
+    } else if (format == FLOAT16) {
+        pair[0] = (Floats)load_float16(halves), pair[1] = (Floats)load_float16(halves + LANES);
+    } else {
+        pair[0] = load((const float *)values + index), pair[1] = load((const float *)values + index + LANES);
+    }
+}
+
+/* Stores what was computed from `load_pair`, in the order of the columns. */
+INLINE void store_pair(Format format, float *at, const Floats pair[2]) {
+    store(at, format == BFLOAT16 ? zip(pair[0], pair[1], 0) : pair[0]);
+    store(at + LANES, format == BFLOAT16 ? zip(pair[0], pair[1], LANES / 2) : pair[1]);
 }
 
 /* `format` and `rows` are constants where this is inlined, so that all sums stay in registers. */
 INLINE void multiply_rows(Format format, int rows, Tile tile) {
     const int vectors = rows * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : ACCUMULATORS / TILE_ROWS;
-    const int row_bytes = PANEL * (format == FLOAT32 ? 4 : 2);
     for (int column = 0; column < PANEL; column += vectors * LANES) {
         Floats sums[TILE_ROWS][PANEL_VECTORS];
         UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
         for (int64_t k = 0; k < tile.depth; k++) {
-            UNROLLED for (int byte = 0; byte < row_bytes; byte += CACHE_LINE) prefetch(tile.ahead + k * row_bytes + byte);
             Floats weights[PANEL_VECTORS];
-            UNROLLED for (int v = 0; v < vectors; v++)
-                weights[v] = load_as(format, tile.panel, k * tile.panel_stride + column + v * LANES);
+            prefetch(tile.ahead + k * tile.ahead_stride);
+            UNROLLED for (int v = 0; v < vectors; v += 2)
+                load_pair(format, tile.panel, k * tile.panel_stride + column + v * LANES, weights + v);
             UNROLLED for (int r = 0; r < rows; r++) {
                 Floats x = splat(tile.x[r * tile.x_stride + k]);
                 UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
             }
         }
-        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
-            store(tile.out + r * tile.out_stride + column + v * LANES, sums[r][v]);
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v += 2)
+            store_pair(format, tile.out + r * tile.out_stride + column + v * LANES, sums[r] + v);
     }
 }
 
@@ -95,7 +106,8 @@ static void multiply_panels(void *job, size_t task) {
             rows = tile_rows(p->rows - row);
             multiply_tile(p->format, rows, &(Tile){
                 .x = p->x + row * j->x_stride, .x_stride = j->x_stride, .depth = p->depth,
-                .panel = panel, .panel_stride = PANEL, .ahead = (uintptr_t)panel + WEIGHTS_AHEAD,
+                .panel = panel, .panel_stride = PANEL,
+                .ahead = (uintptr_t)panel + WEIGHTS_AHEAD, .ahead_stride = PANEL * sizeof *panel,
                 .out = p->y + row * p->columns + column, .out_stride = p->columns});
         }
     }
@@ -117,9 +129,15 @@ static bool multiply(const Product *p, const Pool *pool) {
 
 static void embed(const Embedding *e) {
     for (int64_t i = 0; i < e->count; i++) {
-        const int64_t id = e->ids[i], lane = id % LANES;
+        const int64_t id = e->ids[i], lane = id % (2 * LANES);
         const uint16_t *panel = e->panels + id / PANEL * PANEL * e->depth + (id % PANEL - lane);
-        for (int64_t k = 0; k < e->depth; k++) e->y[i * e->depth + k] = load_as(e->format, panel, k * PANEL)[lane];
+        for (int64_t k = 0; k < e->depth; k++) {
+            Floats pair[2];
+            float columns[2 * LANES];
+            load_pair(e->format, panel, k * PANEL, pair);
+            store_pair(e->format, columns, pair);
+            e->y[i * e->depth + k] = columns[lane];
+        }
     }
 }
 
@@ -150,8 +168,9 @@ typedef struct {
     const AttentionJob *job;
     int64_t sequence, head, first_row, rows;
     float *queries;    /* [rows, width], rotated and scaled. */
-    float *transposed; /* A segment's keys as panels [SEGMENT / PANEL, padded, PANEL]. */
-    float *staged;     /* [SEGMENT, padded] */
+    float *scores;     /* [rows, SEGMENT] */
+    float *transposed; /* [padded, PANEL]: a panel of keys. */
+    float *staged;     /* For a panel of keys or of values that is not read where it lies. */
 } Block;
 
 INLINE int64_t partial_floats(const AttentionJob *j) { return LANES + j->padded; }
@@ -201,40 +220,50 @@ static void append(void *job, size_t task) {
     }
 }
 
-/* Gives `count` cached rows as floats [count, padded]: where they lie, or else in the block's own room. */
-static const float *read_cache(const Block *b, const void *cache, const float *scales, int64_t start, int64_t count) {
+/* Some rows of the cache as floats, in whole panels. */
+typedef struct {
+    const float *first;
+    int64_t stride;
+} Rows;
+
+/* Reads `columns` channels of `count` positions: where they lie, or else dequantized and padded with zeros. */
+static Rows read_cache(const Block *b, const void *cache, const float *scales, int64_t start, int64_t count,
+                       int64_t channel, int64_t columns) {
     const Attention *a = &b->job->a;
-    const int64_t index = cache_index(a, b->sequence, b->head, start), width = a->width, padded = b->job->padded;
-    if (!scales && width == padded) return (const float *)cache + index;
-    scales = scales ? scales + b->head * width : NULL;
-    for (int64_t row = 0; row < count; row++) {
-        float *out = b->staged + row * padded;
-        if (scales) {
-            const int8_t *codes = (const int8_t *)cache + index + row * width;
-            int64_t i = 0;
-            for (; i + LANES <= width; i += LANES) store(out + i, (Floats)load_int8(codes + i) * load(scales + i));
-            for (; i < width; i++) out[i] = codes[i] * scales[i];
-        } else {
-            memcpy(out, (const float *)cache + index + row * width, width * sizeof(float));
-        }
-        if (width < padded) memset(out + width, 0, (padded - width) * sizeof(float));
+    const int64_t index = cache_index(a, b->sequence, b->head, start) + channel, width = a->width;
+    const int64_t real = min(columns, width - channel);
+    if (!scales && real == columns) return (Rows){(const float *)cache + index, width};
+    if (real < columns) memset(b->staged, 0, count * columns * sizeof(float));
+    if (!scales) {
+        for (int64_t row = 0; row < count; row++)
+            memcpy(b->staged + row * columns, (const float *)cache + index + row * width, real * sizeof(float));
+        return (Rows){b->staged, columns};
     }
-    return b->staged;
+    const int8_t *codes = (const int8_t *)cache + index;
+    float *staged = b->staged;
+    int64_t i = 0;
+    for (scales += b->head * width + channel; i + LANES <= real; i += LANES) {
+        const Floats scale = load(scales + i);
+        for (int64_t row = 0; row < count; row++)
+            store(staged + row * columns + i, (Floats)load_int8(codes + row * width + i) * scale);
+    }
+    for (; i < real; i++)
+        for (int64_t row = 0; row < count; row++) staged[row * columns + i] = codes[row * width + i] * scales[i];
+    return (Rows){staged, columns};
 }
 
-/* Lays out `count` keys as panels. The last key also fills the rest of its panel, where it gets no weight. */
-static void transpose_keys(const Block *b, const float *keys, int64_t count, uintptr_t ahead) {
-    const int64_t padded = b->job->padded;
-    for (int64_t key = 0; key < blocks_of(PANEL, count) * PANEL; key += LANES) {
-        float *panel = b->transposed + key / PANEL * PANEL * padded + key % PANEL;
-        for (int64_t channel = 0; channel < b->job->a.width; channel += LANES) {
+/* Lays out up to PANEL keys as a panel. The last key also fills the rest of it, where it gets no weight. */
+static void transpose_keys(const Block *b, Rows keys, int64_t count, uintptr_t ahead, int64_t element) {
+    float *panel = b->transposed;
+    for (int64_t key = 0, width = b->job->a.width; key < PANEL; key += LANES) {
+        for (int64_t channel = 0; channel < width; channel += LANES) {
             Floats square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) {
-                square[i] = load(keys + min(key + i, count - 1) * padded + channel);
-                if (i * sizeof(Floats) % CACHE_LINE == 0) prefetch(ahead += CACHE_LINE);
+                square[i] = load(keys.first + min(key + i, count - 1) * keys.stride + channel);
+                prefetch(ahead += LANES * element);
             }
             transpose(square);
-            UNROLLED for (int i = 0; i < LANES; i++) store(panel + (channel + i) * PANEL, square[i]);
+            UNROLLED for (int i = 0; i < LANES; i++) store(panel + (channel + i) * PANEL + key, square[i]);
         }
     }
 }
@@ -260,36 +289,42 @@ static void weigh(float *scores, int64_t count, int64_t first, int64_t last, flo
     partial->sum = sum_of_lanes(sum)[0];
 }
 
-/* Computes the partial result of each of the block's rows on the segment that begins at key `start`. */
+/* Computes the partial result of each of the block's rows on the segment that begins at key `start`.
+
+   Memory is kept busy throughout: the segment's values are prefetched while its keys are transposed, and the next
+   segment's keys during the two products. */
 static void attend_segment(const Block *b, int64_t start, Partial *partials) {
     const AttentionJob *j = b->job;
     const Attention *a = &j->a;
-    const int64_t count = min(position_of(b, b->rows - 1) + 1 - start, SEGMENT), padded = j->padded;
+    const int64_t count = min(position_of(b, b->rows - 1) + 1 - start, SEGMENT), width = a->width;
     const int64_t element = a->key_scales ? 1 : sizeof(float), index = cache_index(a, b->sequence, b->head, start);
-    const uintptr_t values_ahead = (uintptr_t)a->values + index * element;
-    const uintptr_t keys_ahead = (uintptr_t)a->keys + (index + SEGMENT * a->width) * element;
-    transpose_keys(b, read_cache(b, a->keys, a->key_scales, start, count), count, values_ahead);
-    const float *values = read_cache(b, a->values, a->value_scales, start, count);
-    float scores[TILE_ROWS][SEGMENT];
-    for (int64_t row = 0, rows; row < b->rows; row += rows) {
-        rows = tile_rows(b->rows - row);
-        const int64_t visible = max(min(position_of(b, row + rows - 1) + 1 - start, count), 0);
-        Partial *partial = partial_at(j, partials, row);
-        for (int64_t key = 0; key < visible; key += PANEL)
+    const uintptr_t own_values = (uintptr_t)a->values + index * element, half_row = PANEL / 2 * element;
+    uintptr_t next_keys = (uintptr_t)a->keys + (index + SEGMENT * width) * element;
+    for (int64_t key = 0; key < count; key += PANEL, next_keys += width * half_row) {
+        const int64_t keys = min(count - key, PANEL);
+        transpose_keys(b, read_cache(b, a->keys, a->key_scales, start + key, keys, 0, j->padded), keys,
+                       own_values + key * width * element, element);
+        for (int64_t row = 0, rows; row < b->rows; row += rows) {
+            rows = tile_rows(b->rows - row);
             multiply_tile(FLOAT32, rows, &(Tile){
-                .x = b->queries + row * a->width, .x_stride = a->width, .depth = a->width,
-                .panel = b->transposed + key * padded, .panel_stride = PANEL,
-                .ahead = keys_ahead + key * a->width * element, .out = scores[0] + key, .out_stride = SEGMENT});
-        for (int64_t r = 0; r < rows; r++) {
-            const int64_t own = position_of(b, row + r) - start;
-            weigh(scores[r], visible, own - a->window + 1, own, a->softcap, partial_at(j, partial, r));
+                .x = b->queries + row * width, .x_stride = width, .depth = width,
+                .panel = b->transposed, .panel_stride = PANEL, .ahead = next_keys, .ahead_stride = half_row,
+                .out = b->scores + row * SEGMENT + key, .out_stride = SEGMENT});
         }
-        for (int64_t channel = 0; channel < padded; channel += PANEL)
+    }
+    for (int64_t row = 0; row < b->rows; row++) {
+        const int64_t own = position_of(b, row) - start;
+        weigh(b->scores + row * SEGMENT, count, own - a->window + 1, own, a->softcap, partial_at(j, partials, row));
+    }
+    for (int64_t channel = 0; channel < width; channel += PANEL, next_keys += SEGMENT * half_row) {
+        const Rows values = read_cache(b, a->values, a->value_scales, start, count, channel, PANEL);
+        for (int64_t row = 0, rows; row < b->rows; row += rows) {
+            rows = tile_rows(b->rows - row);
             multiply_tile(FLOAT32, rows, &(Tile){
-                .x = scores[0], .x_stride = SEGMENT, .depth = visible,
-                .panel = values + channel, .panel_stride = padded,
-                .ahead = keys_ahead + channel * SEGMENT * element,
-                .out = partial->mixed + channel, .out_stride = partial_floats(j)});
+                .x = b->scores + row * SEGMENT, .x_stride = SEGMENT, .depth = count,
+                .panel = values.first, .panel_stride = values.stride, .ahead = next_keys, .ahead_stride = half_row,
+                .out = partial_at(j, partials, row)->mixed + channel, .out_stride = partial_floats(j)});
+        }
     }
 }
 
@@ -312,7 +347,7 @@ static void write_result(const Block *b, int64_t row, const Partial *total) {
 /* The block numbered `index`, of [batch, kv_heads, blocks], without its room. */
 static Block block_at(const AttentionJob *j, int64_t index) {
     const int64_t head = index / j->blocks, first_row = index % j->blocks * BLOCK_ROWS;
-    return (Block){j, head / j->a.kv_heads, head % j->a.kv_heads, first_row, min(j->rows - first_row, BLOCK_ROWS), NULL, NULL, NULL};
+    return (Block){j, head / j->a.kv_heads, head % j->a.kv_heads, first_row, min(j->rows - first_row, BLOCK_ROWS), NULL, NULL, NULL, NULL};
 }
 INLINE int64_t first_segment(const Block *b) { return max(position_of(b, 0) - b->job->a.window + 1, 0) / SEGMENT; }
 INLINE int64_t last_segment(const Block *b) { return position_of(b, b->rows - 1) / SEGMENT; }
@@ -321,16 +356,17 @@ static void attend_task(void *job, size_t task) {
     AttentionJob *j = job;
     const Attention *a = &j->a;
     Block b = block_at(j, j->split ? task / j->segments : task);
-    const int64_t segment = task % j->segments, segment_floats = SEGMENT * j->padded;
+    const int64_t segment = task % j->segments, panel_floats = PANEL * max(j->padded, SEGMENT);
     if (j->split && (segment < first_segment(&b) || segment > last_segment(&b))) return;
-    float *room = malloc(CACHE_LINE + (2 * segment_floats + b.rows * (a->width + 2 * partial_floats(j))) * sizeof(float));
+    float *room = malloc(CACHE_LINE + (2 * panel_floats + b.rows * (SEGMENT + a->width + 2 * partial_floats(j))) * sizeof(float));
     if (!room) {
         j->out_of_memory = true;
         return;
     }
     b.transposed = (float *)(((uintptr_t)room + CACHE_LINE) & -(uintptr_t)CACHE_LINE);
-    b.staged = b.transposed + segment_floats;
-    Partial *totals = (Partial *)(b.staged + segment_floats), *next = partial_at(j, totals, b.rows);
+    b.staged = b.transposed + panel_floats;
+    b.scores = b.staged + panel_floats;
+    Partial *totals = (Partial *)(b.scores + b.rows * SEGMENT), *next = partial_at(j, totals, b.rows);
     b.queries = (float *)partial_at(j, next, b.rows);
     for (int64_t row = 0; row < b.rows; row++) {
         const int64_t token = (b.first_row + row) / j->group, head = b.head * j->group + (b.first_row + row) % j->group;

@@ -16,7 +16,6 @@
                   half + 4, half + 20, half + 5, half + 21, half + 6, half + 22, half + 7, half + 23
 #define multiply_add _mm512_fmadd_ps
 #define load_float16(at) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(at)))
-#define load_uint16(at) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(at)))
 #define load_int8(at) _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)(at))))
 #elif defined(__AVX2__)
 #include <immintrin.h>
@@ -28,7 +27,6 @@
 #define ZIP(half) half, half + 8, half + 1, half + 9, half + 2, half + 10, half + 3, half + 11
 #define multiply_add _mm256_fmadd_ps
 #define load_float16(at) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(at)))
-#define load_uint16(at) _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(at)))
 #define load_int8(at) _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)(at))))
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -40,7 +38,6 @@
 #define ZIP(half) half, half + 4, half + 1, half + 5
 #define multiply_add(a, b, sum) vfmaq_f32(sum, a, b)
 #define load_float16(at) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(at)))
-#define load_uint16(at) vmovl_u16(vld1_u16(at))
 #define load_int8(at) ((Floats){(at)[0], (at)[1], (at)[2], (at)[3]})
 #else
 #error "The kernels need AVX2, AVX-512 or NEON."
@@ -49,7 +46,7 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-typedef float UnalignedFloats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float UnalignedFloats __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 
 #ifdef __clang__
 #define zip(a, b, half) __builtin_shufflevector(a, b, ZIP(half))
@@ -58,7 +55,6 @@ typedef float UnalignedFloats __attribute__((vector_size(4 * LANES), aligned(4),
 #endif
 
 INLINE Floats load(const float *at) { return *(const UnalignedFloats *)at; }
-INLINE Floats load_bfloat16(const uint16_t *at) { return (Floats)((Bits)load_uint16(at) << 16); }
 INLINE void store(float *at, Floats values) { *(UnalignedFloats *)at = values; }
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 INLINE Floats where(Integers mask, Floats a, Floats b) { return (Floats)((mask & (Integers)a) | (~mask & (Integers)b)); }

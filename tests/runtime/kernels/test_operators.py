@@ -1,6 +1,8 @@
 """Each kernel against its own body, which a stock ONNX Runtime runs. `test_builds.py` repeats this on other builds."""
 
 import os
+import runpy
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,8 +11,11 @@ import pytest
 from onnx import helper
 
 from kvport import kernels
-from kvport_exporter.onnx.kernel_bodies import functions
 
+# By its path, as importing the exporter would import torch, which is slow under a sanitizer or an emulator.
+functions = runpy.run_path(str(Path(__file__).parents[3] / "exporter/kvport_exporter/onnx/kernel_bodies.py"))[
+    "functions"
+]
 LIBRARY = os.environ.get("KERNELS_UNDER_TEST", str(kernels.LIBRARY))
 NARROW = [ml_dtypes.bfloat16, np.float16]
 
