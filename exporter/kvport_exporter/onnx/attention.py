@@ -19,7 +19,8 @@ def _attention(b: Builder, node: Attention) -> str:
     dtype = b.dtype(node)
     names = [b.value(x, dtype) for x in node.projections]
     tables = [b.value(table, dtype) for table in node.rotary]
-    if b.target.standard_ops or (b.target.cuda and (node.bias or node.sinks)):  # Only some CUDA kernels take these.
+    is_too_wide = node.width > (b.target.limits.widest_head or node.width)
+    if b.target.standard_ops or is_too_wide or ((node.bias or node.sinks) and not b.target.limits.takes_attention_bias):
         return _in_standard_operators(b, node, names)
     stored = torch.int8 if node.cache_scales else dtype
     key, value = (b.growing_state(role, node.kv_heads, node.width, stored, node, node.capacity) for role in _ROLES)

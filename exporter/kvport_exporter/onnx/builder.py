@@ -23,6 +23,7 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Matmul, Take
 from kvport_exporter.ir.sizes import Shape, Size, is_symbolic
 from kvport_exporter.ir.stateful import Attention
+from kvport_exporter.onnx.limits import CPU, CUDA, KernelLimits
 from kvport_models.mapped import Widened
 
 MICROSOFT = "com.microsoft"
@@ -68,6 +69,10 @@ class Target:
 
     rounds_weights: bool = False
     """Weights that 16 bits do not hold exactly are rounded to float16."""
+
+    @property
+    def limits(self) -> KernelLimits:
+        return CUDA if self.cuda else CPU
 
     @property
     def is_plain_cpu(self) -> bool:

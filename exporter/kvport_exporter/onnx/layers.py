@@ -88,10 +88,13 @@ def _take(b: Builder, node: Take) -> str:
     if isinstance(x.value, Packed) and not b.target.standard_ops:
         return _packed_rows(b, node, x)
     # A tied embedding reads the columns of the matrix that the head multiplies by.
-    columns = b.op("Gather", _stored_transposed(b, x, dtype), b.value(index), axis=1 - axis)
-    return b.op(
-        "Transpose", columns, perm=[*range(1, node.rank), 0] if axis == 0 else [node.rank - 1, *range(node.rank - 1)]
+    # One Transpose of more axes would do, but before a float16 MatMul it crashes ONNX Runtime's optimizer.
+    columns = b.op(
+        "Gather", _stored_transposed(b, x, dtype), b.op("Reshape", b.value(index), b.size(-1)), axis=1 - axis
     )
+    sizes = b.op("Shape", b.value(index)), b.size(x.shape[1 - axis])
+    shape = b.op("Concat", *(sizes if axis == 0 else sizes[::-1]), axis=0)
+    return b.op("Reshape", b.op("Transpose", columns), shape, allowzero=1)
 
 
 def _unmoved(node: Node) -> Node:

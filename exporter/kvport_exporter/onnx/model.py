@@ -19,6 +19,7 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL
 from kvport_exporter.ir.stateful import LinearAttention, RecurrentLayer, RunningSum, Scan
 from kvport_exporter.onnx import attention, basic, experts, kernel_bodies, layers, recurrence, windows  # noqa: F401
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
+from kvport_exporter.onnx.limits import with_fitted_weights
 from kvport_exporter.onnx.registry import lower_node
 
 OPSET, IR_VERSION = 21, 10
@@ -51,6 +52,7 @@ def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def lower(logits: Node, cached: bool, target: Target) -> Lowered:
+    logits = with_fitted_weights(logits, target.limits)
     nodes = walk_outside_bodies(logits)
     b = Builder(target)
     b.matrices = {node.weight for node in walk(logits) if isinstance(node, Linear)}

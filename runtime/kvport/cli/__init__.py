@@ -40,6 +40,10 @@ COMMANDS = {
 class Commands(click.Group):
     """Imports a command only when it is asked for, and turns a user's mistake into a message."""
 
+    def main(self, *args: Any, **settings: Any) -> Any:
+        """On Windows click would expand ~, $ and * in every argument, in prompts too."""
+        return super().main(*args, windows_expand_args=False, **settings)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

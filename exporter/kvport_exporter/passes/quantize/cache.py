@@ -13,6 +13,7 @@ from kvport_exporter.ir.stateful import Attention
 from kvport_exporter.progress import Progress, counting
 
 _HEADROOM = 1.5  # Over the largest value in the samples. A larger one is clipped.
+_WINDOW_ALIGNMENT = 16  # The kernel drops old keys only from heads whose width is a multiple of this.
 _QUIETEST = 0.05  # No channel's range is less than this share of its head's mean: the samples may not have woken it.
 
 
@@ -40,7 +41,8 @@ def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: in
             ranges = largest[node].maximum(_QUIETEST * largest[node].mean(2, keepdim=True)).clamp(min=1e-12)
             scales = tuple(Constant(one[None, :, None]) for one in ranges * (_HEADROOM / 127))
             kept = (node.weighting.window or context) + slack
-            done[node] = done[node].replace(cache_scales=scales, capacity=kept if kept < context else None)
+            drops_old_keys = kept < context and not node.width % _WINDOW_ALIGNMENT
+            done[node] = done[node].replace(cache_scales=scales, capacity=kept if drops_old_keys else None)
     return done[logits]
 
 
