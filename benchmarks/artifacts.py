@@ -115,7 +115,7 @@ class Artifacts:
             source = self.source(entry.model + WITH_VISION) if entry.model.startswith("Qwen") else source
             flags = ["-i", source, "-o", path, "-p", entry.precision, "-e", "cpu", "-c", self.work / "genai-cache"]
             return ["-m", "onnxruntime_genai.models.builder", *flags]
-        whole = "F32" if "/" in entry.model else "BF16"
+        whole = "F32" if entry.model == GPT2 else "BF16"
         if entry.precision != whole:
             return [__file__, self.path(Entry(entry.model, entry.engine, whole)), path, entry.precision]
         assert self._llama_cpp

@@ -17,7 +17,7 @@ import numpy as np
 from artifacts import HERE, Artifacts, Entry, Failed
 from engines import THREADS
 from sources import SMALL
-from tables import LONG_PROMPT, PARAGRAPH, PROMPT, Table
+from tables import PARAGRAPH, PROMPT, Table
 from tokenizers import Tokenizer
 
 CASE_ROUNDS, LONG_STEPS = 5, 17
@@ -142,9 +142,11 @@ class Measurement:
 
     def _long_contexts(self, rounds: int) -> None:
         entries, count = self._among(self._table.long), rounds * LONG_STEPS
-        with self._workers(entries, LONG_PROMPT + count + 2) as long, self._workers(entries) as short:
+        with self._workers(entries, self._table.long_prompt + count + 2) as long, self._workers(entries) as short:
             for entry, worker in long.items():
-                self.results.keep(entry, worker.ask("begin", self._ids * (LONG_PROMPT // PROMPT), count), "long")
+                self.results.keep(
+                    entry, worker.ask("begin", self._ids * (self._table.long_prompt // PROMPT), count), "long"
+                )
                 short[entry].ask("begin", self._ids, count)
             for index in range(rounds):
                 for entry in _in_turn(entries, index):

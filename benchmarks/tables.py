@@ -21,7 +21,7 @@ EDIT = (
     f"{PARAGRAPH}<|im_end|>\n<|im_start|>assistant\n"
 )
 
-OURS, GGUF = ("fp32", "int8", "int4"), ("F32", "Q8_0", "Q4_K_M")
+OURS, GGUF = ("fp32", "int8", "int4"), ("BF16", "Q8_0", "Q4_K_M")
 TWINS = dict(zip(OURS, GGUF, strict=True))
 ROUNDED_TO_NEAREST = "--calibration none"
 
@@ -48,6 +48,7 @@ class Table:
     cases: dict[Entry, Cases] = field(default_factory=dict)
     long: list[Entry] = field(default_factory=list)
     """These also decode after a long prompt."""
+    long_prompt: int = LONG_PROMPT
     once: dict[Entry, Cases] = field(default_factory=dict)
     """Cases that need a fresh process, and no rounds."""
     started: list[Entry] = field(default_factory=list)
@@ -65,7 +66,9 @@ def _ours(model: str, precision: str, flags: str = "") -> Entry:
 
 
 def _peers(model: str, precision: str) -> tuple[Entry, Entry]:
-    return Entry(model, "genai", precision), Entry(model, "llama.cpp", TWINS[precision])
+    """The default file meets llama.cpp's in the precision of the checkpoint, which is 16 bits for all but GPT-2."""
+    twin = "F32" if (model, precision) == (GPT2, "fp32") else TWINS[precision]
+    return Entry(model, "genai", precision), Entry(model, "llama.cpp", twin)
 
 
 def _both(label: str, entry: Entry, *peers: Entry) -> list[Figure]:
@@ -83,12 +86,13 @@ def _each_peer(model: str, precisions: tuple[str, ...], engines: slice = slice(N
     return Table([entry for group in groups for entry in group], figures, quality=True)
 
 
-def _free_text(seed: int, tokens: int = 128, **settings: object) -> tuple:
-    sampling = {"temperature": 0.8, "top_k": 50, "max_new_tokens": tokens, "ignore_eos": True, "seed": seed}
+def _free_text(tokens: int = 128, **settings: object) -> tuple:
+    """It names no seed, as that would switch a draft model off."""
+    sampling = {"temperature": 0.8, "top_k": 50, "max_new_tokens": tokens, "ignore_eos": True}
     return "generation", ["Once upon a time"], {**sampling, **settings}
 
 
-def _batches_and_speculation(ids: list[int], seed: int) -> dict[str, tuple]:
+def _batches_and_speculation(ids: list[int], _: int) -> dict[str, tuple]:
     greedy = {"temperature": 0, "max_new_tokens": STEPS, "ignore_eos": True, "speculate": False}
     editing = {"temperature": 0, "max_new_tokens": 140}
     return {
@@ -96,8 +100,8 @@ def _batches_and_speculation(ids: list[int], seed: int) -> dict[str, tuple]:
         "batch": ("generation", [ids[start : start + 32] for start in range(BATCH)], greedy),
         "edit": ("generation", [EDIT], editing),
         "edit plain": ("generation", [EDIT], {**editing, "speculate": False}),
-        "free": _free_text(seed),
-        "free plain": _free_text(seed, speculate=False),
+        "free": _free_text(),
+        "free plain": _free_text(speculate=False),
     }
 
 
@@ -115,6 +119,30 @@ def small() -> Table:
         *_both("At Q4_K_M's KL or better, over it", close, llama_cpp),
     ]
     return replace(table, entries=[*table.entries, fast, close], figures=table.figures + figures)
+
+
+def default() -> Table:
+    """The file that no flag gives, beside llama.cpp's of the same 16-bit weights."""
+    ours, peer, int8 = _ours(SMALL, "fp32"), _peers(SMALL, "fp32")[1], _ours(SMALL, "int8")
+    drafted = replace(ours, draft=int8)
+    figures = [
+        *_both("Over BF16", ours, peer),
+        Figure("File size over BF16's", ours, "mib", (peer,)),
+        Figure("Running memory over BF16's", ours, "peak_mib", (peer,)),
+        Figure("With its int8 draft on sampled text, over BF16", drafted, "free decode", (peer,), over="decode"),
+    ]
+    return Table([ours, peer], figures, {drafted: lambda *_: {"free": _free_text(96)}})
+
+
+def small_long() -> Table:
+    ours, peers = _ours(SMALL, "int8"), _peers(SMALL, "int8")
+    narrow = _ours(SMALL, "int8", "--kv-cache int8")
+    figures = [
+        Figure("Decode at 128 tokens, over the faster peer", ours, "short decode", peers),
+        Figure("Decode at 2,048 tokens, over the faster peer", ours, "long decode", peers),
+        Figure("A prompt of 2,048 with --kv-cache int8, over the default cache", narrow, "long prompt", (ours,)),
+    ]
+    return Table([], figures, long=[ours, narrow, *peers], long_prompt=2048)
 
 
 def start() -> Table:
@@ -153,7 +181,7 @@ def larger() -> Table:
 
 
 def billion() -> Table:
-    table = _each_peer("1B", OURS[1:])
+    table = _each_peer("1B", OURS)
     builder = _peers("1B", "int8")[:1]
     export = Figure("Export to int8: time over genai's builder", _ours("1B", "int8"), "make_seconds", builder)
     return Table(table.entries, [*table.figures, export], steps=32)
@@ -184,7 +212,7 @@ def draft() -> Table:
         Figure("With its int8 draft, over none", good, "free decode", (plain,)),
         Figure("With a draft of random weights, over none", bad, "free decode", (plain,)),
     ]
-    cases: dict[Entry, Cases] = dict.fromkeys((good, plain, bad), lambda _, seed: {"free": _free_text(seed, 96)})
+    cases: dict[Entry, Cases] = dict.fromkeys((good, plain, bad), lambda *_: {"free": _free_text(96)})
     return Table([*peers, plain], figures, cases, steps=32)
 
 
@@ -223,7 +251,9 @@ def baseline() -> Table:
 
 
 TABLES = {
+    "default": default(),
     "135M": small(),
+    "135M-long": small_long(),
     "start": start(),
     "alone": alone(),
     "batch-memory": batch_memory(),
