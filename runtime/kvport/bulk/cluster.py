@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kvport.backend.providers import is_cuda
 from kvport.backend.session import has_cuda
-from kvport.bulk.runner import JobSpec, Runner
+from kvport.bulk.crashes import Attempts, Worker
+from kvport.bulk.runner import JobSpec
 from kvport.bulk.source import InputBlock
 from kvport.errors import KvportError
 
@@ -26,17 +26,16 @@ _MAX_TASKS = 4096  # Ray keeps a record of each. Past this many blocks, a task t
 class RayActor:
     """A Ray actor. It loads the model once; Ray restarts it, and gives it its block again, if it dies."""
 
-    def __init__(self, spec: JobSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: JobSpec, attempts: Any) -> None:
+        """`attempts` is the handle of the job's `Attempts` actor."""
+        import ray
 
-    @cached_property
-    def _runner(self) -> Runner:
-        return Runner(self._spec)
+        self._worker = Worker(spec, lambda work, change: ray.get(attempts.count.remote(work, change)))
 
     def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
         block = InputBlock(*(int(item[name]) for name in InputBlock._fields))
         try:
-            return {"answers": b"".join(self._runner.run(block)), "error": ""}
+            return {"answers": self._worker.run(block), "error": ""}
         except KvportError as error:  # Raised, it would reach the user inside Ray's tracebacks.
             return {"answers": b"", "error": str(error)}
 
@@ -78,6 +77,7 @@ def _connect(address: str, cpus_needed: int) -> None:
 
 def _dataset(spec: JobSpec, blocks: list[InputBlock], workers: int | None) -> Any:
     import ray.data
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = ray.data.DataContext.get_current()
@@ -85,10 +85,16 @@ def _dataset(spec: JobSpec, blocks: list[InputBlock], workers: int | None) -> An
     context.enable_progress_bars = context.print_on_execution_start = False
     placement, on_gpu = worker_placement(spec.placement, ray.cluster_resources().get("GPU", 0))
     workers, threads = _share_out(workers, spec.placement.get("threads"), on_gpu)
+    beside_us = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    attempts = (
+        ray.remote(Attempts)
+        .options(num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=beside_us)
+        .remote()
+    )
     items = [block._asdict() for block in blocks]
     return ray.data.from_items(items, override_num_blocks=min(len(items), _MAX_TASKS)).map(
         RayActor,
-        fn_constructor_args=[replace(spec, placement=placement | {"threads": threads})],
+        fn_constructor_args=[replace(spec, placement=placement | {"threads": threads}), attempts],
         compute=ray.data.ActorPoolStrategy(size=min(workers, len(blocks))),
         num_cpus=threads,
         num_gpus=int(on_gpu),
