@@ -88,6 +88,7 @@ class Session:
         """The kind and number of the device that holds the cache."""
         ports = [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
         self.input_names = {port.name for port in ports}
+        self._require_states()
         self.read_in_place = self.input_names if self.device == "cpu" else self._inputs_beside_the_cache()
         """The inputs that ONNX Runtime is known to read where the cache lies, and not from a copy."""
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
@@ -99,6 +100,21 @@ class Session:
                 f"This file's attention has no {self.device} kernel and runs on the CPU. To mend that: "
                 f"kvport export {self.manifest.source} {self.file.path.name} {self.placement.provider.mend}"
             )
+
+    def _require_states(self) -> None:
+        """Refuse a manifest whose states are not the graph's, before any memory is taken for them."""
+        shapes = {port.name: port.shape for port in self.graph.get_inputs()}
+        outputs = {port.name for port in self.graph.get_outputs()}
+        for state in self.manifest.states:
+            listed = [None, state.heads, None, state.width] if state.grows else [None, *state.shape]
+            declared = shapes.get(state.input, [])
+            fits = len(declared) == len(listed) and all(
+                ours in (None, theirs) for ours, theirs in zip(listed, declared, strict=True)
+            )
+            if not fits or state.output not in outputs:
+                raise ModelFileError(
+                    f"The manifest of {self.file.path} lists a state that its graph lacks. Export it again."
+                )
 
     def _inputs_beside_the_cache(self) -> set[str]:
         """Name the inputs whose readers run on the device that holds the cache. None counts if that is the host."""

@@ -36,7 +36,10 @@ def require_self_test(session: Session) -> float:
     test = session.manifest.self_test
     if test is None:
         raise ModelFileError(f"{session.file.path} has no self-test, so its export did not finish. Export it again.")
-    error = float(np.abs(_last_logits(session, test.token_ids)[test.top_ids] - test.top_logits).max())
+    logits = _last_logits(session, test.token_ids)
+    if not 0 < len(test.top_ids) == len(test.top_logits) or not all(0 <= token < len(logits) for token in test.top_ids):
+        raise ModelFileError(f"The self-test in {session.file.path} does not fit its graph. Export it again.")
+    error = float(np.abs(logits[test.top_ids] - test.top_logits).max())
     if not error <= test.tolerance:
         raise ModelFileError(
             f"{session.file.path} fails its self-test on {session.device}: logits are off by {error:.3g}, and the "

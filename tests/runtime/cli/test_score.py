@@ -10,6 +10,7 @@ import transformers
 
 import kvport
 from kvport.decode.scoring import SCORED_CHUNK
+from kvport.perplexity import measure_perplexity
 from kvport.format.manifest import Findings
 from toy import ToyCache, chaotic
 
@@ -49,6 +50,16 @@ def test_each_token_after_the_first_is_scored_also_past_the_context(toy, facts):
     starts = [0] * 7 + [4] * 4 + [8] * 3
     assert model.score(ids) == pytest.approx([logprob(ids[s:n], ids[n]) for n, s in enumerate(starts, 1)], abs=1e-4)
     assert model.score("a") == []
+
+
+def test_every_window_begins_with_the_start_token(toy):
+    model, ids = toy(context_length=8, tokenizer={"kind": "none"}, start_ids=[1]), [1, *b"he quick heron"]
+    starts = [0] * 7 + [4] * 4 + [8] * 3
+    expected = [logprob([1, *ids[start + 1 : n]], ids[n]) for n, start in enumerate(starts, 1)]
+    assert model.score(ids) == pytest.approx(expected, abs=1e-4)
+    apart = measure_perplexity(model, [" ".join(map(str, ids))], 8, 8, lambda _: None)
+    expected = [logprob([1, *ids[1 if n < 8 else 8 : n]], ids[n]) for n in range(1, len(ids))]
+    assert (apart.tokens, apart.perplexity) == (14, pytest.approx(np.exp(-np.mean(expected)), rel=1e-4))
 
 
 @pytest.mark.slow

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import kvport
-from kvport import KvportError
+from kvport import KvportError, Settings
 from kvport.decode import engine, speculation
 from kvport.decode.draft import require_fit
 from kvport.decode.factory import EngineFactory
+from kvport.decode.sequence import SequenceGroup
+from kvport.text.prompts import encode_prompt
 from state_files import FIXED, HYBRID, greedy, write_state_file
 from toy import ToyCache, chaotic, plain_greedy, toy_session
 
@@ -48,11 +50,17 @@ def drafted(monkeypatch):
     return make
 
 
+def generate(model, prompt, **given):
+    """Run a seed as if it had been drawn. A seed that the caller names would set the draft aside."""
+    encoded = encode_prompt(prompt, Settings(**given), model.tokenizer, model.info)
+    return list(model.events_of([encoded], keep_batches=True))[-1].result
+
+
 def speedup(model, count=200, prompt=PROMPT):
     seconds = []
     for speculate in (False, True):
         started = model.clock.now
-        model.generate(prompt, seed=0, max_new_tokens=count, speculate=speculate)
+        generate(model, prompt, seed=0, max_new_tokens=count, speculate=speculate)
         seconds.append(model.clock.now - started)
     return seconds[0] / seconds[1]
 
@@ -73,9 +81,23 @@ def speedup(model, count=200, prompt=PROMPT):
 def test_output_for_a_seed_is_the_same_with_and_without(drafted, toy, settings):
     model, plain = drafted(like(chaotic, 0.3), context_length=150), toy(context_length=150)
     for seed in range(2):
-        found, wanted = (one.generate(PROMPT, seed=seed, max_new_tokens=90, **settings) for one in (model, plain))
+        found, wanted = (generate(one, PROMPT, seed=seed, max_new_tokens=90, **settings) for one in (model, plain))
         assert (found.token_ids, found.finish_reason) == (wanted.token_ids, wanted.finish_reason)
     assert len(model.passes) < len(plain.passes)
+
+
+def test_the_draft_reads_a_text_again_for_another_owner(drafted):
+    def draft_passes(second_owner):
+        model = drafted(chaotic)
+        engine = model._engines.new_engine()
+        for owner in ("ann", second_owner):
+            group = SequenceGroup(model.info, Settings(max_new_tokens=60, temperature=0), owner=owner, reuse=True)
+            engine.add(group.start(PROMPT, 0))
+            while len(engine):
+                engine.step()
+        return [count for (count,) in model._engines._draft.passes if count >= len(PROMPT)]
+
+    assert (len(draft_passes("ann")), len(draft_passes("bob"))) == (1, 2)
 
 
 def test_a_close_draft_draws_the_same_tokens_and_saves_time(drafted):
