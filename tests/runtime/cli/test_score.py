@@ -10,8 +10,8 @@ import transformers
 
 import kvport
 from kvport.decode.scoring import SCORED_CHUNK
-from kvport.perplexity import measure_perplexity
 from kvport.format.manifest import Findings
+from kvport.perplexity import measure_perplexity
 from toy import ToyCache, chaotic
 
 TEXT = "The pilot paints the bridge.\nThe heron watches the baker. " * 40
