@@ -120,7 +120,7 @@ class Generation:
 
     def _last_event(self, output: Output, reason: FinishReason) -> Event:
         now, end_token = time.perf_counter(), None if self._reader.stopped else output.end_token
-        reasoning, text, calls = self._reader.push(self._decoder.flush(), True)
+        reasoning, text, calls = self._reader.push(self._decoder.flush(), True, cut_short=reason == "length")
         result = Result(
             text="".join(self._pieces) + text,
             token_ids=self._token_ids,

@@ -161,7 +161,7 @@ def template_messages(messages: Sequence[Message]) -> list[Json]:
 
 def _as_dict(message: Message, number: int) -> Json:
     calls = [
-        {"id": call.id or f"call{number}n{index}", "function": dict(call.function or {})}
+        {"id": call.id or f"c{number:05}{index:03}", "function": dict(call.function or {})}
         for index, call in enumerate(message.calls)
     ]
     role = _TEMPLATE_ROLES.get(message.role, message.role)

@@ -52,7 +52,7 @@ def encode_prompt(
     if isinstance(prompt, ChatPrompt):
         chat = _encode_chat(prompt, settings, tokenizer, info)
         return chat._replace(ids=prompt_ids(chat.ids, tokenizer, info, settings.overflow))
-    return EncodedPrompt(prompt_ids(prompt, tokenizer, info, settings.overflow), settings)
+    return EncodedPrompt(prompt_ids(prompt, tokenizer, info, settings.overflow), settings, AnswerForm.of(settings))
 
 
 def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:

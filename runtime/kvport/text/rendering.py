@@ -23,6 +23,7 @@ _FENCE = str(secrets.randbits(64) + 10**20)  # Digits survive `tojson`, escaping
 _TAG = re.compile(rf"{_FENCE}(\d{{8}})")
 _WORD = re.compile("[a-z0-9]+")  # What no escaping changes.
 _QUOTED_CHARACTERS = 40
+_SILENT_USER = {"role": "user", "content": ""}  # For templates that insist on alternating roles.
 
 
 def render_chat(
@@ -91,7 +92,7 @@ def _arrangements(messages: list[Json]) -> Iterator[list[Json]]:
     """Yield the messages as they are, and then each different arrangement that keeps their texts in order."""
     yield messages
     tried = [messages]
-    for own in (messages, _with_remarks_apart(messages)):
+    for own in (messages, _with_remarks_apart(messages), _with_remarks_apart(messages, _SILENT_USER)):
         for arranged in (own, _with_one_system_message(own), _without_system_messages(own)):
             if arranged not in tried:
                 tried.append(arranged)
@@ -119,12 +120,12 @@ def _without_system_messages(messages: list[Json]) -> list[Json]:
     ]
 
 
-def _with_remarks_apart(messages: list[Json]) -> list[Json]:
+def _with_remarks_apart(messages: list[Json], *between: Json) -> list[Json]:
     """Give the text beside an assistant's calls a turn of its own: many templates write either text or calls."""
     arranged = []
     for message in messages:
         if message.get("tool_calls") and (message.get("content") or "").strip():
-            arranged += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+            arranged += [{"role": "assistant", "content": message["content"]}, *between, message | {"content": ""}]
         else:
             arranged.append(message)
     return arranged

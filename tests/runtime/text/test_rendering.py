@@ -107,10 +107,17 @@ def test_results_follow_the_order_of_their_calls(style):
     assert in_order(prompt, "Result b.", "Result a.", "Result c.")
 
 
-def test_text_beside_calls_reaches_a_template_that_writes_one_or_the_other():
-    source = STYLES["qwen and hermes"].replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+ALTERNATING = (
+    "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('Alternate.') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("check", ["", ALTERNATING])
+def test_text_beside_calls_reaches_a_template_that_writes_one_or_the_other(check):
+    source = check + STYLES["qwen and hermes"].replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
     assert in_order(
-        shown(source, [CHAT[1], calling("a", content="I look."), result("a")]), "I look.", "<call>", "Result"
+        shown(source, [CHAT[1], calling("a", content="I look."), result("a"), *CHAT[2:]]), "I look.", "<call>", "Result"
     )
 
 
