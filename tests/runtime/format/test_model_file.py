@@ -43,6 +43,17 @@ def test_a_file_of_format_version_2_still_opens():
     assert [result.token_ids for result in results] == [greedy[9:17], greedy[13:]]
 
 
+@pytest.mark.parametrize("kernels", ["on", "off"])
+def test_a_file_of_format_version_3_still_opens(kernels, monkeypatch):
+    monkeypatch.setenv("KVPORT_KERNELS", kernels)
+    path, expected = DATA / "formats" / "version-3.onnx", np.load(DATA / "formats" / "version-3.npz")
+    file = open_model_file(path)
+    file.verify_checksum()
+    assert (file.version, file.manifest.calls_own_kernels, file.manifest.states[-1].dtype) == (3, True, "float64")
+    require_self_test(Session(path))
+    assert_close(kvport.load(path).logits(expected["input_ids"]), expected["logits"])
+
+
 def resealed(source, path, graph=None, **facts):
     """A copy whose checksums are right for what was changed."""
     file, contents = open_model_file(source), source.read_bytes()
