@@ -24,7 +24,7 @@ from kvport_exporter.next_command import ending_with_next_command
 from kvport_exporter.onnx.folder import require_free, write_side_files
 from kvport_exporter.options import ExportOptions, split_options
 from kvport_exporter.pipeline import export_loaded
-from kvport_exporter.progress import Progress, silent
+from kvport_exporter.progress import Progress, in_phase, silent
 from kvport_exporter.report import Report
 from kvport_models import LoadOptions, describe, load, quantization_data, read_tokenizer
 from kvport_models.mapped import scratch_in
@@ -79,7 +79,7 @@ def _write_draft(
         torch.no_grad(),
         scratch_in(draft.parent.parent),
     ):
-        progress("Loading")
+        in_phase(progress, 1, wanted.phases)("Loading")
         loaded = load(source if isinstance(source, torch.nn.Module) else os.fspath(source), loading)
         if loading.chat_template is not None:
             require_chat_template(loading.chat_template, loaded.vocabulary.special_tokens)

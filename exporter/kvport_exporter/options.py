@@ -46,6 +46,11 @@ class ExportOptions(BaseModel):
         return self.chosen_precision == "fp32" and not self.kv_cache
 
     @property
+    def phases(self) -> int:
+        """Loading, the float file, and samples. Then, unless that file ships, a smaller one and its trials."""
+        return 3 if self.is_exact else 5
+
+    @property
     def packs(self) -> bool:
         return self.chosen_precision in ("int8", "int4")
 

@@ -21,7 +21,7 @@ from kvport_exporter.passes.quantize.cache import with_int8_cache
 from kvport_exporter.passes.quantize.dial import within_kl
 from kvport_exporter.passes.quantize.half import require_half_range
 from kvport_exporter.passes.quantize.weights import quantize
-from kvport_exporter.progress import Progress, counting
+from kvport_exporter.progress import Progress, counting, in_phase
 from kvport_exporter.resources import require_room
 from kvport_exporter.verify.parity import require_same_predictions
 from kvport_exporter.verify.quality import Prediction, compare, predictions
@@ -34,11 +34,12 @@ _MORE_PRECISE = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
 _WINDOW_SLACK = 128  # A local layer's cache is moved down once in so many steps.
 
 
-def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progress: Progress) -> Written:
+def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, overall: Progress) -> Written:
     """Write the model to `path`, or raise ExportError."""
     file_defaults({}, loaded.defaults)
     parameters = count_parameters(loaded)
     require_room(parameters, options, path.parent)
+    progress = in_phase(overall, 2, options.phases)
     progress("Probing the model")
     original = Original(loaded.module, loaded.context_length, loaded.vocabulary.size, loaded.unsimplified)
     trials, target = Trials(original), _target(options, original)
@@ -47,6 +48,7 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
         loaded, trials, path, replace(target, streams_weights=streams), options, progress
     ).write()
     gc.collect()  # The logits of verification are as large as a small model.
+    progress = in_phase(overall, 3, options.phases)
     calibration, held_out = export_samples(harness, original, options, progress)
     expected = predictions(original, held_out, written.manifest.batched, progress)
     if options.is_exact:
@@ -57,8 +59,10 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, progr
         del harness
         written.draft.remove()
         target = replace(target, half=options.half_activations, rounds_weights=options.chosen_precision == "fp16")
+        progress = in_phase(overall, 4, options.phases)
         written = _smaller(written, target, options, calibration, expected, progress)
         _require_acceptable(_quality(written), options)
+        progress = in_phase(overall, 5, options.phases)
         _require_trials_passed(written, trials, options, progress)
     progress("Sealing the file")
     written.record(max_kl=options.kl_limit)

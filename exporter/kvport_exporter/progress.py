@@ -23,6 +23,18 @@ class Counted(str):
         return Counted, (self.stage, self.done, self.total)
 
 
+def in_phase(progress: Progress, number: int, total: int) -> Progress:
+    """Put the whole export's position before each stage, as in `[2/5] Tracing`."""
+
+    def report(stage: str) -> None:
+        prefix = f"[{number}/{total}] "
+        progress(
+            Counted(prefix + stage.stage, stage.done, stage.total) if isinstance(stage, Counted) else prefix + stage
+        )
+
+    return report
+
+
 def counting(items: Collection[Item], stage: str, progress: Progress) -> Iterator[Item]:
     for done, item in enumerate(items):
         progress(Counted(stage, done, len(items)))

@@ -72,7 +72,7 @@ def test_an_export_that_cannot_fit_is_refused_before_it_starts(lacking, tmp_path
         monkeypatch.setattr(module, name, lambda *_: little)
     with pytest.raises(kvport.KvportError, match=rf"to int8 needs at least [\d.]+ GiB of {lacking}.* GiB .*free"):
         export(CASE, tmp_path / "model.onnx", precision="int8", progress=stages.append)
-    assert stages == ["Loading"]
+    assert stages == ["[1/5] Loading"]
     assert not list(tmp_path.iterdir())
 
 

@@ -228,5 +228,5 @@ torch.save(build().state_dict(), "net.pt")
         "net.pt", "m.onnx", model="net.py:build", context=8, tokenizer=list("abcd"), threads=2, progress=stages.append
     )
     file = kvport.load("m.onnx")
-    assert (Path("net.pt").read_bytes(), stages[0], file.tokenizer.encode("db")) == (before, "Loading", [3, 1])
+    assert (Path("net.pt").read_bytes(), stages[0], file.tokenizer.encode("db")) == (before, "[1/3] Loading", [3, 1])
     torch.testing.assert_close(torch.from_numpy(file.logits([3, 1])), model(torch.tensor([3, 1])))
