@@ -69,6 +69,8 @@ def open_source(source: str | Path, options: LoadOptions | None = None, verify: 
 def find_weights(folder: Path) -> tuple[Path, list[str]]:
     """The weights file in a folder or in its latest step's folder, and a note if it holds others."""
     found = _search(folder, _MAX_DEPTH)
+    if found is None and (gguf := next(folder.glob("*.gguf"), None)):
+        return gguf, []  # Reading it names the format, and what to export in its place.
     if found is None:
         raise LoadError(f"{folder} holds no weights file ({', '.join(_SUFFIXES)}). Name the checkpoint or its folder.")
     file, passed = found

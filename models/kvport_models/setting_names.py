@@ -46,7 +46,7 @@ _OF_A_MODEL = _any_word(
 )
 _SYNONYMS = {
     "heads": r"(n|num|nb)?_?((attn|attention|q|query)_)?heads?(_(num|count))?",
-    "kv_heads": r"(n|num)?_?((kv|key_value)_(heads?|groups?)|query_groups|local_heads)",
+    "kv_heads": r"(n|num)?_?((kv|key_value)_heads?|kv_groups?|query_groups|local_heads)",
     "layers": r"(n|num|nb)_?(hidden_)?(layers?|blocks)|layers|depth",
     "width": r"n_embe?d|d_model|dim|(embed|embedding|emb|model)_(dim|size)",
     "rope_base": r"(rope|rotary)(_emb)?_(theta|base|freq_base)",
@@ -68,7 +68,10 @@ def meaning(name: str) -> str:
     """A key that the usual names of one setting share, as `n_head` and `num_attention_heads` do."""
     plain = words(name)
     usual = next((key for key, pattern in _SYNONYMS.items() if re.fullmatch(pattern, plain)), None)
-    return usual or re.sub(r"^(n|num|use|with|enable)_", "", plain).replace("_", "").removesuffix("s")
+    if switch := re.fullmatch(r"(?:use|with|enable)_(.+)", plain):
+        return plain if switch[1] in _SYNONYMS else switch[1].replace("_", "")  # `use_window` is not its size.
+    count = re.fullmatch(r"(?:n|num)_(.+?)s?", plain)
+    return usual or (f"{count[1]}_count" if count else plain.replace("_", ""))
 
 
 def concerns_model(name: str, *, is_read: bool = False, among_the_models: bool = False) -> bool:

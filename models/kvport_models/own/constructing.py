@@ -70,7 +70,9 @@ class Construction:
         for name, parameter in parameters.items():
             if name == "device":
                 arguments[name] = "cpu" if _is_text(parameter) else torch.device("cpu")
-            elif name not in arguments and (stored := _stored_as(name, settings, parameters)):
+            elif name not in arguments and (
+                stored := _stored_as(name, settings, parameters, parameter.default is parameter.empty)
+            ):
                 arguments[name] = self._converted(stored, settings[stored], parameter.annotation)
                 self.taken.add(stored)
         self.taken.update(parameters, arguments)
@@ -115,14 +117,19 @@ class _Settings(Record):
         return super().get(_stored_as(name, self, ()) or name, default)
 
 
-def _stored_as(name: str, settings: Mapping[str, Any], parameters: Collection[str]) -> str | None:
-    """The setting for a parameter: of the same name, or of another usual one that no other parameter has."""
+def _stored_as(
+    name: str, settings: Mapping[str, Any], parameters: Collection[str], required: bool = False
+) -> str | None:
+    """The setting for a parameter: of the same name, or of another usual one that no other parameter has.
+
+    A default for the longest text stays, since a table may have that size whatever length was trained.
+    """
     if name in settings:
         return name
     if name.startswith("_") or sum(meaning(other) == meaning(name) for other in parameters) > 1:
         return None
-    is_size = meaning(name) == "context" or concerns_model(name)
-    return synonym(name, [other for other in settings if isinstance(other, str)]) if is_size else None
+    is_wanted = required or concerns_model(name)
+    return synonym(name, [other for other in settings if isinstance(other, str)]) if is_wanted else None
 
 
 def _on_the_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def fields_of(config: Any) -> Mapping[Any, Any]:
         if isinstance(config, Mapping):
             fields = dict(config) if len(config) <= _MOST_FIELDS else {}
         elif hasattr(config, "_asdict") and isinstance(config, tuple):
-            fields = config._asdict()
+            fields = dict(zip(getattr(config, "_fields", ()), config, strict=True))
         elif isinstance(config, type):
             fields = {} if issubclass(config, nn.Module) else vars(config)
         elif not isinstance(config, nn.Module | Tensor | ModuleType) and not callable(config):

@@ -169,6 +169,7 @@ class Comparison:
             f"{one.stored.name}={one.stored.value!r}, where the code has {one.name}={one.value!r}"
             for one in differences
         ]
+        remedy: Remedy | None
         if self.options.model:
             remedy, way_out = (
                 Remedy(model_config="FILE.py:Config"),

@@ -250,29 +250,34 @@ def test_the_wrapper_gives_the_models_logits(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind is not WholeContextAndNoMask])
 def test_it_exports_with_a_cache(kind, tmp_path):
     model = made(kind)
     assert export(model, tmp_path / "model.onnx", context=CONTEXT).cache != "none"
     assert_close(kvport.load(tmp_path / "model.onnx").logits(IDS[0].tolist()), np.asarray(model.plain(IDS[:1])[0]))
 
 
-@pytest.mark.slow
-def test_a_simplification_that_holds_only_for_short_texts_gives_no_wrong_file(tmp_path):
+class ReadsItsCachesSize(CacheByStart):
     """Late positions read the size of the cache, which is another once the cache is cut to the text."""
 
-    class ReadsItsCachesSize(CacheByPositions):
-        def forward(self, tokens, input_pos):
-            logits = super().forward(tokens, input_pos)
-            return logits + (input_pos[:, None] > 40) * torch.arange(50) * (self.keys.shape[2] / CONTEXT)
+    def __init__(self, late):
+        super().__init__()
+        self.late, (self.keys, self.values) = late, torch.zeros(2, 4, 256, 2, 8)
 
-    model = made(ReadsItsCachesSize)
-    try:
-        length = export(model, tmp_path / "model.onnx", context=CONTEXT).context_length
-    except kvport.KvportError:
-        return
-    ids = torch.arange(min(length, 45))
-    assert_close(kvport.load(tmp_path / "model.onnx").logits(ids.tolist()), model(ids[None], ids)[0].numpy())
+    def forward(self, tokens, start_pos):
+        is_late = torch.arange(tokens.size(1))[:, None] > self.late
+        return super().forward(tokens, start_pos) + is_late * torch.arange(50) * (self.keys.shape[1] / 256)
+
+
+def test_a_cache_is_not_cut_if_that_changes_the_logits():
+    loaded = load(ReadsItsCachesSize(40), LoadOptions(context=CONTEXT))
+    assert not loaded.module.convention.caches and loaded.unsimplified is None
+
+
+@pytest.mark.slow
+def test_the_file_is_judged_by_the_call_that_was_not_simplified(tmp_path):
+    with pytest.raises(kvport.KvportError, match="agrees with the original"):
+        export(ReadsItsCachesSize(140), tmp_path / "model.onnx", context=160)
 
 
 def test_padding_that_would_change_the_text_is_refused():

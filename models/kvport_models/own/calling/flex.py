@@ -42,7 +42,7 @@ def is_called(run: Callable[[], object]) -> bool:
 def _plain_mask() -> Any:
     """The class of a BlockMask that keeps only its function. It is made late, as torch's is slow to import."""
 
-    class PlainMask(sys.modules[MODULE].BlockMask):  # type: ignore[name-defined,misc]
+    class PlainMask(sys.modules[MODULE].BlockMask):  # type: ignore[misc]
         def __init__(self, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, *args: Any, **kwargs: Any) -> None:
             self.mask_mod, self.seq_lengths, self.leading = mask_mod, (Q_LEN, KV_LEN), (B or 1, H or 1)
 

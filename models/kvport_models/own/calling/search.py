@@ -168,8 +168,8 @@ class _Search:
         whole = {self.context or 0, *(self.seen.ids.shape if self.seen and self.seen.ids is not None else ())}
         for chunk in sorted({*(size for size in _CHUNKS if size < limit), *(n for n in whole if _LENGTH < n <= limit)}):
             likeliest = plain[: _CALLS_IN_CHUNKS * len(sources)]
-            for layout in ("batch_first", "one_sequence"):
-                yield from (replace(call, chunk=chunk, layout=layout) for call in likeliest)
+            yield from (replace(call, chunk=chunk) for call in likeliest)
+            yield from (replace(call, chunk=chunk, layout="one_sequence") for call in likeliest)
 
     def _is_used(self, name: str) -> bool:
         return self.others[name] or self.passed.get(name) is not None

@@ -1,6 +1,6 @@
 """Finds the call that is easiest to trace, and keeps the model's own as the judge of it.
 
-Each simplification is tried on a few short texts here. Verification then compares the file with the judge.
+Each simplification is tried on a few texts here. Verification then compares the file with the judge.
 """
 
 from contextlib import suppress
@@ -17,6 +17,7 @@ from kvport_models.own.calling.static_cache import StaticCache, find_caches, set
 from kvport_models.own.devices import OnCpu
 
 USUAL_CONTEXT = 2048
+_LONG_TEXT = 127
 
 
 class OneAtATime(nn.Module):
@@ -77,9 +78,15 @@ def _caches(model: nn.Module, convention: Convention, context: int | None) -> tu
 
 def _same(model: nn.Module, convention: Convention, simpler: Convention, context: int | None) -> bool:
     first, second = OneAtATime(Adapter(model, convention)), Adapter(model, simpler)
-    longest = min(23, context or 23, simpler.longest or 23)
+    limit = min(context or USUAL_CONTEXT, simpler.longest or USUAL_CONTEXT)
+    shapes = [
+        (3, min(23, limit)),
+        (3, 1),
+        (3, 2),
+        (1, max(min(limit - 1, _LONG_TEXT), 1)),
+    ]  # One leaves a cache unfilled.
     try:
         width = first(some_ids(1, 2)).shape[-1]
-        return all(close(second(ids), first(ids), 1e-5) for ids in (some_ids(3, n, width) for n in (longest, 1, 2)))
+        return all(close(second(ids), first(ids), 1e-5) for ids in (some_ids(*shape, width) for shape in shapes))
     except Exception:  # The model's own code may raise anything.
         return False

@@ -65,7 +65,7 @@ def _built(caught: Caught, checkpoint: Checkpoint | None, options: LoadOptions) 
         caught.holdings,
         call,
         caught.is_training,
-        comparison=witness and Comparison(caught.module, builder, witness, options),
+        comparison=Comparison(caught.module, builder, witness, options) if witness else None,
         batch=batch_of(call, caught.is_training, variables | caught.flags.parsed),
     )
     built = build(twin, checkpoint, options, around)

@@ -91,15 +91,10 @@ class Provenance(TorchFunctionMode):
         """Mark a tensor that is to be a weight, if just so many values were drawn, at once or one by one."""
         if not self._drawn or not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_sparse:
             return
-        size = value.numel()
-        key, count = (size, 1) if self._drawn[size] else (1, size)
-        if (
-            size > 1
-            and self._drawn[key] >= count
-            and not _is_marked(value)
-            and not hasattr(value.untyped_storage(), _READ)
-        ):
-            self._drawn[key] -= count
+        size, one_by_one = value.numel(), self._drawn.pop(1, 0)
+        was_drawn = size > 1 and (self._drawn[size] > 0 or one_by_one == size)
+        if was_drawn and not _is_marked(value) and not hasattr(value.untyped_storage(), _READ):
+            self._drawn -= Counter([size])
             _mark(value, True)
 
 

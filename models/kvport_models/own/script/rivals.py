@@ -180,7 +180,8 @@ class Rivals:
                 name: value if setting.is_at(name, given) else _changed(given, setting, value)
                 for name, given in self.arguments.items()
             }
-            for place in (self.globals, *map(vars, self.flags.namespaces)):
+            places: list[Any] = [self.globals, *map(vars, self.flags.namespaces)]
+            for place in places:
                 for name in [name for name in place if setting.is_at(name, place[name])]:
                     stack.callback(place.__setitem__, name, place[name])
                     place[name] = value
