@@ -111,13 +111,30 @@ def as_encode(function: Callable[..., Any], *, width: int | None = None, with_st
             return None
         return ids if all(type(number) is int and 0 <= number < (width or MAX_PIECES) for number in ids) else None
 
-    return encode if encodable_text(encode) else None
+    text = encodable_text(encode)
+    return None if text is None else _without_fixed_length(encode, text)
 
 
 def encodable_text(encode: Encode) -> str | None:
     """A short text whose ids `encode` can give, and which has other ids than the same text repeated."""
     texts = ("the ", "a ", *map(chr, range(32, 127)), *"的一是да")
     return next((text for text in texts if (ids := encode(text)) and encode(text * 3) not in (ids, None)), None)
+
+
+def _without_fixed_length(encode: Encode, text: str) -> Encode:
+    """Undo the padding of an `encode` that fits texts to one length, and leave out the texts that it cuts."""
+    short, long, longer = (encode(text * count) or [] for count in (1, 1100, 2200))
+    if not long or len(long) != len(longer):
+        return encode
+    padding = short[-1] if len(short) == len(long) else None
+
+    def unpadded(text: str) -> list[int] | None:
+        ids = encode(text)
+        while ids and ids[-1] == padding:
+            ids.pop()
+        return None if ids is None or len(ids) == len(long) else ids
+
+    return unpadded
 
 
 def _required(function: Callable[..., Any]) -> list[str]:

@@ -95,6 +95,7 @@ def _samples(piece: Callable[[list[int]], str], size: int) -> list[str]:
     again = random.Random(1)
     order += (again.randrange(size) for _ in range(_MADE_TEXTS * _TOKENS_A_TEXT - len(order)))
     made = [piece(order[start::_MADE_TEXTS]).replace("\ufffd", "") for start in range(_MADE_TEXTS)]
+    made += [text[:6] for text in made[: _ENOUGH_TEXTS * 2]]  # For an `encode` that cuts longer ones.
     return [text for text in dict.fromkeys([*_PROSE, *PROBES, *made]) if text.strip()]
 
 

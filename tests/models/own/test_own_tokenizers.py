@@ -15,7 +15,9 @@ import kvport
 from kvport.cli import main
 from kvport.text.tokenizers import load_tokenizer
 from kvport_exporter import export
-from kvport_models import LoadError, LoadOptions, load, read_tokenizer
+from kvport_models import LoadError, LoadOptions, Vocabulary, load, read_tokenizer
+from kvport_models.family import Built
+from kvport_models.vocabulary import choose
 
 pytestmark = pytest.mark.usefixtures("own_imports")
 
@@ -185,6 +187,17 @@ def test_a_scripts_encode_is_the_judge(code, width):
     assert ids_of(vocabulary()) == names["encode"](UNSEEN)
 
 
+def test_padding_and_truncation_are_left_out():
+    own("def fitted(text): return ([n + 1 for n in instance.encode(text)] + [0] * 16)[:16]")
+    assert ids_of(read_tokenizer("own.py:fitted")) == [n + 1 for n in own()["instance"].encode(UNSEEN)]
+
+
+def test_an_end_token_outside_the_vocabulary_gives_way_to_the_tokenizers():
+    found = Vocabulary({"kind": "bytes"}, 256, "bytes", eos_ids=[3])
+    chosen, notes = choose(Built(None, 8, lambda: found, eos_ids=lambda _: [50256]), 256, LoadOptions())
+    assert chosen.eos_ids == [3] and "eos_token_id 50256" in notes[0]
+
+
 def test_a_scripts_encode_that_cannot_be_stored_is_refused():
     _, vocabulary = script(
         "stoi = {c: n for n, c in enumerate(chars)}\nencode = lambda s: [stoi[c] ^ 1 for c in s]", 24
@@ -192,6 +205,15 @@ def test_a_scripts_encode_that_cannot_be_stored_is_refused():
     with pytest.raises(LoadError, match="same ids as your `encode`") as refusal:
         vocabulary()
     assert refusal.value.remedy.options == {"tokenizer": "none"}
+
+
+def test_a_package_without_an_init_file_imports_its_own_tokenizer():
+    script("encode = lambda s: [byte + 1 for byte in s.encode()]", 257)
+    Path("src/tool").mkdir(parents=True)
+    Path("own.py").rename("src/tool/sampling.py")
+    Path("src/tool/__main__.py").write_text("from tool import sampling")
+    loaded = load("src/tool/__main__.py", LoadOptions(allow_missing=("*",), context=8))
+    assert ids_of(loaded.vocabulary, "a") == [98]
 
 
 @pytest.mark.slow
