@@ -8,8 +8,8 @@ import numpy as np
 
 from kvport.format.manifest import Findings
 from kvport_exporter.candidate import Candidate, Method
-from kvport_exporter.capture import probe
 from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.probe import probe
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.capture.tracer import Tracer
 from kvport_exporter.errors import LooksAhead, PathDiffers, Unsupported
@@ -53,7 +53,7 @@ class Planner:
         self._original = original
         self._special = special
         self._wants_cache = wants_cache
-        self._changes = probe.probe(original)
+        self._changes = probe(original)
         kinds = (True, False) if self._changes.alone is not None else (False,)
         self._tracers = {batched: Tracer(original.module, original.context, batched) for batched in kinds}
         self.failures: dict[Plan, Exception] = {}
@@ -151,7 +151,7 @@ class Planner:
         changes = self._changes
         largest = max(changes.later_tokens_removed, changes.alone or 0)
         findings = changes.findings(self._original.tolerance_for(largest, rounds(trace.logits)))
-        if covered.context < min(probe.LENGTH, self._original.context):  # The probe's text was too long for this file.
+        if plan.method in _CACHED:  # The passes prove it, or name the line that reads the length.
             findings = findings.model_copy(update={"length_independent": True})
         notes, proven = [], list(trace.proven)
         is_whole = covered.context == self._original.context

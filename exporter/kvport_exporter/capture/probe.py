@@ -9,7 +9,7 @@ from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original, OriginalFails
 from kvport_exporter.errors import ExportError
 
-LENGTH = 24
+_LENGTH = 24
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Changes:
 
 def probe(original: Original) -> Changes:
     """Measures how a short text's logits change with what follows it, and with a second text in the batch."""
-    length = min(original.context, LENGTH)
+    length = min(original.context, _LENGTH)
     ids = original.random_ids(2, length)
     first = original.logits(ids[:1])
 

@@ -64,7 +64,7 @@ def cases(table):
 
 @cases(
     {
-        "last queries see all": on_pairs(lambda s, i, j, _: softmax(s, (j <= i) & ((i - j < 90) | (i >= len(j) - 9)))),
+        "last queries see all": on_pairs(lambda s, i, j, _: softmax(s, (j <= i) & ((i - j < 20) | (i >= len(j) - 9)))),
         "scale": on_pairs(lambda s, i, j, _: softmax(s * math.log(len(j) + 1), j <= i)),
         "mean of a table": Around(lambda m, x, _: x + (torch.arange(x.shape[1]) > FAR).float().mean()),
         "positions from the end": Around(lambda m, x, _: x + torch.arange(x.shape[1]).flip(0)[:, None] // FAR),
@@ -122,6 +122,10 @@ def top_scores(s, i, j, _):
     return softmax(s, s >= s.topk(3).values[..., -1:])
 
 
+def with_padding_mask(s, i, j, ids):
+    return softmax(s, (j <= i) & torch.ones_like(ids).bool()[torch.arange(len(ids))[:, None, None], j], -1e9)
+
+
 def documents(s, i, j, ids):
     document = (ids == 13).cumsum(1)
     return softmax(s, (j <= i) & (document[:, None] == document[..., None]), -1e9)
@@ -130,7 +134,7 @@ def documents(s, i, j, ids):
 @cases(
     {
         "added -1e4": (lambda s, i, j, _: (s + (j > i) * -1e4).softmax(-1), "Attention"),
-        "blocks": (lambda s, i, j, _: softmax(s, (j <= i) & (i // 512 == j // 512)), "Attention"),
+        "a padding mask of ones": (with_padding_mask, "Attention"),
         "ids hide more": (lambda s, i, j, ids: softmax(s, (j <= i) & (ids != 13)[:, None] | (i == j)), "Remember"),
         "documents": (documents, "Remember RunningSum"),
         "maximum first": (lambda s, i, j, _: softmax(s - s.amax(-1, keepdim=True), j <= i), "Remember"),
@@ -143,6 +147,10 @@ def documents(s, i, j, ids):
 )
 def test_attention_that_hides_later_keys(case):
     assert outcome(on_pairs(case[0]), 5000) == case[1]
+
+
+def test_attention_in_blocks_is_fused_in_a_context_too_long_to_compute_its_mask():
+    assert outcome(on_pairs(lambda s, i, j, _: softmax(s, (j <= i) & (i // 512 == j // 512))), 200_000) == "Attention"
 
 
 def test_a_slight_bias_far_away_is_kept():
@@ -204,6 +212,15 @@ def test_a_window_reaches_as_far_as_a_rare_step_does():
     assert max(node.count for node in nodes_of(graph, LookBack)) == 300
 
 
+def test_a_convolution_in_a_context_of_a_million():
+    module = MIXERS["LanguageModel"](MIXERS["TrimmedConvolution"]()).requires_grad_(False)
+    assert outcome(module, 1_000_000) == "CausalConv"
+
+
+def two_indices(m, x, _):
+    return x.permute(1, 2, 0)[steps_of(x)[:, None] // 2, torch.arange(WIDTH)].permute(2, 0, 1)
+
+
 def skewed(m, x, _):
     q, k, v = m.qkv(x).chunk(3, -1)
     waves = (steps_of(x).flip(0)[:, None] * m.gain).sin()
@@ -219,6 +236,7 @@ def direct_long_convolution(m, x, _):
 @cases(
     {
         "block summaries": (block_summaries, 20_000, "again"),
+        "two indices": (two_indices, 2000, "again"),
         "skewed": (skewed, 48, "again"),
         "long convolution": (direct_long_convolution, 48, "Remember"),
     }

@@ -139,7 +139,7 @@ def _counts_from_the_start(node: Node) -> bool:
             return not has(node.start, LENGTH)
         case ops.Concat():
             return not any(has(part.shape[node.axis], LENGTH) for part in node.parts[:-1])
-        case ops.Take() | ops.Gather() if works_along_length(node):
+        case ops.Take() | ops.Gather() | ops.Lookup() if works_along_length(node):
             return bool(Ranges()(node.indices).low >= 0)
         case ops.Arange() | ops.Expand() | ops.Cumsum() | Scan():
             return True

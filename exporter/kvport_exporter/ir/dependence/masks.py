@@ -170,7 +170,12 @@ class _OnPairs(Ranges):
         if isinstance(node, Matmul | Linear):  # Across heads or channels.
             has_zeros = any(x.equals(0) for x in inputs) and not (isinstance(node, Linear) and node.bias)
             return between(0, 0) if has_zeros else between(-inf, inf)
-        if not self._own and isinstance(node, Binary) and node.kind == "eq" and _compares_a_token_with_itself(node):
+        if (
+            not self._own
+            and isinstance(node, Binary)
+            and node.kind == "eq"
+            and _compares_a_token_with_itself(node, self._positions)
+        ):
             return between(1, 1)
         return super().derive(node, inputs)
 
@@ -186,12 +191,21 @@ class _OnPairs(Ranges):
         return of_values(values[..., distance > 0 if self._own else distance == 0])
 
 
-def _compares_a_token_with_itself(node: Binary) -> bool:
-    """Whether both sides are one number for each token, such as that of its document, as queries and as keys."""
+def _compares_a_token_with_itself(node: Binary, positions: Node) -> bool:
+    """Whether both sides are one number for each token, such as its document's or its block's, as queries and keys."""
 
     def source(x: Node) -> Node:
         while isinstance(x, Layout | Remember):
             x = x.x
-        return x
+        is_cut = (isinstance(x, ops.Take) and x.indices is positions) or (
+            isinstance(x, ops.Narrow) and (x.start, x.stop) == (0, TOTAL)
+        )
+        return x.inputs[0] if is_cut and isinstance(x.inputs[0], ops.Constant) else x
 
-    return source(node.a) is source(node.b) and product(source(node.a).shape) in (LENGTH, BATCH * LENGTH)
+    numbers = source(node.a)
+    is_single = (
+        numbers.shape[1:] == (1,)
+        if isinstance(numbers, ops.Constant)
+        else product(numbers.shape) in (LENGTH, BATCH * LENGTH)
+    )
+    return numbers is source(node.b) and is_single

@@ -75,7 +75,7 @@ class _Analysis(Rules):
         elif node.dependent:
             found = self.apply(node, [self._operand(x, node) for x in node.operands])
             # A value that is known at every length reads no token.
-            found = found._replace(last=torch.where(found.range.is_known, START, found.last))
+            found = found._replace(last=torch.where(compact(found.range.is_known), START, found.last))
         else:
             found = self._table(node)
         self.spend(node, max(field.numel() for field in found))

@@ -154,7 +154,10 @@ class Rules:
         return combined([any_of(one) for one in inputs], unknown) if inputs else x
 
     def _elementwise(self, node: Node, inputs: list[Reads]) -> Reads:
-        self.spend(node, math.prod(torch.broadcast_shapes(*(field.shape for x in inputs for field in x))))
+        self.spend(
+            node,
+            max(math.prod(torch.broadcast_shapes(*(x.shape for x in fields))) for fields in zip(*inputs, strict=True)),
+        )
         if isinstance(node, ops.Where):
             condition, chosen, other = inputs
             chosen = chosen._replace(last=torch.where(condition.high < 1, START, chosen.last))
@@ -187,6 +190,8 @@ class Rules:
         x = self._placed(node.x, x, axis)
         if node.indices in self.tables:
             places = lowest = compact(self.tables[node.indices]).long()
+            if bool((places >= size).any()):  # The graph is of a path that the code leaves before this length.
+                return self.everything(node)
         else:
             places, lowest = indices.high.clamp(0, size - 1).long(), indices.low
             places = torch.where(lowest < 0, size - 1, places)
@@ -215,21 +220,25 @@ class Rules:
         return combined([x, indices], x.range)
 
     def _by_fixed_indices(self, node: ops.Lookup | ops.Put | ops.Scatter, inputs: list[Reads]) -> Reads | None:
-        """Moves each field as the operator moves values."""
-        if node.indices not in self.tables or any(axes_with(x.shape, LENGTH) for x in node.operands):
+        """Moves each field as the operator moves values, if its indices are a steady table."""
+        if node.indices not in self.tables or bool((inputs[1].last > START).any()):
             return None
-        if (isinstance(node, ops.Scatter) and node.accumulate) or bool((inputs[1].last > START).any()):
+        follows_length = any(axes_with(x.shape, LENGTH) for x in node.operands)
+        if getattr(node, "accumulate", False) or (follows_length and bool((inputs[1].low < 0).any())):
             return None
-        self.spend(node, math.prod(self.shape(node.x)))
-        sources = [(x, reads) for x, reads in zip(node.operands, inputs, strict=True) if x is not node.indices]
+        self.spend(node, max(math.prod(self.shape(x)) for x in (node, node.x)))
+        sources = {x: reads for x, reads in zip(node.operands, inputs, strict=True) if x is not node.indices}
 
-        def moved(field: int) -> Tensor:
-            given = {x: reads[field].double().expand(self.shape(x)) for x, reads in sources}
-            return measure(node, self.sizes, {**given, node.indices: self.tables[node.indices]}).to(
-                inputs[0][field].dtype
-            )
+        def moved(field: Callable[[Node, Reads], Tensor]) -> Tensor:
+            given = {x: field(x, reads).double().expand(self.shape(x)) for x, reads in sources.items()}
+            return measure(node, self.sizes, {**given, node.indices: self.tables[node.indices]})
 
-        return Reads(*map(moved, range(len(Reads._fields))))
+        first = moved(lambda _, reads: reads.first).int()
+        last = moved(lambda x, reads: torch.maximum(reads.last, self.present(x, range(x.rank)))).int()
+        if follows_length:
+            return Reads(first, last, *any_value(node.dtype))
+        masked = moved(lambda _, reads: reads.masked).to(torch.int8)
+        return Reads(first, last, moved(lambda _, reads: reads.low), moved(lambda _, reads: reads.high), masked)
 
     def _reduced(self, node: ops.Reduce | ops.Softmax, x: Reads) -> Reads:
         """Terms that cannot change the result are not read."""

@@ -7,10 +7,9 @@ the start of that chunk, and the loop keeps what a turn computes only once the t
 import torch
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.length import follows_length
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Arange, Expand, Narrow, Scalar, Where
+from kvport_exporter.ir.ops import Arange, Narrow, Scalar, Where
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, axes_with, has, quotient, resolve
 from kvport_exporter.ir.stateful import Argument, LookBack, Scan
 from kvport_exporter.passes.cache.mixing import chunk_sizes, works_along_tokens
@@ -55,8 +54,7 @@ def _only_loops_cross_chunks(region: Region, chunk: int) -> bool:
         spreads_the_start = any(x.dependent and not axes_with(x.shape, LENGTH) for x in node.operands)
         return len(axes := axes_with(node.shape, LENGTH)) < 2 and not (axes and spreads_the_start)
 
-    is_uniform = all(isinstance(table, Expand) and not follows_length(table.x) for table, _ in region.tables)
-    return is_uniform and all(map(is_allowed, region.nodes))
+    return region.has_uniform_tables and all(map(is_allowed, region.nodes))
 
 
 def _keeping_full_turns(scan: Scan, is_full: Node, chunk: int) -> Scan:

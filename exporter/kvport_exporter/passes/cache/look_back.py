@@ -7,7 +7,7 @@ y = pad(x, (0, 0, 1, -1))                      y = the same steps on LookBack(x,
 import torch
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.reads import is_causal
+from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, is_causal
 from kvport_exporter.ir.dependence.rules import END, START
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
@@ -71,6 +71,12 @@ def _treats_positions_alike(node: Node) -> bool:
 
 def _window(region: Region, longest: int) -> int:
     """The fewest earlier positions that hold all that an output reads, and all that is special to the start."""
+    if (
+        longest > QUICK_LENGTH
+        and region.has_uniform_tables
+        and 2 * (count := _window(region, QUICK_LENGTH)) < QUICK_LENGTH
+    ):
+        return count  # Nothing in the region could make a later position differ.
     reads, places = region.reads(longest), torch.arange(longest)
     first = reads.first.amin((0, 2)).expand(longest)
     is_regular = first > START

@@ -14,6 +14,7 @@ from kvport_exporter.ir.graph import region, rewrite, signature, substitute, wal
 from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
+    Expand,
     Layout,
     Positions,
 )
@@ -59,6 +60,11 @@ class Region:
     def tables(self) -> list[tuple[Node, Node]]:
         """The inputs that follow the length and not the ids, each with the step that uses it."""
         return [(x, node) for node in self.steps for x in node.inputs if not x.dependent and follows_length(x)]
+
+    @property
+    def has_uniform_tables(self) -> bool:
+        """Whether its only tables are fillings, such as the zeros that a text is padded with."""
+        return all(isinstance(table, Expand) and not follows_length(table.x) for table, _ in self.tables)
 
     @cached_property
     def ranges(self) -> list[Range]:
