@@ -95,6 +95,22 @@ NOTATIONS = {
     "name as key": _template(
         "[CALLS][" + _EACH + '{"{{ f.name }}": {{ f.arguments | tojson }}}' + _COMMA + _END + "]", _THOUGHT
     ),
+    "type before the key": _template(
+        _EACH + "<use {{ f.name }}>" + _PAIRS + "<{{ 'text' if value is string else 'json' }} {{ key }}>"
+        f"{_BARE}</arg>{_END}</use>{_END}",
+        _THOUGHT,
+    ),
+    "JSON in tags": _template(
+        _EACH + "<use {{ f.name }}>" + _PAIRS + "<arg {{ key }}>{{ value | tojson }}</arg>" + _END + "</use>" + _END,
+        _THOUGHT,
+    ),
+    "a message for each call": _TOOLS + "{% for m in messages %}{% if m.role != 'assistant' %}"
+    "<|turn|>{{ m.role }}<|body|>{{ m.content }}<|over|>{% else %}"
+    "{% if m.reasoning_content %}<|turn|>assistant to=me<|body|>{{ m.reasoning_content }}<|over|>{% endif %}"
+    "{% if m.content %}<|turn|>assistant to=you<|body|>{{ m.content }}<|over|>{% endif %}"
+    + _EACH
+    + "<|turn|>assistant to={{ f.name }}<|body|>{{ f.arguments | tojson }}<|over|>{% endfor %}<|end|>"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant{% endif %}",
     "tools not listed": _template(_TAGGED, _THOUGHT).removeprefix(_TOOLS),
     "messages with headers": _TOOLS + "{% for m in messages %}{% if m.role != 'assistant' %}"
     "<|turn|>{{ m.role }}<|body|>{{ m.content }}<|over|>{% else %}"

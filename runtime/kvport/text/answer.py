@@ -26,6 +26,8 @@ class Framing(NamedTuple):
     header: str = ""
     endings: tuple[str, ...] = ()
     """Marks that end the text, after which another message of the answer may begin."""
+    closing: str = ""
+    """All that follows the text, up to the end of the turn."""
 
 
 class AnswerForm(NamedTuple):
@@ -184,15 +186,15 @@ class AnswerReader:
         return False
 
     def _release_before(self, marks: list[str], send: Callable[[str], None]) -> str | None:
-        """Send on what surely comes before any of the marks. Return the first mark, once it is there."""
+        """Send on what surely comes before any of the marks. Return the first and longest, once it is there."""
         text = self._held
-        if found := [(place, mark) for mark in marks if (place := text.find(mark)) >= 0]:
-            end, mark = min(found, key=lambda pair: pair[0])
-            self._release(end, send)
-            return mark
         starts = range(max(len(text) - max(map(len, marks), default=0), 0), 0 if self._is_last else len(text))
-        self._release(next((n for n in starts if any(mark.startswith(text[n:]) for mark in marks)), len(text)), send)
-        return None
+        unfinished = (n for n in starts if any(mark != text[n:] and mark.startswith(text[n:]) for mark in marks))
+        safe = next(unfinished, len(text))
+        found = [(place, -len(mark), mark) for mark in marks if 0 <= (place := text.find(mark)) < safe]
+        end, _, mark = min(found, default=(safe, 0, None))
+        self._release(end, send)
+        return mark
 
     def _release(self, end: int, send: Callable[[str], None]) -> None:
         """Send on the first `end` characters, but for whitespace that follows a mark or may come before one."""

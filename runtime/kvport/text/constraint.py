@@ -17,8 +17,12 @@ from kvport.text.tokenizers import Tokenizer
 
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can match.
 _POSITION = re.compile(r"^(?:at )?(\d+)\((\d+)\): ")
-# Each optional property that may come next takes four of the parser's items.
-_LIMITS = LLParserLimits(max_items_in_row=5 * MAX_OPTIONAL_PROPERTIES, step_max_items=200_000, verbose_errors=False)
+_LIMITS = LLParserLimits(
+    max_items_in_row=5 * MAX_OPTIONAL_PROPERTIES,  # Each optional property that may come next takes four.
+    step_max_items=200_000,
+    max_grammar_size=200_000,  # The parser's tables take a kilobyte for each symbol, and a trial does not build them.
+    verbose_errors=False,
+)
 
 
 class _Table:

@@ -35,6 +35,9 @@ class Markers:
                     break
         yield text[done:]
 
+    def spelling(self, token: int) -> str:
+        return self._spellings[token]
+
     def hide(self, value: Any) -> Any:
         """A message, or any part of one, with no marker's spelling in it."""
         if isinstance(value, str):

@@ -103,6 +103,8 @@ FIELDS = {
     "short keys": dict[Annotated[str, pydantic.Field(max_length=2)], bool],
     "uuid keys": dict[pydantic.UUID4, bool],
     "tagged union": Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+    "set": set[Colour],
+    "sets in a list": list[frozenset[bool]] | None,
     "tuple": tuple[int, Colour],
     "not a number": Annotated[float, pydantic.Field(default=float("nan"), deprecated=True)],
 }

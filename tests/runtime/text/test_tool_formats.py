@@ -143,7 +143,7 @@ def test_one_call_two_and_thinking_with_a_call(style, offer):
         thinking = 'Not <call>{"name": "tide_now"}</call>, nor [tide_now()].'
         assert chat(style, offer).answer(written(style, calls[:1], thinking=thinking)) == (thinking, "", calls[:1])
     if offer != "required":
-        for text in ("At <b>noon</b>, tide(s).", '{"name": "Ann"}', "[tidal]"):
+        for text in ("At <b>noon</b>, to=tide(s).", '{"name": "Ann"}', "[tidal]"):
             assert chat(style, offer).answer(written(style, content=text)) == ("", text, [])
 
 
@@ -159,7 +159,7 @@ def test_a_strict_call_fits_its_schema_however_the_model_goes_on(style):
     assert count
 
 
-@pytest.mark.parametrize("style", ["qwen 3", "own notation", "numbered"])
+@pytest.mark.parametrize("style", ["qwen 3", "own notation", "numbered", "a message for each call"])
 def test_text_may_come_before_a_strict_call(style):
     assert chat(style, "strict").answer(written(style, CALLS[1:], "I look.")) == ("", "I look.", CALLS[1:])
 
@@ -251,6 +251,38 @@ def test_earlier_calls_and_thinking_are_shown_as_the_model_wrote_them(style):
 def test_tools_are_listed_for_a_template_that_only_writes_calls():
     prompt = TOKENIZER.decode(encoded("tools not listed", AUTO).ids)
     assert '"name": "tide_now"' in prompt and '<call>\n{"name": "tool_name", "arguments"' in prompt
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            "{{ tool | tojson }}",
+            "{% for p in tool.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}"
+            "{{ tool | tojson }}",
+        ),
+        ("{% if m.tool_calls %}", "{% if m.tool_calls and not m.content %}"),
+        ("{% set f =", "{{ raise_exception('Short id') if call.id | length < 9 }}{% set f ="),
+    ],
+    ids=["needs a type", "text or calls", "long ids"],
+)
+def test_a_choosy_template_still_shows_the_tools_and_the_calls(old, new, monkeypatch):
+    monkeypatch.setitem(TEMPLATES, "choosy", STYLES["qwen and hermes"].replace(old, new))
+    call = {"id": "1", "function": {"name": "tide", "arguments": '{"code": "77"}'}}
+    earlier = [{"role": "assistant", "content": "I look.", "tool_calls": [call]}, {"role": "tool", "content": "Noon."}]
+    prompt = TOKENIZER.decode(encoded("choosy", AUTO, [ASK, *earlier]).ids)
+    assert all(text in prompt for text in ("tide_now", "I look.", '{"code": "77"}}\n</call>', "Noon."))
+
+
+def test_a_strict_call_is_held_after_whitespace_too():
+    with pytest.raises(AssertionError, match="not allowed"):
+        chat("python's repr, unmarked", "strict").answer("\n[tide(days=70)]")
+
+
+def test_thinking_that_stays_in_the_content_is_free_before_a_strict_call():
+    model = Chat(encoded("numbered", OFFERS["strict"], reasoning=False))
+    answer = model.answer(written("numbered", CALLS[1:], thinking="<call>?"))
+    assert answer == ("", "<ponder><call>?</ponder>", CALLS[1:])
 
 
 def test_only_a_template_with_no_format_gets_a_notice():

@@ -34,13 +34,12 @@ def answer_grammar(rules: LarkRules, form: AnswerForm, tools: HeldTools, *, text
     if form.thinking_open:
         return rules.text(thought)
     opening = rules.sequence(form.thinking.opening, lazy_start=True)
-    if not rules.has_tokens(form.thinking.opening):
-        opening = rules.lazy(rf"/[ \n]{{0,4}}/ {quoted(form.thinking.opening)}")
-    return rules.text(rules.one_of([answer, rules.sequence(_SPACE, opening, thought)]))
+    space = _SPACE if rules.has_tokens(form.thinking.opening) else ""
+    return rules.text(rules.one_of([answer, rules.sequence(space, opening, thought)]))
 
 
 def _header(rules: LarkRules, form: AnswerForm) -> Rule:
-    return Rule(f"({header.lark})?" if (header := rules.sequence(form.framing.header, lazy_start=True)).lark else "")
+    return rules.optional(rules.sequence(form.framing.header, lazy_start=True))
 
 
 def _text_and_calls(rules: LarkRules, form: AnswerForm, calls: "_Calls") -> Rule:
@@ -100,7 +99,7 @@ class _Calls:
     def _bare(self, name: str, call: list[Piece]) -> Rule:
         rules, head = self._rules, self._form.head
         if not (self._beside_text and isinstance(part := self._form.parts[0], JsonCall)):
-            return rules.sequence(head, *call, lazy_start=self._beside_text)
+            return rules.sequence(head, *call, lazy_start=self._beside_text or self._form.is_in_header)
         opening = "".join(f"{re.escape(character)}{_GAP}" for character in squashed(head)) + _json_opening(part, name)
         return rules.sequence(rules.lazy(regex_rule(_GAP + opening)), *call[1:])
 

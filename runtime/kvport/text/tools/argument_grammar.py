@@ -40,7 +40,7 @@ class ArgumentGrammar:
     def rule(self, name: str) -> Rule:
         rules, notation = self._rules, self._notation
         if self._is_free:
-            argument = rules.sequence(notation.opening, _ANY_KEY, self._value(None, True))
+            argument = self._argument(None, True)
             return rules.optional(argument, rules.repeated(notation.separator, argument))
         objects = alternatives(self._root, self._root)
         if any(_INTRICATE & plain.keys() for plain in objects):
@@ -48,10 +48,7 @@ class ArgumentGrammar:
         return rules.one_of(self._arguments(plain) for plain in objects)
 
     def _arguments(self, plain: Schema) -> Rule:
-        members = [
-            (self._rules.sequence(self._notation.opening + key, self._value(key, schema)), is_required)
-            for key, schema, is_required in self._properties(plain)
-        ]
+        members = [(self._argument(key, schema), is_required) for key, schema, is_required in self._properties(plain)]
         return self._members(members, self._notation.separator)
 
     def _properties(self, plain: Schema) -> list[tuple[str, Any, bool]]:
@@ -77,11 +74,13 @@ class ArgumentGrammar:
             after_one = rules.named(rules.sequence(later, after_one).lark)
         return from_start
 
-    def _value(self, key: str | None, schema: Any) -> Rule:
-        """All that follows the key."""
+    def _argument(self, key: str | None, schema: Any) -> Rule:
+        """One argument. A `key` of None allows any."""
         notation = self._notation
         if isinstance(notation, QuotedArguments):
-            return self._rules.sequence(notation.middle, self._nested(schema, 0))
+            return self._rules.sequence(
+                notation.opening, key or _ANY_KEY, notation.middle, self._nested(schema, 0), notation.suffix
+            )
         return self._rules.one_of(self._tagged(notation, key, plain) for plain in self._typed(schema))
 
     def _typed(self, schema: Any) -> Iterator[Schema]:
@@ -97,15 +96,16 @@ class ArgumentGrammar:
 
     def _tagged(self, notation: TaggedArguments, key: str | None, plain: Schema) -> Rule:
         rules, kind = self._rules, str(plain.get("type"))
-        middle = notation.typed_middles.get(kind, notation.middle)
+        opening, middle = notation.typed_tags.get(kind, (notation.opening, notation.middle))
+        tag = rules.sequence(opening, key or _ANY_KEY, middle)
         if key is None and KEY in notation.closing:
             before, _, after = notation.closing.partition(KEY)
-            return rules.sequence(middle, rules.until(before), _ANY_KEY, after)
+            return rules.sequence(tag, rules.until(before), _ANY_KEY, after)
         closing = notation.closing.replace(KEY, key or "")
         if kind != "string" or _INTRICATE & plain.keys():
-            return rules.sequence(middle, self._json(plain), closing)
+            return rules.sequence(tag, self._json(plain), closing)
         padding, mark, rest = closing.partition(closing.split()[0])
-        return rules.sequence(middle, self._text(plain, padding, mark), rest)
+        return rules.sequence(tag, self._text(plain, padding, mark), rest)
 
     def _text(self, plain: Schema, padding: str, mark: str) -> Rule:
         """A string with no escapes, and the mark that ends it."""

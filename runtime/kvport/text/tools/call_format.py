@@ -29,6 +29,8 @@ class CallFormat:
     tail: str
     after_text: str = ""
     """What stands between an answer's text and `head`."""
+    is_in_header: bool = False
+    """Whether `head` is a word in a message's header, which any text may hold too."""
 
     @cached_property
     def header(self) -> HeaderEnd | None:
@@ -38,7 +40,7 @@ class CallFormat:
     @cached_property
     def is_bare(self) -> bool:
         """Whether calls have no mark of their own, and so count only at the start of a message."""
-        return self.header is not None or _mark(self.head) is None
+        return self.is_in_header or _mark(self.head) is None
 
     @cached_property
     def trigger(self) -> str | None:
@@ -80,8 +82,9 @@ class CallFormat:
             if calls := self._read_group(scanner, tools):
                 pieces += [text[done:start], *calls]
                 done = scanner.position
-                if self.is_bare and scanner.take(r"[\s,;]*+") and self.opens(text[scanner.position :][:500], tools):
-                    done = scanner.position
+                start = scanner.take(r"[\s,;]*+").end()
+                if self.is_bare and self.opens(text[start : start + _LONGEST_OPENING], tools):
+                    done = start
                     continue
                 scanner.position = done
             else:
@@ -102,14 +105,17 @@ class CallFormat:
         while opening is not None and (call := self._read_call(scanner, opening, tools)):
             calls.append(call)
             opening = self.between
-        for atom in atoms(self.tail) if calls else ():  # It may end in an end token, or be cut short.
-            if not scanner.skip(atom):
-                if len(scanner.text) - scanner.position <= len(atom) and atom.startswith(
-                    scanner.text[scanner.position :]
-                ):
-                    scanner.position = len(scanner.text)
-                break
+        if calls:
+            self._skip_tail(scanner)
         return calls
+
+    def _skip_tail(self, scanner: Scanner) -> None:
+        """Move past as much of the tail as there is. It may end in an end token, or be cut short."""
+        for atom in atoms(self.tail):
+            if not scanner.skip(atom):
+                if atom.startswith(scanner.text[scanner.position : scanner.position + len(atom)]):
+                    scanner.position = len(scanner.text)
+                return
 
     def _read_call(self, scanner: Scanner, opening: str, tools: Tools) -> ToolCall | None:
         call, start = ToolCall(), scanner.position

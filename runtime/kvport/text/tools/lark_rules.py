@@ -14,6 +14,8 @@ SOME_TEXT = "/(?s:.+)/"
 MAX_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS
 MAX_RULES = 20_000
 
+_SOME_SPACE = r"/[ \n]{0,4}/"
+
 
 class Rule(NamedTuple):
     """An expression in Lark, as opposed to a `str`, which is fixed text."""
@@ -80,7 +82,10 @@ class LarkRules:
         return self.define(Rule(f"PART{self._count}"), body)
 
     def sequence(self, *pieces: Piece, lazy_start: bool = False) -> Rule:
-        """Join pieces. End tokens in the text are left out, as the constraint adds them."""
+        """Join pieces. A text ends before any end token, which the constraint itself allows once all is written.
+
+        With `lazy_start`, the first text may follow whitespace, and wins over free text that begins in the same way.
+        """
         parts: list[str] = []
         for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
             if not is_text:
@@ -88,8 +93,11 @@ class LarkRules:
                 continue
             split = self._split("".join(piece for piece in run if isinstance(piece, str)))
             for part in split:
-                is_lazy = lazy_start and not parts and len(split) == 1 and isinstance(part, str)
-                parts.append(self.lazy(_spelling(part)).lark if is_lazy else _spelling(part))
+                if lazy_start and not parts and isinstance(part, str):
+                    spaced = f"{_SOME_SPACE} {quoted(part)}"
+                    parts.append((self.lazy(spaced) if len(split) == 1 else self.terminal(spaced)).lark)
+                else:
+                    parts.append(_spelling(part))
         return Rule(" ".join(filter(None, parts)))
 
     def one_of(self, options: Iterable[Rule]) -> Rule:

@@ -8,6 +8,7 @@ A second call shows what stands between two, and which number counts them. A for
 hard sample: two different tools, with optional, referenced and quoted strings and values of every other type.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +17,7 @@ from functools import lru_cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
-from kvport.text.chat_template import ASKED, ChatTemplate
+from kvport.text.chat_template import ANSWER, ASKED, ChatTemplate
 from kvport.text.samples import atoms, common_end, common_start, first_atom, last_atom, starts_with_tag
 from kvport.text.tools.call_format import CallFormat
 from kvport.text.tools.scanner import MismatchError, Scanner
@@ -71,8 +72,12 @@ class Habits(NamedTuple):
     """It shows the model its tools."""
     needs_tools: bool
     """It writes earlier calls only when it is given tools."""
+    calls_stand_alone: bool
+    """It leaves out the calls of a message that also has text."""
     example: str
     """A call as it writes one, to show a model whose template lists no tools."""
+    closing: str
+    """What follows the calls, up to the end of the turn."""
     turn_end: str
     """The tag that ends a turn of calls, where that is not the one that ends any other."""
 
@@ -90,6 +95,8 @@ def habits_of(template: ChatTemplate) -> Habits | None:
         return None
     for ids, text_arguments in product(ID_STYLES, (False, True)):
         writer = Writer(template, CallStyle(text_arguments, ids))
+        if not writer.takes_id("1"):
+            continue
         for found in _formats(writer):
             if _reads_back(writer, found):
                 return _habits(template, writer, found)
@@ -105,7 +112,9 @@ def _habits(template: ChatTemplate, writer: Writer, found: CallFormat) -> Habits
         writer.style,
         lists_tools=NAME in writer.render([], [call]),
         needs_tools=NAME not in template.sample([ASKED, writer.message([call])]),
+        calls_stand_alone=NAME not in writer.write([call], ANSWER),
         example=writer.write([ToolCall("tool_name", {"argument_name": "value"})]),
+        closing=writer.shared_closing,
         turn_end=ending if has_own_end else "",
     )
 
@@ -136,7 +145,8 @@ def _formats(writer: Writer) -> Iterator[CallFormat]:
             gap = one[before.end : span.start]
             parts += [CallId(gap)] if isinstance(span.part, CallId) else [FixedText(gap), span.part]
         head, tail = one[: spans[0].start], one[spans[-1].end :]
-        single = _with_header(CallFormat(head, parts, None, tail, after_text), writer)
+        is_in_header = bool(writer.framing.header) and head[:1].isalnum()
+        single = _with_header(CallFormat(head, parts, None, tail, after_text, is_in_header), writer)
         if single.is_bare and not (isinstance(parts[0], JsonCall) or NAME in single.opening_of(NAME)):
             continue
         # The second call's text differs from the first's in its id and its number alone.
@@ -152,7 +162,7 @@ def _with_header(found: CallFormat, writer: Writer) -> CallFormat:
     match found.parts:
         case [ToolName() as name, FixedText(text), *rest] if len(atoms(header)) > 2 and starts_with_tag(header):
             channel, body = "".join(atoms(text)[:2]), last_atom(header)
-            if found.head and first_atom(text) == first_atom(header) and text.endswith(body):
+            if found.is_in_header and first_atom(text) == first_atom(header) and text.endswith(body):
                 return replace(found, parts=[name, HeaderEnd(channel, text[len(channel) : -len(body)], body), *rest])
     return found
 
@@ -175,7 +185,7 @@ def _json_spans(text: str) -> Iterator[_Span]:
             value = scanner.object()
             if value == _SIMPLE:
                 yield _Span(brace.start(), scanner.position, JsonArguments())
-            keys, held = list(value), list(value.values())
+            keys, held = list(value), [_SIMPLE if own == json.dumps(_SIMPLE) else own for own in value.values()]
             name, arguments = keys[held.index(NAME)], keys[held.index(_SIMPLE)]
             others = tuple(key for key in keys if key not in (name, arguments))
             yield _Span(brace.start(), scanner.position, JsonCall(name, arguments, others))
@@ -194,24 +204,26 @@ def _keyed_spans(text: str, writer: Writer) -> Iterator[_Span]:
     start, end = found.end(1) - len(opening), found.start(4) + len(closing.replace(KEY, "kztwo"))
     backwards = writer.write([ToolCall(NAME, dict(reversed(_SIMPLE.items())))])
     is_sorted = backwards.find("kzone") < backwards.find("kztwo")
-    if middle.endswith(closing) and ((separator + opening).strip() or closing in ("'", '"')):
-        comma = separator if (separator + opening).strip() else ", "  # A template may forget it, and a model does not.
+    quote = middle[-1] if middle[-1] in "'\"" and closing.startswith(middle[-1]) else closing
+    suffix = closing.removeprefix(quote)
+    if middle.endswith(quote) and ((separator + opening).strip() or quote in ("'", '"')):
+        comma = separator if separator + opening + suffix else ", "  # A template may forget it, and a model does not.
         for has_escapes in (True, False):
-            quoted = QuotedArguments(opening, middle.removesuffix(closing), closing, comma, is_sorted, has_escapes)
+            quoted = QuotedArguments(opening, middle.removesuffix(quote), quote, comma, is_sorted, has_escapes, suffix)
             yield _Span(start, end, quoted)
     if closing.strip():
         has_cdata = CDATA[0] in writer.write(_HARD[:1])
-        middles = _typed_middles(writer, middle)
-        yield _Span(start, end, TaggedArguments(opening, middle, closing, separator, is_sorted, middles, has_cdata))
+        typed = _typed_tags(writer, start, (opening, middle))
+        yield _Span(start, end, TaggedArguments(opening, middle, closing, separator, is_sorted, typed, has_cdata))
 
 
-def _typed_middles(writer: Writer, for_string: str) -> dict[str, str]:
-    """Find what stands between the key and a value of each other type, if that differs from a string's."""
-    middles = {}
-    for kind, (value, start) in _TYPED_SAMPLES.items():
-        text = writer.write([ToolCall(NAME, {"kzone": value})])
-        if found := re.search(f"kzone(.*?{re.escape(for_string[-1])})(?:{start})", text, re.DOTALL):
-            middles[kind] = found[1]
-    if middles.get("integer", for_string) == for_string:
+def _typed_tags(writer: Writer, start: int, for_string: tuple[str, str]) -> dict[str, tuple[str, str]]:
+    """Find what stands before and after the key for a value of each other type, if that differs from a string's."""
+    tags = {}
+    for kind, (value, spelling) in _TYPED_SAMPLES.items():
+        text = writer.write([ToolCall(NAME, {"kzone": value})])[start:]
+        if found := re.match(f"(.*?)kzone(.*{re.escape(for_string[1][-1])})(?:{spelling})", text, re.DOTALL):
+            tags[kind] = found[1], found[2]
+    if tags.get("integer", for_string) == for_string:
         return {}
-    return {kind: middles.get(kind, middles["integer"]) for kind in _TYPED_SAMPLES}
+    return {kind: tags.get(kind, tags["integer"]) for kind in _TYPED_SAMPLES}

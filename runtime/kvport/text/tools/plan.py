@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from kvport.text.answer import AnswerForm
 from kvport.text.chat_template import ASKED, ChatTemplate
 from kvport.text.markers import Markers
 from kvport.text.reasoning import thinking_marks
+from kvport.text.samples import starts_with_tag
 from kvport.text.tools.learning import habits_of
 from kvport.text.tools.prompting import with_tools
 from kvport.text.tools.writer import CallStyle, framing_of
@@ -76,13 +78,14 @@ def plan_answer(
         end_text=turns.end_text if turns.end_text in settings.stop else None,
     )
     settings = _with_end_tokens(settings, form, turns, info, habits.turn_end if habits and offer.tools else "")
-    must_fit = settings.constrained or offer.required
-    if not (must_fit or offer.strict & offer.callable.keys()):
+    form = _with_closing_marks(form, habits.closing if habits else "", turns, {*info.eos_ids, *settings.stop_token_ids})
+    if not (settings.constrained or offer.required or offer.strict & offer.callable.keys()):
         return AnswerPlan(messages, variables, "", settings, form)
 
-    # Where thinking stays in the content, there is no room for it before a constrained answer.
-    start = f"{marks.closing}\n\n" if marks and must_fit and form.thinking_in_content and form.thinking_open else ""
-    if (must_fit and form.thinking_in_content) or (marks and prompt and marks.is_closed(prompt)):
+    # Thinking that stays in the content has no place in an answer that must be calls, or fit a constraint.
+    has_no_room = (settings.constrained or offer.required) and form.thinking_in_content
+    start = f"{marks.closing}\n\n" if marks and has_no_room and form.thinking_open else ""
+    if has_no_room or (marks and prompt and marks.is_closed(prompt)):
         form = form._replace(thinking=None, thinking_open=False)
     form = form._replace(is_constrained=True)
     if form.calls or form.thinking or form.framing.header:
@@ -108,6 +111,25 @@ def _with_end_tokens(settings: Settings, form: AnswerForm, turns: Turns, info: M
     return settings.model_copy(update={"stop_token_ids": tuple(ends)})
 
 
+def _with_closing_marks(form: AnswerForm, after_calls: str, turns: Turns, end_ids: set[int]) -> AnswerForm:
+    """Expect the marks that some templates write between an answer and the token that ends it."""
+
+    def before_end(text: str) -> str:
+        ends = [
+            turns.markers.spelling(part)
+            for part in turns.markers.split(text)
+            if isinstance(part, int) and part in end_ids
+        ]
+        marks = text.partition(ends[0])[0].strip() if ends else ""
+        return marks if starts_with_tag(marks) else ""
+
+    if marks := before_end(form.framing.closing):
+        form = form._replace(framing=form.framing._replace(endings=(*form.framing.endings, marks)))
+    if form.calls and (marks := before_end(after_calls)):
+        form = form._replace(calls=replace(form.calls, tail=form.calls.tail + marks))
+    return form
+
+
 def _grammar(form: AnswerForm, offer: ToolOffer, settings: Settings, tokenizer: Tokenizer, end_ids: set[int]) -> str:
     """Write the grammar of the whole answer, and refuse it by the name of the part that llguidance does not take."""
     from kvport.text.grammars import Grammar, grammar_of, require_all_usable
@@ -131,7 +153,7 @@ def _grammar(form: AnswerForm, offer: ToolOffer, settings: Settings, tokenizer: 
 
 
 def format_notices(info: Manifest, reasoning: bool) -> list[str]:
-    """What a server should say at its start about the model's tool calls and thinking."""
+    """Return what a server should say at its start about the model's tool calls and thinking."""
     template, notices = ChatTemplate.of(info) if info.chat_template else None, []
     if template and not habits_of(template):
         notices.append("Tool calls use the plain JSON form, as no format could be learned from the chat template.")

@@ -26,15 +26,17 @@ def with_tools(
     habits, messages = habits_of(template), _with_names(messages)
     if habits is None or (habits.needs_tools and not tools):
         return _with_listing(template, _in_plain_form(messages), tools, _PLAIN_INSTRUCTIONS), {}, PLAIN
-    native, variables = _in_native_form(messages, habits), {"tools": list(tools) or None}
-    if not habits.lists_tools:
-        instructions = f"To call one, answer in exactly this form:\n{habits.example}"
-        return _with_listing(template, native, tools, instructions), variables, habits.format
-    if tools and not template.sample([ASKED], True, **variables):  # Some cannot do without the optional fields.
-        variables["tools"] = [
-            tool | {"function": tool["function"] | (_OPTIONAL_FIELDS | tool["function"])} for tool in tools
-        ]
-    return native, variables, habits.format
+    native = _in_native_form(messages, habits)
+    if not tools:
+        return native, {}, habits.format
+    completed = [tool | {"function": tool["function"] | (_OPTIONAL_FIELDS | tool["function"])} for tool in tools]
+    for shown in (list(tools), completed) if habits.lists_tools else ():  # Some cannot do without optional fields.
+        if template.sample([ASKED], True, tools=shown):
+            return native, {"tools": shown}, habits.format
+    # The template lists no tools, or fails on these schemas.
+    instructions = f"To call one, answer in exactly this form:\n{habits.example}"
+    variables = {"tools": [] if habits.lists_tools else completed}
+    return _with_listing(template, native, tools, instructions), variables, habits.format
 
 
 def _with_names(messages: list[Json]) -> list[Json]:
@@ -73,6 +75,9 @@ def _in_native_form(messages: list[Json], habits: Habits) -> list[Json]:
             name, count = call["function"]["name"], count + 1
             ids[call["id"]] = style.call_id(call["id"], name, count - 1)
             calls.append(style.call(ids[call["id"]], name, _arguments(call)))
+        if calls and message["content"] and habits.calls_stand_alone:
+            native.append({"role": "assistant", "content": message["content"]})
+            message = message | {"content": ""}
         if habits.format.between is None:
             waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(calls[1:])]
             calls = calls[:1]

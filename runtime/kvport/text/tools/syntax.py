@@ -1,4 +1,4 @@
-"""The parts of a written tool call, each of which can read itself. `call_grammar.py` has their rules in a grammar."""
+"""The parts of a written tool call, each of which can read itself. `answer_grammar.py` has their grammar."""
 
 import re
 from collections.abc import Mapping
@@ -147,27 +147,27 @@ class KeyedArguments:
 class TaggedArguments(KeyedArguments):
     """Arguments of any type between tags, as `<p=town>Oslo</p>`. A string has no quotes."""
 
-    typed_middles: Mapping[str, str] = field(default_factory=dict)
-    """Where the tag states a value's type: the `middle` for each type but string."""
+    typed_tags: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """Where the tag states a value's type: the `opening` and the `middle` for each type but string."""
     has_cdata: bool = False
 
     def read(self, reading: Reading) -> None:
         scanner, types, arguments = reading.scanner, reading.types, reading.call.arguments
-        others = sorted(set(self.typed_middles.values()), key=len, reverse=True)
-        start = f"{loosely(self.opening)}{_TAGGED_KEY}({'|'.join(map(loosely, [*others, self.middle]))})"
+        tags = dict.fromkeys([(self.opening, self.middle), *self.typed_tags.values()])
+        start = f"(?:{'|'.join(loosely(opening) + _TAGGED_KEY + loosely(middle) for opening, middle in tags)})"
         following = f"(?:{loosely(self.separator)}{start}|{reading.ending})"
         texts: list[str] = []
         while not scanner.peek(reading.ending):
             found = scanner.take(loosely(self.separator if texts else "") + start)
-            key, is_text = found[1].rstrip(), squashed(found[2]) == squashed(self.middle)
+            key = _key_in(found)
             texts.append(text := self._text(scanner, key, following))
-            arguments[key] = text if is_text and others else types.from_bare_text(key, text)
-            if others and not is_text:
+            value = text if self.typed_tags else types.from_bare_text(key, text)
+            if found[1] is None:  # The tag says that it is no string.
                 with suppress(MismatchError):
-                    arguments[key] = whole_value(text)
-            arguments[key] = types.conformed(key, arguments[key])
+                    value = whole_value(text)
+            arguments[key] = types.conformed(key, value)
         for text in texts:  # Where the model forgot a closing tag, a value would hold the next argument or call.
-            keys = [found[1] for found in re.finditer(start.removeprefix(r"\s*+"), text)]
+            keys = [_key_in(found) for found in re.finditer(start, " ".join(text.split()))]
             has_call = reading.between and squashed(reading.between) in squashed(text)
             if any(types.lists(key) and key not in arguments for key in keys) or (has_call and keys):
                 raise MismatchError
@@ -185,11 +185,17 @@ class TaggedArguments(KeyedArguments):
         return text
 
 
+def _key_in(found: re.Match[str]) -> str:
+    return next(filter(None, found.groups())).rstrip()
+
+
 @dataclass(frozen=True)
 class QuotedArguments(KeyedArguments):
     """Arguments as in `town="Oslo", days=2`. `closing` is the quote on both sides of a string, and may be empty."""
 
     has_escapes: bool = False
+    suffix: str = ""
+    """What follows each value, of any type."""
 
     @property
     def own_quote(self) -> str:
@@ -198,12 +204,14 @@ class QuotedArguments(KeyedArguments):
     def read(self, reading: Reading) -> None:
         scanner, types, arguments = reading.scanner, reading.types, reading.call.arguments
         start = f"{loosely(self.opening)}{_QUOTED_KEY}{loosely(self.middle)}"
-        following = f"(?:{loosely(self.separator)}{start}|(?:{loosely(self.separator)})?{reading.ending})"
+        separator = loosely(self.separator)
+        following = f"{loosely(self.suffix)}(?:{separator}{start}|(?:{separator})?{reading.ending})"
         scanner.quote = self.own_quote
         while not scanner.peek(reading.ending):
             key = scanner.take(start)[1].rstrip()
             value = self._quoted(scanner, following) if self.closing else self._bare(scanner, following, key, types)
             arguments[key] = types.conformed(key, value)
+            scanner.expect(self.suffix)
             scanner.skip(self.separator)
 
     def _quoted(self, scanner: Scanner, following: str) -> Any:

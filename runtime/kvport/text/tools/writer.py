@@ -58,7 +58,7 @@ class Writer:
         # Of the marks after a text, those that also follow calls end the turn.
         shared = common_end(after.strip(), self._turn([self.message([call])], [call]).strip())
         self._closing = shared.strip() if header and shared.strip() else after.strip()
-        self._shared_closing = shared.strip()
+        self.shared_closing = shared.strip()
         self.framing = self._framing(header, after.strip(), call)
 
     def message(self, calls: Sequence[ToolCall], content: str = "") -> Json:
@@ -75,8 +75,13 @@ class Writer:
         text = self._without_start(self._turn([self.message(calls, content)], calls))
         if self._closing and self._closing in text:
             return text.partition(self._closing)[0].strip()
-        shared = self._shared_closing if len(self._shared_closing) > len(last_atom(self._closing)) else ""
+        shared = self.shared_closing if len(self.shared_closing) > len(last_atom(self._closing)) else ""
         return text.strip().removesuffix(shared).rstrip()
+
+    def takes_id(self, given: str) -> bool:
+        """Whether the template writes a call that a client gave this id."""
+        call = self.style.call(self.style.call_id(given, NAME, 0), NAME, {"kzone": "vzone"})
+        return bool(self._turn([self.message([]) | {"tool_calls": [call]}], [ToolCall(NAME, {"kzone": "vzone"})]))
 
     def closes_calls(self, call: ToolCall) -> bool:
         """Whether a turn of calls ends as any other does."""
@@ -101,12 +106,12 @@ class Writer:
 
     def _framing(self, header: str, after: str, call: ToolCall) -> Framing:
         if not header:
-            return Framing()
+            return Framing(closing=after)
         endings = [first_atom(after), self.between_text_and(call)]
         if self._thinking and self._thinking.is_message:
             endings.append(self._thinking.closing)
         header = header.rstrip() if starts_with_tag(last_atom(header)) else header
-        return Framing(header, tuple(dict.fromkeys(filter(starts_with_tag, endings))))
+        return Framing(header, tuple(dict.fromkeys(filter(starts_with_tag, endings))), after)
 
 
 @lru_cache(maxsize=8)
