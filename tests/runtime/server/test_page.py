@@ -188,6 +188,11 @@ def test_editing_and_asking_again_replace_what_follows_with_an_undo(browser, cha
     browser.click(".editor .primary")
     shows(browser, "First?", "Two.")
     assert not any(text in chat.prompt for text in ("Frist?", "Second?", "One."))
+    chat.say("Three.")
+    browser.click(".again")
+    shows(browser, "First?", "Three.")
+    browser.click("#undo")
+    shows(browser, "First?", "Two.")
     browser.click("#undo")
     shows(browser, "Frist?", "One.", "Second?", "Two.")
 

@@ -12,6 +12,7 @@ const prompt = element("prompt");
 let model = null; // Its card in /v1/models.
 let current = null; // The open conversation.
 let running = null; // The answer that is being written: its AbortController, and a promise of its end.
+const undos = []; // Conversations as they were before an edit or a deletion, the latest last.
 
 // Showing
 
@@ -32,7 +33,7 @@ function showProblem(error) {
 // On a narrow screen, shows the chats or the settings, or with no name neither.
 function showPanel(name) {
   for (const panel of ["chats", "settings"]) {
-    element(panel).classList.toggle("open", panel === name);
+    following(() => element(panel).classList.toggle("open", panel === name));
     element(`show-${panel}`).ariaExpanded = panel === name;
   }
 }
@@ -41,9 +42,14 @@ function focusPrompt() {
   if (!isTouchScreen()) prompt.focus(); // There, the keyboard would cover the answer.
 }
 
-// Offers a way back from a change, until the next such offer. With no arguments, withdraws it.
-function offerUndo(label, undo) {
-  following(() => Object.assign(element("undo"), { hidden: !undo, textContent: label ?? "", onclick: undo }));
+// Offers a way back from a change. Earlier offers come back as later ones are taken.
+function offerUndo(label, conversation) {
+  undos.push({ label, conversation });
+  showUndo();
+}
+
+function showUndo() {
+  following(() => Object.assign(element("undo"), { hidden: !undos.length, textContent: undos.at(-1)?.label ?? "" }));
 }
 
 const titleOf = (conversation) => (conversation.exchanges[0]?.prompt ?? conversation.draft).trim().slice(0, 80) || "Untitled";
@@ -114,16 +120,17 @@ async function remove(id) {
   if (id === current.id) await open(storage.newConversation(prefersChat()), "replaceState");
   showList();
   report("Deleted.");
-  offerUndo("Undo delete", () => restore(removed));
+  offerUndo("Undo delete", removed);
   element("undo").focus();
 }
 
 // Brings back a deleted conversation, or the exchanges that an edit replaced.
-async function restore(conversation) {
+async function undo() {
   await stop();
+  const { conversation } = undos.pop();
   conversation.draft = storage.loadConversation(conversation.id)?.draft ?? conversation.draft;
   storage.saveConversation(conversation);
-  offerUndo();
+  showUndo();
   await open(conversation);
   focusPrompt();
 }
@@ -139,8 +146,9 @@ async function start(text, index = current.exchanges.length) {
   const before = structuredClone(current);
   const replaced = exchanges.splice(index, isChat ? exchanges.length : 1, exchange);
   const losesText = replaced.some((one) => one.answer || one.prompt !== text);
-  if (losesText) offerUndo("Undo", () => restore(before));
-  else if (!replaced.length) offerUndo(); // Going back now would lose the new exchange.
+  if (losesText) offerUndo("Undo", before);
+  if (!replaced.length) undos.length = 0; // Going back now would lose the new exchange.
+  showUndo();
   const view = replaced.length ? showConversation()[index] : showExchange(exchange);
   current.updated = Date.now();
   storage.saveConversation(current);
@@ -217,6 +225,7 @@ prompt.addEventListener("input", () => {
   if (!current.exchanges.length) showList(); // The draft is its title.
 });
 element("stop").addEventListener("click", stop);
+element("undo").addEventListener("click", undo);
 element("new").addEventListener("click", async () => {
   await open(storage.newConversation(prefersChat()));
   showPanel();
