@@ -230,7 +230,8 @@ def _spell_out_names(schema: Schema, root: Schema) -> None:
 
 def _make_exclusive(schema: Schema, root: Schema) -> bool:
     """Whether no value fits two branches of the `oneOf`. In a tagged union, that takes making the tag required."""
-    leaves, pending = [], list(listed(schema, "oneOf"))
+    leaves: list[Schema] = []
+    pending = list(listed(schema, "oneOf"))
     while pending and len(leaves) < _MAX_ALTERNATIVES:
         branch = pending.pop()
         if not isinstance(branch, dict):
