@@ -48,7 +48,7 @@ class Worker:
             if deaths <= _RETRIES:
                 return b"".join(runner.run(block))
             pairs = zip(read_block(self._spec.source, block), split_block(self._spec.source, block), strict=True)
-            lines = []
+            lines: list[bytes] = []
             for record, line in pairs:
                 with self._attempt("line", line) as deaths:
                     lines += [answers.failed(record, _KILLED)] if deaths else runner.run(line)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable
-from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ class Prefixes:
         """
         finished = self._snapshots_of(query.owner) if query.reuse else []
         parked = self._parked if query.reuse and self._parked_owner == query.owner else None
-        earlier = [holder.tokens for holder in chain(running, finished, [parked] if parked else [])]
+        earlier = [slot.tokens for slot in (*running, parked) if slot] + [snapshot.tokens for snapshot in finished]
         forks = []
         if self._cache.manifest.has_fixed_state:  # Found first, as `_take` may cut the parked slot short.
             forks = [_longest_start(query.tokens, texts) for texts in (earlier, queued)]
