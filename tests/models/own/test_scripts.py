@@ -257,8 +257,10 @@ for step in range(3):
     state = net(data[:, :3], state)[1]
     print("step", step)
 """
-    assert_same(load("net.pt", LoadOptions(script=script(code))), trained)
+    loaded = load("net.pt", LoadOptions(script=script("del block_size" + code)))
+    assert_same(loaded, trained)
     assert "step 1" not in capfd.readouterr().err
+    assert loaded.context_length == 1024  # Its three tokens are a prompt, and no length that it trains on.
 
 
 def test_a_forward_pass_inside_the_optimizers_step(trained):

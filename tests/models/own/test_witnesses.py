@@ -225,6 +225,14 @@ def test_of_two_outputs_the_one_that_the_script_uses(use, loading, net):
     assert_gives(loading(TWO + use), net(IDS))
 
 
+def test_of_a_large_batch_only_a_corner_is_run(loading, trained, monkeypatch, capfd):
+    monkeypatch.setattr("kvport_models.own.script.following._MOST_WORK", 0)
+    code = "logits = Model(2)(x)[1]; print(len(logits), 'rows'); F.cross_entropy(logits.view(384, size), y.flatten())"
+    loaded = loading(TWO + code, stored={"val_loss": trained[1]})
+    assert_gives(loaded, trained[0](IDS))
+    assert "2 rows" in capfd.readouterr().err and any("val_loss" in line for line in loaded.evidence)
+
+
 def test_of_two_outputs_the_one_that_the_flag_names(loading, net):
     with pytest.raises(LoadError, match=r"several tensors that could be the logits.*--logits KEY"):
         loading(TWO, model="Model")

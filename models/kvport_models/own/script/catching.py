@@ -80,8 +80,8 @@ def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
         )
     caught = catcher.caught
     uses = catcher.follower.uses(catcher.trained) if catcher.follower else ()
-    # A sampling script may leave its model in training mode.
-    samples = bool(uses) and not catcher.trained and not any(use.is_loss for use in uses)
+    # A sampling script may leave its model in training mode. It goes on to a sampler or a second pass, with no loss.
+    samples = bool(uses or catcher.called_again) and not catcher.trained and not any(use.is_loss for use in uses)
     return replace(caught, call=replace(caught.call, uses=uses), is_training=caught.is_training and not samples)
 
 
@@ -94,7 +94,7 @@ class _Catcher:
         self.files_loaded: list[Path] = []
         self.caught: Caught | None = None
         self.follower: Follower | None = None
-        self.trained = False
+        self.trained = self.called_again = False
 
     @contextmanager
     def watching(self, watch_weights: bool) -> Iterator[None]:
@@ -117,7 +117,8 @@ class _Catcher:
     def _at_forward(self, forward: Forward) -> bool | Answer:
         module, call, frames, given = forward
         if self.caught:  # A head or a loss may be a module that takes ids too.
-            return module is self.caught.module or not any(map(is_followed, tree_leaves(given)))
+            self.called_again = module is self.caught.module
+            return self.called_again or not any(map(is_followed, tree_leaves(given)))
         frames = frames[: frames.index(self.top)] if self.top in frames else frames
         line = next((frame for frame in frames if _is_callers(frame)), frames[0])
         place, is_training = (
