@@ -24,6 +24,8 @@ MAX_LAYERS = 1 << 12
 MAX_EXPERTS = 1 << 20
 MAX_SIZE = 1 << 24
 """A context length, a vocabulary or a width."""
+MAX_UNSTORED_TOKENS = 1 << 18
+"""Tokens that an adapter may add without holding the grown embedding."""
 MAX_BUFFER = 1 << 30
 SPARE_ELEMENTS = 1 << 26
 SPARE_TENSORS = 1 << 13

@@ -16,6 +16,7 @@ from kvport_models.checkpoint import Checkpoint
 from kvport_models.discovery import open_source
 from kvport_models.errors import LoadError, Remedy, explained, listed
 from kvport_models.family import Built
+from kvport_models.limits import MAX_UNSTORED_TOKENS
 from kvport_models.merging import import_peft, merge, quiet, require_mergeable
 from kvport_models.options import LoadOptions
 from kvport_models.quantized import as_float_layers
@@ -117,7 +118,7 @@ def apply(lora: Lora, model: Any, built: Built, tokens: int = 0) -> None:
         with explained(f"peft cannot put this {config['peft_type']} adapter on its base model"), quiet():
             if config["peft_type"] != "LORA" or lora.rewrites_base:
                 mapped.replace_parameters(model, mapped.plain)
-            built.notes += _grow_vocabulary(model, weights, tokens)
+            built.notes += _grow_vocabulary(model, weights, max(tokens, _trained_rows(config)))
             wrapped = peft.PeftModel(model, settings)
             load_into(wrapped, weights)
         merge(wrapped, built)
@@ -212,8 +213,15 @@ def _plain_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {wrappers.sub("", name): tensor for name, tensor in weights.items() if ".original_module." not in name}
 
 
+def _trained_rows(config: dict[str, Any]) -> int:
+    """Return how many rows the embeddings need to hold the tokens that the adapter trains one by one."""
+    indices = config.get("trainable_token_indices") or config.get("token_indices") or []
+    lists = indices.values() if isinstance(indices, dict) else [indices]
+    return 1 + max((index for one in lists for index in one), default=-1)
+
+
 def _grow_vocabulary(model: Any, weights: dict[str, Tensor], tokens: int) -> list[str]:
-    """Size the embeddings as the adapter's own copy of them is, or else for its tokenizer, as peft does."""
+    """Size the embeddings as the adapter's own copy of them is, or else for `tokens` ids, as peft does."""
     if not hasattr(model, "resize_token_embeddings"):
         return []
     table = model.get_input_embeddings()
@@ -222,10 +230,12 @@ def _grow_vocabulary(model: Any, weights: dict[str, Tensor], tokens: int) -> lis
     rows = max(before, tokens) if stored is None else len(stored)
     if rows == before:
         return []
+    if stored is None and rows > before + MAX_UNSTORED_TOKENS:
+        raise LoadError(f"The adapter is for {rows:,} tokens, and its base model has {before:,}.", _OTHER_BASE)
     ends = nn.ModuleList([table, model.get_output_embeddings()])
     mapped.replace_parameters(ends, mapped.plain)
     model.resize_token_embeddings(rows, mean_resizing=False)
     for weight in nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()]).parameters():
         weight.data[before:] = weight.data[:before].mean(0)  # What transformers draws its new rows around.
-    note = f"The adapter's tokenizer adds {rows - before:,} tokens. Rows that the adapter lacks are the others' mean."
+    note = f"The adapter adds {rows - before:,} tokens. Rows that it lacks are the others' mean."
     return [note] if stored is None else []

@@ -137,6 +137,12 @@ def test_the_adapters_tokenizer_adds_its_end_token_and_its_rows(tune, tmp_path):
     assert loaded.vocabulary.eos_ids == [96, 1]
 
 
+def test_trained_rows_with_no_embedding_and_no_tokenizer(tune, tmp_path):
+    tuned = tune(grow=2, trainable_token_indices=[96, 97])
+    tuned.save_pretrained("checkpoint-3", save_embedding_layers=False)
+    assert_loads(tmp_path / "run", tuned)
+
+
 def test_settings_that_are_off_and_a_byte_order_mark_change_nothing(tune, tmp_path):
     tuned, config = tune(), tmp_path / "run/checkpoint-3/adapter_config.json"
     amend(config, enable_lora=None, merge_weights=False)
