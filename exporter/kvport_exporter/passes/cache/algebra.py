@@ -124,8 +124,9 @@ def _subtracted_maximum(node: Node) -> tuple[Node, ...]:
 
 def _hides_nothing(node: Node) -> bool:
     """Whether each constant that the step adds or multiplies by is of a size that a sample shows."""
+    is_term = kind_of(node) in ("add", "sub") or isinstance(node, ops.Where)
     for table in (_before_layouts(x) for x in node.inputs if not x.dependent):
-        if isinstance(table, Constant) and kind_of(node) in ("add", "sub"):
+        if isinstance(table, Constant) and table.dtype.is_floating_point and is_term:
             sizes = table.value[(table.value != 0) & (table.value > MASK)].abs()
             if len(sizes) and not _SMALLEST <= sizes.max() <= _LARGEST_TERM:
                 return False

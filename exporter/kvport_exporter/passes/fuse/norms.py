@@ -109,9 +109,9 @@ def _recognise(end: Node, x: Node) -> Node | None:
     sizes = {part: 2 for size in x.shape if is_symbolic(size) for part in size.free_symbols}
     shape = resolve_shape(x.shape, sizes)
     rows, width = math.prod(shape[:-1]), shape[-1]
-    count = rows * math.ceil(16 / rows)
+    count = rows * math.ceil(24 / rows)
     # Faint rows show the epsilon and where it is added; rows off centre show whether the mean is removed.
-    inputs = (noise(count, width) + noise(count, 1)) * torch.logspace(-4, 5, count, dtype=torch.float64)[:, None]
+    inputs = (noise(count, width) + noise(count, 1)) * torch.logspace(-9, 5, count, dtype=torch.float64)[:, None]
     outputs = torch.cat(
         [measure(end, sizes, {x: part.reshape(shape)}).reshape(rows, width) for part in inputs.split(rows)]
     )
