@@ -1,4 +1,4 @@
-"""Steps that act only on some values. Samples can miss those values, so no pass judges such a step by samples."""
+"""Steps that act only on some values. Verification aims inputs at them, and allows for those that round."""
 
 from collections.abc import Iterable
 

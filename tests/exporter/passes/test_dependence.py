@@ -126,6 +126,12 @@ def with_padding_mask(s, i, j, ids):
     return softmax(s, (j <= i) & torch.ones_like(ids).bool()[torch.arange(len(ids))[:, None, None], j], -1e9)
 
 
+def epsilon_after_the_maximum(s, i, j, _):
+    s = s.masked_fill(j > i, -math.inf)
+    powers = (s - s.amax(-1, keepdim=True)).exp()
+    return powers / (powers.sum(-1, keepdim=True) + 1e-9)
+
+
 def documents(s, i, j, ids):
     document = (ids == 13).cumsum(1)
     return softmax(s, (j <= i) & (document[:, None] == document[..., None]), -1e9)
@@ -142,6 +148,7 @@ def documents(s, i, j, ids):
         "squared relu": (lambda s, i, j, _: s.tril().relu() ** 2, "Remember"),
         "top scores": (top_scores, "Remember"),
         "epsilon": (lambda s, i, j, _: (w := s.exp() * (j <= i)) / (w.sum(-1, keepdim=True) + 1e-9), "Remember"),
+        "epsilon after the maximum": (epsilon_after_the_maximum, "Remember"),
         "a cap too high to measure": (lambda s, i, j, _: softmax((s / 2000).tanh() * 2000, j <= i), "Remember"),
     }
 )

@@ -33,6 +33,8 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, product, resolve, res
 from kvport_exporter.ir.stateful import with_sinks
 
 _MASKED = -1e8  # In float32, adding a product to such a score does not change it.
+_FAINTEST_SINK = -23
+"""A number added under the sum is a sink. Below 1e-10, float64 cannot measure it."""
 _MAGNITUDES = torch.tensor([0.1, 1, 3, 10, 30], dtype=torch.float64)
 
 
@@ -54,9 +56,14 @@ def read_scores(weights: Node, products: Node, steps: list[Node]) -> Scores | No
             break
         scores, scale = following[0], scale * factor
     rest, stops = region(weights, lambda node: node.dependent and node is not scores)
-    if not 0 < scale < torch.inf or products in rest or not is_softmax(rest):
+    added = [step for step in rest if kind_of(step) == "add" and any(kind_of(x) == "sum" for x in step.inputs)]
+    if added and any(kind_of(step) == "amax" for step in rest):  # Then the term under the sum is no fixed sink.
+        return None
+    if not 0 < scale < torch.inf or products in rest or not is_softmax([step for step in rest if step not in added]):
         return None
     if not all(stop is scores or _is_uniform(stop) for stop in stops) or (sinks := _sinks(weights, scores)) is None:
+        return None
+    if added and not bool((sinks > _FAINTEST_SINK).all()):
         return None
     bias = substitute(scores, {products: build.full(products.shape, 0.0)})
     return Scores(scores, scale, bias, sinks.float() if sinks.isfinite().any() else None)
