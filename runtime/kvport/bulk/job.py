@@ -31,6 +31,8 @@ class BatchJob:
     ) -> None:
         settings = Settings.resolve(open_model_file(model).manifest.defaults, **given)
         seed = fresh_seed() if settings.seed is None else settings.seed
+        if settings.seed is not None:  # A draft is used as the clock suggests, which no second run would repeat.
+            placement = {name: value for name, value in placement.items() if name != "draft"}
         self._spec = JobSpec(model.absolute(), source.absolute(), placement, settings, seed, batch_size)
         self._address = address
         self._workers = workers

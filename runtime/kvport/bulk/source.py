@@ -18,6 +18,7 @@ MAX_LINE_BYTES = 4 << 20
 _BOM = b"\xef\xbb\xbf"
 _EXAMPLE = 'one object such as {"prompt": "..."}'
 _OTHER_FORMATS = {
+    "a file whose lines end in CR without LF": rb"\{.*\}[ \t]*\r\s*\{",
     "a JSON array": rb"\[\s*(\{|$)",
     "a CSV table": rb'([^{\[]*[,;\t]\s*)?"?prompt"?\s*([,;\t]|$)|"?\w+"?([,;\t]"?\w*"?)+$',
 }

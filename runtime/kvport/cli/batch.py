@@ -10,7 +10,7 @@ from kvport.cli.extras import require
 from kvport.cli.inputs import require_own_output
 from kvport.cli.options import generating_model_options
 from kvport.cli.progress import progress
-from kvport.cli.sampling import sampling_options
+from kvport.cli.sampling import note_unused_draft, sampling_options
 from kvport.cli.terminal import note
 from kvport.errors import KvportError
 
@@ -60,6 +60,7 @@ def batch(
     elif workers is not None:
         raise click.UsageError("--workers is for --ray.")
     _check_paths(model, source, target, resume=resume, overwrite=overwrite)
+    note_unused_draft(settings, placement)
     job = BatchJob(model, source, placement, settings, batch_size=batch_size, address=address, workers=workers)
     for notice in job.notices:
         note(notice)

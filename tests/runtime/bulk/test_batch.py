@@ -229,6 +229,7 @@ def test_the_output_is_strict_json_and_resumes(chat_model, tmp_path):
         (b'[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "JSON array"),
         (b'[{"prompt": "a"}]', "JSON array"),
         (b"\xef\xbb\xbfid;Prompt\r\n1;a\r\n", "CSV"),
+        (b'{"prompt": "a"}\r{"prompt": "b"}\r', "end in CR"),
         (b"id,text\n1,a\n", "CSV"),
         ('{"prompt": "a"}\n'.encode("utf-16"), "UTF-16"),
     ],
@@ -237,6 +238,13 @@ def test_another_kind_of_file_is_named(chat_model, tmp_path, data, kind):
     (tmp_path / "in").write_bytes(data)
     result = batch(chat_model, tmp_path / "in", tmp_path / "out.jsonl")
     assert (result.exit_code, kind in result.stderr) == (1, True)
+
+
+def test_a_job_with_a_seed_leaves_out_the_draft_whose_use_depends_on_the_clock(chat_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvport.decode.factory.DraftSpeculator", None)
+    source = write_lines(tmp_path / "in.jsonl", [{"prompt": "The pilot"}])
+    result = batch(chat_model, source, tmp_path / "out.jsonl", "--draft", chat_model)
+    assert (result.exit_code, "draft is not used" in result.stderr) == (0, True)
 
 
 def ray_workers(process):
