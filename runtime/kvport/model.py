@@ -1,5 +1,6 @@
 """A loaded model: the Python interface."""
 
+import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any
@@ -43,7 +44,7 @@ class Model:
         return [results[index] for index in range(len(results))]
 
     def stream(self, prompt: Prompt, **settings: Any) -> Iterator[str]:
-        """The text of `generate`, in pieces as they come."""
+        """The text of `generate`, in pieces as they come. A prompt that was cut to fit the context gets a warning."""
         return _texts(self.events([prompt], **settings))
 
     def events(
@@ -105,4 +106,8 @@ class Model:
 
 def _texts(events: Generator[Event, None, None]) -> Iterator[str]:
     with closing(events):
-        yield from (event.text for event in events if event.text)
+        for number, event in enumerate(events):
+            if number == 0 and event.notice:  # Plain text has no other place to say that the prompt was cut.
+                warnings.warn(event.notice, stacklevel=2)
+            if event.text:
+                yield event.text

@@ -88,9 +88,15 @@ def text_ids(text: str, tokenizer: Tokenizer) -> list[int]:
     if len(text) <= _ENCODED_WHOLE:
         ids = tokenizer.encode(text)
     else:
-        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-        ids = [*prefix, *encode_in_pieces(pieces, tokenizer)]
+        ids = [*prefix, *_bare_ids(text, tokenizer), *tokenizer.encode("")[len(prefix) :]]
     return ids[len(prefix) :] if ids[: 2 * len(prefix)] == 2 * prefix else ids
+
+
+def _bare_ids(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Encode a text of any length, without the tokens that the tokenizer adds to every text."""
+    if len(text) <= _ENCODED_WHOLE:
+        return tokenizer.encode(text, add_special_tokens=False)
+    return list(encode_in_pieces((text[start : start + _PIECE] for start in range(0, len(text), _PIECE)), tokenizer))
 
 
 def _encode_chat(chat: ChatPrompt, settings: Settings, tokenizer: Tokenizer, info: Manifest) -> EncodedPrompt:
@@ -111,7 +117,7 @@ def _encode_chat(chat: ChatPrompt, settings: Settings, tokenizer: Tokenizer, inf
         _refuse_if_far_too_long(markers.reveal(text), tokenizer, info.context_length)
     parts = [part if isinstance(part, int) else markers.reveal(part) for part in markers.split(text)]
     if markers.reveal(text) == text:
-        ids = tokenizer.encode(text, add_special_tokens=False)
+        ids = _bare_ids(text, tokenizer)
         # A tokenizer that normalizes text first may find a marker in another spelling, such as in capitals.
         if sum(token in markers.ids for token in ids) <= len(parts) // 2:
             return EncodedPrompt(ids, plan.settings, plan.form)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from kvport.format.manifest import Manifest
-from kvport.settings import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Settings
+from kvport.settings import MAX_STOP_LENGTH, Settings
 from kvport.text.chat_template import ANSWER, ASKED, QUESTION, ChatTemplate, shared_start
 from kvport.text.markers import Markers
 
@@ -68,6 +68,6 @@ def ending_turns(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> Se
         return settings
     turns = turns_of(tokenizer, info)
     update: Mapping[str, Any] = {"stop_token_ids": (*settings.stop_token_ids, *turns.end_ids)}
-    if turns.end_text and not settings.constrained and len(settings.stop) < MAX_STOP_STRINGS:
+    if turns.end_text and not settings.constrained:
         update = {"stop": (*settings.stop, turns.end_text)}
     return settings.model_copy(update=update)

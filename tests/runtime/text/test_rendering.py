@@ -6,6 +6,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from chats import STYLES, TOKENIZER, chat_session
 from kvport import KvportError, Settings
 from kvport.conversation import converse
+from kvport.settings import MAX_STOP_STRINGS
 from kvport.text.messages import ChatPrompt
 from kvport.text.prompts import encode_prompt
 
@@ -146,6 +147,20 @@ def test_a_prompt_that_is_cut_says_so(toy, overflow, dropped, new_tokens):
     events = list(toy(context_length=20).events(["a" * 30], overflow=overflow, max_new_tokens=new_tokens))
     assert f"{dropped} of its 30 tokens were dropped" in events[0].notice
     assert (events[-1].result.notices, events[-1].result.dropped_tokens) == ((events[0].notice,), dropped)
+
+
+def test_a_stream_of_text_warns_of_a_cut_prompt_and_not_of_a_long_answer(toy, recwarn):
+    model = toy(context_length=20)
+    list(model.stream("a" * 10, max_new_tokens=15, ignore_eos=True))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="10 of its 30 tokens were dropped"):
+        list(model.stream("a" * 30, max_new_tokens=3))
+
+
+def test_the_end_of_a_turn_is_kept_beside_the_most_stop_strings():
+    info = chat_session(None, "{% for m in messages %}{{ m.content }}\n### End\n{% endfor %}").manifest
+    settings = Settings(stop=[f"stop {number}" for number in range(MAX_STOP_STRINGS)])
+    assert encode_prompt(ChatPrompt.read(CHAT), settings, TOKENIZER, info).form.end_text == "\n### End"
 
 
 def test_a_conversation_says_when_it_forgets(toy):
