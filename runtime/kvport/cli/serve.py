@@ -27,6 +27,13 @@ def _read_origins(ctx: click.Context, parameter: click.Parameter, given: tuple[s
     return origins
 
 
+def _read_hosts(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    for text in given:
+        if not re.fullmatch(r"\*|[\w.-]+(:\d+)?", text):
+            raise click.BadParameter(f"{text!r} is not one whole name such as models.example.com, with no scheme.")
+    return given
+
+
 def _read_networks(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[str]:
     try:
         return [str(ipaddress.ip_network(text, strict=False)) for text in given]
@@ -53,6 +60,7 @@ def _read_networks(ctx: click.Context, parameter: click.Parameter, given: tuple[
     "hosts",
     multiple=True,
     metavar="NAME",
+    callback=_read_hosts,
     help="Answer under this public name although there is no key; * is any. Repeatable.",
 )
 @click.option(

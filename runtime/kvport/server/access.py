@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from kvport.server.errors import Refusal, answer_error
+from kvport.server.limits import HEADER_BYTES
 
 # No one can register a name under these, so no web page can point one at this machine.
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa", ".localdomain", ".svc")
@@ -64,6 +65,7 @@ class Gate:
         if scope["type"] == "http":
             scope[_PEER] = scope["client"][0] if scope.get("client") else None
             try:
+                _require_small_headers(scope)
                 self._access.require_no_foreign_page(Headers(scope=scope))
             except Refusal as refusal:
                 app = await answer_error(Request(scope), refusal)
@@ -80,6 +82,12 @@ def cache_owner(request: Request, labels: Sequence[object]) -> bytes:
     is_direct = address == request.scope.get(_PEER, address)
     forwarded = sorted(item for item in request.headers.items() if is_direct and item[0] in _FORWARDING_HEADERS)
     return hashlib.sha256(json.dumps([_bearer_token(request.headers), address, forwarded, *labels]).encode()).digest()
+
+
+def _require_small_headers(scope: Scope) -> None:
+    """Refuse headers that are over the limit. The parser refuses them only while it is still waiting for their end."""
+    if sum(len(name) + len(value) for name, value in scope["headers"]) > HEADER_BYTES:
+        raise Refusal(400, f"The headers are larger than the limit of {HEADER_BYTES:,} bytes.")
 
 
 def _bearer_token(headers: Headers) -> str:

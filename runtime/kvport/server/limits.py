@@ -14,6 +14,8 @@ MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
 MAX_PROMPT_SCORES = 1 << 19
 """Log-probabilities in the answer that scores prompts: their tokens, times `n`, times one more than `logprobs`."""
+MAX_ANSWER_SCORES = 1 << 21
+"""The same for the tokens that may be generated. Any chat request fits under the default `max_tokens`."""
 STALL_SECONDS = 30
 """How long a client may leave its answer unread."""
 SHUTDOWN_STALL_SECONDS = 2

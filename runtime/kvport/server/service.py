@@ -10,7 +10,7 @@ from kvport.decode.factory import EngineFactory
 from kvport.server.access import cache_owner
 from kvport.server.bodies import Body
 from kvport.server.errors import Refusal
-from kvport.server.limits import MAX_PROMPT_SCORES, MAX_SEQUENCES, Limits
+from kvport.server.limits import MAX_ANSWER_SCORES, MAX_PROMPT_SCORES, MAX_SEQUENCES, Limits
 from kvport.server.metrics import Metrics
 from kvport.server.request_log import JOB
 from kvport.server.worker import Job, Worker
@@ -75,8 +75,11 @@ class Service:
     ) -> list[Generation]:
         settings, n, top = self.settings(body.settings(), route_defaults), body.samples, body.top
         encoded = [encode_prompt(prompt, settings, self.tokenizer, self.info) for prompt in prompts]
-        if body.scores_prompt:
-            _require_few_scores(sum(len(prompt.ids) for prompt in encoded) * n * (1 + (top or 0)))
+        if top is not None:
+            prompt_tokens = sum(len(prompt.ids) for prompt in encoded) if body.scores_prompt else 0
+            _require_few_scores(prompt_tokens * n * (1 + top), MAX_PROMPT_SCORES, "The prompts")
+            new_tokens = len(encoded) * settings.max_new_tokens
+            _require_few_scores(new_tokens * n * (1 + top), MAX_ANSWER_SCORES, "The answers")
         return list(
             start_generations(
                 encoded,
@@ -91,10 +94,10 @@ class Service:
         )
 
 
-def _require_few_scores(count: int) -> None:
-    if count > MAX_PROMPT_SCORES:
+def _require_few_scores(count: int, limit: int, whose: str) -> None:
+    if count > limit:
         message = (
-            f"Scoring these prompts gives {count:,} log-probabilities, and the limit is {MAX_PROMPT_SCORES:,}. "
-            "Send fewer prompts at once, or lower logprobs or n."
+            f"{whose} would get up to {count:,} log-probabilities, and the limit is {limit:,}. "
+            "Send fewer prompts at once, or lower logprobs, n or max_tokens."
         )
         raise Refusal(400, message, param="logprobs")

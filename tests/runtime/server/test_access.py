@@ -102,6 +102,12 @@ def test_listening_beyond_loopback_needs_a_key_or_a_flag(flags, refused, tmp_pat
     assert ("--no-api-key" in said, "missing.onnx" in said) == (refused, not refused)
 
 
+@pytest.mark.parametrize("name", ["https://models.example", "a.example,b.example", "*.example"])
+def test_an_allowed_host_that_no_request_could_match_is_refused(name, tmp_path):
+    result = CliRunner().invoke(main, ["serve", str(tmp_path / "missing.onnx"), "--allow-host", name])
+    assert "is not one whole name" in result.stderr
+
+
 def test_headers_have_limits_of_time_and_size(server, monkeypatch):
     monkeypatch.setattr(limits, "HEADER_SECONDS", 0.2)
     whole, unfinished = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n", b"GET /health HTTP/1.1\r\nHost: loc"
@@ -114,6 +120,7 @@ def test_headers_have_limits_of_time_and_size(server, monkeypatch):
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=20) as connection:
         connection.sendall(unfinished + b"a" * limits.HEADER_BYTES)
         assert b" 400 " in connection.recv(100)
+    assert server.http.get("/health", headers={"Cookie": "a" * limits.HEADER_BYTES}).status_code == 400
 
 
 def test_each_request_gets_one_log_line_without_its_text(caplog):

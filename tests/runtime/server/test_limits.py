@@ -239,3 +239,9 @@ def test_a_large_reply_is_built_while_other_requests_go_on(server, monkeypatch):
         assert server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).status_code == 200
         gate.set()
         assert len(large.result().json()["choices"]) == 4
+
+
+def test_answers_whose_log_probabilities_would_fill_the_memory_are_refused_first():
+    with served_toy(toy_session()) as server:
+        body = {"prompt": ["a"] * 16, "n": 16, "max_tokens": 4096, "logprobs": 20}
+        assert "limit is 2,097,152" in server.http.post("/v1/completions", json=body).json()["error"]["message"]
