@@ -153,7 +153,7 @@ class Planner:
         findings = changes.findings(self._original.tolerance_for(largest, rounds(trace.logits)))
         if plan.method in _CACHED:  # The passes prove it, or name the line that reads the length.
             findings = findings.model_copy(update={"length_independent": True})
-        notes, proven = [], list(trace.proven)
+        notes, proven = [], covered.proven + trace.proven
         is_whole = covered.context == self._original.context
         if not is_whole:
             places = "".join(f" ({path.place})" for path in trace.others if path.lengths[covered.context + 1])
@@ -162,8 +162,6 @@ class Planner:
             notes.append(f"{change}, so that is this file's context.")
             if number and covered.context == context:
                 notes.append(f"With --cache none, the file takes all {plan.context or trace.context:,} tokens.")
-        if not covered.assumed:
-            proven.insert(0, f"The model's code takes the graph's steps at every length up to {covered.context:,}.")
         return Candidate(
             trace.logits,
             replace(trace, context=covered.context),
@@ -174,7 +172,7 @@ class Planner:
             unbounded=is_whole and plan.method in _CACHED,
             notes=notes,
             proven=proven,
-            assumed=covered.assumed + trace.assumed,
+            assumed=trace.assumed,
         )
 
 

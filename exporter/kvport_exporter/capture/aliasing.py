@@ -31,7 +31,9 @@ def with_torchs_aliasing(func: Any, args: tuple, kwargs: dict[str, Any], result:
     if isinstance(result, tuple | list):
         if returns_a_view(func):
             return result
-        return type(result)(with_torchs_aliasing(func, args, kwargs, one, is_torchs_own) for one in result)
+        return (list if isinstance(result, list) else tuple)(
+            with_torchs_aliasing(func, args, kwargs, one, is_torchs_own) for one in result
+        )
     if not isinstance(result, Traced):
         return result
     if name in _VIEW_OR_COPY and result is not args[0]:

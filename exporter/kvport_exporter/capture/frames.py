@@ -89,11 +89,25 @@ Site = tuple[tuple[CodeType, int], ...]
 """An instruction of the model's code and those that called it, innermost first, each as its code and offset."""
 
 
+def model_frames() -> list[FrameType]:
+    """The running frames of the model's code, innermost first."""
+    stack = (frame for frame, _ in walk_stack(sys._getframe(1)))
+    inside = takewhile(lambda frame: frame.f_code.co_filename != _EXPLORER, stack)
+    return [frame for frame in inside if _is_the_models(frame.f_code)]
+
+
 def current_site() -> Site:
-    frames = takewhile(
-        lambda frame: frame.f_code.co_filename != _EXPLORER, (one for one, _ in walk_stack(sys._getframe(1)))
-    )
-    return tuple((frame.f_code, frame.f_lasti) for frame in frames if _is_the_models(frame.f_code))
+    return tuple((frame.f_code, frame.f_lasti) for frame in model_frames())
+
+
+def is_iterated_at_once(frame: FrameType) -> bool:
+    """Whether what the frame is calling goes straight into a `for`."""
+    return _next_opname(frame.f_code, frame.f_lasti) == "GET_ITER"
+
+
+@cache
+def _next_opname(code: CodeType, offset: int) -> str:
+    return next((one.opname for one in dis.get_instructions(code) if one.offset > offset), "")
 
 
 def raises_at_once(error: BaseException, site: Site) -> bool:

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from kvport_exporter.capture.frames import asking_frame, is_recursive, loops_in, source_line, user_frame
+from kvport_exporter.capture.counters import Counters
+from kvport_exporter.capture.frames import asking_frame, is_recursive, loops_in, model_frames, source_line, user_frame
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, has, resolve, values_of
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, has, is_symbolic, resolve, values_of
 
 Lengths = np.ndarray
 """A set of lengths: a bool for each from 0, which is never in it, to the context."""
@@ -40,10 +41,22 @@ class Guards:
         """Where every test comes out as it did here."""
         self.exact: Lengths = self.holds.copy()
         """Where also every number that escaped is the same."""
+        self.same_turns: Lengths = self.holds.copy()
+        """Where every number that escaped is the same, whatever the tests give."""
+        self.by_strides: Lengths = self.holds.copy()
+        """Where every write that was read back reaches the same tensors."""
+        self.counters: Counters | None = None
+        """Set for a run in which the counters of loops are symbols."""
+        self.loop_tests: set[tuple[str, str, Size]] = set()
+        """The tests that may have come from a plain counter, each as its line, comparison and difference."""
+        self.plain_at: dict[str, None] = {}
+        """The lines at which the model's own code got a size as a plain number, other than to count a loop's turns."""
+        self.tested_in: list[FrameType] = []
         self.lines: list[str] = []
         """Of the tests that narrowed `holds`."""
         self.tests: Tests = defaultdict(set)
         self.escapes: dict[str, Size] = {}
+        self.last_escaped: Size = None
         self.escaped_in: list[FrameType] = []
         self.ask: Callable[[str, Size], bool]
         """Answers tests on numbers that depend on the ids."""
@@ -53,6 +66,10 @@ class Guards:
 
     def test(self, comparison: str, difference: Size) -> bool:
         frame, compare = asking_frame(), getattr(operator, comparison)
+        if self.counters and self.counters.are_in(difference):
+            if not counts_in(difference):
+                return self.counters.answer(comparison, difference, self.sizes)
+            difference = self.without_counters(difference)
         if counts := counts_in(difference):
             if frame:
                 return self.ask(comparison, difference)
@@ -62,18 +79,19 @@ class Guards:
         batch, length = 1 + is_shortcut, self.sizes[LENGTH]
         if not has(difference, LENGTH):
             return compare(resolve(difference, {BATCH: batch}), 0)
-        outcomes = _outcomes(comparison, difference, batch, len(self.holds))
-        answer = bool(outcomes[length])
-        same = outcomes == answer
+        answers = outcomes(comparison, difference, batch, len(self.holds))
+        answer = bool(answers[length])
+        same = answers == answer
         same[1] |= is_shortcut
         if frame and not same[1:].all() and is_recursive(frame):
             self._recursive.add(frame.f_code)
         if frame and frame.f_code in self._recursive:
             self._loops[frame].add(range(sys.maxsize))
-            self.escape(difference)
+            self.count_turns(difference)
         elif frame and (loop := loops_in(frame.f_code).get(frame.f_lineno)) and loop.is_while:
-            self.escape(difference)
+            self.count_turns(difference, same)
         elif not same[1:].all():
+            self.tested_in += [frame] if frame else []
             self._narrow(same, (source_line(), comparison), difference, answer == (comparison == "eq"))
         return answer
 
@@ -84,13 +102,14 @@ class Guards:
         self.tests[test].add(difference)
         if self.escapes and (self.in_loop() or (is_new and pinned)):
             self.exact &= same
+            self.loop_tests.add((*test, difference))
         else:
             self.require(same)
 
-    def require_same_answer(self, comparison: str, difference: Size) -> None:
-        """Keep to the lengths at which this test comes out as it does here."""
-        outcomes = _outcomes(comparison, difference, 1, len(self.holds))
-        self.require(outcomes == outcomes[self.sizes[LENGTH]])
+    def same_answer(self, comparison: str, difference: Size) -> Lengths:
+        """The lengths at which this test comes out as it does here."""
+        answers = outcomes(comparison, difference, 1, len(self.holds))
+        return answers == answers[self.sizes[LENGTH]]
 
     def require(self, same: Lengths) -> None:
         if (self.holds & ~same).any():
@@ -102,10 +121,26 @@ class Guards:
         """Take in what another side of a branch on the ids asked, at the same length."""
         self.holds &= other.holds
         self.exact &= other.exact
+        self.same_turns &= other.same_turns
+        self.by_strides &= other.by_strides
+        self.loop_tests |= other.loop_tests
+        self.plain_at |= other.plain_at
         self.lines += other.lines
         self.escapes |= other.escapes
 
     def escape(self, size: Size) -> Any:
+        """Give the plain number, which the code may do anything with."""
+        if self.counters and self.counters.are_in(size):
+            self.escaped_in.append(frame := user_frame())
+            self.counters.escape(size, frame)
+            if not is_symbolic(size := self.counters.resolve(size)):
+                return size
+        if asking_frame():
+            self.plain_at[source_line()] = None
+        return self.count_turns(size)
+
+    def count_turns(self, size: Size, same: Lengths | None = None) -> Any:
+        """Give the plain number for a loop or a recursion. `same` are the lengths at which it would go alike."""
         frame = user_frame()
         self.escaped_in.append(frame)
         if counts_in(size):
@@ -113,11 +148,27 @@ class Guards:
         loop = loops_in(frame.f_code).get(frame.f_lineno)
         self._loops[frame].add(range(frame.f_lineno, (loop.last_line if loop else frame.f_lineno) + 1))
         self.escapes.setdefault(source_line(), size)
+        self.last_escaped = size
         if has(size, BATCH):
             raise Unsupported(f"{source_line()} needs the batch size as a Python number")
-        self.exact &= _outcomes("eq", size - resolve(size, self.sizes), 1, len(self.holds))
-        self.exact[self.sizes[LENGTH]] = True
+        same = self.same_answer("eq", size - resolve(size, self.sizes)) if same is None else same.copy()
+        same[self.sizes[LENGTH]] = True
+        self.exact &= same
+        self.same_turns &= same
         return resolve(size, self.sizes)
+
+    def without_counters(self, size: Size) -> Size:
+        """Put in this turn's numbers, for a size that goes to torch."""
+        if not (self.counters and self.counters.are_in(size)):
+            return size
+        self.counters.record(size)
+        return self.counters.resolve(size)
+
+    def watch_variables(self) -> None:
+        """Note the plain numbers that the model's code holds, once a size has escaped."""
+        if self.counters and self.escapes:
+            for frame in model_frames():
+                self.counters.watch(frame.f_code, frame.f_locals)
 
     def current_loop(self) -> tuple[CodeType, int] | None:
         """The outermost running loop whose number of turns follows the length, as its code and its first line."""
@@ -139,7 +190,7 @@ GUARDS: ContextVar[Guards] = ContextVar("guards")
 
 
 @lru_cache(maxsize=64)
-def _outcomes(comparison: str, difference: Size, batch: int, count: int) -> Lengths:
+def outcomes(comparison: str, difference: Size, batch: int, count: int) -> Lengths:
     with np.errstate(all="ignore"):
         values = values_of(difference, {BATCH: batch, LENGTH: np.arange(count, dtype=np.float64)})
     return np.broadcast_to(getattr(operator, comparison)(values, 0), count)

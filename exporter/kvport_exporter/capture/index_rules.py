@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from kvport_exporter.capture.layout_rules import expand, narrow
 from kvport_exporter.capture.reading import READER
 from kvport_exporter.capture.rules import as_type, axis_of, record, rule
 from kvport_exporter.capture.symbols import unwrap
-from kvport_exporter.capture.tensor import node_of, shape_of
+from kvport_exporter.capture.tensor import Traced, node_of, shape_of
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
     AlongAxis,
@@ -22,7 +23,10 @@ from kvport_exporter.ir.ops import (
     Layout,
     Lookup,
     Narrow,
+    NonZero,
+    Permute,
     Put,
+    Reshape,
     Scatter,
     Take,
     chooses,
@@ -163,9 +167,17 @@ def _choices(x: Any) -> int:
     return count if isinstance(count, int) else 0
 
 
-@rule("one_hot")
-def _one_hot(x: Tensor, num_classes: int = -1) -> Any:
-    return (x[..., None] == torch.arange(num_classes)).long() if num_classes > 0 else NotImplemented
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if isinstance(num_classes, int) and num_classes < 0:
+        return torch.ops.aten.one_hot(tensor)
+    return (tensor[..., None] == torch.arange(num_classes)).long()
+
+
+def triangle_indices(keep: Any, row: int, col: int, offset: int = 0, dtype: Any = torch.int64, **_: Any) -> Tensor:
+    """`keep` is `torch.triu` or `torch.tril`."""
+    mask = keep(torch.ones(row, col, dtype=torch.bool), offset)
+    places = mask.nonzero() if isinstance(row * col, int) else READER.get().indices_in(mask)
+    return places.t().to(dtype)
 
 
 @rule("index _unsafe_index")
@@ -182,7 +194,7 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
 @rule("index_put _index_put_impl")
 def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False) -> Any:
     values = as_type(values, x.dtype)
-    *skipped, mask = indices
+    *skipped, mask = _as_mask(x, indices) or indices
     is_number = product(node_of(values).shape) == 1
     if mask is not None and mask.dtype == torch.bool and all(one is None for one in skipped) and is_number:
         spread = mask.reshape(mask.shape + (1,) * (x.ndim - len(skipped) - mask.ndim))
@@ -207,6 +219,24 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
     rows = target.flatten(0, len(axes) - 1)
     added = _index_add(rows, 0, flat.reshape(-1), values.reshape(-1, *rows.shape[1:]))  # type: ignore[union-attr]
     return added.reshape(target.shape).movedim(front, axes)
+
+
+def _as_mask(x: Tensor, indices: Indices) -> Indices | None:
+    """The mask, where the indices are the places that it marks, in order, as `triu_indices` gives them."""
+    skipped = list(takewhile(lambda index: index is None, indices))
+    columns = [index is not None and _column_of(node_of(index)) for index in indices[len(skipped) :]]
+    places = columns[0] and columns[0][0]
+    if not places or places.dependent or columns != [(places, axis) for axis in range(places.x.rank)]:
+        return None
+    fits = places.x.shape == node_of(x).shape[len(skipped) : len(indices)]
+    return [*skipped, Traced(places.x).bool()] if fits else None
+
+
+def _column_of(index: Node) -> tuple[NonZero, int] | None:
+    match index:
+        case Reshape(x=Narrow(x=NonZero() as places, axis=1) | Narrow(x=Permute(x=NonZero() as places), axis=0) as cut):
+            return (places, cut.start) if cut.shape[cut.axis] == 1 else None
+    return None
 
 
 def _by_axis(indices: Indices) -> dict[int, Tensor]:

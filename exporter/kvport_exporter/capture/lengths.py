@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from kvport_exporter.capture.merge import fit
+from kvport_exporter.ir.dependence.length import values_by_length
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk_outside_bodies
-from kvport_exporter.ir.node import Node, leaves
+from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Layout, number_in
-from kvport_exporter.ir.sizes import BATCH, LENGTH, has, product, resolve
+from kvport_exporter.ir.simplify import simplify
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, has, product, resolve, values_of
 
-_MAX_TRIES = 512
+_MAX_TRIES, _MAX_NODES = 2048, 30_000
 _MAX_ELEMENTS = 1 << 18
 
 
@@ -45,26 +51,47 @@ def _spread(longest: int, tries: int, notable: Iterable[float]) -> set[int]:
     return {length for length in [*around, *spread, *range(min(tries // 4, 66))] if 0 < length <= longest}
 
 
-def follows_length(node: Node) -> bool:
-    return any(has(leaf, LENGTH) for one in walk_outside_bodies(node) for leaf in leaves(one.field_values))
+class ByLength(NamedTuple):
+    """What a single number that is computed from tables is at each length."""
+
+    formula: Size | None
+    classes: np.ndarray
+    """For each length, a number that the lengths with the same value share."""
+    is_exhaustive: bool
+    """False if the budget allowed only a survey."""
 
 
-def survey_table(node: Node, context: int, outcome: Callable[..., Hashable]) -> np.ndarray:
-    """For a node that does not depend on the ids. `outcome` takes its value and the length.
-
-    Lengths at which it would take large tensors are assumed to go as the longest that does not.
-    """
+def number_by_length(node: Node, context: int) -> ByLength:
+    formula = None if node.dtype == torch.bool else _guessed_formula(node, context)
+    if (values := values_by_length(simplify(node), context)) is not None:
+        lengths, found = np.arange(1.0, context + 1), values.double().numpy()
+        fits = formula is not None and bool((found == values_of(formula, {BATCH: 1, LENGTH: lengths})).all())
+        classes = np.unique(found, return_inverse=True)[1]
+        return ByLength(formula if fits else None, np.pad(classes, (1, 0), "edge"), True)
     nodes = walk_outside_bodies(node)
     sizes = {product(one.shape) for one in nodes if not isinstance(one, Layout) and has(product(one.shape), LENGTH)}
     longest = context
     while longest > 64 and any(resolve(size, {BATCH: 1, LENGTH: longest}) > _MAX_ELEMENTS for size in sizes):
         longest //= 2
+    tries = max(min(_MAX_TRIES, _MAX_NODES // len(nodes)), 8)
+    notable = [number for one in nodes if (number := number_in(one)) is not None]
 
+    @cache
     def at(length: int) -> Hashable:
         try:
-            return outcome(evaluate(node, {BATCH: 1, LENGTH: length}), length)
-        except (RuntimeError, IndexError):  # As the model's own code would, at a length that it does not take.
+            return evaluate(node, {BATCH: 1, LENGTH: length}).item()
+        except (RuntimeError, IndexError, TypeError):  # As the model's own code would, at a length it does not take.
             return None
 
-    notable = [number for one in nodes if (number := number_in(one)) is not None]
-    return np.pad(survey(at, longest, _MAX_TRIES, notable), (0, context - longest), "edge")
+    if formula is not None and survey(lambda n: at(n) == resolve(formula, {BATCH: 1, LENGTH: n}), longest, tries).any():
+        formula = None
+    classes = np.pad(survey(at, longest, tries, notable), (0, context - longest), "edge")
+    return ByLength(formula, classes, longest == context <= tries)
+
+
+def _guessed_formula(node: Node, context: int) -> Size | None:
+    points = [{BATCH: batch, LENGTH: min(length, context)} for batch, length in ((1, 11), (2, 13), (5, 17), (3, 23))]
+    try:
+        return fit(tuple(evaluate(node, point).item() for point in points), points)
+    except (RuntimeError, IndexError):
+        return None

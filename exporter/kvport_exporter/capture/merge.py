@@ -27,6 +27,8 @@ Point = Mapping[Size, int]
 Twins = tuple[Node, ...]
 
 _TERMS = (sympy.Integer(1), LENGTH, BATCH, BATCH * LENGTH, LENGTH**2, BATCH * LENGTH**2, sympy.floor(LENGTH / 2))
+MANY_POINTS = 6
+_LARGEST_BLOCK = 256
 _CURVES = (LENGTH, 1 / LENGTH, sympy.sqrt(LENGTH), 1 / sympy.sqrt(LENGTH), sympy.log(LENGTH))
 
 
@@ -91,7 +93,24 @@ def fit(values: tuple, points: Sequence[Point]) -> Size | None:
 @lru_cache(maxsize=1024)
 def _fit(values: tuple, sizes: tuple[tuple[int, int], ...]) -> Size | None:
     points = [{BATCH: batch, LENGTH: length} for batch, length in sizes]
-    return _fit_terms(values, points) or _fit_chunks(values, points) or _fit_curve(values, points)
+    ways = (_fit_terms, _fit_chunks, _fit_curve, *([_fit_blocks] if _are_spread(points) else []))
+    return next(filter(None, (way(values, points) for way in ways)), None)
+
+
+def _are_spread(points: Sequence[Point]) -> bool:
+    """A few points would fit a staircase by chance."""
+    return len(points) >= MANY_POINTS
+
+
+def _fit_blocks(values: tuple, points: Sequence[Point]) -> Size | None:
+    """A multiple of the number of whole blocks, plus a constant."""
+    for size in range(2, _LARGEST_BLOCK + 1) if all(isinstance(value, int) for value in values) else ():
+        blocks = [point[LENGTH] // size for point in points]
+        factor = (values[-1] - values[0]) // (blocks[-1] - blocks[0] or 1)
+        rests = {value - factor * count for value, count in zip(values, blocks, strict=True)}
+        if factor and len(rests) == 1:
+            return plain(factor * sympy.floor(LENGTH / size) + rests.pop())
+    return None
 
 
 def _fit_terms(values: tuple, points: Sequence[Point]) -> Size | None:

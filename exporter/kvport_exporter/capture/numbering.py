@@ -17,7 +17,7 @@ class Numbering:
     """Gives equal computations one number, across graphs. The names of counts are not told apart."""
 
     def __init__(self) -> None:
-        self.surveys: dict[int, Any] = {}
+        self.surveys: dict[Hashable, Any] = {}
         """What was found out about tables, by their numbers."""
         self._numbers: dict[Node, int] = {}
         self._known: dict[Hashable, int] = {}

@@ -15,8 +15,7 @@ from torch import Tensor
 from kvport_exporter.capture.facts import only_answer, special_answer
 from kvport_exporter.capture.frames import Site, current_site, source_line
 from kvport_exporter.capture.guards import Guards
-from kvport_exporter.capture.lengths import follows_length, survey_table
-from kvport_exporter.capture.merge import fit
+from kvport_exporter.capture.lengths import number_by_length
 from kvport_exporter.capture.numbering import Numbering
 from kvport_exporter.capture.signs import SignAnalysis
 from kvport_exporter.capture.symbols import wrap
@@ -24,12 +23,12 @@ from kvport_exporter.capture.tensor import Traced
 from kvport_exporter.capture.torch_internals import outside_tracing
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
+from kvport_exporter.ir.dependence.length import follows_length
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, leaves
 from kvport_exporter.ir.ops import After, Between, Binary, Cast, Cumsum, Dimension, NonZero, Scalar, Unary
 from kvport_exporter.ir.sizes import (
-    BATCH,
     LENGTH,
     Shape,
     Size,
@@ -38,7 +37,6 @@ from kvport_exporter.ir.sizes import (
     is_symbolic,
     plain,
     product,
-    resolve,
 )
 
 _MAX_NUMBERS = 4096
@@ -110,6 +108,7 @@ class Reader:
         if not node.dependent:
             if follows_length(node):
                 self._guards.escape(LENGTH)
+                self._guards.plain_at[source_line()] = None
             with outside_tracing():
                 return convert(x.compute())
         if is_symbolic(count := product(node.shape)) or count > _MAX_NUMBERS:
@@ -128,6 +127,10 @@ class Reader:
             return Traced(NonZero(mask.node, getattr(getattr(count, "node", None), "expr", count)))
         if self._lists_experts(mask.node):
             return torch.tensor(self.values(mask.bool(), Tensor.tolist, np.ndarray.tolist)).nonzero()  # type: ignore[arg-type]
+        return self.indices_in(mask)
+
+    def indices_in(self, mask: Traced) -> Tensor:
+        """The places that a mask marks, with a new symbol for their count."""
         node = NonZero(mask.node, self._new_symbol())
         self._sized_by[node.count], self._numbers[node.count] = node, Dimension(node, 0)
         return Traced(node)
@@ -209,23 +212,23 @@ class Reader:
 
     def _from_table(self, node: Node) -> Any:
         """A formula if one fits at all lengths. Otherwise the run holds where the number is the same."""
-        guards, context = self._guards, len(self._guards.holds) - 1
+        guards, surveys = self._guards, self._answers.numbering.surveys
         with outside_tracing():
             value = evaluate(node, guards.sizes).item()
             if not any(is_symbolic(leaf) for one in walk(node) for leaf in leaves(one.field_values)):
                 return value
-            key = self._answers.numbering(node)
-            surveys = self._answers.numbering.surveys
-            if key not in surveys:
-                formula = None if node.dtype == torch.bool else _formula_of(node, context)
-                surveys[key] = formula, formula is None and survey_table(node, context, lambda found, _: found.item())
-        formula, classes = surveys[key]
+            if (key := (self._answers.numbering(node), len(guards.holds))) not in surveys:
+                surveys[key] = number_by_length(node, len(guards.holds) - 1)
+        formula, classes, is_exhaustive = surveys[key]
+        if not is_exhaustive:
+            guards.plain_at[source_line()] = None
         if formula is not None:
             return wrap(formula, guards, type(value))
         if node.dtype == torch.bool or classes.max() < 4:
             guards.require(classes == classes[guards.sizes[LENGTH]])
         else:
             guards.escape(LENGTH)
+            guards.plain_at[source_line()] = None
         return value
 
     def _new_symbol(self, real: bool = False) -> Size:
@@ -235,18 +238,6 @@ class Reader:
 
 
 READER: ContextVar[Reader] = ContextVar("reader")
-
-
-def _formula_of(node: Node, context: int) -> Size | None:
-    points = [{BATCH: batch, LENGTH: min(length, context)} for batch, length in ((1, 11), (2, 13), (5, 17), (3, 23))]
-    try:
-        formula = fit(tuple(evaluate(node, point).item() for point in points), points)
-    except (RuntimeError, IndexError):
-        return None
-    if formula is None:
-        return None
-    fits = survey_table(node, context, lambda found, n: found.item() == resolve(formula, {BATCH: 1, LENGTH: n}))
-    return None if fits.any() else formula
 
 
 class _Unread:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from kvport_exporter.capture import complex_rules, index_rules, layer_rules, layout_rules, math_rules  # noqa: F401
@@ -23,7 +24,7 @@ from kvport_exporter.capture.opaque import record_opaque
 from kvport_exporter.capture.reading import READER, Answers, Reader
 from kvport_exporter.capture.rules import RULES, as_type, is_dependent
 from kvport_exporter.capture.strides import ALWAYS_CONTIGUOUS, ask_torch, note_call
-from kvport_exporter.capture.symbols import SYMBOLIC
+from kvport_exporter.capture.symbols import SYMBOLIC, unwrap, wrap
 from kvport_exporter.capture.tensor import Traced, forget_sizes
 from kvport_exporter.capture.torch_internals import (
     DisableTorchFunction,
@@ -51,8 +52,8 @@ class Run:
     error: Exception | None = None
     """What the model's code, or the tracer, raised instead."""
     operations: int = 0
-    looped: set[str] = field(default_factory=set)
-    """The origins of the nodes that were made inside a loop over the length."""
+    looped: bool = False
+    """Whether any node was made inside a loop over the length."""
 
 
 def run(module: nn.Module, ids: Shape, guards: Guards, answers: Answers, limit: int = MAX_OPERATIONS) -> Run:
@@ -64,6 +65,8 @@ def run(module: nn.Module, ids: Shape, guards: Guards, answers: Answers, limit: 
         recorder = _Recorder(result, limit)
         with torch.inference_mode(), preserved(module), _eager(), _Adoption(recorder), recorder:
             result.logits = recorder.adopt(module(Traced(Ids(ids)))).node
+            for part in module.modules() if guards.counters else ():
+                guards.counters.watch(id(part), vars(part))  # type: ignore[union-attr]
 
     try:
         copy_context().run(record)
@@ -143,8 +146,7 @@ class _Recorder(TorchDispatchMode):
             yield
         if origin:  # Only now, as the operator itself may start the loop, which `unbind` does.
             origin.loop = self._run.guards.current_loop()
-            if origin.loop:
-                self._run.looped.add(origin)
+            self._run.looped |= origin.loop is not None
 
     def call(self, name: str, traced: Callable[..., Any], real: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         """Record one operator. `real` is torch's own version of `traced`, which `strides.py` may call later."""
@@ -212,11 +214,16 @@ class _Adoption(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         args, kwargs = self._recorder.adopt_all((args, kwargs or {}))
-        reader = self._recorder.reader
+        reader, guards = self._recorder.reader, GUARDS.get()
+        if guards.counters and not ORIGIN.get():
+            guards.watch_variables()
+            args, kwargs = _without_counters((args, kwargs), guards)
         if func in _OWN_VERSIONS and not any(map(is_under_vmap, leaves(args))):
             return self._recorder.call(*_OWN_VERSIONS[func], func, args, kwargs)
         if func is Tensor.is_contiguous and isinstance(args[0], Traced):
-            return ask_torch(lambda real: func(real, *args[1:], **kwargs), args[0].history) is not False
+            answer, lengths = ask_torch(lambda real: func(real, *args[1:], **kwargs), args[0].history)
+            guards.require(lengths)
+            return answer is not False
         if func == _VERSION and isinstance(args[0], Traced):
             real = args[0].history.real
             return (0 if real is None else version_of(real)) + args[0].memory.writes
@@ -244,11 +251,25 @@ _OWN_VERSIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
     Tensor.__getitem__: ("indexing", get_item),
     Tensor.__setitem__: ("indexing", set_item),
     Tensor.contiguous: ("contiguous", layout_rules.contiguous),
+    functional.one_hot: ("one_hot", index_rules.one_hot),
+    torch.triu_indices: ("triu_indices", partial(index_rules.triangle_indices, torch.triu)),
+    torch.tril_indices: ("tril_indices", partial(index_rules.triangle_indices, torch.tril)),
 }
-"""Torch's own skip steps, by sizes and strides that are not the real tensor's."""
+"""Torch's own skip steps by sizes and strides that are not the real tensor's, or take plain sizes only."""
 _VERSION, _SET_DATA = Tensor._version.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _RESHAPING_IN_PLACE = (Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_, Tensor.t_)
+
+
+def _without_counters(value: Any, guards: Guards) -> Any:
+    if isinstance(value, SYMBOLIC):
+        size = guards.without_counters(unwrap(value))
+        return value if size is unwrap(value) else wrap(size, guards, value.node.kind)
+    if type(value) in (tuple, list):
+        return type(value)(_without_counters(part, guards) for part in value)
+    if type(value) is slice:
+        return slice(*_without_counters((value.start, value.stop, value.step), guards))
+    return {key: _without_counters(part, guards) for key, part in value.items()} if type(value) is dict else value
 
 
 def _from_sizes(data: Any, dtype: torch.dtype | None) -> Tensor:

@@ -9,8 +9,6 @@ rest of the graph keeps its symbols. That is enough to recognise the function by
     %90: [B, T, 16] = Reshape(x=%89)
 """
 
-from collections.abc import Collection
-
 import sympy
 
 from kvport_exporter.ir import build
@@ -19,8 +17,7 @@ from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.sizes import LENGTH, Size, has, plain, resolve, resolve_shape
 
 
-def frozen(output: Node, inside: Collection[str], length: int) -> Node:
-    """`inside` has the origins of the function's nodes."""
+def frozen(output: Node, length: int) -> Node:
     here = {LENGTH: length}
 
     def general(size: Size) -> Size:
@@ -38,7 +35,7 @@ def frozen(output: Node, inside: Collection[str], length: int) -> Node:
 
     done: dict[Node, Node] = {}
     for node in walk(output):
-        if node.origin in inside:
+        if node.loop is not None:
             done[node] = node.with_inputs(entering).with_sizes(here)
         else:
             new = node.with_inputs(leaving)

@@ -39,8 +39,13 @@ _CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (
 
 def progression(strand: Strand, count: Size) -> Node:
     """Python numbers that follow the turn, such as t + 1, 1 / (t + 1) or 0.9 ** t, for all positions."""
+    return curve_through({turn: number_in(node) or 0 for turn, node in enumerate(strand) if node}, count)
+
+
+def curve_through(numbers: dict[int, float], count: Size) -> Node:
+    """The first `count` values of the simplest curve that has these numbers on these turns."""
     for straighten, restore in _CURVES:
-        values = {turn: straighten(number_in(node) or 0) for turn, node in enumerate(strand) if node}
+        values = {turn: straighten(number) for turn, number in numbers.items()}
         first, last = min(values), max(values)
         slope = (values[last] - values[first]) / (last - first)
         start = values[first] - slope * first

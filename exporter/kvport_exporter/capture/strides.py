@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.guards import GUARDS
+from kvport_exporter.capture.guards import GUARDS, Lengths
 from kvport_exporter.capture.symbols import SYMBOLIC, unwrap
 from kvport_exporter.capture.tensor import History, Traced
 from kvport_exporter.capture.torch_internals import DisableTorchFunction, outside_tracing
@@ -33,11 +33,11 @@ def note_call(results: Any, function: Callable[..., Any], args: tuple, kwargs: d
             history.function, (history.args, history.keywords), history.result = function, call, number
 
 
-def ask_torch(question: Callable[[Tensor], bool], x: History) -> bool | None:
+def ask_torch(question: Callable[[Tensor], bool], x: History) -> tuple[bool | None, Lengths]:
     """Answer a question about a tensor's strides. Gives None if the answer cannot be found, or depends on the ids.
 
-    An axis of one entry, or a slice that takes a whole axis, makes more tensors contiguous. So the run then holds only
-    for the lengths at which the same axes are so.
+    An axis of one entry, or a slice that takes a whole axis, makes more tensors contiguous. So this also gives the
+    lengths for which the answer holds.
     """
     guards, steps = GUARDS.get(), children_first([x], lambda one: _histories_in((one.args, one.keywords)))
     counts = {count for step in steps for size in step.shape for count in counts_in(size)}
@@ -46,13 +46,16 @@ def ask_torch(question: Callable[[Tensor], bool], x: History) -> bool | None:
             samples = [guards.sizes | dict.fromkeys(counts, count) for count in ((1, 3) if counts else (1,))]
             answers = {question(_replayed(steps, sizes)) for sizes in samples}
     except (RuntimeError, IndexError, TypeError):
-        return None
+        answers = set()
+    answer, lengths = answers.pop() if len(answers) == 1 else None, guards.same_answer("eq", 0)
     for step in steps:
         if step.memory.root is x.memory.root:
             for size, other in _sizes_that_may_meet(step):
                 if has(size - other, LENGTH) and not counts_in(size - other):
-                    guards.require_same_answer("eq", size - other)
-    return answers.pop() if len(answers) == 1 else None
+                    same = guards.same_answer("eq", size - other)
+                    if (resolve(size - other, guards.sizes) == 0) == answer:
+                        lengths = lengths & same
+    return answer, lengths
 
 
 def _sizes_that_may_meet(step: History) -> Iterator[tuple[Size, Size]]:

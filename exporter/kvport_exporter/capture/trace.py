@@ -16,11 +16,13 @@ class OtherPath:
     place: str
     """The line that chooses it."""
     differs: bool = False
-    """No samples could show that it agrees: it has thresholds of its own, or could not be traced."""
+    """No samples could show that it agrees: it has rare steps of its own, or could not be traced."""
     rounds: bool = False
     """It rounds its activations, so it cannot agree with anything as closely as float32 does."""
     more_turns: bool = False
     """It is the graph's own path with more turns of a loop."""
+    verified_to: int = 0
+    """How long a text verification needs, beyond the path's shortest, to stand for all its lengths."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Trace:
     looped: bool = False
     """Whether the code has a Python loop or recursion over the length."""
     escapes: list[str] = field(default_factory=list)
-    """The lines that took the length as a plain number. What they do with it was tried, and is not proven."""
+    """The lines that took the length as a plain number. Loops are among them."""
     forks: list[str] = field(default_factory=list)
     """The lines of the branches on the ids that have both sides in the graph."""
     proven: list[str] = field(default_factory=list)

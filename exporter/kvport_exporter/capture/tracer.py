@@ -15,33 +15,41 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import cycle
 from traceback import walk_tb
 from types import CodeType
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
 from kvport_exporter.capture.branches import Branches
+from kvport_exporter.capture.counters import Counters
 from kvport_exporter.capture.frames import numbers_near, was_raised_on_purpose
 from kvport_exporter.capture.guards import Guards, Lengths, Tests
 from kvport_exporter.capture.lengths import survey
 from kvport_exporter.capture.loops import roll_loops
-from kvport_exporter.capture.merge import Diverges, Point, merge
+from kvport_exporter.capture.merge import MANY_POINTS, Diverges, Point, merge
 from kvport_exporter.capture.padding import on_lengths, paddings
+from kvport_exporter.capture.paths import (
+    compared,
+    kinds_of_step,
+    with_single_token,
+)
 from kvport_exporter.capture.reading import Answers
 from kvport_exporter.capture.recorder import MAX_OPERATIONS, Run, run
 from kvport_exporter.capture.recursion import frozen
-from kvport_exporter.capture.shadows import Shadows
+from kvport_exporter.capture.shadows import EXTREMES, Shadows
 from kvport_exporter.capture.trace import OtherPath, Trace
+from kvport_exporter.capture.turns import LaterTurns
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.graph import rewrite, walk
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Fourier
 from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.real_parts import without_complex
-from kvport_exporter.ir.simplify import simplify
+from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, values_of
-from kvport_exporter.ir.thresholds import limits_in, rounds
 
 MAX_PATHS = 32
 _OWN_PATHS = 3
@@ -54,6 +62,14 @@ _LONGEST_PERIOD, _PERIODS_TRIED = 64, 8
 _SURVEYED_OPERATIONS = 30_000
 _OTHER_PATH_OPERATIONS = 100_000
 """A loop over positions is not followed further than this on a path that only long texts take."""
+
+
+class _Rolled(NamedTuple):
+    """The runs that were merged into a graph with its loops rolled."""
+
+    graphs: list[Node]
+    points: list[Point]
+    chunk: int
 
 
 @dataclass
@@ -79,6 +95,7 @@ class Tracer:
         self._recursive: set[CodeType] = set()
         self._notable: set[int] = set()
         """Numbers in the code that took the length as a plain number."""
+        self._tried_at_every_length: set[Guards] = set()
         self._run = cache(self._new_run)
 
     def traces(self) -> list[Callable[[], Trace]]:
@@ -106,19 +123,31 @@ class Tracer:
         whole = self._run(self._context, 1)
         if own is None or not whole.logits:
             raise _failure(whole)
+        if whole.looped and (place := self._later_turns(own).test_on_the_length()):
+            raise Unsupported(f"{place} tests the length inside a loop")
         graph = rewrite(whole.logits, lambda node: node.with_sizes({LENGTH: self._context}))
         return self._described(_finish(graph), own, own.lengths, [])
 
     @cached_property
     def _paths(self) -> list[_Path]:
         paths = self._cover()
-        if not any(path.run.logits for path in paths) and not isinstance(paths[0].run.error, Unsupported):
+        if self._differs_when_short(paths) and self._shadows.cover(paths[0].run.guards.tested_in, EXTREMES):
+            self._run.cache_clear()
+            paths = self._cover()
+        errors = [path.run.error for path in paths if not path.run.logits and not _is_refused(path)]
+        is_untraced = not any(path.run.logits for path in paths) and not isinstance(paths[0].run.error, Unsupported)
+        if is_untraced or any(isinstance(error, TypeError) for error in errors):  # Such as a length used as a key.
             self._symbolic, self._branches = False, Branches()
             self._run.cache_clear()
             paths = self._cover()
         if not any(path.run.logits for path in paths):
             raise _failure(paths[0].run)
         return paths
+
+    def _differs_when_short(self, paths: list[_Path]) -> bool:
+        """Whether the shortest texts take a path of their own, which no shorter context could leave out."""
+        first, *rest = paths
+        return any(path.lengths[1:3].any() and self._other(path, first).differs for path in rest if first.run.logits)
 
     def _cover(self) -> list[_Path]:
         left, length = np.arange(self._context + 1) > 0, min(_MERGED_LENGTHS[0][0], self._context)
@@ -144,21 +173,24 @@ class Tracer:
             return False
         return self._branches.numbering(a.logits) == self._branches.numbering(b.logits)
 
-    def _new_run(self, length: int, batch: int, limit: int = MAX_OPERATIONS) -> Run:
-        """`batch` is for a batched run with plain sizes."""
+    def _new_run(self, length: int, batch: int, limit: int = MAX_OPERATIONS, counters: Counters | None = None) -> Run:
+        """`batch` is for a batched run with plain sizes. With `counters`, those of loops are symbols."""
 
         def attempt(answers: Answers) -> Run:
             guards = Guards(length, max(self._context, length), self._tests, self._recursive)
-            known = len(self._recursive)
+            known, guards.counters = len(self._recursive), counters
             sizes = (BATCH, LENGTH) if self._symbolic else (batch, length)
             if not self._symbolic:
                 guards.escapes["code that needs plain sizes"] = LENGTH
                 guards.exact = np.arange(len(guards.holds)) == length
+                guards.same_turns, guards.plain_at = guards.exact.copy(), dict.fromkeys(guards.escapes)
             with self._shadows.in_place():
                 result = run(self._module, (sizes[0] if self._batched else 1, sizes[1]), guards, answers, limit)
             failed_in = [frame for frame, _ in walk_tb(result.error.__traceback__)][-3:] if result.error else []
             self._notable.update(*map(numbers_near, {*guards.escaped_in, *failed_in}))
             is_outdated = self._shadows.cover(guards.escaped_in) or len(self._recursive) > known
+            if is_outdated and counters:
+                counters.plain_numbers.clear()
             return attempt(answers) if is_outdated else result
 
         result = self._branches.explore(attempt)
@@ -169,15 +201,20 @@ class Tracer:
     def _trace(self, own: _Path) -> Trace:
         guards, graph = own.run.guards, own.run.logits
         assert graph is not None
-        known = own.lengths & guards.exact if guards.escapes else own.lengths
+        known, rolled = own.lengths & guards.exact if guards.escapes else own.lengths, None
         if known.sum() < min(own.lengths.sum(), 8):
-            graph, known = self._generalised(own)
-        rest = own.lengths & ~known
-        more = [OtherPath(rest, ", ".join(guards.escapes), more_turns=bool(own.run.looped))] if rest.any() else []
+            graph, known, rolled = self._generalised(own)
+        rest, more = own.lengths & ~known, []
+        if rolled:
+            more = self._after_rolling(rolled, own)
+        elif own.run.looped:
+            more = self._later_turns(own).of_few_turns(rest)
+        elif rest.any():
+            more = [OtherPath(rest, ", ".join(guards.escapes))]
         return self._described(_finish(on_lengths(graph, known)), own, known, more)
 
-    def _generalised(self, own: _Path) -> tuple[Node, Lengths]:
-        """The length escaped, so several runs are merged. Also gives the lengths that the graph then holds for."""
+    def _generalised(self, own: _Path) -> tuple[Node, Lengths, _Rolled | None]:
+        """The length escaped, so runs are merged. Also gives the lengths that the graph holds for, and its runs."""
         members = np.flatnonzero(own.lengths).tolist()
         choices = [
             lengths for lengths in _MERGED_LENGTHS if lengths[-1] <= members[-1] and own.lengths[[*lengths]].all()
@@ -185,34 +222,63 @@ class Tracer:
         failures = []
         for lengths in choices or [tuple(members[:23][-3:])]:
             try:
-                return self._merged(own, lengths)
+                graph, known, rolled = self._merged(own, lengths)
             except Diverges as error:
                 failures.append(error)
+            else:
+                is_partial = not own.run.looped and own.lengths.sum() > 2 * known.sum() + 8
+                return (self._merged_in_blocks(own) if is_partial else None) or (graph, known, rolled)
         if self._recursive and own.run.logits:
             length = own.run.guards.sizes[LENGTH]
-            return frozen(own.run.logits, own.run.looped, length), np.arange(len(own.lengths)) == length
+            return frozen(own.run.logits, length), np.arange(len(own.lengths)) == length, None
         raise failures[0]
 
-    def _merged(self, own: _Path, lengths: tuple[int, ...]) -> tuple[Node, Lengths]:
-        graphs, points, loops = map(list, zip(*map(self._rolled, lengths, _BATCHES), strict=True))
+    def _merged(self, own: _Path, lengths: tuple[int, ...]) -> tuple[Node, Lengths, _Rolled | None]:
+        graphs, points, loops = map(list, zip(*map(self._rolled, lengths, cycle(_BATCHES)), strict=True))
         graph = merge(graphs, points)
         if any(loops):
-            return graph, own.lengths
+            return graph, own.lengths, _Rolled(graphs, points, 1)
+        guards, number = own.run.guards, self._branches.numbering
+        candidates = own.lengths & (guards.same_turns if own.run.looped and not guards.plain_at else True)
+        if not candidates[[*lengths]].all():
+            candidates = own.lengths
         limit = own.run.operations + 100
         longest = lengths[-1], graph
 
         def agrees(length: int) -> bool:
+            """A run at a longer length may extend a table. No other may change the graph."""
             nonlocal longest
             with suppress(Unsupported):
-                if own.lengths[length]:
+                if candidates[length]:
                     other, point, _ = self._rolled(length, _BATCHES[0], limit)
+                    if len(lengths) == MANY_POINTS:
+                        return number(_at_sizes(graph, point)) == number(_at_sizes(other, point))
                     merged = merge([*graphs, other], [*points, point])
                     longest = max(longest, (length, merged), key=lambda found: found[0])
-                    return True
+                    return length > lengths[-1] or number(merged) == number(graph)
             return False
 
-        classes = survey(agrees, self._context, max(_SURVEYED_OPERATIONS // limit, 4), [lengths[1], *self._notable])
-        return longest[1], own.lengths & (classes == classes[lengths[1]])
+        last, tries = int(np.flatnonzero(candidates)[-1]), max(_SURVEYED_OPERATIONS // limit, 4)
+        classes = np.pad(survey(agrees, last, tries, [lengths[1], *self._notable]), (0, self._context - last), "edge")
+        known = candidates & (classes == classes[lengths[1]])
+        if last <= tries and known[1:].all():
+            self._tried_at_every_length.add(guards)
+        return longest[1], known, None
+
+    def _merged_in_blocks(self, own: _Path) -> tuple[Node, Lengths, None] | None:
+        """Runs that are far apart show a size that counts whole blocks, as `length // 8` does."""
+        members = np.flatnonzero(own.lengths)
+        odd = members[(members % 2 == 1) & (members >= _MERGED_LENGTHS[0][0])]  # At a whole block a slice is idle.
+        if len(odd) < 2 * MANY_POINTS:
+            return None
+        lengths = odd[
+            np.geomspace(1, len(odd) - MANY_POINTS, MANY_POINTS).astype(int) + np.arange(MANY_POINTS)
+        ].tolist()
+        with suppress(Diverges):
+            graph, known, _ = self._merged(own, tuple(lengths))
+            if (known == own.lengths)[lengths[0] :].all():
+                return graph, known, None
+        return None
 
     def _longest(self, own: _Path) -> Trace:
         """An FFT's size is often the next power of two. The size that the longest text gets does for every text."""
@@ -242,8 +308,28 @@ class Tracer:
         graphs, points, _ = zip(*runs, strict=True)
         whole = np.arange(self._context + 1) % chunk == 0
         whole[0] = False
-        more = OtherPath(first.lengths & ~whole, ", ".join(first.run.guards.escapes), more_turns=True)
-        return self._described(_finish(merge(graphs, points)), first, whole, [more])
+        graph, full = merge(graphs, points), self._run(counts[0] * chunk, _BATCHES[0])
+        differs = not kinds_of_step(first.run) <= kinds_of_step(full)  # The last chunk may be short.
+        rest = OtherPath(first.lengths & ~whole, ", ".join(first.run.guards.escapes), differs, more_turns=True)
+        later = self._after_rolling(_Rolled(list(graphs), list(points), chunk), first)
+        return self._described(_finish(graph), first, whole, [rest, *later])
+
+    def _later_turns(self, own: _Path) -> LaterTurns:
+        def runs(length: int, counters: Counters | None = None) -> Run:
+            return self._new_run(length, _BATCHES[0], counters=counters) if counters else self._run(length, _BATCHES[0])
+
+        return LaterTurns(runs, self._branches.numbering, own.run, self._context, bool(self._recursive))
+
+    def _after_rolling(self, rolled: _Rolled, own: _Path) -> list[OtherPath]:
+        def agrees(length: int) -> bool:
+            with suppress(Unsupported):
+                graph, point, _ = self._rolled(length, _BATCHES[0], MAX_OPERATIONS - 1, rolled.chunk)
+                merge([*rolled.graphs, graph], [*rolled.points, point])
+                return True
+            return False
+
+        lengths = rolled.points[0][LENGTH], rolled.points[-1][LENGTH]
+        return self._later_turns(own).of_rolled_loop(lengths, rolled.chunk, agrees)
 
     def _next_turn(self, length: int) -> int:
         """The next length that takes more operations."""
@@ -266,7 +352,12 @@ class Tracer:
         return graph, {BATCH: batch, LENGTH: length}, loops
 
     def _described(self, graph: Node, own: _Path, known: Lengths, more: list[OtherPath]) -> Trace:
-        others = [self._other(path, own) for path in self._paths if path is not own and not _is_refused(path)]
+        paths = [path for path in self._paths if path is not own and not _is_refused(path)]
+        others, forks = [self._other(path, own) for path in paths], sorted(self._branches.forks)
+        for path, other in zip(paths, list(others), strict=True):
+            if other.differs and path.run.logits and not path.lengths[2:].any():
+                graph, known = _finish(with_single_token(graph, path.run.logits, other.place)), known | path.lengths
+                others = [one for one in others if one is not other]
         taken = np.logical_or.reduce([path.lengths for path in self._paths if not _is_refused(path)])
         context = int(np.flatnonzero(taken)[-1])
         branches = self._branches
@@ -276,20 +367,21 @@ class Tracer:
             "depends on the tokens, and the file holds both its sides": branches.forks,
         }
         proven = [f"The branch at {', '.join(sorted(places))} {what}." for what, places in lines.items() if places]
-        others += more
-        escapes, forks = list(own.run.guards.escapes), sorted(branches.forks)
-        return Trace(graph, context, known, others, bool(own.run.looped), escapes, forks, proven)
+        guards, assumed = own.run.guards, []
+        places = guards.plain_at or ({} if own.run.looped else guards.escapes)
+        if places and guards not in self._tried_at_every_length:
+            assumed.append(
+                f"The code at {', '.join(list(places)[:3])} takes the length as a plain number, and does with every "
+                "length what it does with those that were traced and verified."
+            )
+        return Trace(graph, context, known, others + more, own.run.looped, list(guards.escapes), forks, proven, assumed)
 
     def _other(self, path: _Path, own: _Path) -> OtherPath:
-        if path.run.logits and own.run.logits:
-            is_single_token = not path.lengths[2:].any()  # Few enough inputs for the chosen ones to stand for all.
-            differs = not is_single_token and limits_in(walk(path.run.logits)) != limits_in(walk(own.run.logits))
-        elif path.run.looped and path.run.operations > _OTHER_PATH_OPERATIONS:
-            differs = False
-        else:
-            differs = isinstance(path.run.error, Unsupported) or bool(path.lengths[_MERGED_LENGTHS[0][0] :].any())
-        is_rounded = path.run.logits is not None and rounds(path.run.logits)
-        return OtherPath(path.lengths, path.place or own.place, differs, is_rounded)
+        return compared(path.run, own.run, path.lengths, path.place or own.place, self._branches.numbering)
+
+
+def _at_sizes(graph: Node, point: Point) -> Node:
+    return simplify(rewrite(graph, lambda node: node.with_sizes(point)), (drop_idle_layout, merge_layout))
 
 
 def _raise(error: Unsupported) -> Trace:

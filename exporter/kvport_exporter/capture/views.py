@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 from kvport_exporter.capture.frames import source_line
-from kvport_exporter.capture.guards import GUARDS
+from kvport_exporter.capture.guards import GUARDS, Lengths
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.node import Node
@@ -27,10 +27,13 @@ class Memory:
         self._node = node
         self._writes = 0
         self._lost_at = ""
+        self._known_at: Lengths | None = None
 
     def read(self) -> Node:
         if self._lost_at:
             raise Unsupported(f"{self._lost_at} writes to memory that tensors share in a way that is not modelled")
+        if self._known_at is not None:
+            _keep_to(self._known_at)
         return self._node
 
     def write(self, value: Node) -> None:
@@ -41,6 +44,11 @@ class Memory:
         """Mark the contents as unknown, so that a later read is refused."""
         self._lost_at = source_line()
         self._writes += 1
+
+    def known_only_at(self, lengths: Lengths) -> None:
+        """At other lengths a write would have reached these contents, or missed them. That matters if they are read."""
+        root = self.root
+        root._known_at = lengths if root._known_at is None else root._known_at & lengths
 
     @property
     def writes(self) -> int:
@@ -101,8 +109,8 @@ class ComputedView(View):
 class ViewOrCopy(Memory):
     """The result of `reshape` or `contiguous`, a view if the strides allow it. Only a write makes that matter."""
 
-    def __init__(self, node: Node, base: Memory, is_view: Callable[[], bool | None]) -> None:
-        """`is_view` gives None where it cannot tell."""
+    def __init__(self, node: Node, base: Memory, is_view: Callable[[], tuple[bool | None, Lengths]]) -> None:
+        """`is_view` gives the answer, or None where it cannot tell, and the lengths for which that holds."""
         super().__init__(node)
         self._base = base
         self._base_shape = base.read().shape
@@ -115,17 +123,19 @@ class ViewOrCopy(Memory):
         return super().read()
 
     def write(self, value: Node) -> None:
-        is_view = self._is_view()
+        is_view, lengths = self._is_view()
         super().write(value)
         if is_view:
             self._base.write(build.reshape(value, self._base_shape))
         elif is_view is None:
             self._base.lose()
-            self._writes_seen = self._base.writes
+        self._writes_seen = self._base.writes
+        if not lengths[1:].all():
+            self.known_only_at(lengths)
 
     def lose(self) -> None:
         super().lose()
-        if self._is_view() is not False:
+        if self._is_view()[0] is not False:
             self._base.lose()
 
     @property
@@ -137,11 +147,19 @@ class ViewOrCopy(Memory):
         return self._base.root
 
     def _follow(self) -> None:
-        if (is_view := self._is_view()) is None:
+        is_view, lengths = self._is_view()
+        _keep_to(lengths)
+        if is_view is None:
             super().lose()
         elif is_view:
             self._node = build.reshape(self._base.read(), self._node.shape)
         self._writes_seen = self._base.writes
+
+
+def _keep_to(lengths: Lengths) -> None:
+    if guards := GUARDS.get(None):
+        guards.require(lengths)
+        guards.by_strides &= lengths
 
 
 def _written_back(view: Node, value: Node) -> Node:

@@ -1,12 +1,10 @@
 """Steps that act only on some values. Verification aims inputs at them, and allows for those that round."""
 
-from collections.abc import Iterable
-
 import torch
 
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import COMPARISONS, Binary, Constant, kind_of, number_in
+from kvport_exporter.ir.ops import COMPARISONS, Binary, Constant, kind_of
 
 _HUGE = 1e30
 """From here on a constant stands for infinity, and no number of a working model passes it."""
@@ -32,12 +30,6 @@ def limit_of(node: Node) -> torch.Tensor | None:
     if not isinstance(node, Binary):
         return None
     return next((x.value for x in (node.a, node.b) if isinstance(x, Constant)), None)
-
-
-def limits_in(nodes: Iterable[Node]) -> set[tuple[str, float]]:
-    """Each kind of threshold, with the number that it compares with. Those near zero only guard a division."""
-    limits = [(kind_of(node), number_in(source)) for node in nodes if is_threshold(node) for source in node.inputs]
-    return {(kind, limit) for kind, limit in limits if limit is not None and 1e-5 < abs(limit) < _HUGE}
 
 
 def rounds(logits: Node) -> bool:

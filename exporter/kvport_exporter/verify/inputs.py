@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from kvport_exporter.capture.paths import FEW_LENGTHS
 from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.evaluate import evaluate
@@ -21,7 +22,8 @@ from kvport_exporter.ir.thresholds import is_threshold
 
 MAX_LENGTH = 1024
 """Every file is verified up to here, and further only where its model's code gives cause."""
-_LOOP_LENGTH = 4200
+_USUAL_LENGTH = 4200
+"""Another path, or a loop, is verified up to here even where less would do."""
 _MAX_TOKENS = 24
 _MAX_ELEMENTS, _MAX_PRODUCTS, _MAX_STEPS = 1 << 28, 6e11, 2e6
 
@@ -109,41 +111,38 @@ class Coverage:
     cut_at: str | None
     """The line whose path ends the context, if one does."""
     lengths: tuple[tuple[int, OtherPath], ...]
-    assumed: list[str]
+    proven: list[str]
 
 
 def coverage(trace: Trace, context: int) -> Coverage:
-    """Each other path is verified at its shortest and its longest length. One that cannot be ends the context."""
-    affordable, own_last = _affordable(trace.logits, context), trace.length_near(context)
-    loop_length = min(affordable, _LOOP_LENGTH)
+    """Choose the lengths at which each other path is verified. A path that needs too long a text ends the context."""
+    affordable = _affordable(trace.logits, context)
     limits: list[tuple[int, str | None]] = [(context, None)]
     for path in trace.others:
         if len(members := np.flatnonzero(path.lengths[: context + 1])):
             if path.differs or members[0] > affordable:
                 limits.append((int(members[0]) - 1, path.place))
-            elif members[-1] > max(affordable, 2 * own_last) and not trace.looped:
+            elif min(path.verified_to, members[-1]) > affordable:
                 limits.append((affordable, path.place))
     context, cut_at = min(limits, key=lambda limit: limit[0])
     lengths: dict[int, OtherPath] = {}
-    assumed = []
+    proven = []
     for path in trace.others:
         if len(members := np.flatnonzero(path.lengths[: context + 1])):
-            repeats = bool(trace.looped) or members[0] < own_last < 2 * members[-1] < 4 * own_last
-            last = members[members <= max(loop_length if repeats else affordable, members[0])][-1]
-            lengths |= dict.fromkeys((int(members[0]), int(last)), path)
+            reach = max(min(affordable, _USUAL_LENGTH), path.verified_to, members[0])
+            chosen = members if members[-1] <= FEW_LENGTHS else members[members <= reach][[0, -1]]
+            lengths |= dict.fromkeys(chosen.tolist(), path)
             if not path.more_turns:
-                ends = f"{members[0]:,} and {last:,}" if last > members[0] else f"{last:,}"
-                how = ", but for its own rounding" * path.rounds
-                assumed.append(f"The other path at {path.place} agrees at all its lengths, as it does at {ends}{how}.")
+                ends = " and ".join(f"{length:,}" for length in dict.fromkeys(chosen[[0, -1]]))
+                proven.append(
+                    f"The other path at {path.place} has no step that samples could miss, and agrees at {ends}."
+                )
     if trace.escapes:
-        lengths.setdefault(
-            reach := min(loop_length, context), OtherPath(trace.lengths, trace.escapes[0], more_turns=True)
-        )
-        assumed.append(
-            f"The code at {', '.join(trace.escapes[:3])} takes the length as a plain number, and does with every "
-            f"length what it does with those that were traced, and verified up to {max(reach, *lengths):,}."
-        )
-    return Coverage(context, cut_at, tuple(lengths.items()), assumed)
+        own = OtherPath(trace.lengths, trace.escapes[0], more_turns=True)
+        lengths.setdefault(min(affordable, _USUAL_LENGTH, context), own)
+    if not proven and not trace.assumed:
+        proven.append(f"The model's code takes the graph's steps at every length up to {context:,}.")
+    return Coverage(context, cut_at, tuple(lengths.items()), proven)
 
 
 def _affordable(logits: Node, context: int) -> int:

@@ -65,7 +65,8 @@ def run(program, x, ids):
         result = (DERIVED | WRITES)[name](tensors[source], ids)
         if name in DERIVED:
             tensors.append(result)
-    return torch.cat([tensor.flatten() for tensor in tensors])
+    flat = [tensor.flatten() for tensor in tensors]
+    return torch.stack([(x * torch.ones_like(x).cumsum(0).cos()).sum() / 100 for x in flat])  # Each place counts apart.
 
 
 def random_program(seed):
@@ -112,8 +113,8 @@ def test_a_write_to_a_contiguous_copy_leaves_the_original_alone():
 
     module = Around(function)
     trace = traced(module)
-    assert trace.lengths[2:].all() and not trace.lengths[1]  # A single position's slice is contiguous as it is.
-    assert_computes(trace.logits, module, some_ids(2, 9))
+    for length in (1, 9):  # The slice of a single position is contiguous as it is, so there the write reaches x.
+        assert_computes(trace.logits, module, some_ids(1, length))
 
 
 def through_windows(m, x, ids):

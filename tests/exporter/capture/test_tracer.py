@@ -1,5 +1,6 @@
 """A trace computes what its module does, and knows at which lengths."""
 
+import json
 import math
 from functools import lru_cache
 
@@ -27,6 +28,18 @@ def written_in_place(m, x, ids):
     return y
 
 
+def masked_by_indices(m, x, ids):
+    scores, (rows, columns) = x @ x.mT, torch.triu_indices(x.shape[1], x.shape[1], 1)
+    scores[..., rows, columns] = -math.inf
+    return scores.softmax(-1) @ x
+
+
+def grouped(m, x, ids):
+    order, ends = ids.flatten().argsort(stable=True), F.one_hot(ids.flatten() // 7, 3).sum(0).cumsum(0).int()
+    products = torch._grouped_mm(x.flatten(0, 1)[order], m.qkv.weight.view(3, 16, 16), offs=ends)
+    return products[order.argsort()].view_as(x)
+
+
 SPELLINGS = {
     "len and int": lambda m, x, ids: x.view(len(x), int(x.size(1)), 2, -1).flip(2).flatten(2) * float(len(ids[0])),
     "math": lambda m, x, ids: x * math.log(x.shape[1] + 1) / math.sqrt(x.shape[1]) * x.shape[1] ** -0.5,
@@ -36,6 +49,24 @@ SPELLINGS = {
     "padding to whole chunks": lambda m, x, ids: (
         F.pad(x, (0, 0, 0, -x.shape[1] % 8)).unflatten(1, (-1, 8)).cumsum(2).flatten(1, 2)[:, : x.shape[1]]
     ),
+    "a table kept under the length": lambda m, x, ids: (
+        x * ({}.setdefault(x.shape[1], m.gain) if x.shape[1] > 40 else m.gain)
+    ),
+    "a table kept under a version": lambda m, x, ids: x * {}.setdefault(m.gain._version, m.gain),
+    "whole blocks of a plain length": lambda m, x, ids: (
+        x + x[:, : json.loads(json.dumps(x.shape[1])) // 8 * 8].sum(1, keepdim=True)
+    ),
+    "a capacity": lambda m, x, ids: (
+        x * F.one_hot(ids % 2, max(x.shape[1] // 3, 4)).float().mean(-1, True).clamp(max=1 / max(x.shape[1] // 3, 4))
+    ),
+    "a range with a float step": lambda m, x, ids: x * torch.arange(x.shape[1] - 1, -1, -1.0)[:, None],
+    "a mask by its indices": masked_by_indices,
+    "bags of rows": lambda m, x, ids: sum(
+        F.embedding_bag(x.flatten(0, 1).topk(3).indices, m.embed.weight, mode=mode, padding_idx=padding).view_as(x)
+        for mode in ("sum", "mean", "max")
+        for padding in (None, 2)
+    ),
+    "a grouped product": grouped,
     "writes to views": written_in_place,
     "a number from a table": lambda m, x, ids: x * (torch.arange(x.shape[1]).max().item() + 1),
     "a number from the ids": lambda m, x, ids: x * (int((ids > 3).sum()) + 1) / float(x.abs().max()),
@@ -76,9 +107,40 @@ def test_every_test_on_the_length_is_seen(name):
     assert np.flatnonzero(np.logical_or.reduce([path.lengths for path in trace.others])).tolist() == list(taken)
 
 
-def test_a_path_with_a_clamp_of_its_own_is_not_left_to_samples():
-    (path,) = traced(Around(lambda m, x, ids: x.clamp(max=500) if x.shape[1] > 99 else x)).others
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.clamp(max=500),
+        lambda x: x - F.softplus(x - 30),
+        lambda x: x - (1 + (x - 30).exp()).log(),
+        lambda x: x * (1 + (x.shape[1] % 77 == torch.arange(x.shape[1]) + 50))[:, None],
+    ],
+    ids=["clamp", "soft clip", "soft clip by hand", "a table that follows the length"],
+)
+def test_a_path_with_a_rare_step_of_its_own_is_not_left_to_samples(change):
+    (path,) = traced(Around(lambda m, x, ids: change(x) if x.shape[1] > 99 else x)).others
     assert path.differs
+
+
+@pytest.mark.parametrize(("window", "verified_to"), [(400, 0), (300, 400)])
+def test_another_kernel_needs_no_long_sample_if_its_mask_is_the_same(window, verified_to):
+    def function(m, x, ids):
+        q, k, v = m.qkv(x).chunk(3, -1)
+        if x.shape[1] <= 99:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        visible = torch.ones(x.shape[1], x.shape[1]).tril().triu(-window)
+        return (q @ k.mT / 4).masked_fill(visible == 0, -math.inf).softmax(-1) @ v
+
+    (path,) = traced(Around(function)).others
+    assert (path.differs, path.verified_to) == (False, verified_to)
+
+
+def test_a_single_token_with_a_rare_step_of_its_own_is_in_the_graph():
+    module = Around(lambda m, x, ids: x.clamp(max=0.5) if x.shape[1] == 1 else x)
+    trace = traced(module)
+    assert trace.lengths[1:].all() and not trace.others
+    for length in (1, 2):
+        assert_computes(trace.logits, module, some_ids(2, length))
 
 
 def test_a_model_that_refuses_long_texts_has_a_shorter_context():
@@ -107,3 +169,14 @@ def test_a_loop_is_one_scan_whatever_the_context():
 def test_a_python_number_from_the_ids_is_refused_with_its_line():
     with pytest.raises(Unsupported, match=r"test_tracer.py:\d+ needs a Python number that depends on the tokens"):
         traced(Around(lambda m, x, ids: x * [1, 2, 3][ids[0, 0] % 3]))
+
+
+def test_a_table_that_is_read_into_python_is_known_at_every_length():
+    def function(m, x, ids):
+        steps = torch.arange(x.shape[1])[None]
+        restarts = (torch.diff(steps, prepend=steps[:, :1] - 1) != 1).cumsum(-1)
+        return m.layer(x) if (restarts[:, -1] == 0).all() and steps.max() % 9973 != 9000 else x
+
+    trace = traced(Around(function), context=20_000)
+    assert np.flatnonzero(~trace.lengths).tolist() == [0, 9001, 18974]
+    assert not trace.assumed
