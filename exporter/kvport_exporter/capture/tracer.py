@@ -45,11 +45,11 @@ from kvport_exporter.capture.turns import LaterTurns
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.graph import rewrite, walk
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Fourier
+from kvport_exporter.ir.ops import Fourier, Scalar, kind_of
 from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.real_parts import without_complex
 from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, simplify
-from kvport_exporter.ir.sizes import BATCH, LENGTH, values_of
+from kvport_exporter.ir.sizes import BATCH, LENGTH, has, values_of
 
 MAX_PATHS = 32
 _OWN_PATHS = 3
@@ -125,6 +125,11 @@ class Tracer:
             raise _failure(whole)
         if whole.looped and (place := self._later_turns(own).test_on_the_length()):
             raise Unsupported(f"{place} tests the length inside a loop")
+        for node in walk(whole.logits):  # In a padded text the length would be the context's. A roll only wraps by it.
+            if kind_of(node) != "remainder" and any(
+                isinstance(x, Scalar) and has(x.number, LENGTH) for x in node.inputs
+            ):
+                raise Unsupported(f"its logits depend on the length, through {node.place}")
         graph = rewrite(whole.logits, lambda node: node.with_sizes({LENGTH: self._context}))
         return self._described(_finish(graph), own, own.lengths, [])
 
