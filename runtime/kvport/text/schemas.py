@@ -1,6 +1,7 @@
 """Reading JSON schemas, and rewriting the parts that llguidance refuses into ones that it enforces."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,6 +29,7 @@ _READ_KEYWORDS = (
 _TYPE_NAMES: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _TYPE_NAMES |= {list: "array", dict: "object", type(None): "null"}
 _DISJOINT_TYPES = [{*pair} for pair in combinations(_TYPE_NAMES.values(), 2) if pair != ("integer", "number")]
+_IMPLIED_TYPES = {"pattern": "string", "format": "string", "minLength": "string", "maxLength": "string"}
 _MAX_STEPS = 256
 _MAX_ALTERNATIVES = 1000
 _MAX_REWRITES = 1000  # Each follows references, so many of them could read one large definition again and again.
@@ -171,6 +173,19 @@ def listed_values(schema: Schema) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else listed(schema, "enum") or None
 
 
+def type_in(plain: Schema) -> str | None:
+    """Return the type of a schema from `alternatives`, or None where it states none."""
+    kind = plain.get("type") or next((kind for keyword, kind in _IMPLIED_TYPES.items() if keyword in plain), None)
+    return kind if isinstance(kind, str) else None
+
+
+def allows_kind(plain: Schema, value: Any) -> bool:
+    """Whether a schema from `alternatives` lists the value or, where it lists none, allows its type."""
+    if (values := listed_values(plain)) is not None:
+        return any(own == value and isinstance(own, bool) == isinstance(value, bool) for own in values)
+    return type_in(plain) in (None, type_of(value)) or (type_in(plain), type_of(value)) == ("number", "integer")
+
+
 def string_pattern(schema: Schema) -> str | None:
     """Return the regex that a string must contain: its `pattern`, or else that of its `format`."""
     pattern = schema.get("pattern") or FORMAT_PATTERNS.get(str(schema.get("format")))
@@ -183,10 +198,11 @@ def make_enforceable(root: Schema) -> None:
     The result may hold one part in many places, so it can be far longer as text.
     """
     rewrites, parts = 0, [schema for _, schema in subschemas(root)]
-    is_traceable = all(referenced(schema["$ref"], root) is not None for schema in parts if "$ref" in schema)
+    may_shrink = any(schema.get("uniqueItems") for schema in parts) and _sets_may_shrink(parts, root)
     for schema in parts:
-        if schema.get("uniqueItems") is False or (is_traceable and schema.get("minItems", 0) in (0, 1)):
-            schema.pop("uniqueItems", None)  # `sets.py` sees to it, which may leave as little as one item.
+        if may_shrink or schema.get("uniqueItems") is False:
+            schema.pop("uniqueItems", None)  # `sets.py` removes the repeats.
+        _exclude_whole_bounds(schema)
         schema.pop("default", None)  # It may be NaN.
         if isinstance(name := schema.get("format"), str) and name not in _ENFORCED_FORMATS:
             if pattern := string_pattern(schema):
@@ -200,6 +216,30 @@ def make_enforceable(root: Schema) -> None:
         # pydantic's Decimal is a number, or a string with a look-ahead.
         if usable := [branch for branch in listed(schema, "anyOf") if not _looks_around(branch)]:
             schema["anyOf"] = usable
+
+
+def _sets_may_shrink(parts: list[Schema], root: Schema) -> bool:
+    """Whether every set can be found in an answer, and still fits when only one of its items is left."""
+    if any(referenced(schema["$ref"], root) is None for schema in parts if "$ref" in schema):
+        return False
+    if all(schema.get("minItems", 0) in (0, 1) for schema in parts):
+        return True
+    joining = [schema for schema in parts if schema.keys() & {"minItems", "uniqueItems", "allOf"}]
+    plains = (plain for schema in joining for plain in alternatives(schema, root))
+    return len(joining) <= _MAX_REWRITES and not any(
+        plain.get("uniqueItems") and plain.get("minItems", 0) not in (0, 1) for plain in plains
+    )
+
+
+def _exclude_whole_bounds(schema: Schema) -> None:
+    """Move an exclusive bound just inside a range narrower than 1, as llguidance lets 0 through for 0 < x <= 0.5."""
+    for own, inclusive, other, sign in (("Minimum", "minimum", "Maximum", 1), ("Maximum", "maximum", "Minimum", -1)):
+        bound, far = schema.get(f"exclusive{own}"), schema.get(other.lower(), schema.get(f"exclusive{other}"))
+        if inclusive in schema or not (isinstance(bound, int | float) and isinstance(far, int | float)):
+            continue
+        if abs(bound) < 1e6 and bound % 1 == 0 and sign * bound < sign * far < sign * bound + 1:
+            digits = 6 - math.floor(math.log10(abs(far - bound)))
+            schema[inclusive] = round(bound + sign * 10.0**-digits, digits)
 
 
 def _looks_around(schema: Any) -> bool:

@@ -3,7 +3,9 @@
 import json
 from typing import Any
 
-from kvport.text.schemas import Schema, listed, properties_of, referenced, subschemas
+from kvport.text.schemas import Schema, allows_kind, alternatives, listed, properties_of, referenced, subschemas
+
+_LEVELS_COMPARED = 2
 
 
 def has_sets(schema: Schema) -> bool:
@@ -22,9 +24,9 @@ def text_without_repeats(text: str, schema: Schema) -> str:
 
 def without_repeats(value: Any, root: Schema, schemas: list[Any] | None = None) -> Any:
     """Return the value with only the first of equal items in each array that `schemas`, or else `root`, calls a set."""
-    if not isinstance(value, dict | list):
+    if not _has_repeats(value) or (schemas is None and not has_sets(root)):
         return value
-    applying = _applying([root] if schemas is None else schemas, root)
+    applying = _applying([root] if schemas is None else schemas, root, value)
     if isinstance(value, dict):
         return {key: without_repeats(item, root, _of_property(applying, key)) for key, item in value.items()}
     items = [without_repeats(item, root, _of_item(applying, index)) for index, item in enumerate(value)]
@@ -36,16 +38,42 @@ def without_repeats(value: Any, root: Schema, schemas: list[Any] | None = None) 
     return list(firsts.values())
 
 
-def _applying(schemas: list[Any], root: Schema) -> list[Schema]:
-    """Return the schemas, and all that they refer to or combine."""
+def _has_repeats(value: Any) -> bool:
+    if isinstance(value, list):
+        return len(set(map(_identity, value))) < len(value) or any(map(_has_repeats, value))
+    return isinstance(value, dict) and any(map(_has_repeats, value.values()))
+
+
+def _applying(schemas: list[Any], root: Schema, value: Any) -> list[Schema]:
+    """Return the schemas and all that they refer to or combine. Of a union, that is the branch of this value."""
     found: dict[int, Schema] = {}
     pending = list(schemas)
     while pending:
         if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
             found[id(schema)] = schema
-            pending.append(referenced(schema.get("$ref"), root))
-            pending += [part for keyword in ("allOf", "anyOf", "oneOf") for part in listed(schema, keyword)]
+            pending += [referenced(schema.get("$ref"), root), *listed(schema, "allOf")]
+            for branches in (listed(schema, "anyOf"), listed(schema, "oneOf")):
+                pending.append(next((one for one in branches if _has_shape(value, one, root, _LEVELS_COMPARED)), None))
     return list(found.values())
+
+
+def _has_shape(value: Any, schema: Any, root: Schema, levels: int) -> bool:
+    """Whether the value has the schema's type, tag, keys and number of items, down to so many levels within it."""
+
+    def fits(plain: Schema) -> bool:
+        if isinstance(value, dict) and levels:
+            has_keys = all(isinstance(key, str) and key in value for key in listed(plain, "required"))
+            inner = ((item, {"anyOf": _of_property([plain], key)}) for key, item in value.items())
+            return has_keys and all(_has_shape(*pair, root, levels - 1) for pair in inner)
+        if isinstance(value, list) and levels:
+            least, most = (
+                own if type(own := plain.get(key)) is int else len(value) for key in ("minItems", "maxItems")
+            )
+            inner = ((item, _of_item([plain], index)[0]) for index, item in enumerate(value))
+            return least <= len(value) <= most and all(_has_shape(*pair, root, levels - 1) for pair in inner)
+        return True
+
+    return any(allows_kind(plain, value) and fits(plain) for plain in alternatives(schema, root))
 
 
 def _of_property(schemas: list[Schema], key: str) -> list[Any]:

@@ -1,5 +1,9 @@
 """Answers split into thinking, text and calls, however their text is cut."""
 
+import json
+from typing import Literal
+
+import pydantic
 import pytest
 
 from chats import STYLES
@@ -37,6 +41,7 @@ CALL = '<call>{"arguments":{"a":"</call>"},"name":"f"}</call>'
             ("", "", [{"a": " 1", "b": "2", "c d": True}]),
         ),
         ("qwen coder", "<call>\n<f=f>\n<p=a>\n1\n</p>\n<p", None),
+        ("qwen coder", "<call><f=f><p=c>02134</p><p=d>0.5</p></f></call>", ("", "", [{"c": "02134", "d": 0.5}])),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -94,3 +99,21 @@ def test_a_tokenizer_with_a_second_template_for_tools():
     for name, variables in (("default", {}), ("tool_use", {"tools": [{"a": 1}]})):
         assert joined.render(messages, True, variables) == ChatTemplate(named[name]).render(messages, True, variables)
     assert habits_of(joined).needs_tools
+
+
+Tags = pydantic.create_model("Tags", kind=(Literal["tags"], ...), values=(set[int], ...))
+Point = pydantic.create_model("Point", kind=(Literal["point"], ...), values=(tuple[int, int], ...))
+
+
+@pytest.mark.parametrize(
+    ("kind", "written", "expected"),
+    [
+        (Tags | Point, {"kind": "point", "values": [1, 1]}, None),
+        (list[Point | Tags] | None, [{"kind": "tags", "values": [1, 1]}], [{"kind": "tags", "values": [1]}]),
+        (set[str] | list[int], [1, 1], None),
+        (set[str] | list[int], ["a", "a"], ["a"]),
+    ],
+)
+def test_only_a_unions_branch_that_is_a_set_loses_repeats(kind, written, expected):
+    reader = AnswerReader(AnswerForm(set_schema=pydantic.TypeAdapter(kind).json_schema()))
+    assert json.loads(reader.push(json.dumps(written), True).content) == (expected or written)

@@ -73,6 +73,7 @@ def test_a_bare_number_ends_with_or_without_an_end_token(vocabulary):
     [
         ({"type": "text"}, "Invalid type: text"),
         ({"type": "array", "uniqueItems": True, "minItems": 2}, "uniqueItems"),
+        ({"$ref": "#/$defs/a", "minItems": 2, "$defs": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"enum": [object()]}, "plain JSON data"),
         ({"const": "a" * (1 << 20)}, "over the limit"),
     ],
@@ -191,3 +192,17 @@ def test_a_bad_or_oversized_constraint_gets_a_short_refusal(toy, settings, messa
     with pytest.raises(KvportError, match=message) as refusal:
         toy().generate("x", **settings)
     assert len(str(refusal.value)) < 300
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 0, "maximum": 0.5},
+        {"exclusiveMinimum": 1, "exclusiveMaximum": 1.001},
+        {"minimum": -0.25, "exclusiveMaximum": 0},
+    ],
+)
+def test_an_exclusive_bound_holds_in_a_narrow_range(bounds):
+    schema = {"type": "number"} | bounds
+    for seed in range(30):
+        jsonschema.validate(json.loads(generate(resolve("bytes"), schema, seed)), schema)

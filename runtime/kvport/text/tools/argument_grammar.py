@@ -15,9 +15,9 @@ from kvport.text.schemas import (
     referenced,
     standalone,
     string_pattern,
+    type_in,
     type_of,
 )
-from kvport.text.tools.arguments import type_in
 from kvport.text.tools.lark_rules import ANY_TEXT, LarkRules, Piece, Rule, quoted, without
 from kvport.text.tools.syntax import KEY, QuotedArguments, TaggedArguments
 

@@ -1,18 +1,13 @@
 """Giving an argument the type that its schema asks for, where the way that it was written leaves that open."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
-from kvport.text.schemas import Schema, alternatives, listed_values, properties_of, type_of
+from kvport.text.schemas import Schema, allows_kind, alternatives, listed_values, properties_of
 from kvport.text.tools.scanner import MismatchError, Scanner
 
-_IMPLIED_TYPES = {"pattern": "string", "format": "string", "minLength": "string", "maxLength": "string"}
-
-
-def type_in(plain: Schema) -> str | None:
-    """Return the type of a schema from `alternatives`, or None where it states none."""
-    kind = plain.get("type") or next((kind for keyword, kind in _IMPLIED_TYPES.items() if keyword in plain), None)
-    return kind if isinstance(kind, str) else None
+_LEADING_ZERO = re.compile(r"0\d")  # As in a postcode. No number is written so.
 
 
 class ArgumentTypes:
@@ -29,6 +24,8 @@ class ArgumentTypes:
         """Read a value where strings have no quotes. It is that very text, unless it spells an allowed other value."""
         options = self._options(key)
         if any(text in (listed_values(plain) or ()) for plain in options):
+            return text
+        if _LEADING_ZERO.match(text) and _allows(options, text):
             return text
         with suppress(MismatchError):
             value = whole_value(text)
@@ -64,11 +61,4 @@ def whole_value(text: str) -> Any:
 
 
 def _allows(options: list[Schema], value: Any) -> bool:
-    kind = type_of(value)
-    for plain in options:
-        if (values := listed_values(plain)) is not None:
-            if any(own == value and isinstance(own, bool) == isinstance(value, bool) for own in values):
-                return True
-        elif type_in(plain) in (None, kind) or (type_in(plain), kind) == ("number", "integer"):
-            return True
-    return False
+    return any(allows_kind(plain, value) for plain in options)
