@@ -70,7 +70,9 @@ def written_whole(path: AnyPath, *, folder: bool = False) -> Iterator[Path]:
     The named file moves last, so it never appears before a file that it refers to. A link stays, and the file that it
     points to is replaced. A file that is replaced keeps its mode. A pipe or a device gets the bytes once all are there.
     """
-    given = Path(os.path.abspath(path))
+    given = Path(path).absolute()
+    if ".." in given.parts:  # After a link, it is the parent of the link's target, as it is to every other program.
+        given = Path(os.path.normpath(Path(os.path.realpath(given.parent), given.name)))
     try:
         if given.exists() and given.is_dir() != folder:
             raise KvportError(f"Cannot write {path}: it is a {'file' if folder else 'folder'}. Give another name.")

@@ -132,3 +132,13 @@ def test_an_open_file_is_added_to(tmp_path):
     with log.open("a") as stream:
         write(f"/dev/fd/{stream.fileno()}")
     assert log.read_text() == "earlier new"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows takes .. out of a path before it follows links.")
+def test_two_dots_after_a_link_lead_where_the_system_leads(tmp_path):
+    (tmp_path / "far/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "far/inner")
+    (tmp_path / "out").write_bytes(b"another file")
+    with written_whole(tmp_path / "link/../out") as draft:
+        draft.write_bytes(b"new")
+    assert [(tmp_path / name).read_bytes() for name in ("link/../out", "out")] == [b"new", b"another file"]
