@@ -121,7 +121,8 @@ class Steadiness:
                 places = along(
                     torch.linspace(0, 1, stored.shape[table.axis], dtype=torch.float64), table.axis, table.rank
                 )
-                line = torch.lerp(*(stored.narrow(table.axis, end, 1).double() for end in (0, -1)), places)
+                first, last = (stored.narrow(table.axis, end, 1).double() for end in (0, -1))
+                line = torch.lerp(first, last, places)
                 return torch.allclose(stored.double(), line, rtol=1e-6, atol=1e-6)
         is_exact = isinstance(table, ops.Cast) and table.dtype in (torch.float32, torch.float64)
         only_moves = isinstance(table, Layout) and _counts_from_the_start(table)

@@ -57,7 +57,7 @@ def cancels_in_softmax(term: Node, first_users: Iterable[Node], used_by: Mapping
             continue
         others = [source for source in node.inputs if source is not x]
         if isinstance(node, Where):
-            keeps = node.condition is not x and Ranges()(others[-1]).masked == ALWAYS
+            keeps = node.condition is not x and bool(Ranges()(others[-1]).masked == ALWAYS)
         elif kind_of(node) in ("mul", "div"):
             keeps = (
                 len(others) == 1

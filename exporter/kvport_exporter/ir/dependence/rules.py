@@ -56,7 +56,7 @@ def combined(parts: Sequence[Reads], bounds: Range) -> Reads:
     return Reads(first, last, *bounds)
 
 
-def any_along(x: Reads, axes: Sequence[int]) -> Reads:
+def any_along(x: Reads, axes: list[int]) -> Reads:
     """What any one element along these axes reads, and can be."""
     if not axes:
         return x

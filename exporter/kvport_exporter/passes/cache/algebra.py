@@ -227,7 +227,7 @@ def _is_progression(values: Tensor) -> bool:
         return True
     sizes = values.abs().nan_to_num(inf, inf)
     is_usual = (sizes > _NEGLIGIBLE) & (sizes < 1 / _NEGLIGIBLE)
-    if not (count := int(is_usual.sum())) or sizes[0] < min(_SMALLEST, sizes.max()):
+    if not (count := int(is_usual.sum())) or sizes[0] < min(_SMALLEST, float(sizes.max())):
         return bool((sizes <= _NEGLIGIBLE).all() or (sizes >= 1 / _NEGLIGIBLE).all())
     last = max(count - 1, 1)
     expected = values[0] * (values[last] / values[0]) ** (steps / last)

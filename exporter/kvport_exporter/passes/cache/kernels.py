@@ -54,7 +54,7 @@ class Kernels:
 
     def _searched(self, region: Region, length: int, search: Callable[[int], Node | None]) -> Node | None:
         """The sample is long enough that every step acts in it. If that is too costly, verification must get so far."""
-        needed = int(self._lengths[min(np.searchsorted(self._lengths, horizon(region)), len(self._lengths) - 1)])
+        needed = int(self._lengths[min(int(np.searchsorted(self._lengths, horizon(region))), len(self._lengths) - 1)])
         if region.elements(needed) <= _MAX_ELEMENTS:
             length = max(length, needed)
         elif needed > max(length, MAX_LENGTH):

@@ -72,7 +72,7 @@ def read_scores(weights: Node, products: Node, steps: list[Node]) -> Scores | No
 def is_softmax(steps: list[Node]) -> bool:
     """Whether the steps from the scores on are one softmax, or one exponential over its own sum, and nothing more.
 
-    They may subtract the maximum, add sinks, and mask by a table. An epsilon under the sum makes them something else.
+    They may subtract the maximum, add sinks, and mask by a table.
     """
     curves = [step for step in steps if isinstance(step, Softmax) or kind_of(step) == "exp"]
     return len(curves) == 1 and all(step in curves or _is_around_softmax(step) for step in steps)
@@ -89,7 +89,7 @@ def _is_around_softmax(step: Node) -> bool:
         case Where():
             return any(_number(x) == 0 for x in (step.chosen, step.other))
         case Binary(kind="div"):
-            return kind_of(_unmoved(step.b)) == "sum"
+            return kind_of(_unmoved(step.b)) in ("sum", "add")
     return isinstance(step, Layout | Concat | Narrow) or kind_of(step) in ("amax", "sum", "mul", "reciprocal")
 
 
