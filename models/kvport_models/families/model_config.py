@@ -59,12 +59,11 @@ def code_arguments(config: Any, auto_class: str, revision: dict[str, str], optio
 def quantization(folder: Path, options: LoadOptions) -> dict[str, Any]:
     """Read the settings with which a folder says that it was quantized. They are empty for a float model."""
     stated = read_settings(folder / "config.json")
-    for place in (options.overrides, stated, stated.get("text_config")):
-        for name in _QUANTIZATION if isinstance(place, dict) else ():
-            if name in place:
-                if not isinstance(place[name], dict | None):
-                    raise LoadError(f"The {name} of {folder} must be a JSON object, with a key for each setting.")
-                return place[name] or {}
+    places = [place for place in (options.overrides, stated, stated.get("text_config")) if isinstance(place, dict)]
+    if found := [place[name] for place in places for name in _QUANTIZATION if name in place]:
+        if not isinstance(found[0], dict | None):
+            raise LoadError(f"The quantization_config of {folder} must be a JSON object, with a key for each setting.")
+        return found[0] or {}
     older = folder / "quantize_config.json"  # AutoGPTQ's, from before transformers knew the format.
     return {"quant_method": "gptq", **read_settings(older)} if older.is_file() else {}
 

@@ -52,7 +52,7 @@ class _Codes(Tensor):
 def stand_ins(unpacked: Unpacked, empty: Any) -> dict[str, Tensor]:
     """Return a float weight for each quantized one, for transformers to load into a model like `empty`."""
     conv1d = {f"{name}.weight" for name, module in empty.named_modules() if _is_conv1d(module)}
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, found in unpacked.quantized.items():
         transposed = name in conv1d or f"{empty.base_model_prefix}.{name}" in conv1d
         if isinstance(found, PackedLinear):
