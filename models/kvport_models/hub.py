@@ -72,7 +72,7 @@ class Repository:
         from huggingface_hub import errors, hf_hub_download
 
         what = f"{self.name} is no file or folder, and its {filename} cannot be downloaded from the hub"
-        with explained(what, _WAY_OUT):
+        with explained(what, f"{_WAY_OUT} HF_HUB_OFFLINE=1 uses the cached files alone."):
             try:
                 path = Path(hf_hub_download(self.name, filename, revision=self.revision, subfolder=self.subfolder))
             except errors.LocalEntryNotFoundError as error:  # A timeout, a 429, a 5xx, or a mirror's plain 404.
