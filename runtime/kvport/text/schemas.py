@@ -31,6 +31,8 @@ _TYPE_NAMES |= {list: "array", dict: "object", type(None): "null"}
 _DISJOINT_TYPES = [{*pair} for pair in combinations(_TYPE_NAMES.values(), 2) if pair != ("integer", "number")]
 _IMPLIED_TYPES = {"pattern": "string", "format": "string", "minLength": "string", "maxLength": "string"}
 _MAX_STEPS = 256
+_MAX_INLINED = 1 << 16  # Characters, by which copies of definitions may grow one schema.
+_MAX_INLINED_DEPTH = 10
 _MAX_ALTERNATIVES = 1000
 _MAX_REWRITES = 1000  # Each follows references, so many of them could read one large definition again and again.
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
@@ -156,6 +158,31 @@ def standalone(schema: Schema, root: Schema) -> Schema:
                     copies.append(_copied(target))
                 part["$ref"] = f"#/$defs/{names[part['$ref']]}"
     return copies[0] | {"$defs": dict(zip(names.values(), copies[1:], strict=True))}
+
+
+def inlined(root: Schema) -> Schema:
+    """Return a copy of the schema with each definition in the place of its reference, for a model to read.
+
+    An optional reference becomes the definition too. A recursive one stays, as do those past a limit of size.
+    """
+    room = _MAX_INLINED
+
+    def filled(schema: Schema, around: list[str]) -> Schema:
+        nonlocal room
+        copy: Schema = json.loads(text := json.dumps(schema))
+        room -= len(text) if around else 0
+        for _, part in list(subschemas(copy)):
+            branches = [one for one in listed(part, "anyOf") + listed(part, "allOf") if one != {"type": "null"}]
+            reference = (branches[0] if len(branches) == 1 and isinstance(branches[0], dict) else part).get("$ref")
+            target = None if reference in ("#", *around) else referenced(reference, root)
+            if target is not None and room > 0 and len(around) < _MAX_INLINED_DEPTH:
+                own = {key: value for key, value in part.items() if key not in ("$ref", "anyOf", "allOf")}
+                part.clear()
+                part.update(filled(target, [*around, reference]) | own)
+        return copy
+
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    return filled({key: value for key, value in root.items() if key not in definitions}, []) | definitions
 
 
 def _copied(schema: Schema) -> Schema:

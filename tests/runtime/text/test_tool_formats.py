@@ -318,3 +318,24 @@ def test_any_schema_of_a_tool_is_used_or_refused(style, junk):
     assert Chat(encoded(style, offer)).answer(written(style, CALLS[:1]))[2][0][0] == "tide"
     with suppress(KvportError):
         Chat(encoded(style, offer._replace(required=True)))
+
+
+def test_definitions_reach_a_template_that_writes_schemas_in_its_own_way(monkeypatch):
+    listing = (
+        "{{ tool.function.name }}{% for key, p in tool.function.parameters.properties.items() %}"
+        " {{ key }}:{{ p.enum }}{{ p.properties | default({}) | tojson }}{% endfor %}"
+    )
+    monkeypatch.setitem(TEMPLATES, "own", STYLES["qwen and hermes"].replace("{{ tool | tojson }}", listing))
+    node = {"properties": {"year": {"$ref": "#/$defs/year"}, "next": {"$ref": "#/$defs/node"}}}
+    schema = {
+        "properties": {"a": {"$ref": "#/$defs/year"}, "b": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}},
+        "$defs": {"year": {"enum": ["2024"]}, "node": node},
+    }
+    offer = ToolOffer([{"type": "function", "function": {"name": "f", "parameters": schema}}], {"f": schema})
+    prompt = TOKENIZER.decode(encoded("own", offer).ids)
+    assert """f a:['2024']{} b:{"year": {"enum": ["2024"]}, "next": {"$ref": "#/$defs/node"}}""" in prompt
+
+
+def test_a_bare_strict_call_cannot_slip_through_in_pythons_quotes():
+    with pytest.raises(AssertionError, match="not allowed"):
+        chat("llama 3", "strict").answer("{'name': 'tide', 'parameters': {'days': 70}}")

@@ -47,9 +47,9 @@ def _text_and_calls(rules: LarkRules, form: AnswerForm, calls: "_Calls") -> Rule
     assert form.calls
     first = SOME_TEXT
     if form.calls.is_bare and isinstance(part := form.calls.parts[0], JsonCall):
-        # An object that names its tool last would be read as a call, and could not be held to a schema.
+        # An object that names its tool last, or in Python's quotes, would be read as a call that no schema held.
         keys = "|".join(map(re.escape, part.arguments_keys))
-        first += " & ~" + regex_rule(rf'(?s:\s*\[?\s*\{{\s*"({keys})".*)')
+        first += " & ~" + regex_rule(rf'(?s:\s*\[?\s*\{{\s*("({keys})"|\x27|{re.escape(part.name_key)}\s*:).*)')
     options = [rules.optional(rules.terminal(first))]
     if form.calls.trigger:
         options.append(rules.sequence(rules.until(form.calls.trigger), calls.after_trigger()))

@@ -70,6 +70,8 @@ class Habits(NamedTuple):
     style: CallStyle
     lists_tools: bool
     """It shows the model its tools."""
+    shows_definitions: bool
+    """It shows what a schema's `$ref` points to. One that writes schemas in its own notation may not."""
     needs_tools: bool
     """It writes earlier calls only when it is given tools."""
     calls_stand_alone: bool
@@ -107,10 +109,14 @@ def _habits(template: ChatTemplate, writer: Writer, found: CallFormat) -> Habits
     call = ToolCall(NAME, _SIMPLE)
     ending = last_atom(found.tail)
     has_own_end = not writer.closes_calls(call) and starts_with_tag(ending) and ending not in (found.between or "")
+    schema = {"type": "object", "properties": {"kzone": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["vzone"]}}}
+    referring = {"type": "function", "function": {"name": NAME, "description": "A sample.", "parameters": schema}}
+    lists_tools = NAME in writer.render([], [call])
     return Habits(
         found,
         writer.style,
-        lists_tools=NAME in writer.render([], [call]),
+        lists_tools=lists_tools,
+        shows_definitions=not lists_tools or "vzone" in template.sample([ASKED], True, tools=[referring]),
         needs_tools=NAME not in template.sample([ASKED, writer.message([call])]),
         calls_stand_alone=NAME not in writer.write([call], ANSWER),
         example=writer.write([ToolCall("tool_name", {"argument_name": "value"})]),

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvport.errors import KvportError
 from kvport.text.chat_template import ANSWER, ASKED, ChatTemplate
+from kvport.text.schemas import inlined
 from kvport.text.tools.call_format import PLAIN, CallFormat
 from kvport.text.tools.learning import Habits, habits_of
 
@@ -29,6 +30,8 @@ def with_tools(
     native = _in_native_form(messages, habits)
     if not tools:
         return native, {}, habits.format
+    if not habits.shows_definitions:
+        tools = [_with_definitions_in_place(tool) for tool in tools]
     completed = [tool | {"function": tool["function"] | (_OPTIONAL_FIELDS | tool["function"])} for tool in tools]
     for shown in (list(tools), completed) if habits.lists_tools else ():  # Some cannot do without optional fields.
         if template.sample([ASKED], True, tools=shown):
@@ -37,6 +40,11 @@ def with_tools(
     instructions = f"To call one, answer in exactly this form:\n{habits.example}"
     variables = {"tools": [] if habits.lists_tools else completed}
     return _with_listing(template, native, tools, instructions), variables, habits.format
+
+
+def _with_definitions_in_place(tool: Json) -> Json:
+    schema = tool["function"].get("parameters")
+    return tool | {"function": tool["function"] | {"parameters": inlined(schema)}} if schema else tool
 
 
 def _with_names(messages: list[Json]) -> list[Json]:
