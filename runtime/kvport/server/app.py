@@ -118,7 +118,7 @@ class Routes:
 
     async def chat(self, request: Request) -> Response:
         service, body = self._service, await self._read(request, ChatBody)
-        prompt = ChatPrompt(body.messages, body.offer(), split_thinking=service.reasoning)
+        prompt = ChatPrompt(body.messages, body.offer(), split_thinking=body.splits_thinking(service.reasoning))
         job = await service.start(request, body, [prompt], max_new_tokens=service.limits.max_tokens)
         return await _respond(ChatReply(service, job, body), body.streamed)
 

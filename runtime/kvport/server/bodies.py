@@ -158,12 +158,18 @@ class CompletionBody(OpenAIBody):
 class ChatBody(OpenAIBody, ChatFields):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=0)
+    separate_reasoning: bool | None = None
+    """SGLang's field: `--reasoning`, for one request."""
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @property
     def top(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else None
+
+    def splits_thinking(self, default: bool) -> bool:
+        """Whether thinking goes into `reasoning_content`. `default` is the server's choice."""
+        return default if self.separate_reasoning is None else self.separate_reasoning
 
     def settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

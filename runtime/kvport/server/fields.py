@@ -10,7 +10,7 @@ from kvport.server.errors import not_supported
 _IGNORED = frozenset(
     "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention prediction "
     "prompt_cache_options storage_routing cache_salt cache_prompt cache_control request_id priority timeout keep_alive "
-    "include_obfuscation".split()
+    "include_obfuscation client_metadata".split()
 )
 # Clients send these by habit. At these values they ask for what the server does anyway.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

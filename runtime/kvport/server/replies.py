@@ -16,13 +16,16 @@ from kvport.server.bodies import ChatBody, CompletionBody, Json, OpenAIBody
 from kvport.server.errors import as_refusal
 from kvport.server.service import Service
 from kvport.server.worker import Job
+from kvport.text.chat_template import ChatTemplate
 from kvport.text.generation import Event, Result, cut_notice
+from kvport.text.reasoning import thinking_marks
 from kvport.text.tokenizers import Tokenizer
 from kvport.text.tools.syntax import ToolCall
 
 _LOWEST_LOGPROB = -9999.0  # What OpenAI sends, as JSON has no infinity.
 _ID_LENGTH = 9  # Mistral's templates take no other.
 _ITEMS_AT_ONCE = 128
+_MARK_TOKENS = 64  # At most, in a mark that opens thinking.
 
 
 class Reply(ABC):
@@ -178,12 +181,15 @@ class ChatReply(Reply):
         super().__init__(service, job, body)
         self._entries = TokenEntries(service.tokenizer)
         self._roles = {index: {"role": "assistant"} for index in range(job.n)}
+        is_split = body.splits_thinking(service.reasoning)
+        self._openings = dict.fromkeys(range(job.n), "" if is_split else _opened_thinking(service, job))
         self._call_counts = [0] * job.n
         self._custom_tools = body.custom_tools()
         self._calls_field = "function_call" if body.functions else "tool_calls"
 
     def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]:
         reasoning, content = "".join(event.reasoning for event in events), "".join(event.text for event in events)
+        content = self._openings.pop(index, "") + content
         message: Json = {"content": content} | ({"reasoning_content": reasoning} if reasoning else {})
         calls = [self._tool_call(call) for event in events for call in event.calls]
         first_number = self._call_counts[index]
@@ -228,6 +234,13 @@ class TokenEntries:
     def _entry(self, token: int, logprob: float) -> Json:
         label, data = self._spelling(token)
         return {"token": label, "logprob": _finite(logprob), "bytes": data}
+
+
+def _opened_thinking(service: Service, job: Job) -> str:
+    """Return the prompt's own opening of thinking that stays in the content. Clients find thinking by its two marks."""
+    marks = thinking_marks(ChatTemplate.of(service.info))
+    end = service.tokenizer.decode(job.generations[0].prompt_ids[-_MARK_TOKENS:])
+    return end[end.rindex(marks.opening) :] if marks and not marks.is_message and marks.is_open(end) else ""
 
 
 def _has_news(event: Event) -> bool:

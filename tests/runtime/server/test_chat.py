@@ -140,3 +140,5 @@ def test_reasoning_and_the_templates_switches(stream):
     with served_toy(chat_session(script, "qwen 3")) as server:
         assert answer(server, {"ponder": True}, choices=["Soon."]) == (None, "Soon.")
         assert "<ponder>\n</ponder>\n\nSoon" in script.prompt
+        assert answer(server, {"ponder": True}) == (None, text)
+        assert answer(server, {"ponder": True}, separate_reasoning=True) == ("The <b>moon</b>.", "At noon.")

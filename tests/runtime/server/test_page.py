@@ -108,7 +108,7 @@ def test_markdown_is_shown_and_html_stays_text(browser):
         f"{ANSWER}\n\n- **a**\n- ![b](http://other.example/b.png) [c](javascript:alert(1))\n\n```py\nx = 1 < 2\n```"
     )
     script = Script(f"<ponder>{PROMPT}</ponder>{answer}")
-    with served_toy(chat_session(script, "qwen 3"), reasoning=True) as server:
+    with served_toy(chat_session(script, "qwen 3")) as server:
         assert "usage" in server.http.get("/").json()
         visit(browser, server.url)
         browser.type("#system", "Be brief.")

@@ -13,7 +13,7 @@ export async function answer(conversation, exchange, model, signal, changed) {
   // A prompt that got no answer stays on the page, and is not sent again.
   const history = conversation.isChat ? earlier.filter((one) => one.answer || one.state === "finished") : [];
   const [path, body] = conversation.isChat
-    ? ["v1/chat/completions", { messages: messagesOf(history, exchange.prompt) }]
+    ? ["v1/chat/completions", { messages: messagesOf(history, exchange.prompt), separate_reasoning: true }]
     : ["v1/completions", { prompt: exchange.prompt }];
   for (;;) {
     try {

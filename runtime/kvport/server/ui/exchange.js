@@ -33,7 +33,7 @@ export class ExchangeView {
       promptTools = add(parts.prompt, "div", { className: "tools" });
       addCopyButton(promptTools, () => exchange.prompt);
       const markdown = new MarkdownView(text);
-      this.#showAnswer = () => markdown.show(exchange.answer);
+      this.#showAnswer = (isLive) => markdown.show(exchange.answer, isLive);
     } else {
       add(text, "span", { className: "echo", textContent: exchange.prompt });
       const completion = add(text, "span", { className: "completion" });
@@ -54,7 +54,7 @@ export class ExchangeView {
       }
       parts.details.hidden = !exchange.thinking;
       parts.thinking.textContent = exchange.thinking;
-      this.#showAnswer();
+      this.#showAnswer(isLive);
       parts.ending.textContent = wasLeft ? "Not finished: the page was left, or another tab is writing it." : exchange.ending;
       parts.ending.classList.toggle("error", exchange.state === "failed");
       parts.tools.hidden = isLive;

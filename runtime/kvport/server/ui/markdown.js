@@ -11,14 +11,18 @@ export class MarkdownView {
   #text = "";
   #rendered = "";
   #busy = false;
+  #isGrowing = false;
+  #endPause;
 
   constructor(box) {
     this.#box = box;
     this.#tail = add(box, "span", { className: "tail" });
   }
 
-  show(text) {
-    this.#text = text;
+  // A text that has stopped growing is rendered at once.
+  show(text, isGrowing) {
+    [this.#text, this.#isGrowing] = [text, isGrowing];
+    if (!isGrowing) this.#endPause?.();
     this.#tail.textContent = text.slice(this.#rendered.length);
     if (!this.#busy) this.#catchUp();
   }
@@ -31,7 +35,8 @@ export class MarkdownView {
       const started = performance.now();
       const html = await renderMarkdown(text).catch(() => null);
       if (html !== null) following(() => this.#replace(text, html));
-      await new Promise((resolve) => setTimeout(resolve, Math.max(PAUSE, 5 * (performance.now() - started))));
+      const pause = this.#isGrowing ? Math.max(PAUSE, 5 * (performance.now() - started)) : 0;
+      await new Promise((resolve) => setTimeout((this.#endPause = resolve), pause));
       if (html === null && text === this.#text) break;
     }
     this.#busy = false;
@@ -43,7 +48,8 @@ export class MarkdownView {
     box.classList.add("markdown");
     for (const block of box.children) block.dir = "auto";
     for (const link of box.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noopener noreferrer" });
-    const last = [...box.querySelectorAll("p, li, td, th, h1, h2, h3, h4, h5, h6, pre > code")].at(-1) ?? box;
+    const block = [...box.querySelectorAll("p, li, table, h1, h2, h3, h4, h5, h6, pre > code")].at(-1);
+    const last = block?.matches("p, li, code") ? block : box; // Further lines are no part of a heading or a cell.
     for (const code of box.querySelectorAll("pre > code")) frame(code);
     this.#rendered = text;
     this.#tail.textContent = this.#text.slice(text.length);
