@@ -13,6 +13,7 @@ from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.isolating import isolated_if_needed
 from kvport_exporter.options import split_options
 from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
+from kvport_exporter.verify.parity import closest_to_limit
 from kvport_exporter.verify.quality import greedy_agreement, measure_quality
 from kvport_exporter.verify.samples import own_text, text_windows
 from kvport_exporter.verify.trials import Trials
@@ -65,15 +66,18 @@ def _verdict(harness: Harness, source: str, options: LoadOptions, text: Path | N
     samples = samples or own_text(harness, original, 4, 128, seed=2)
     chosen = Chosen(special=(*manifest.start_ids, *manifest.eos_ids))
     trials = Trials(original).run(harness, chosen, min(manifest.context_length, MAX_LENGTH))
-    error, ids = max((float(errors_by_position(trial.found, trial.expected).max()), trial.ids) for trial in trials)
     is_exact = manifest.precision == "fp32" and all(state.dtype != "int8" for state in manifest.states)
     was_widened = manifest.parity is not None and manifest.parity.tolerance > TOLERANCE
-    tolerance = original.tolerance_for(error, was_widened, ids) if is_exact else None
+    if is_exact:
+        closest = (closest_to_limit(trial, original, was_widened) for trial in trials)
+        error, tolerance, _ = max(closest, key=lambda found: found.error / found.limit)
+    else:
+        error = max(float(errors_by_position(trial.found, trial.expected).max()) for trial in trials)
     agreed, steps = greedy_agreement(harness, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
     quality = measure_quality(harness, original, samples)
     return Verdict(
         min(error, 99.0),
-        tolerance,
+        tolerance if is_exact else None,
         quality,
         manifest.max_kl if max_kl is None else max_kl,
         agreed,

@@ -70,12 +70,23 @@ class Original:
         noise = np.quantile(np.concatenate([self._jitter_errors(text, _LAST_BIT) for text in texts]), 0.99)
         return min(max(_NOISE_MARGIN * float(noise), TOLERANCE), _WIDEST_SMOOTH)
 
+    def tolerances_for(self, errors: np.ndarray, rounds: bool, ids: tuple[int, ...], first: int) -> np.ndarray:
+        """The limit for each of `errors`, which are those of the text `ids` from position `first` on.
+
+        A trained model is far more sensitive at a few positions than at the rest, so each has its own limit.
+        """
+        limits = np.full(len(errors), self.tolerance_for(float(errors.max()), rounds, ids))
+        if limits[0] < errors.max() <= _WIDEST_SMOOTH:
+            noise = self._jitter_errors(ids, _LAST_BIT)[first : first + len(errors)]
+            return np.maximum(limits, np.minimum(_NOISE_MARGIN * noise, _WIDEST_SMOOTH))
+        return limits
+
     def _errors_under_jitter(self, ids: tuple[int, ...], size: float) -> np.ndarray:
         with suppress(OriginalFails):
             expected = self.logits([list(ids)])[0]
             with _Jitter(size):
                 return errors_by_position(self.logits([list(ids)])[0], expected)
-        return np.zeros(1)
+        return np.zeros(len(ids))
 
     @cached_property
     def _first_ids(self) -> np.ndarray:

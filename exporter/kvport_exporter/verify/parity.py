@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +18,28 @@ _FIRST_POSITIONS, _STRETCH = 128, 256
 _DRIFT = 2  # How much worse than its start any later stretch of a text, or any use of the cache, may be.
 
 
+class Difference(NamedTuple):
+    error: float
+    limit: float
+    first_position: int
+    """Where the trial first passes its limit, if it does."""
+
+
+def closest_to_limit(trial: Trial, original: Original, rounds: bool) -> Difference:
+    """Find the trial's error that is the largest share of its limit. `rounds`: the model rounds its activations."""
+    errors = errors_by_position(trial.found, trial.expected)
+    limits = original.tolerances_for(errors, rounds, trial.ids, trial.first_position)
+    closest = (errors / limits).argmax()
+    return Difference(
+        float(errors[closest]), float(limits[closest]), trial.first_position + int((errors > limits).argmax())
+    )
+
+
 def require_same_logits(trials: Iterable[Trial], original: Original, rounds: bool) -> Parity:
     """Raise ParityError unless every log-probability is the original's, but for rounding errors.
 
-    `rounds` says that the model rounds its own activations. Where the limit has to be wider for that or for an
-    ill-conditioned model, the predictions must still be the same.
+    Where the limit has to be wider, as the model rounds its activations or is ill-conditioned, the predictions must
+    still be the same.
     """
     worst, widest, longest = 0.0, TOLERANCE, 0
     for trial in trials:
@@ -29,11 +47,9 @@ def require_same_logits(trials: Iterable[Trial], original: Original, rounds: boo
             raise ParityError(
                 f"{trial.how} gives logits of shape {trial.found.shape}, and the original {trial.expected.shape}"
             )
-        errors = errors_by_position(trial.found, trial.expected)
-        error, path = float(errors.max()), trial.path
-        limit = original.tolerance_for(error, rounds or bool(path and path.rounds), trial.ids)
+        path = trial.path
+        error, limit, position = closest_to_limit(trial, original, rounds or bool(path and path.rounds))
         if error > limit or (limit > TOLERANCE and _kl(trial).mean() > MAX_KL["fp32"]):
-            position = trial.first_position + int((errors >= min(limit, error)).argmax())
             raise (PathDiffers if path else ParityError)(
                 f"{trial.how} differs from the original from position {position} on, "
                 f"by up to {error:.1e} of the logits' spread (the limit is {limit:.0e})"
