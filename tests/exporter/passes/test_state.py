@@ -152,3 +152,14 @@ def test_a_loop_goes_on_past_its_context(tmp_path):
     prompt = IDS[0, :140].tolist()
     tokens = kvport.load(path).generate(prompt, temperature=0, max_new_tokens=30, overflow="continue").token_ids
     assert logits_of(original, [prompt + tokens])[0, 139:-1].argmax(-1).tolist() == tokens
+
+
+def test_a_context_that_was_cut_short_is_not_unbounded(tmp_path):
+    class Changes(torch.nn.Module):
+        def forward(self, x):
+            return x.cumsum(1) * torch.where(torch.arange(x.shape[1]).max() < 40, 1.0, 2.0)
+
+    export(MIXERS["LanguageModel"](Changes()), tmp_path / "model.onnx", tokenizer="none", context=100)
+    info = kvport.load(tmp_path / "model.onnx").info
+    assert (info.cache, info.context_length, info.unbounded) == ("state", 40, False)
+    assert "--cache none" in " ".join(info.notes)

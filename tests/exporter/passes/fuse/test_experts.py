@@ -137,3 +137,17 @@ def test_the_last_experts_get_only_the_positions_whose_logits_are_wanted(tmp_pat
     assert makers[makers[experts.input[0]].input[0]].op_type == "Slice"
     cache = Harness(path).open_cache()
     assert_close(cache.extend([cache.add()], [IDS[0].tolist()], 2)[0], logits_of(original, IDS)[0, -2:])
+
+
+class BeforeConvolution(Mixture):
+    def forward(self, ids):
+        x = self.embedding(ids)
+        scores, chosen = self.router(flat := x.flatten(0, 1)).topk(K)
+        mixed = gathered(self.experts, flat, chosen, scores.softmax(-1)).view_as(x)
+        return self.head(functional.conv1d(functional.pad(mixed.mT, (2, 0)), torch.ones(WIDTH, 1, 3), groups=WIDTH).mT)
+
+
+def test_experts_before_a_last_convolution_are_fused(tmp_path):
+    original = BeforeConvolution()
+    assert export(original, tmp_path / "model.onnx", context=32).fused["experts"] == 1
+    assert_close(in_pieces(tmp_path / "model.onnx", IDS[0], [7, 1]), logits_of(original, IDS)[0])
