@@ -169,7 +169,10 @@ class Tracer:
             left &= ~lengths
             if not left.any() or (found.error and len(paths) == 1 and not was_raised_on_purpose(found.error)):
                 break
-            length = int(left.argmax())
+            members = np.flatnonzero(left).tolist()
+            # The shortest texts take no turn of a loop, and so could not stand for the other lengths of their path.
+            typical = next((one for one in members if one >= _MERGED_LENGTHS[0][0]), members[-1])
+            length = typical if paths[0].run.looped else members[0]
         unseen = replace(found, logits=None, error=Unsupported("too many paths"))
         return [*paths, _Path(left, unseen)] if left.any() else paths
 

@@ -25,10 +25,11 @@ from kvport_exporter.capture.recorder import Run
 from kvport_exporter.capture.strands import NoLoop, curve_through
 from kvport_exporter.capture.trace import OtherPath
 from kvport_exporter.ir.evaluate import evaluate
+from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, has, values_of
 
 _VERIFIED_TURNS, _FITTED_TURNS = 3, 4
-_MAX_OPERATIONS = 60_000
+_MAX_OPERATIONS = 40_000
 """The budget for tracing long texts, of ten seconds or so."""
 
 
@@ -150,7 +151,8 @@ class _Watched:
         plain = self.runs(self._length).logits
         if not (fewer and more and self.fewer.logits and self.more.logits and plain):
             return False
-        return fewer.plain_numbers == more.plain_numbers and self.number(plain) == self.number(self.more.logits)
+        steps = [[(type(node), node.origin) for node in walk(graph)] for graph in (plain, self.more.logits)]
+        return fewer.plain_numbers == more.plain_numbers and steps[0] == steps[1]
 
     def length_changes(self) -> Iterator[Change]:
         """Tests inside a loop that both runs make, and that come out otherwise only for longer texts than theirs."""
