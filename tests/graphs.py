@@ -25,6 +25,17 @@ class Around(nn.Module):
         return self.function(self, self.embed(ids), ids)
 
 
+class WithHead(Around):
+    """The same as a whole model, which can be exported."""
+
+    def __init__(self, function):
+        super().__init__(function)
+        self.head = nn.Linear(WIDTH, VOCABULARY).requires_grad_(False)
+
+    def forward(self, ids):
+        return self.head(super().forward(ids))
+
+
 def traced(module, context=400, batched=True):
     return Tracer(module, context, batched).traces()[0]()
 

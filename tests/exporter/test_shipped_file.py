@@ -6,11 +6,10 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional
 
 import kvport
-from graphs import VOCABULARY, Around, some_ids
+from graphs import WithHead, some_ids
 from kvport_exporter import export, float_file, pipeline
 from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.original import Original
@@ -25,7 +24,7 @@ def exported(module, folder, context, **options):
 
 
 def last_kl(model, module, length):
-    ids = some_ids(1, length) % 16
+    ids = some_ids(1, length)
     wanted, found = (x[-256:].log_softmax(-1) for x in (module(ids)[0], torch.tensor(model.logits(ids[0].tolist()))))
     return float((wanted.exp() * (wanted - found)).sum(-1).mean())
 
@@ -50,8 +49,8 @@ def test_a_common_offset_does_not_widen_the_limit():
 
 
 def test_only_rounding_that_shows_widens_the_limit():
-    idle = Around(lambda m, x, ids: m.layer(x) + (ids[..., None] / 4).floor())
-    real = Around(lambda m, x, _: m.layer((m.layer(x.cumsum(1)) * 300).round() / 300))
+    idle = WithHead(lambda m, x, ids: m.layer(x) + (ids[..., None] / 4).floor())
+    real = WithHead(lambda m, x, _: m.layer((m.layer(x.cumsum(1)) * 300).round() / 300))
     assert Original(idle, 64, None).tolerance_for(1e-3, rounds=True) == TOLERANCE
     assert Original(real, 64, None).tolerance_for(1e-3, rounds=True) > 1e-3
 
@@ -66,7 +65,7 @@ def test_a_model_that_rounds_its_activations_is_judged_by_its_predictions(tmp_pa
             x = functional.rms_norm(x + 4 * attend(m, rounded(x)), [16])
         return m.layer(x)
 
-    model = exported(module := Around(deep), tmp_path, 512)
+    model = exported(module := WithHead(deep), tmp_path, 512)
     assert model.info.cache == "kv"
     assert last_kl(model, module, 500) < 1e-3
 
@@ -84,7 +83,7 @@ def test_a_wrong_cache_in_the_quantized_file_alone_is_refused(tmp_path, monkeypa
 
     monkeypatch.setattr(pipeline, "quantize", forgetful)
     with pytest.raises(kvport.KvportError, match=r"In int8, a prompt of 2048 tokens has a KL of .* from position"):
-        exported(Around(lambda m, x, _: m.layer(200 * attend(m, x))), tmp_path, 2048, precision="int8")
+        exported(WithHead(lambda m, x, _: m.layer(200 * attend(m, x))), tmp_path, 2048, precision="int8")
     assert not list(tmp_path.iterdir())
 
 
@@ -94,7 +93,7 @@ def test_sums_and_recurrent_state_stay_float32_in_a_float16_file(tmp_path):
         total, steps = functional.logsigmoid(m.layer(x)[..., :1]).cumsum(1), torch.arange(x.size(1))
         return 4 * (q @ k.mT / 4 + total - total.mT).masked_fill(steps > steps[:, None], -math.inf).softmax(-1) @ v
 
-    model = exported(module := Around(forgetting), tmp_path, 3000, precision="fp16", device="cuda")
+    model = exported(module := WithHead(forgetting), tmp_path, 3000, precision="fp16", device="cuda")
     assert {state.dtype for state in model.info.states if state.kind == "recurrent"} == {"float32"}
     assert last_kl(model, module, 3000) < 1e-4
 
@@ -106,7 +105,7 @@ def test_an_int8_cache_has_the_range_of_far_positions(tmp_path):
         turned = heads * angles.cos() + torch.cat([-heads[..., 8:], heads[..., :8]], -1) * angles.sin()
         return turned * (1 + steps / 1e5)
 
-    module = Around(lambda m, x, _: 16 * attend(m, x, rotated_and_scaled))
+    module = WithHead(lambda m, x, _: 16 * attend(m, x, rotated_and_scaled))
     module.qkv.bias[[6, 22]] = 6.0
     model = exported(module, tmp_path, 8192, kv_cache="int8")
     assert last_kl(model, module, 8000) < 0.01
@@ -117,14 +116,16 @@ def test_float64_state_stays_float64(tmp_path):
         total = (x.double() + 1e6).cumsum(1)
         return m.layer((total - functional.pad(total, (0, 0, 4, 0))[:, :-4]).remainder(1e6).sin().float())
 
-    model, ids = exported(module := Around(moving_average), tmp_path, 200), some_ids(1, 150) % 16
+    model, ids = exported(module := WithHead(moving_average), tmp_path, 200), some_ids(1, 150)
     assert {state.dtype for state in model.info.states} == {"float64"}
     assert_close(in_pieces(tmp_path / "model.onnx", ids[0], [7, 1]), logits_of(module, ids)[0])
 
 
 def test_kernels_are_chosen_by_the_installed_runtime(tmp_path, monkeypatch):
     monkeypatch.setattr(onnxruntime, "__version__", "1.24.0")
-    module = Around(lambda m, x, _: functional.conv1d(functional.pad(x.mT, (2, 0)), torch.ones(16, 1, 3), groups=16).mT)
+    module = WithHead(
+        lambda m, x, _: functional.conv1d(functional.pad(x.mT, (2, 0)), torch.ones(16, 1, 3), groups=16).mT
+    )
     info = exported(module, tmp_path, 32).info
     assert (info.cache, info.oldest_runtime["cpu"]) == ("state", "1.24")
 
@@ -134,6 +135,6 @@ def test_kernels_are_chosen_by_the_installed_runtime(tmp_path, monkeypatch):
 )
 def test_options_that_the_model_cannot_meet_are_refused_before_verification(options, reason, tmp_path, monkeypatch):
     monkeypatch.setattr(float_file, "write", lambda *_: pytest.fail("The file was written."))
-    module = nn.Sequential(Around(lambda m, x, _: x.cumsum(1)), nn.Linear(16, VOCABULARY))
+    module = WithHead(lambda m, x, _: x.cumsum(1))
     with pytest.raises(kvport.KvportError, match=reason):
         export(module, tmp_path / "out", tokenizer="none", context=32, **options)

@@ -1,12 +1,12 @@
 import re
 
-from graphs import Around
+from graphs import WithHead
 from kvport_exporter import export
 
 
 def test_the_graph_is_written_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("KVPORT_DEBUG", str(tmp_path / "graphs"))
-    export(Around(lambda m, x, _: m.layer(x.cumsum(1))), tmp_path / "model.onnx", tokenizer="none", context=20)
+    export(WithHead(lambda m, x, _: m.layer(x.cumsum(1))), tmp_path / "model.onnx", tokenizer="none", context=20)
     graphs = {
         path.stem.partition("-")[2]: path.read_text(encoding="utf-8")
         for path in sorted((tmp_path / "graphs").iterdir())
