@@ -178,7 +178,7 @@ def inlined(root: Schema) -> Schema:
             if target is not None and room > 0 and len(around) < _MAX_INLINED_DEPTH:
                 own = {key: value for key, value in part.items() if key not in ("$ref", "anyOf", "allOf")}
                 part.clear()
-                part.update(filled(target, [*around, reference]) | own)
+                part.update(filled(target, [*around, str(reference)]) | own)
         return copy
 
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}

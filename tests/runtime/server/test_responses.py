@@ -9,7 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion, completion_create_params
 from openai.types.responses import Response, ResponseStreamEvent
 
-from chats import Script, chat_session
+from chats import STYLES, Script, chat_session
 from kvport.server.bodies import ChatBody
 from servers import served_toy
 
@@ -149,6 +149,18 @@ def test_the_effort_reaches_the_template():
         assert script.prompt == "none False When?"
         server.openai().responses.create(model="m", input="When?", reasoning={"effort": "low", "summary": "auto"})
         assert script.prompt == "low True When?"
+
+
+def test_no_effort_is_taken_by_a_template_with_levels_of_its_own():
+    template = "{{ raise_exception('No such level') if reasoning_effort | default('low') != 'low' }}"
+    with served_toy(chat_session(Script("So."), template + STYLES["no tools"])) as server:
+        assert respond(server, input="When?", reasoning={"effort": "none"}).output_text == "So."
+
+
+def test_thinking_that_is_cut_off_is_the_one_incomplete_item(server, script):
+    script.say("<ponder>\nThe moon.")
+    (item,) = respond(server, input="When?", max_output_tokens=12).output
+    assert (item.type, item.status) == ("reasoning", "incomplete")
 
 
 def chat(server, messages=ASKED, **fields):

@@ -100,7 +100,8 @@ class ResponseReply:
         if event.reasoning:
             self._reasoning_tokens, self._unsent_logprobs = self._tokens, []
             yield from self._write("reasoning_text", event.reasoning)
-        has_no_answer = event.result and not (event.result.text or event.calls or self._has_calls())
+        is_cut_off = event.result and event.result.finish_reason != "stop" and self._output
+        has_no_answer = event.result and not (event.result.text or event.calls or self._has_calls() or is_cut_off)
         if event.text or has_no_answer:
             yield from self._write("output_text", event.text)
         for call in event.calls:

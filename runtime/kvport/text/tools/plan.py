@@ -60,6 +60,9 @@ def plan_answer(
     """Decide how to prompt for an answer, constrain it and read it. `reasoning` keeps thinking out of the content."""
     template, turns = ChatTemplate.of(info), turns_of(tokenizer, info)
     variables, marks, calls = settings.chat_template_kwargs, thinking_marks(template), None
+    if variables.get("reasoning_effort") == "none" and not template.sample([ASKED], True, reasoning_effort="none"):
+        # openai-agents sends it by default, and a template with levels of its own may refuse it.
+        variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
     if marks:
         messages = [_with_thinking_as(marks.field, message) for message in messages]
     if offer.tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
