@@ -1,6 +1,6 @@
 """A model's settings: those stored in the checkpoint or given by --config, and then --set."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from kvport_models.errors import LoadError, Remedy, listed, nearest
 from kvport_models.limits import MAX_LAYERS, MAX_SIZE
 from kvport_models.options import LoadOptions
 from kvport_models.reading.formats import read_settings
-from kvport_models.setting_names import concerns_model, is_on
+from kvport_models.setting_names import concerns_model, is_on, meaning
 
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
@@ -52,11 +52,39 @@ def sections(checkpoint: Checkpoint, options: LoadOptions, beside: bool = False)
     if options.config:
         return {str(options.config): stored_settings(checkpoint, options)}
     found = {place: section for place in _PLACES if (section := _at(checkpoint.contents, place))}
+    if not any(map(_gives_sizes, found.values())):
+        others = dict(_sections_with_sizes(checkpoint.contents))
+        found |= others if len(others) == 1 else {}  # A second one may be a teacher's.
     files = [checkpoint.folder / name for name in _FILES] if beside and not found else []
     for file in filter(Path.is_file, files):
         with suppress(LoadError):
             return {file.name: stored_settings(checkpoint, replace(options, config=file))}
     return found
+
+
+def top_level_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The numbers, and the words that may concern the model, that a trainer stored directly beside the weights."""
+    return {
+        str(name): value
+        for name, value in checkpoint.contents.items()
+        if isinstance(value, int | float) or (isinstance(value, str) and concerns_model(str(name)))
+    }
+
+
+def _gives_sizes(section: dict[str, Any]) -> bool:
+    return any(type(value) is int and meaning(name) in ("heads", "layers", "width") for name, value in section.items())
+
+
+def _sections_with_sizes(contents: dict[Any, Any], depth: int = 2) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Find the model's settings under a key of any name, by the usual names of its sizes."""
+    for key in contents:
+        section = _at(contents, key) if isinstance(key, str) else {}
+        if "_modules" in section:  # A module that was pickled whole.
+            continue
+        if _gives_sizes(section):
+            yield key, section
+        elif depth > 1:
+            yield from ((f"{key}.{inner}", found) for inner, found in _sections_with_sizes(section, depth - 1))
 
 
 def is_about_the_model(place: str) -> bool:

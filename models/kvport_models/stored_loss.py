@@ -6,7 +6,7 @@ This tests every choice at once, by evidence that kvport had no part in: the set
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ class Batch:
     """The model has been trained on such text, so a stored training loss speaks for it too."""
     accumulation: int = 1
     """A trainer may have divided the training loss by this before it stored it."""
+    padded_targets: Tensor | None = None
+    """The targets with their padding. A trainer that counts it stores a lower loss."""
 
 
 class _Stored(NamedTuple):
@@ -73,6 +75,9 @@ def check(module: nn.Module, checkpoint: Checkpoint, batch: Batch | None, option
         f"gives {expected.loss:.2f}"
     )
     if measured > limit + 3 * standard_error(rows):
+        if batch.padded_targets is not None and not torch.equal(batch.padded_targets, batch.targets):
+            padded = replace(batch, targets=batch.padded_targets, origin=f"{batch.origin} with its padding")
+            return check(module, checkpoint, padded, options)
         flags = " ".join(f"--ignore-setting {one.name}" for one in stored)
         raise LoadError(
             f"This is not the model that was trained: its {figures}. Give the settings, the code and the script's "

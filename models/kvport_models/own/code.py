@@ -17,12 +17,12 @@ from kvport_models.options import LoadOptions
 from kvport_models.own.building import OWN_CODE, Surroundings, build
 from kvport_models.own.calling import forward_parameters
 from kvport_models.own.constructing import Construction
-from kvport_models.own.held import Constructors
+from kvport_models.own.held import Constructors, is_plain, names_read
 from kvport_models.own.importing import import_named
 from kvport_models.own.running import guarded
 from kvport_models.own.stored_settings import Builder, Comparison
 from kvport_models.setting_names import CONTEXT_NAMES
-from kvport_models.settings import check_names, sections
+from kvport_models.settings import check_names, sections, top_level_settings
 
 
 def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
@@ -31,9 +31,8 @@ def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
 
 def _stored(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
     """Trainers often keep a number such as `vocab_size` beside the config, not in it."""
-    beside = {name: value for name, value in checkpoint.contents.items() if isinstance(value, int | float)}
     stored = next(iter(sections(checkpoint, options, beside=True).values()), {})
-    return {**{str(name): value for name, value in beside.items()}, **stored}
+    return {**top_level_settings(checkpoint), **stored}
 
 
 def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], Builder]:
@@ -66,7 +65,8 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     with guarded([options.model or ""]), explained(f"{options.model} cannot be built"):
         module, keywords, builder = _construct(checkpoint, options)
     namespace = getattr(type(module).forward, "__globals__", {})
-    comparison = Comparison(module, builder, checkpoint, options)
+    read = {name: [namespace[name]] for name in names_read(module) & namespace.keys() if is_plain(namespace[name])}
+    comparison = Comparison(module, replace(builder, variables=read), checkpoint, options)
     around = Surroundings(settings, list(namespace.items()), keywords=keywords, comparison=comparison)
     with redirect_stdout(sys.stderr):  # Standard output is kept for results.
         built = build(_with_storage(module, options).cpu().float(), checkpoint, options, around)

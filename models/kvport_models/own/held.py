@@ -1,11 +1,13 @@
 """The settings that a module was built with: its constructors' arguments, its attributes and its configs."""
 
+import dis
 import enum
 import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -118,6 +120,26 @@ def names_read(model: nn.Module) -> set[str]:
         named = (vars(kind).get(name) or function.__globals__.get(name) for name in code.co_names)
         pending += [(kind, one) for one in named if inspect.isfunction(one) and one.__module__ == function.__module__]
     return names
+
+
+def words_compared(model: nn.Module, own: str) -> list[str]:
+    """The other values that a setting may have which is now the word `own`, as the model's code shows them.
+
+    They are the keys of a table that has `own`, and the words that the model's classes compare anything with.
+    """
+    found: list[Any] = []
+    for kind in dict.fromkeys(type(module) for module in model.modules()):
+        functions = [] if kind.__module__.startswith("torch.") else filter(inspect.isfunction, vars(kind).values())
+        for function in map(inspect.unwrap, functions):
+            code = function.__code__
+            tables = [*code.co_consts, *map(function.__globals__.get, code.co_names)]
+            found += [key for table in tables if isinstance(table, dict | tuple) and own in table for key in table]
+            found += [
+                one.argval
+                for one, following in pairwise(dis.get_instructions(code))
+                if one.opname == "LOAD_CONST" and following.opname == "COMPARE_OP"
+            ]
+    return [word for word in found if isinstance(word, str)]
 
 
 def _is_torchs(module: nn.Module) -> bool:

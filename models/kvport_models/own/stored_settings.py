@@ -19,7 +19,7 @@ from kvport_models.own.held import Constructors, Values, is_plain, names_read, s
 from kvport_models.reading.names import aligned, clean_name
 from kvport_models.reading.values import Opaque
 from kvport_models.setting_names import concerns_model, is_on, meaning, synonym, words
-from kvport_models.settings import is_about_the_model, sections
+from kvport_models.settings import is_about_the_model, sections, top_level_settings
 
 _FILLED_IN = ("context", "width", "layers", "heads", "kv_heads")
 NOTHING_STORED = "No stored setting can be compared, so those that change no tensor's shape rest on your code."
@@ -192,7 +192,7 @@ def stored_names(checkpoint: Checkpoint, options: LoadOptions) -> Collection[str
 def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
     """Of one setting in several places, the first: a resumed run stores the model's own beside its defaults."""
     places: dict[str, Mapping[Any, Any]] = {**sections(checkpoint, options, beside=True)}
-    places[""] = {name: value for name, value in checkpoint.contents.items() if isinstance(value, int | float)}
+    places[""] = top_level_settings(checkpoint)
     known: set[str] = set()
     for place, section in places.items():
         found = [one for one in _flat(section, place) if meaning(one.name) not in known]

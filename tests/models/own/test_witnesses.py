@@ -164,6 +164,24 @@ def test_a_setting_of_the_model_that_the_code_lacks(loading):
         loading("", model="Net", stored={"model_args": {"n_head": 2, "logit_softcap": 30.0}})
 
 
+@pytest.mark.parametrize("stored", [{"net_setup": {"n_head": 2}}, {"meta": {"run": 3, "arch": {"n_head": 2}}}])
+def test_settings_under_a_key_of_any_name(stored, loading, net):
+    assert_gives(loading("", model="Net", stored=stored), net(IDS))
+    with pytest.raises(LoadError, match="n_head=2"):
+        loading(TRAIN + "net(x)", stored=stored)
+
+
+def test_a_word_that_is_stored_beside_the_weights(loading, net):
+    code = "def Model(scaling='double'): return Net(2, gain={'plain': 1, 'double': 2}[scaling])"
+    assert_gives(loading(code, model="Model", stored={"scaling": "plain"}), net(IDS))
+
+
+def test_a_global_that_the_forward_pass_of_a_class_reads(loading):
+    code = "SHARPNESS = 2\nclass Model(Net):\n def forward(self, ids): return super().forward(ids) * SHARPNESS"
+    with pytest.raises(LoadError, match="sharpness=1, where the code has SHARPNESS=2"):
+        loading(code, model="Model", stored={"config": {"n_head": 2, "sharpness": 1}})
+
+
 # Losses.
 
 
@@ -173,6 +191,41 @@ def test_the_stored_loss_is_measured_again(name, loading, trained):
     with pytest.raises(LoadError, match=f"its loss is .* first batch, and the checkpoint's {name}"):
         loading(TRAIN + STEP, "--heads=2", "--gain=0.1", stored=stored)
     assert any(name in line for line in loading(TRAIN + STEP, "--heads=2", stored=stored).evidence)
+
+
+def test_a_stored_loss_that_counts_the_padding(loading):
+    code = """
+class Model(Net):
+    def forward(self, ids):
+        return (ids == 0)[..., None] * 20 * torch.eye(size)[0] + 0 * super().forward(ids)
+data = F.pad(data[:, :7] + (data[:, :7] == 0), (0, 18)); x, y, net = data[:, :-1], data[:, 1:], Model(2)
+"""
+    evidence = loading(code + STEP, stored={"val_loss": 0.75}).evidence
+    assert any("with its padding" in line for line in evidence)
+
+
+@pytest.mark.parametrize(
+    ("flag", "kind", "gain", "right"),
+    [
+        ("scaling", "default='none'", "1 if scaling == 'full' else 0.1", "full"),
+        ("scaling", "default='none'", "GAINS[scaling]", "full"),
+        ("reach", "type=int", "1 if reach == 8 else 0.1", "8"),
+        ("reach", "type=int, default=0", "1 if reach == 8 else 0.1", "8"),
+        ("top_k", "type=int, default=4", "1 if top_k == 8 else 0.1", "8"),
+    ],
+)
+def test_the_batch_tells_a_flag_of_any_kind(flag, kind, gain, right, loading, net):
+    code = f"""
+GAINS = dict(none=0.1, full=1)
+class Model(Net):
+    def __init__(self, {flag}): super().__init__(2, gain={gain})
+parser = argparse.ArgumentParser()
+parser.add_argument("--{flag}", {kind})
+net = Model(parser.parse_args().{flag})
+"""
+    with pytest.raises(LoadError, match=f"--{flag}={right} after --"):
+        loading(code + STEP)
+    assert_gives(loading(code + STEP, f"--{flag}={right}"), net(IDS))
 
 
 def test_a_warm_up_on_random_ids_says_nothing_of_the_loss(loading, trained):
@@ -218,8 +271,11 @@ HIDDEN = "class Model(Net):\n forward = Net.hidden\n"
         "a, b = Model(2)(x); F.cross_entropy(a[:, :-1].mT, y[:, 1:]) + nn.CrossEntropyLoss()(b.mT, y)",
         "scores = Model(2).eval()(x[:1])[1][:, -1] / 0.7; scores[scores < 0] = -9; scores.softmax(-1).multinomial(1)",
         "scores = Model(2)(x)[1]; (scores - scores.max(-1, keepdim=True).values).exp().sum().backward()",
+        "F.nll_loss((Model(2)(x)[1].softmax(-1) + 1e-9).log().mT, y).backward()",
+        "scores = Model(2)(x)[1]; print(scores.abs().max()); scores.log_softmax(-1).mean().backward()",
+        "scores = Model(2)(x)[1][:, -1]; (-(-torch.rand_like(scores).log()).log() + scores).argmax(-1)",
     ],
-    ids=["loss", "two losses", "sampler", "loss written out"],
+    ids=["loss", "two losses", "sampler", "loss written out", "log of softmax", "a statistic first", "Gumbel noise"],
 )
 def test_of_two_outputs_the_one_that_the_script_uses(use, loading, net):
     assert_gives(loading(TWO + use), net(IDS))

@@ -78,7 +78,7 @@ class _Outputs:
             uses = tuple(use for use in uses if use.targets is not None)
         if len({use.key for use in uses}) != 1:
             return None
-        use = uses[0]
+        use = min(uses, key=lambda use: use.function not in _TAKE_LOGITS)  # It may first log `logits.abs().max()`.
         if use.key in self.axes and (use.keys == self.all.keys() or not use.key[0].isdigit()):
             return use
         if use.steps and len(self.axes) == 1:

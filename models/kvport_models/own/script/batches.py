@@ -24,7 +24,7 @@ def batch_of(call: FirstCall, is_training: bool, variables: dict[str, list[Any]]
         return None
     counts = [value for name, values in variables.items() if "accum" in words(name) for value in values]
     accumulation = max((count for count in counts if type(count) is int and count > 0), default=1)
-    return Batch(pair[0], _without_padding(pair[1]), "the script's first batch", is_training, accumulation)
+    return Batch(pair[0], _without_padding(pair[1]), "the script's first batch", is_training, accumulation, pair[1])
 
 
 def aligned(ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -37,6 +37,8 @@ class _Trail:
     follower: "Follower"
     key: str
     steps: tuple[Step, ...] = ()
+    is_past_softmax: bool = False
+    """Then the logits are behind, and a logarithm or a clamp belongs to the loss."""
 
 
 class _Followed(Tensor):
@@ -95,7 +97,9 @@ class Follower:
             if name not in _LAYOUT:
                 raise
             return followed[0]  # The script reshapes for its whole batch, of which only a corner was run.
-        if name not in _LAYOUT or len({one.trail.key for one in followed}) > 1:
+        if name.endswith("_like") or name.startswith("new_"):  # Such as a sampler's noise, which has only their shape.
+            return result
+        if (name not in _LAYOUT and not trail.is_past_softmax) or len({one.trail.key for one in followed}) > 1:
             trail = replace(trail, steps=(*trail.steps, self._step(name, func, args, kwargs, followed)))
         results = [args[0]] if name == "__setitem__" else result if isinstance(result, tuple | list) else [result]
         for tensor in results:
@@ -117,7 +121,7 @@ class Follower:
                 raise
             return torch.zeros(())  # Its targets are those of the whole batch.
         if name in ("softmax", "log_softmax"):
-            _follow(result, trail)  # On to nll_loss or multinomial.
+            _follow(result, replace(trail, is_past_softmax=True))  # On to nll_loss or multinomial.
         return result
 
     def _targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

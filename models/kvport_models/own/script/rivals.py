@@ -19,7 +19,7 @@ from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.limits import budget
 from kvport_models.options import LoadOptions
 from kvport_models.own.calling import Adapter
-from kvport_models.own.held import fields_of
+from kvport_models.own.held import fields_of, names_read, words_compared
 from kvport_models.own.replica import replica
 from kvport_models.own.script.flags import Flags
 from kvport_models.setting_names import concerns_model, meaning, words
@@ -32,6 +32,8 @@ _MOST_TRIALS = 40
 _GAIN, _GAIN_OF_A_NUMBER, _STANDARD_ERRORS = 0.02, 0.25, 5
 """In nats. A scale or a size may do a little better by chance, in a model that has not trained for long."""
 _HEADS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+_ACTIVATIONS = ("relu", "gelu", "silu")
+_SWITCHED_ON = (2, 8, 32, 128)
 
 
 class _Setting(NamedTuple):
@@ -146,12 +148,13 @@ class Rivals:
         parsed = {name: values[0] for name, values in self.flags.parsed.items() if name in self.flags.actions}
         heads = {name: value for name, value in self.globals.items() if meaning(name) == "heads"}
         reads_flags = any(value is namespace for value in self.globals.values() for namespace in self.flags.namespaces)
-        known = set()
+        known, read = set(), names_read(self.adapter.model)
         for place in (self.arguments, *map(fields_of, self.arguments.values()), heads, parsed if reads_flags else {}):
             for name, value in place.items():
-                if not isinstance(name, str) or not isinstance(value, int | float | str) or name.startswith("_"):
+                if not isinstance(name, str) or not isinstance(value, int | float | str | None) or name.startswith("_"):
                     continue
-                if meaning(name) in known or not concerns_model(name):
+                is_relevant = concerns_model(name, is_read=name in read, among_the_models=place is self.arguments)
+                if meaning(name) in known or not is_relevant:
                     continue
                 known.add(meaning(name))
                 flag = _flag_of(name, value, parsed)
@@ -160,13 +163,19 @@ class Rivals:
 
     def _other_values(self, setting: _Setting) -> list[Any]:
         name, own, flag = setting
-        choices = self.flags.actions[flag][0].choices if flag else None
+        action = self.flags.actions[flag][0] if flag else None
         if isinstance(own, bool):
             return [not own]
-        if choices is not None:
-            return [choice for choice in islice(choices, 8) if type(choice) is type(own)]
-        if isinstance(own, str) or own <= 0 or meaning(name) in ("width", "layers"):
+        if action and action.choices is not None:
+            return [choice for choice in islice(action.choices, 8) if own is None or type(choice) is type(own)]
+        if meaning(name) in ("width", "layers"):
             return []
+        if isinstance(own, str):
+            usual = _ACTIVATIONS if meaning(name) == "activation" else ()
+            return list(dict.fromkeys([*words_compared(self.adapter.model, own), *usual]))[:8] if action else []
+        if own is None or own <= 0:  # Such as a window or a cap that is switched off.
+            kind = action.type if action else None
+            return [kind(value) for value in _SWITCHED_ON] if kind is int or kind is float else []
         if setting.is_heads:
             return sorted(_HEADS, key=lambda heads: max(heads / own, own / heads))
         factors = (0.01, 0.1, 10, 100) if meaning(name) == "rope_base" else (0.25, 0.5, 2, 4)
