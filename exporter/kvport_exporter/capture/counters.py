@@ -134,4 +134,4 @@ def _is_within(inner: dis.Positions | None, outer: dis.Positions | None) -> bool
     if not (inner and outer) or None in (*inner, *outer):
         return False
     starts, ends = ([(one[line], one[line + 2]) for one in (inner, outer)] for line in (0, 1))
-    return starts[0] >= starts[1] and ends[0] <= ends[1]  # type: ignore[operator]
+    return starts[0] >= starts[1] and ends[0] <= ends[1]

@@ -73,7 +73,7 @@ def _rare_steps(logits: Node, in_loops: bool = True) -> Counter[Hashable]:
             continue
         if node.dependent and not isinstance(node, _ALWAYS_ACT) and kind_of(node) not in _ALGEBRA and _may_idle(node):
             numbers = (number_in(source) for source in node.inputs if isinstance(node, ops.Binary))
-            steps[kind_of(node) or type(node), *(number for number in numbers if number is not None)] += 1
+            steps[kind_of(node) or type(node).__name__, tuple(one for one in numbers if one is not None)] += 1
     return steps
 
 

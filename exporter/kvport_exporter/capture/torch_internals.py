@@ -51,7 +51,7 @@ def returns_a_view(operator: Any) -> bool:
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def storage_of(tensor: torch.Tensor) -> int:

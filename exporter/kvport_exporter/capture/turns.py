@@ -188,7 +188,7 @@ class _Watched:
 def _longest_that(holds: Callable[[int], bool], known: int, wanted: int, operations_each: float) -> int:
     """The largest size up to `wanted` that is found to hold within the budget. A try costs operations by its size."""
     low, high = known, min(wanted, int(_MAX_OPERATIONS / operations_each)) if operations_each else wanted
-    size, left = high, _MAX_OPERATIONS
+    size, left = high, float(_MAX_OPERATIONS)
     while low < size and left > 0:
         low, high = (size, high) if holds(size) else (low, size - 1)
         size, left = (low + high + 1) // 2, left - size * operations_each
