@@ -43,6 +43,8 @@ class Batch:
     """A trainer may have divided the training loss by this before it stored it."""
     padded_targets: Tensor | None = None
     """The targets with their padding. A trainer that counts it stores a lower loss."""
+    training_text: "Batch | None" = None
+    """Beside held-out text, some that was trained on."""
 
 
 class _Stored(NamedTuple):
@@ -78,6 +80,8 @@ def check(module: nn.Module, checkpoint: Checkpoint, batch: Batch | None, option
         if batch.padded_targets is not None and not torch.equal(batch.padded_targets, batch.targets):
             padded = replace(batch, targets=batch.padded_targets, origin=f"{batch.origin} with its padding")
             return check(module, checkpoint, padded, options)
+        if _is_overfitted(module, batch.training_text, expected):
+            return [f"The model's {figures}. It has overfitted since: on its training data it does clearly better."]
         flags = " ".join(f"--ignore-setting {one.name}" for one in stored)
         raise LoadError(
             f"This is not the model that was trained: its {figures}. Give the settings, the code and the script's "
@@ -85,6 +89,14 @@ def check(module: nn.Module, checkpoint: Checkpoint, batch: Batch | None, option
             None if options.script or options.script_args else Remedy(script="SCRIPT.py"),
         )
     return [f"The model's {figures}."]
+
+
+def _is_overfitted(module: nn.Module, training_text: Batch | None, expected: _Stored) -> bool:
+    """A trainer may store its last weights with the best loss of the whole run."""
+    if training_text is None or "best" not in words(expected.name):
+        return False
+    rows = list(token_losses(module, training_text))
+    return bool(rows) and float(torch.cat(rows).mean()) < expected.loss - _MARGIN
 
 
 def token_losses(module: nn.Module, batch: Batch) -> Iterator[Tensor]:
@@ -124,8 +136,13 @@ def dataset_folders(checkpoint: Checkpoint) -> list[Path]:
 def validation_batch(checkpoint: Checkpoint, context: int) -> Batch | None:
     """Windows from all over the val.bin that a checkpoint in nanoGPT's manner names."""
     path = next((file for folder in dataset_folders(checkpoint) if (file := folder / "val.bin").is_file()), None)
+    batch = _windows(path, context) if path else None
+    return replace(batch, training_text=_windows(path.with_name("train.bin"), context)) if batch and path else None
+
+
+def _windows(path: Path, context: int) -> Batch | None:
     length = min(context, _LONGEST)
-    if path is None or (count := path.stat().st_size // 2) <= length:
+    if not path.is_file() or (count := path.stat().st_size // 2) <= length:
         return None
     data = np.memmap(path, np.uint16, "r", shape=(count,))
     starts = np.random.default_rng(0).integers(count - length, size=_WINDOWS)

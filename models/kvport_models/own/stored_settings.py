@@ -75,7 +75,8 @@ class Comparison:
         if unknown := [one.name for one in relevant if self._is_unknown(one)]:
             raise LoadError(
                 f"The checkpoint's model has the setting {listed(unknown)}, and this code has none such, so other "
-                "code may have trained it. Name that code, or give --ignore-setting NAME if it changes no logit.",
+                "code may have trained it. Name that code, give the value under the name that this code has for it, "
+                "or give --ignore-setting NAME if it changes no logit.",
                 Remedy(ignore_setting=tuple(unknown)) if self.options.script else Remedy(script="SCRIPT.py"),
             )
         agreed = [f"{one.name}={one.value!r}" for one in relevant if any(self._sources(one))]
@@ -150,16 +151,16 @@ class Comparison:
 
     def _is_unknown(self, one: _Stored) -> bool:
         """A number may have been passed on under another name, or show in the tensors' shapes."""
-        if (
-            not is_about_the_model(one.place)
-            or not is_on(one.value)
-            or any(self._sources(one))
-            or one.name in self.read
-        ):
+        attends = not self.read.isdisjoint(("softmax", "scaled_dot_product_attention"))
+        is_the_models = is_about_the_model(one.place) or (meaning(one.name) == "heads" and attends)
+        if not is_the_models or not is_on(one.value) or any(self._sources(one)) or one.name in self.read:
             return False
         if not concerns_model(one.name) or meaning(one.name) == "layers":
             return False
-        held = (value for values in self.held.values() for value in values if type(value) is type(one.value))
+        stored = {meaning(other.name) for other in self.stored}  # What one of these gave says nothing of this one.
+        named = (*self.held.items(), *self.builder.parsed.items(), *self.builder.variables.items())
+        others = (value for name, values in named if meaning(name) not in stored for value in values)
+        held = (value for value in others if type(value) is type(one.value))
         return one.value is True or not (
             any(_equal(one.value, value) for value in held) or (type(one.value) is int and one.value in self.sizes)
         )

@@ -171,6 +171,21 @@ def test_settings_under_a_key_of_any_name(stored, loading, net):
         loading(TRAIN + "net(x)", stored=stored)
 
 
+def test_a_head_count_that_the_class_has_under_an_unusual_name(loading, net):
+    code = """
+class Model(nn.Module):
+    def __init__(self, h=4, n_layer=1):
+        nn.Module.__init__(self)
+        inner = Net(h)
+        self._modules, self.split, self.gain = inner._modules, inner.split, 1
+    heads, hidden, forward = Net.heads, Net.hidden, Net.forward
+"""
+    stored = {"config": {"n_head": 2, "n_layer": 2}}
+    with pytest.raises(LoadError, match="n_head, and this code has none such"):
+        loading(code, model="Model", stored=stored)
+    assert_gives(loading(code, model="Model", stored=stored, overrides={"h": 2}), net(IDS))
+
+
 def test_a_word_that_is_stored_beside_the_weights(loading, net):
     code = "def Model(scaling='double'): return Net(2, gain={'plain': 1, 'double': 2}[scaling])"
     assert_gives(loading(code, model="Model", stored={"scaling": "plain"}), net(IDS))
@@ -191,6 +206,18 @@ def test_the_stored_loss_is_measured_again(name, loading, trained):
     with pytest.raises(LoadError, match=f"its loss is .* first batch, and the checkpoint's {name}"):
         loading(TRAIN + STEP, "--heads=2", "--gain=0.1", stored=stored)
     assert any(name in line for line in loading(TRAIN + STEP, "--heads=2", stored=stored).evidence)
+
+
+def test_last_weights_that_have_overfitted_since_the_best_loss(loading):
+    names, folder = {}, Path("data/tide")
+    exec(MODEL, names)
+    folder.mkdir(parents=True)
+    names["data"][0].flip(0).numpy().astype("uint16").tofile(folder / "val.bin")
+    stored = {"config": {"n_head": 2, "dataset": "tide"}, "best_val_loss": 1.0}
+    with pytest.raises(LoadError, match="not the model that was trained"):
+        loading("", model="Net", stored=stored, context=24)
+    names["data"][0].numpy().astype("uint16").tofile(folder / "train.bin")
+    assert any("overfitted" in line for line in loading("", model="Net", stored=stored, context=24).evidence)
 
 
 def test_a_stored_loss_that_counts_the_padding(loading):
