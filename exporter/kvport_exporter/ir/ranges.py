@@ -133,9 +133,22 @@ def of_elementwise(node: Node, inputs: list[Range]) -> Range:
     if isinstance(node, Binary):
         is_square = node.kind == "mul" and node.a is node.b
         found = _product(_size(inputs[0]), _size(inputs[0])) if is_square else _binary(node.kind, *inputs)
+        if found and node.kind in ("add", "sub"):
+            found = _unless_lifted(found, node, inputs)
     else:
         found = _unary(kind_of(node), inputs[0])
     return found or any_value(node.dtype)
+
+
+def _unless_lifted(total: Range, node: Binary, inputs: list[Range]) -> Range:
+    """A sum is not surely masked if its other term can make up for the mask's number, as in `ids - 32000`."""
+    a, b = inputs
+    terms = a, b if node.kind == "add" else between(-b.high, -b.low)
+    is_lifted = (total.high > MASK / 2) & ((total.high < inf) | (not node.dtype.is_floating_point))
+    for x, term in zip((node.a, node.b), terms, strict=True):
+        is_no_activation = (term.high < inf) | (term.low >= 0)  # Such as a bonus or a count, which may be of any size.
+        is_lifted = is_lifted | (is_no_activation & x.dependent & (term.high > -MASK / 2) & (total.high > MASK))
+    return total._replace(masked=torch.where(is_lifted, total.masked.clamp(max=MAYBE), total.masked))
 
 
 def _cast(x: Range, source: torch.dtype, target: torch.dtype) -> Range:

@@ -106,6 +106,8 @@ def marked(ids):
         "far keys": lambda s, i, j, _: softmax(s, (j <= i) | (j - i >= FAR)),
         "one pair": lambda s, i, j, _: softmax(s, (j <= i) | ((i == 777) & (j == 779))),
         "marked spans": lambda s, i, j, ids: (s - 1e9 * (j > i) * (1 - marked(ids)[..., None])).softmax(-1),
+        "a mask that is undone": lambda s, i, j, ids: (s - 1e4 * (j > i) + 1e4 * marked(ids)[:, None]).softmax(-1),
+        "ids past a vocabulary": lambda s, i, j, ids: softmax(s, (j <= i) | (ids - 32000).relu().bool()[:, None]),
         "a weak mask": lambda s, i, j, _: softmax(s, j <= i, -60),
         "a row that ids may empty": lambda s, i, j, ids: softmax(s, (j <= i) & (ids != 13)[:, None], -1e9),
         "masked after the softmax": lambda s, i, j, _: s.softmax(-1) * (j <= i),

@@ -1,17 +1,18 @@
 """Which nodes work on each token alone, and which are inside a region where positions or sequences meet."""
 
 import sympy
-import torch
 
 from kvport_exporter.ir.dependence.axes import sizes_worked_along
-from kvport_exporter.ir.graph import region, walk, walk_outside_bodies
+from kvport_exporter.ir.graph import region, walk_outside_bodies
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
     After,
     Arange,
     Between,
     Concat,
+    Elementwise,
     Gather,
+    Layout,
     Lookup,
     NonZero,
     Opaque,
@@ -21,7 +22,6 @@ from kvport_exporter.ir.ops import (
     Scatter,
     Take,
     TopIndices,
-    kind_of,
     number_in,
 )
 from kvport_exporter.ir.sizes import (
@@ -38,6 +38,7 @@ from kvport_exporter.ir.sizes import (
 )
 from kvport_exporter.ir.stateful import Scan
 from kvport_exporter.ir.thresholds import is_threshold
+from kvport_exporter.passes.cache.places import Places, numbers_own_tokens
 
 
 def counts_tokens(size: Size) -> bool:
@@ -73,13 +74,12 @@ class Flow:
     def __init__(self) -> None:
         self.inside: set[Node] = set()
         """What mixes positions, or has no single place for each token, or follows from such a node."""
-        self.routed: set[Node] = set()
-        """What holds tokens in an order or a selection that depends on the ids."""
+        self.routed: dict[Node, frozenset[Node]] = {}
+        """What holds tokens in an order or a selection that depends on the ids, with the masks or keys behind it."""
         self.across: dict[Node, Node] = {}
         """For what depends on other sequences of the batch, the node where they first met."""
         self._addresses: set[Node] = set()
-        self._places: set[Node] = set()
-        """The addresses whose values are places among the tokens of a pass."""
+        self._places = Places()
         self._outer: dict[Node, Size] = {}
         """For a tensor whose length axis was merged with axes before it, their size."""
 
@@ -89,11 +89,14 @@ class Flow:
             sources, along = (node.x,), ()
         if self._finds_tokens(node) or (not node.dtype.is_floating_point and self._addresses.intersection(sources)):
             self._addresses.add(node)
-        is_put_back = isinstance(node, Scatter | Put) and node.x not in self.routed
-        if node in self._addresses or (self.routed.intersection(sources) and not is_put_back):
-            self.routed.add(node)
+        if self._finds_tokens(node):
+            self._places.add(node)
+        else:
+            along += tuple(self._places.read_by(node))
+        if not self._keeps_order(node, sources):
+            along += (BATCH * LENGTH if any(axes_with(x.shape, BATCH) for x in sources) else LENGTH,)
         mixes = self.inside.intersection(sources) or any(map(counts_tokens, along)) or not has_one_length(node)
-        if mixes or self._reads_places(node) or self._reorders(node):
+        if mixes or self._reorders(node):
             self.inside.add(node)
         if met := next((self.across[x] for x in sources if x in self.across), None):
             self.across[node] = met
@@ -102,19 +105,27 @@ class Flow:
         elif any(has(size, BATCH) or counts_in(size) for size in along) or any(map(_counts_sequences, sources)):
             self.across[node] = node
 
-    def _reads_places(self, node: Node) -> bool:
-        """Whether a token's place among the routed ones is used as a number, as a cap on an expert's tokens does."""
-        if isinstance(node, After):
-            holds_places = any(isinstance(x, Arange) and counts_in(x.count) for x in walk(node.x))
-        else:
-            values = [x for x in node.inputs if x is not getattr(node, "indices", None)]
-            is_sign_test = kind_of(node) == "lt" and number_in(node.inputs[1]) == 0  # For an index from the end.
-            holds_places = self._finds_tokens(node) or (not is_sign_test and not self._places.isdisjoint(values))
-        if holds_places:
-            self._places.add(node)
-        return holds_places and (
-            node.dtype not in (torch.int64, torch.int32) or kind_of(node) in ("minimum", "maximum")
-        )
+    def _keeps_order(self, node: Node, sources: tuple[Node, ...]) -> bool:
+        """Notes the order of the node's tokens. False if it joins two orders, or puts tokens back in another."""
+
+        def order_of(*nodes: Node) -> frozenset[Node]:
+            return frozenset().union(*(self.routed.get(x, ()) for x in nodes))
+
+        order, is_kept = order_of(*sources), True
+        if self._finds_tokens(node):
+            order |= set() if order and _inverts_a_sort(node) else {node.inputs[0]}
+        elif isinstance(node, Scatter | Put) and node.indices in self._addresses and node.values.dependent:
+            order, is_kept = order_of(node.x), order_of(node.values) == order_of(node.indices, node.x)
+        elif isinstance(node, Scatter | Put) and node not in self._addresses:
+            order = order_of(node.x)
+        elif isinstance(node, Take | Gather | Lookup) and node.x in self.routed and _inverts_a_sort(node.indices):
+            order, is_kept = frozenset(), order_of(node.x) == order_of(node.indices)
+        elif isinstance(node, Elementwise):
+            each = [x for x in sources if any(map(counts_tokens, x.shape)) and not _is_filling(x)]
+            is_kept = len(set(map(order_of, each))) <= 1
+        if order:
+            self.routed[node] = order
+        return is_kept
 
     def _reorders(self, node: Node) -> bool:
         """Whether a reshape hands values to other positions, as [B, T, C] → [B, C, T] does."""
@@ -141,9 +152,8 @@ class Flow:
         if isinstance(node, Concat):
             return all(counts_in(part.shape[node.axis]) for part in node.parts)
         if isinstance(node, Take | Gather | Scatter | Lookup | Put) and any(map(counts_tokens, node.shape)):
-            numbers_tokens = not node.indices.dependent and any(
-                has(size, BATCH) and has(size, LENGTH) for size in node.indices.shape
-            )
+            is_flat = any(has(size, BATCH) and has(size, LENGTH) for size in node.indices.shape)
+            numbers_tokens = is_flat and not node.indices.dependent and numbers_own_tokens(node.indices)
             return node.indices in self._addresses or numbers_tokens or _pairs_with_own_token(node)
         return self._finds_tokens(node)
 
@@ -161,12 +171,32 @@ class Flow:
         )
 
 
+def _inverts_a_sort(indices: Node) -> bool:
+    """For `order.argsort()`, and for `inverse[order] = arange(tokens)`."""
+    match _unmoved(indices):
+        case TopIndices(largest=False, x=order):
+            return isinstance(_unmoved(order), TopIndices)
+        case Put(indices=order, values=values) | Scatter(indices=order, values=values):
+            return isinstance(_unmoved(order), TopIndices) and isinstance(_unmoved(values), Arange)
+    return False
+
+
+def _is_filling(node: Node) -> bool:
+    return number_in(_unmoved(node)) is not None
+
+
+def _unmoved(node: Node) -> Node:
+    while isinstance(node, Layout | After):
+        node = node.x
+    return node
+
+
 def _pairs_with_own_token(node: Node) -> bool:
     """As in `scores[arange(tokens), chosen]`, on the tokens of the whole batch."""
     if not (isinstance(node, Lookup | Put) and isinstance(node.indices, Concat)):
         return False
     size = node.x.shape[0]
-    return not node.indices.parts[0].dependent and has(size, BATCH) and has(size, LENGTH)
+    return numbers_own_tokens(node.indices.parts[0]) and has(size, BATCH) and has(size, LENGTH)
 
 
 def _counts_sequences(node: Node) -> bool:

@@ -63,6 +63,8 @@ def give_state(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]
             finder.visit(node)
     if logits in finder.flow.inside:
         raise finder.unrecognised(logits)
+    if logits in finder.flow.routed:
+        raise Unsupported(f"its logits are in an order that depends on the tokens, at {logits.place}")
     return substitute(logits, finder.replacements), finder.run_again
 
 

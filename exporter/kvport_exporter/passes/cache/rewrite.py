@@ -37,6 +37,7 @@ from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, Shape, axes_with, broadcast, has, resolve
 from kvport_exporter.ir.stateful import Remember
 from kvport_exporter.passes.cache.mixing import works_along_tokens
+from kvport_exporter.passes.cache.places import numbers_own_tokens
 from kvport_exporter.passes.cache.roles import Roles, find_roles
 from kvport_exporter.passes.cache.tables import Tables, with_key_axis
 
@@ -130,4 +131,4 @@ def _numbers_tokens(source: Node, user: Node) -> bool:
     """Whether a table over the tokens of a whole batch holds no positions: it is uniform, or goes into indices."""
     is_uniform = all(isinstance(node, Layout | Constant) for node in walk(source))
     counts_all = any(isinstance(node, Arange) and has(node.count, BATCH) for node in walk(source))
-    return is_uniform or (counts_all and source.dtype == user.dtype == torch.int64)
+    return is_uniform or (counts_all and numbers_own_tokens(source) and source.dtype == user.dtype == torch.int64)

@@ -1,0 +1,106 @@
+"""Following the indices with which a mixture of experts deals out its tokens.
+
+With a cache, `nonzero` and `argsort` number the tokens of one pass, not of the text. Such a number is only legal as an
+index into the axis that it came from, so each is tracked with its *extent*, the size of that axis:
+
+    b, t = mask.nonzero().unbind(1)         extents B and T
+    order = chosen.flatten().argsort()      B·T·k, and `order // k` has B·T
+    x[b, t - 1], table[t], t > 500          read the number itself
+"""
+
+import sympy
+import torch
+
+from kvport_exporter.ir import ops
+from kvport_exporter.ir.dependence.axes import sizes_worked_along
+from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import kind_of, number_in
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, has, is_multiple, is_symbolic, plain
+
+Extents = tuple[Size | None, ...]
+"""One for each column of a tensor of indices. None stands for a column that does not number tokens."""
+INDEXED = (ops.Take, ops.Gather, ops.Scatter, ops.Lookup, ops.Put)
+_MOVES = (ops.Layout, ops.Narrow, ops.Between, ops.After, ops.Take, ops.Gather, ops.Lookup)
+
+
+class Places:
+    """Shown a graph's nodes in order, it finds those that use a token's number as anything but its own index."""
+
+    def __init__(self) -> None:
+        self._extents: dict[Node, Extents] = {}
+
+    def add(self, finder: Node) -> None:
+        """Starts to follow the result of a `nonzero`, or of a sort, along the tokens."""
+        self._extents[finder] = sizes_worked_along(finder)
+
+    def read_by(self, node: Node) -> list[Size]:
+        """The extents of the numbers that the node reads."""
+        if isinstance(node, ops.After) and node.x not in self._extents:
+            counts = [x.count for x in walk(node.x) if isinstance(x, ops.Arange) and counts_in(x.count)]
+            if counts:
+                self._extents[node] = (counts[0],)
+            return []
+        indices = node.indices if isinstance(node, INDEXED) else None
+        read = self._misused(node, self._extents[indices]) if indices in self._extents else []
+        values = [x for x in node.inputs if x is not indices and x in self._extents]
+        if values and (found := self._derived(node, values)) is None:
+            return read + [extent for x in values for extent in self._extents[x] if is_symbolic(extent)]
+        if values and found:
+            self._extents[node] = found
+        return read
+
+    def _misused(self, node: Node, extents: Extents) -> list[Size]:
+        """Each column must index the axis that it came from, and the length must be indexed by such a column."""
+        pairs = [pair for pair in zip(extents, sizes_worked_along(node), strict=False) if pair[0] != pair[1]]
+        wrong = [pair for pair in pairs if is_symbolic(pair[0]) or has(pair[1], LENGTH)]
+        return [size for pair in wrong if not any(map(counts_in, pair)) for size in pair if is_symbolic(size)]
+
+    def _derived(self, node: Node, values: list[Node]) -> Extents | None:
+        """The extents of the result, which has none if it numbers no tokens. None if the node reads its input."""
+        own = self._extents[values[0]]
+        match node:
+            case ops.Narrow(start=int(), stop=int()) if node.x.shape[node.axis] == len(own) > 1:
+                return own[node.start : node.stop : node.step]
+            case ops.Concat() if isinstance(node.shape[node.axis], int):
+                return tuple(
+                    extent for x in node.parts for extent in self._extents.get(x, (None,) * x.shape[node.axis])
+                )
+            case ops.Concat() | ops.Put() | ops.Scatter(accumulate=False):
+                return own if all(self._extents[x] == own for x in values) else None
+            case ops.Cast() if node.dtype in (torch.int32, torch.int64):
+                return own
+            case ops.Binary() if len(own) == 1 and (found := self._computed(node)) is not None:
+                return found
+        return own if isinstance(node, _MOVES) else None
+
+    def _computed(self, node: ops.Binary) -> Extents | None:
+        """For the arithmetic that splits an index into a row and a column, or joins the two."""
+        if node.kind == "add":
+            row, column = (node.a, node.b) if kind_of(node.a) == "mul" else (node.b, node.a)
+            width = _size_in(row.inputs[1]) if kind_of(row) == "mul" and row in self._extents else None
+            number = number_in(column)
+            fits = 0 <= number < width if number is not None and isinstance(width, int) else False
+            return self._extents[row] if width and (fits or self._extents.get(column) == (width,)) else None
+        (extent, *_), size = self._extents.get(node.a, (None,)), _size_in(node.b)
+        if extent is None or size is None:
+            return None
+        if node.kind == "mul":
+            return (plain(extent * size),)
+        rows = plain(sympy.sympify(extent) / size) if size else 0
+        if not (size == extent or rows == BATCH or is_multiple(rows, LENGTH)):
+            return None
+        return {"floor_divide": (rows,), "remainder": (size,), "fmod": (size,)}.get(node.kind)
+
+
+def _size_in(node: Node) -> Size | None:
+    return node.number if isinstance(node, ops.Scalar) else number_in(node)
+
+
+def numbers_own_tokens(table: Node) -> bool:
+    """Whether a table only counts the tokens of a pass, as `arange(tokens).repeat_interleave(k)` does."""
+    steps = (ops.Layout, ops.Cast, ops.Arange, ops.Constant, ops.Scalar, ops.Concat, ops.Take)
+    return all(
+        isinstance(node, steps) or (kind_of(node) in ("mul", "floor_divide") and number_in(node.inputs[1]) is not None)
+        for node in walk(table)
+    )
