@@ -76,6 +76,8 @@ class Places:
 
     def _computed(self, node: ops.Binary) -> Extents | None:
         """For the arithmetic that splits an index into a row and a column, or joins the two."""
+        if node.kind == "sub" and kind_of(node.b) in ("remainder", "fmod") and node.b.inputs[0] is node.a:
+            return self._extents.get(node.a)  # Rounded down, to be divided next.
         if node.kind == "add":
             row, column = (node.a, node.b) if kind_of(node.a) == "mul" else (node.b, node.a)
             width = _size_in(row.inputs[1]) if kind_of(row) == "mul" and row in self._extents else None
