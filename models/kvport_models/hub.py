@@ -16,9 +16,11 @@ WEIGHTS_FILES = (
 )
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
-_OTHER_SETTINGS = ("generation_config.json", "modules.json")
+_MODULES = "modules.json"
+_OTHER_SETTINGS = ("generation_config.json", _MODULES)
 _SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")}
 _SHORT_NAMES["distilgpt2"] = "distilbert/distilgpt2"
+_COMMIT = "[0-9a-f]{40}"
 _WAY_OUT = "Check the name and the network; a private or gated model needs `hf auth login`."
 _NO_GGUF = "Check the name. GGUF files are not exported: name the model that they were made from."
 
@@ -69,27 +71,42 @@ class Repository:
 
     def download(self, filename: str) -> Path | None:
         """Download a file, or return None if the repository has none of that name. A failure of the hub is an error."""
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download
 
+        if re.fullmatch(_COMMIT, self.revision or "") and self._cached(filename) is _CACHED_NO_EXIST:
+            return None  # A commit never changes. With no network, asking again would wait for the client's retries.
         what = f"{self.name} is no file or folder, and its {filename} cannot be downloaded from the hub"
         with explained(what, f"{_WAY_OUT} HF_HUB_OFFLINE=1 uses the cached files alone."):
             try:
                 path = Path(hf_hub_download(self.name, filename, revision=self.revision, subfolder=self.subfolder))
             except errors.LocalEntryNotFoundError as error:  # A timeout, a 429, a 5xx, or a mirror's plain 404.
                 status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-                if status != HTTPStatus.NOT_FOUND and not self._is_absent_without_asking(filename):
+                if status != HTTPStatus.NOT_FOUND and not self._counts_as_absent(filename, status):
                     raise
                 return None
             except errors.EntryNotFoundError:
                 return None
-        if commit := re.search(r"/snapshots/([0-9a-f]{40})/", path.as_posix()):
+        if commit := re.search(f"/snapshots/({_COMMIT})/", path.as_posix()):
             self.revision = commit[1]
         return path
 
-    def _is_absent_without_asking(self, filename: str) -> bool:
-        """Whether the cache remembers that the file does not exist, or HF_HUB_OFFLINE makes the cache all there is."""
-        from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
+    def _counts_as_absent(self, filename: str, status: int | None) -> bool:
+        """Whether to go on without a file that is not cached, when the hub gave an error's `status` or no answer.
 
-        inner = Path(self.subfolder or "", filename).as_posix()
-        cached = try_to_load_from_cache(self.name, inner, revision=self.revision)
-        return constants.HF_HUB_OFFLINE or cached is _CACHED_NO_EXIST
+        A model whose weights are cached was downloaded before, so with no network it is used as it is. A failing hub
+        does not hold it up for modules.json either, which most programs never download and which changes no output.
+        """
+        from huggingface_hub import _CACHED_NO_EXIST, constants
+
+        if constants.HF_HUB_OFFLINE or self._cached(filename) is _CACHED_NO_EXIST:
+            return True
+        has_weights = any(isinstance(self._cached(name), str) for name in (*WEIGHTS_FILES, *ADAPTER_FILES))
+        return has_weights and (status is None or filename == _MODULES)
+
+    def _cached(self, filename: str) -> object:
+        """Return the file's path in the cache, the client's mark for a file that the hub does not have, or None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(
+            self.name, Path(self.subfolder or "", filename).as_posix(), revision=self.revision
+        )

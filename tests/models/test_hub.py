@@ -15,12 +15,14 @@ INDEX = b'{"weight_map": {"a": "model-00001-of-00002.safetensors"}}'
 
 
 class Hub(BaseHTTPRequestHandler):
-    """`main` moves to another commit after the first download. A file that is a number is that status."""
+    """`main` moves to another commit after the first download. A number is a status, and None is no answer."""
 
     def do_HEAD(self):
         *_, revision, name = self.path.split("/")
         commit = self.server.main if revision == "main" else revision
         body = self.server.files.get(name, 404)
+        if body is None:
+            return
         status, self.body = (body, b"") if isinstance(body, int) else (200, body)
         self.send_response(status)
         self.send_header("Content-Length", str(len(self.body)))
@@ -73,6 +75,21 @@ def test_a_cached_model_loads_while_the_hub_is_down(hub):
     path = Repository("owner/model").download_weights()
     hub.files = dict.fromkeys([*hub.files, "generation_config.json", "modules.json"], 503)
     assert Repository("owner/model").download_weights() == path
+
+
+@pytest.mark.parametrize(("is_mirror", "failure"), [(False, None), (False, 503), (True, None)])
+def test_a_model_that_was_cached_without_modules_json(hub, is_mirror, failure):
+    """A mirror's 404 also leaves no record in the cache that there is no generation config."""
+    hub.is_mirror, earlier = is_mirror, Repository("owner/model")
+    *_, path = map(earlier.download, ["config.json", "generation_config.json", "model.safetensors"])
+    hub.files = dict.fromkeys([*hub.files, "generation_config.json", "modules.json"], failure)
+    assert Repository("owner/model").download_weights() == path
+
+
+def test_no_answer_is_not_a_missing_file_in_a_first_download(hub):
+    hub.files["generation_config.json"] = None
+    with pytest.raises(LoadError, match=r"generation_config\.json cannot be downloaded"):
+        Repository("owner/model").download_config()
 
 
 def test_a_missing_shard_is_named(hub):
