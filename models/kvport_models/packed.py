@@ -44,6 +44,8 @@ class PackedLinear(nn.Module):
     zeros: Tensor
     groups: Tensor
     bias: Tensor | None
+    replaces_conv1d = False
+    """Whether the float model has GPT-2's Conv1D in this place, whose weight is [in, out]."""
 
     def __init__(self, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> None:
         super().__init__()

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -46,7 +47,7 @@ def assert_loads(folder, reference, kept, **options):
 def test_a_stored_folder(name):
     expected, loaded = np.load(STORED / name / "expected.npz"), load(STORED / name)
     assert_alike(loaded.module(torch.from_numpy(expected["input_ids"])), expected["logits"])
-    assert ("are dequantized" if name == "fp8" else "keep their codes") in loaded.notes[0]
+    assert ("are dequantized" if name.startswith("fp8") else "keep their codes") in loaded.notes[0]
 
 
 @pytest.mark.parametrize("name", ["gptq-act-order", "gptq-mixed-bits"])
@@ -124,30 +125,35 @@ def test_experts_of_integer_codes_are_dequantized_and_stay_on_disk(tmp_path, mon
     assert experts and all(isinstance(weight, mapped.Widened) for weight in experts)
 
 
-def test_mxfp4_experts(tmp_path):
-    """compressed-tensors makes the codes, here in gpt-oss's layout, and transformers reads the folder back."""
-    from compressed_tensors.compressors import MXFP4PackedCompressor
-    from compressed_tensors.quantization import preset_name_to_scheme
-    from compressed_tensors.quantization.utils import calculate_qparams
+def test_fp8_by_tensor(tmp_path):
+    """transformers' own conversion makes the tensors, since its quantizer insists on a GPU."""
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-    model, scheme = tiny("gpt_oss"), preset_name_to_scheme("MXFP4A16", ALL)
+    model, config = tiny(), transformers.FineGrainedFP8Config(weight_block_size=None)
     stored = model.state_dict()
-    for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
-        weight = stored.pop(name).mT
-        blocks = weight.flatten(0, 1).unflatten(1, (-1, 32))
-        scale, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), scheme.weights)
-        parts = MXFP4PackedCompressor.compress({"weight": blocks.flatten(1), "weight_scale": scale}, scheme)
-        stored[f"{name}_blocks"] = parts["weight_packed"].view(*weight.shape[:2], -1, 16)
-        stored[f"{name}_scales"] = parts["weight_scale"].view(*weight.shape[:2], -1)
+    layers = {name: weight for name, weight in stored.items() if "_proj" in name}
+    stored |= Fp8Quantize(SimpleNamespace(quantization_config=config)).convert(layers)
+    model.config.quantization_config = config
     model.config.save_pretrained(tmp_path)
-    amend(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4", "dequantize": True})
     safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
-    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
-    assert_loads(tmp_path, reference, kept=0)
+    assert_loads(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), kept=0)
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "reason"),
+    [("mxfp4", "experts.down_proj_blocks", "mxfp4 layout"), ("fp8", "down_proj.weight_scale", "AutoFP8's layout")],
+)
+def test_a_layout_with_no_writer_on_a_cpu_is_refused(method, name, reason, tmp_path):
+    (model := tiny()).config.quantization_config = {"quant_method": method}
+    model.config.save_pretrained(tmp_path)
+    stored = model.state_dict() | {f"model.layers.0.mlp.{name}": torch.ones(1)}
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(LoadError, match=reason):
+        load(tmp_path)
 
 
 def tuned(reference, folder, **settings):
-    wrapped = peft.get_peft_model(reference, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **settings))
+    wrapped = peft.get_peft_model(reference, peft.LoraConfig(r=2, **settings))
     for weight in (weight for weight in wrapped.parameters() if weight.requires_grad):
         weight.data += 0.1 * torch.randn_like(weight)
     wrapped.save_pretrained(folder / "adapter")
@@ -176,6 +182,11 @@ def test_layers_that_an_adapter_leaves_alone_keep_their_codes(tmp_path):
         load(tmp_path / "adapter")
 
 
+def test_an_adapters_copy_of_a_square_conv1d_is_not_transposed(tmp_path):
+    base = by_bitsandbytes(tiny("gpt2"), tmp_path, load_in_8bit=True)
+    assert_loads(tmp_path / "adapter", tuned(base, tmp_path, modules_to_save=["attn.c_proj"]), kept=2)
+
+
 @pytest.mark.parametrize("method", ["bitsandbytes", "gptq", "awq", "compressed-tensors", "fp8", "mxfp4"])
 def test_merged_float_weights_with_a_leftover_config(method, tmp_path):
     (model := tiny()).save_pretrained(tmp_path)
@@ -198,6 +209,7 @@ def test_an_unknown_method_may_change_float_weights_too(tmp_path):
         ("awq", {"quant_method": "gptq"}, "do not fit their quantization config"),
         ("gptq-act-order", {"checkpoint_format": "marlin"}, "GPTQ's marlin layout"),
         ("gptq-act-order", {"rotation": "hadamard"}, "GPTQ's rotation"),
+        ("awq", {"spinquant_config": {"r4": True}}, "rotations that run"),
         ("fp8", {"weight_block_size": [128, 128]}, "do not cover"),
         ("fp8", {"quant_method": "bitsandbytes"}, "is quantized"),
     ],

@@ -29,7 +29,7 @@ def read(weights: Weights, config: dict[str, Any]) -> Found:
     from compressed_tensors.compressors.format import infer_module_format
     from compressed_tensors.quantization import QuantizationConfig
 
-    parsed = QuantizationConfig.model_validate(config)
+    parsed = QuantizationConfig.model_validate(_without_act_order(config))
     for name in layers:
         stored, scheme = take(weights, name, _PARTS), _scheme(name, parsed)
         layout = scheme.format or parsed.format
@@ -37,16 +37,27 @@ def read(weights: Weights, config: dict[str, Any]) -> Found:
         if is_float or layout in ("dense", "mixed-precision"):
             layout = infer_module_format(nn.Linear, scheme)
         layout = getattr(layout, "value", layout)
-        compressor = BaseCompressor.get_value_from_registry(layout)
+        compressor, kind = BaseCompressor.get_value_from_registry(layout), scheme.weights
+        has_codes = layout in _INTEGERS and kind.type == "int" and kind.strategy in ("tensor", "channel", "group")
+        if "weight_g_idx" in stored and stored["weight_g_idx"].max() < 0:  # Without act-order it may be all -1.
+            del stored["weight_g_idx"]
+        if "weight_g_idx" in stored and (is_float or not has_codes):  # The library would ignore it.
+            raise unsupported(f"act-order groups on weights that are not integer codes ({name})")
         if is_float:  # Saved uncompressed, to be rounded in each forward pass.
             stored = compressor.compress(stored, scheme)
         if stored["weight_scale"].itemsize > 1:  # The library would round each product to the scales' 16 bits.
             stored["weight_scale"] = stored["weight_scale"].float()
-        kind = scheme.weights
-        if layout in _INTEGERS and kind.type == "int" and kind.strategy in ("tensor", "channel", "group"):
+        if has_codes:
             yield f"{name}.weight", _codes(stored, kind)
         else:
             yield f"{name}.weight", compressor.decompress(stored, scheme)["weight"]
+
+
+def _without_act_order(settings: Any) -> Any:
+    """Drop each `actorder`. The library now rejects "group", which it once wrote. `weight_g_idx` holds the order."""
+    if not isinstance(settings, dict):
+        return settings
+    return {name: _without_act_order(value) for name, value in settings.items() if name != "actorder"}
 
 
 def _scheme(name: str, config: Any) -> Any:
@@ -82,7 +93,6 @@ def _codes(stored: Weights, kind: Any) -> PackedLinear:
     if zeros.dtype == torch.int32:
         zeros = unpack_from_int32(zeros, bits, scales.shape, packed_dim=0)
     groups = torch.arange(inputs) // (kind.group_size if kind.strategy == "group" else inputs)
-    if "weight_g_idx" in stored and stored["weight_g_idx"].min() >= 0:  # Without act-order it may be all -1.
-        groups = stored["weight_g_idx"]
+    groups = stored.get("weight_g_idx", groups)
     codes, zeros = ((part.short() + (1 << (bits - 1))).to(torch.uint8) for part in (codes, zeros.expand(scales.shape)))
     return PackedLinear(codes, scales, zeros, groups, bits)

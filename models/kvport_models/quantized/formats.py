@@ -9,7 +9,7 @@ from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.mapped import Widened, is_large, on_disk
 from kvport_models.packed import PackedLinear
 from kvport_models.quantized import bnb, compressed, floats, gptq
-from kvport_models.quantized.stored import Reader, Weights
+from kvport_models.quantized.stored import Reader, Weights, unsupported
 
 _READERS: dict[str, Reader] = {
     "gptq": gptq.read_gptq,
@@ -18,8 +18,10 @@ _READERS: dict[str, Reader] = {
     "compressed-tensors": compressed.read,
     "bitsandbytes": bnb.read,
     "fp8": floats.read_fp8,
-    "mxfp4": floats.read_mxfp4,
 }
+_REFUSED_IF_PACKED: dict[str, Reader] = {"mxfp4": floats.refuse_mxfp4}
+_ROTATIONS = ("rotation_config", "spinquant_config")
+"""auto-round's settings, in each format that it writes, for rotations that its hooks apply to the activations."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,17 @@ def read(weights: Weights, config: dict[str, Any]) -> Unpacked:
         return Unpacked(weights, {})
     older = "bitsandbytes" if config.get("load_in_4bit") or config.get("load_in_8bit") else None
     method = str(config.get("quant_method", older)).lower()
-    if method not in _READERS:
+    reader = _READERS.get(method) or _REFUSED_IF_PACKED.get(method)
+    if reader is None:
         raise LoadError(
             f"This model's quantization_config has the quant_method {method[:40]}, and kvport reads "
             f"{', '.join(_READERS)}. Export its float original. If it is the base of an adapter, name that with "
             "--base-model. If the weights are floats and the setting is a leftover, --set quantization_config=null.",
             Remedy(source="FLOAT_ORIGINAL"),
         )
-    return Unpacked.by(_READERS[method], weights, config, method)
+    if any(map(config.get, _ROTATIONS)):
+        raise unsupported("rotations that run on the activations")
+    return Unpacked.by(reader, weights, config, method)
 
 
 def dumped(unpacked: Unpacked) -> Weights:

@@ -52,7 +52,7 @@ def read_auto_round(weights: Weights, config: dict[str, Any]) -> Found:
     """Read auto-round's own folders, which name one of the two layouts as their `packing_format`."""
     packing = str(config.get("packing_format")).removeprefix("auto_round:")
     layouts = {"auto_gptq": "gptq", "gptqmodel": "gptq_v2", "auto_round": "gptq_v2", "auto_awq": "gemm"}
-    if packing not in layouts or config.get("data_type", "int") != "int" or config.get("rotation_config"):
+    if packing not in layouts or config.get("data_type", "int") != "int":
         raise unsupported(f"auto-round's packing {packing[:40]} of the type {str(config.get('data_type'))[:40]}")
     reader = read_awq if packing == "auto_awq" else read_gptq
     return reader(weights, {"format": layouts[packing], "group_size": config.get("group_size")})

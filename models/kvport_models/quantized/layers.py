@@ -69,6 +69,7 @@ def keep_codes(model: nn.Module, unpacked: Unpacked) -> list[str]:
         weight = module._parameters.get("weight")
         if isinstance(weight, _Codes) and _is_plain_linear(module):
             weight.layer.bias = None if module.bias is None else module.get_parameter("bias").detach()
+            weight.layer.replaces_conv1d = weight.transposed
             model.set_submodule(name, weight.layer)
             kept += 1
     mapped.replace_parameters(model, lambda one: mapped.on_disk(one.dequantized()) if isinstance(one, _Codes) else one)
@@ -84,21 +85,33 @@ def keep_codes(model: nn.Module, unpacked: Unpacked) -> list[str]:
 
 @contextmanager
 def as_float_layers(model: nn.Module) -> Iterator[None]:
-    """Replace the layers of codes with plain linear layers. Those that stay unchanged get their codes back."""
+    """Replace the layers of codes with the float model's layers. Those that stay unchanged get their codes back."""
     originals: dict[nn.Module, PackedLinear] = {}
     for name, packed in list(model.named_modules()):
         if isinstance(packed, PackedLinear):
-            linear = nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta")
-            linear.weight = nn.Parameter(mapped.on_disk(packed.weight), requires_grad=False)
-            if packed.bias is not None:
-                linear.bias = nn.Parameter(packed.bias, requires_grad=False)
-            model.set_submodule(name, linear)
+            model.set_submodule(name, linear := _float_layer(packed))
             originals[linear] = packed
     yield
     for name, module in list(model.named_modules()):
-        if module in originals and torch.equal(module.get_parameter("weight"), originals[module].weight):
+        if module in originals and torch.equal(module.get_parameter("weight"), _float_weight(originals[module])):
             originals[module].bias = None if module.bias is None else module.get_parameter("bias").detach()
             model.set_submodule(name, originals[module])
+
+
+def _float_layer(packed: PackedLinear) -> nn.Module:
+    """Build the layer that the codes replaced. An adapter may hold a whole copy of it, in that layer's layout."""
+    from transformers.pytorch_utils import Conv1D
+
+    inputs, outputs = packed.in_features, packed.out_features
+    with torch.device("meta"):
+        layer = Conv1D(outputs, inputs) if packed.replaces_conv1d else nn.Linear(inputs, outputs)
+    layer.weight = nn.Parameter(mapped.on_disk(_float_weight(packed)), requires_grad=False)
+    layer.register_parameter("bias", None if packed.bias is None else nn.Parameter(packed.bias, requires_grad=False))
+    return layer
+
+
+def _float_weight(packed: PackedLinear) -> Tensor:
+    return packed.weight.T.contiguous() if packed.replaces_conv1d else packed.weight
 
 
 def _is_conv1d(module: nn.Module) -> bool:

@@ -25,6 +25,7 @@ FOLDERS = {
     "gptq-3-bits-conv1d": ("gpt2", "auto_gptq", {"bits": 3, "group_size": 32}),
     "awq": ("qwen2", "auto_awq", {"bits": 4, "group_size": 32, "sym": False}),
     "auto-round": ("llama", "auto_round", {"bits": 4, "group_size": 32}),
+    "auto-round-asymmetric": ("llama", "auto_round", {"bits": 2, "group_size": 32, "sym": False}),
     "fp8": ("llama", "fp8", {"scheme": "FP8_BLOCK", "group_size": (32, 32), "act_group_size": 32}),
 }
 
@@ -48,7 +49,7 @@ def dequantized(saved, original, layout):
     return model
 
 
-for name in sys.argv[1:] or FOLDERS:
+def write(name):
     kind, layout, settings = FOLDERS[name]
     sizes = {"n_inner": 128, "n_layer": 1} if kind == "gpt2" else {"intermediate_size": 128, "num_hidden_layers": 1}
     with tempfile.TemporaryDirectory() as work:
@@ -64,3 +65,8 @@ for name in sys.argv[1:] or FOLDERS:
         with torch.no_grad():
             model = dequantized(saved, f"{work}/float", layout)
             np.savez(HERE / name / "expected.npz", input_ids=IDS, logits=model(IDS).logits)
+
+
+if __name__ == "__main__":  # auto-round starts processes, which import this file.
+    for name in sys.argv[1:] or FOLDERS:
+        write(name)

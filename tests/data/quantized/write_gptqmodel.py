@@ -1,4 +1,7 @@
-"""Writes a folder with act-order and zero points, packed and dequantized by GPTQModel's own layers."""
+"""Writes a folder with act-order and zero points, packed and dequantized by GPTQModel's own layers.
+
+The argument is the version of the format: gptq or gptq_v2.
+"""
 
 import sys
 from pathlib import Path
@@ -6,14 +9,18 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
-from gptqmodel import QuantizeConfig, __version__
-from gptqmodel.nn_modules.qlinear.torch import TorchLinear
-from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 
-FOLDER = Path(__file__).parent / "gptq-act-order"
+LAYOUT = sys.argv[1]
+FOLDER = Path(__file__).parent / {"gptq": "gptq-act-order", "gptq_v2": "gptq-v2"}[LAYOUT]
 sys.path.append(str(FOLDER.parents[2]))
 
+import quantizers  # noqa: E402, F401  # It imports bitsandbytes first, with no kernel from the hub.
 from tiny_transformers import tiny_model  # noqa: E402
+
+# isort: split
+from gptqmodel import QuantizeConfig, __version__  # noqa: E402
+from gptqmodel.nn_modules.qlinear.torch import TorchLinear  # noqa: E402
+from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module  # noqa: E402
 
 IDS = torch.randint(96, (2, 24), generator=torch.Generator().manual_seed(0))
 SETTINGS = {"bits": 4, "group_size": 32, "sym": False, "desc_act": True}
@@ -34,11 +41,12 @@ for name, linear in model.model.named_modules(prefix="model"):
         layer.scales = layer.scales.float()
         linear.weight.copy_(layer.dequantize_weight().T)
         layer.scales = layer.scales.half()
-        convert_gptq_v2_to_v1_format_module(layer, QuantizeConfig(**SETTINGS))
+        if LAYOUT == "gptq":
+            convert_gptq_v2_to_v1_format_module(layer, QuantizeConfig(**SETTINGS))
         del tensors[f"{name}.weight"]
         tensors |= {f"{name}.{part}": getattr(layer, part) for part in ("qweight", "qzeros", "scales", "g_idx")}
 meta = {"quantizer": [f"gptqmodel:{__version__}"]}
-model.config.quantization_config = SETTINGS | {"quant_method": "gptq", "checkpoint_format": "gptq", "meta": meta}
+model.config.quantization_config = SETTINGS | {"quant_method": "gptq", "checkpoint_format": LAYOUT, "meta": meta}
 model.config.save_pretrained(FOLDER)
 safetensors.torch.save_file({name: one.contiguous() for name, one in tensors.items()}, FOLDER / "model.safetensors")
 np.savez(FOLDER / "expected.npz", input_ids=IDS, logits=model(IDS).logits)
