@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 
 import kvport
@@ -184,6 +185,18 @@ def test_a_daemon_ends_with_the_job():
     os.set_blocking(reading, False)
     assert os.read(reading, 1) == b""  # Nobody holds the other end any more.
     os.close(reading)
+
+
+@needs_isolation
+def test_a_job_does_not_wait_for_the_callers_tokenizer_threads(monkeypatch):
+    def job(_):
+        threading.Timer(60, os._exit, [1]).start()
+        return len(tokenizer.encode_batch(["a"] * 64))
+
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.encode_batch(["a"] * 64)
+    assert isolated(job, print) == 64
 
 
 @needs_isolation

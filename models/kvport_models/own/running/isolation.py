@@ -131,6 +131,9 @@ def _supervise(run: Callable[[], None]) -> NoReturn:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         enter_namespaces()
         call_libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+        # A fork has lost the threads of `tokenizers`. The library sees to that, unless this variable insists on them.
+        if os.environ.get("TOKENIZERS_PARALLELISM", "").lower() not in ("false", "0"):
+            os.environ.pop("TOKENIZERS_PARALLELISM", None)
         if (pid := os.fork()) == 0:
             call_libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
