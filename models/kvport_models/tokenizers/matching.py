@@ -1,19 +1,19 @@
 """Finds the stored tokenizer that gives the same ids as a user's own `encode`, by comparing the two on sample text.
 
-A user's `encode` often wraps a plainer tokenizer. It may lower the case, add a number to each id, and put start tokens
-before the text and end tokens after it. The stored form does the first three too. A prompt gets no end token.
+A user's `encode` often wraps a plainer tokenizer. It may tidy white space, lower the case, add a number to each id, and
+put start tokens before the text and end tokens after it. The stored form does so too, but a prompt gets no end token.
 """
 
 import base64
 import json
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import tiktoken
-from tokenizers import Tokenizer, normalizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from kvport_models.loaded import Vocabulary
 from kvport_models.tokenizers import merges
@@ -30,6 +30,8 @@ _PROSE = (
 )
 _MADE_TEXTS, _TOKENS_A_TEXT, _MOST_ADDED = 48, 24, 4
 _ENOUGH_TEXTS = 8
+_SPACE = r"[\s\x1c-\x1f]"
+"""What Python's `strip` and `split` take for white space."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,20 @@ class _Wrapping:
 def first_match(candidates: Iterable[Vocabulary], encode: Encode, name: str) -> Vocabulary | None:
     """The first candidate that can be made to agree with `encode` on every sample, changed so that it does."""
     encode = cache(encode)
+    tidying = _tidying(encode)
     for candidate in candidates:
-        for variant in (candidate, _in_lower_case(candidate)) if _lowers_case(encode) else (candidate,):
+        for variant in _variants(candidate, tidying, _lowers_case(encode)):
             if variant and (found := _matched(variant, encode, name)):
                 return found
     return None
+
+
+def _variants(candidate: Vocabulary, tidying: list[Any], lowers_case: bool) -> Iterator[Vocabulary | None]:
+    """The plainest first: a tokenizer of words ignores white space by itself."""
+    for steps in ([], tidying) if tidying else ([],):
+        yield (variant := _tidied(candidate, steps) if steps else candidate)
+        if lowers_case:
+            yield _in_lower_case(variant)
 
 
 def _matched(candidate: Vocabulary, encode: Encode, name: str) -> Vocabulary | None:
@@ -132,7 +143,13 @@ def _ranks(spec: dict[str, Any]) -> dict[bytes, int]:
 
 
 def _in_library(spec: dict[str, Any]) -> Tokenizer:
-    """The same tokenizer in the `tokenizers` library, for any kind but characters."""
+    """The same tokenizer in the `tokenizers` library. A table of characters loses its aliases and its prefix."""
+    if spec["kind"] == "characters":
+        pieces, unknown = spec["pieces"], spec.get("unknown_id")
+        ids = {piece: number for number, piece in enumerate(pieces)}
+        tokenizer = Tokenizer(models.WordLevel(ids, "<unk>" if unknown is None else pieces[unknown]))
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
+        return tokenizer
     if spec["kind"] == "bytes":
         return byte_tokenizer()
     if spec["kind"] == "tiktoken":
@@ -142,6 +159,23 @@ def _in_library(spec: dict[str, Any]) -> Tokenizer:
         )  # The library's dialect reads these otherwise.
         return pairs.tokenizer(pattern, ignore_merges=True)
     return Tokenizer.from_str(spec["json"])
+
+
+def _tidying(encode: Encode) -> list[Any]:
+    """The normalizers that do to white space what `encode` does: strip it at the ends, and shorten its runs."""
+
+    def ignores(untidy: str) -> bool:
+        return any(encode(f"{c} {c}") and encode(f"{c} {c}") == encode(untidy.replace("a", c)) for c in "aeA1")
+
+    rules = [(" a a ", rf"\A{_SPACE}+|(?<!{_SPACE}){_SPACE}+\z", ""), ("a  a", f"{_SPACE}+", " ")]
+    return [normalizers.Replace(Regex(pattern), new) for untidy, pattern, new in rules if ignores(untidy)]
+
+
+def _tidied(vocabulary: Vocabulary, tidying: list[Any]) -> Vocabulary:
+    tokenizer = _in_library(vocabulary.spec)
+    tokenizer.normalizer = normalizers.Sequence([*tidying, *filter(None, [tokenizer.normalizer])])
+    spec = _spec(tokenizer, vocabulary.spec.get("silent_ids", []))
+    return replace(vocabulary, spec=spec, origin=f"{vocabulary.origin}, with white space tidied")
 
 
 def _lowers_case(encode: Encode) -> bool:

@@ -103,6 +103,17 @@ def test_an_instance_by_name_or_as_an_object():
     assert ids_of(read_tokenizer("own.py:instance")) == ids_of(read_tokenizer(instance)) == instance.encode(UNSEEN)
 
 
+@pytest.mark.parametrize(
+    "core", ["[stoi[c] for c in TIDY]", "[1, *(stoi[c] + 2 for c in TIDY)]", "instance.encode(TIDY)"]
+)
+@pytest.mark.parametrize("tidy", ["text.strip()", "' '.join(text.lower().split())"])
+def test_white_space_that_encode_tidies(core, tidy):
+    names = own(f"stoi = {{c: n for n, c in enumerate(chars)}}\ndef encode(text): return {core.replace('TIDY', tidy)}")
+    stored, text = load_tokenizer(read_tokenizer("own.py:encode").spec), f" {UNSEEN}  "
+    assert stored.encode(text) == names["encode"](text)
+    assert stored.decode(stored.encode(text)).split() == UNSEEN.split()
+
+
 def test_an_offset_and_a_start_token_are_kept():
     expected = own()["Marked"]().encode(UNSEEN, bos=True, eos=False)
     vocabulary = read_tokenizer("own.py:Marked")

@@ -301,8 +301,13 @@ HIDDEN = "class Model(Net):\n forward = Net.hidden\n"
         "F.nll_loss((Model(2)(x)[1].softmax(-1) + 1e-9).log().mT, y).backward()",
         "scores = Model(2)(x)[1]; print(scores.abs().max()); scores.log_softmax(-1).mean().backward()",
         "scores = Model(2)(x)[1][:, -1]; (-(-torch.rand_like(scores).log()).log() + scores).argmax(-1)",
+        "F.cross_entropy(Model(2)(x)[1].swapaxes(1, 2), y)",
+        "F.cross_entropy(*(nn.utils.rnn.pack_padded_sequence(t, [9] * 16, True).data for t in (Model(2)(x)[1], y)))",
+        "F.cross_entropy(Model(2)(x)[1].masked_fill(y[..., None] == 0, 0).mT, y)",
+        "F.cross_entropy((Model(2)(x)[1] * (y[..., None] > 0)).mT, y)",
+        "F.kl_div((Model(2)(x)[1] / 2).log_softmax(-1), torch.ones(size) / size, reduction='sum').backward()",
     ],
-    ids=["loss", "two losses", "sampler", "loss written out", "log of softmax", "a statistic first", "Gumbel noise"],
+    ids="loss two sampler written-out log-softmax statistic Gumbel swapped packed filled masked distilled".split(),
 )
 def test_of_two_outputs_the_one_that_the_script_uses(use, loading, net):
     assert_gives(loading(TWO + use), net(IDS))

@@ -22,7 +22,8 @@ from kvport_models.own.script.batches import aligned
 _LAYOUT = frozenset(
     """__getitem__ __get__ __iter__ view view_as reshape reshape_as flatten unflatten transpose permute movedim t
     contiguous squeeze squeeze_ unsqueeze unsqueeze_ expand narrow select index_select chunk split unbind cat stack
-    float double half bfloat16 to type type_as cpu cuda clone detach requires_grad_ dropout""".split()
+    float double half bfloat16 to type type_as cpu cuda clone detach requires_grad_ dropout swapaxes swapdims
+    moveaxis ravel concat concatenate vstack tensor_split masked_select _pack_padded_sequence""".split()
 )
 _LOSSES = ("cross_entropy", "nll_loss")
 _SAMPLERS = ("multinomial", "argmax")
@@ -61,12 +62,17 @@ class Follower:
     def __init__(self, module: nn.Module, call: FirstCall, is_training: bool, stop: Callable[[], None]) -> None:
         self.module, self.call, self.is_training, self.stop = module, call, is_training, stop
         self._uses: list[Use] = []
+        self._distils = False
         self.keys: frozenset[str] = frozenset()
 
     def uses(self, went_backward: bool) -> tuple[Use, ...]:
-        """Only `backward` tells a loss that the script writes out by itself from a sampler."""
+        """Only `backward` tells a loss that the script writes out by itself from a sampler.
+
+        Distillation divides the logits by a temperature, as a sampler does.
+        """
+        keeps_steps = went_backward and not self._distils
         return tuple(
-            use if use.is_loss or went_backward else replace(use, steps=_without_sampling(use.steps))
+            use if use.is_loss or keeps_steps else replace(use, steps=_without_sampling(use.steps))
             for use in self._uses
         )
 
@@ -89,17 +95,19 @@ class Follower:
 
     def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], followed: list[_Followed]) -> Any:
         name, trail = getattr(func, "__name__", ""), followed[0].trail
+        self._distils |= name == "kl_div"
+        is_layout = name in _LAYOUT or _masks_positions(name, args)
         if name in (*_LOSSES, *_SAMPLERS, *_OTHER_TAKERS) and followed[0].ndim:
             return self._taken(name, func, args, kwargs, followed[0])
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, IndexError):
-            if name not in _LAYOUT:
+            if not is_layout:
                 raise
             return followed[0]  # The script reshapes for its whole batch, of which only a corner was run.
         if name.endswith("_like") or name.startswith("new_"):  # Such as a sampler's noise, which has only their shape.
             return result
-        if (name not in _LAYOUT and not trail.is_past_softmax) or len({one.trail.key for one in followed}) > 1:
+        if (not is_layout and not trail.is_past_softmax) or len({one.trail.key for one in followed}) > 1:
             trail = replace(trail, steps=(*trail.steps, self._step(name, func, args, kwargs, followed)))
         results = [args[0]] if name == "__setitem__" else result if isinstance(result, tuple | list) else [result]
         for tensor in results:
@@ -172,6 +180,14 @@ class _Slot:
 def _follow(tensor: Any, trail: _Trail) -> None:
     if type(tensor) in (Tensor, _Followed):
         tensor.__class__, tensor.trail = _Followed, trail
+
+
+def _masks_positions(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether an operation only blanks whole positions, as a loss does with padding."""
+    masks = [value for value in args if isinstance(value, Tensor) and not is_followed(value)]
+    if name.strip("_") not in ("masked_fill", "mul") or len(masks) != 1 or isinstance(masks[0], nn.Parameter):
+        return False
+    return masks[0].ndim > 1 and masks[0].shape[-1] == 1 and bool(((masks[0] == 0) | (masks[0] == 1)).all())
 
 
 def _without_sampling(steps: tuple[Step, ...]) -> tuple[Step, ...]:
