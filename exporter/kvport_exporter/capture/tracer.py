@@ -253,11 +253,18 @@ class Tracer:
         limit = own.run.operations + 100
         longest = lengths[-1], graph
 
+        def agrees_alone(length: int) -> bool:
+            """A plain batch size is never 1 in a batched run, and a test such as `ids.numel() == 99` needs that."""
+            if self._batched and not self._symbolic and len(lengths) < MANY_POINTS:
+                alone = [self._rolled(one, 1) for one in lengths] + [self._rolled(length, 1, limit)]
+                merge([found for found, _, _ in alone], [point for _, point, _ in alone])
+            return True
+
         def agrees(length: int) -> bool:
             """A run at a longer length may extend a table. No other may change the graph."""
             nonlocal longest
             with suppress(Unsupported):
-                if candidates[length]:
+                if candidates[length] and agrees_alone(length):
                     other, point, _ = self._rolled(length, _BATCHES[0], limit)
                     if len(lengths) == MANY_POINTS:
                         return number(_at_sizes(graph, point)) == number(_at_sizes(other, point))

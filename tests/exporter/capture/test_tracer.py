@@ -92,6 +92,7 @@ TESTS = {
     "one length, by len": (lambda ids: len(ids[0]) == 333, [333]),
     "a tuple": (lambda ids: ids.shape[1] in (5, 77), [5, 77]),
     "a set": (lambda ids: ids.shape[1] in {5, 77}, [5, 77]),
+    "a set, of all tokens": (lambda ids: ids.numel() in {5, 77}, [5, 77]),
     "all tokens": (lambda ids: ids.numel() >= 390, range(390, 401)),
     "a logarithm": (lambda ids: math.log2(ids.shape[1]) > 8, range(257, 401)),
     "a tensor": (lambda ids: bool(torch.arange(ids.shape[1])[-1] == 122), [123]),
