@@ -57,6 +57,9 @@ _SYNONYMS = {
     "logit_cap": r"(final_)?logits?_(soft_?)?cap(ping)?",
     "context": "|".join(CONTEXT_NAMES),
 }
+_DENIALS = ("no", "disable", "without")
+_FILLERS = "use with enable is type kind variant style method mode emb embed embedding embeddings enc encoding".split()
+_SHORT_FORMS = {"rotary": "rope", "position": "pos", "positional": "pos", "attention": "attn", "normalization": "norm"}
 
 
 def words(name: str) -> str:
@@ -72,6 +75,13 @@ def meaning(name: str) -> str:
         return plain if switch[1] in _SYNONYMS else switch[1].replace("_", "")  # `use_window` is not its size.
     count = re.fullmatch(r"(?:n|num)_(.+?)s?", plain)
     return usual or (f"{count[1]}_count" if count else plain.replace("_", ""))
+
+
+def subject(name: str) -> tuple[str, bool]:
+    """What a switch or a choice is about, and whether its name denies it: "rope" and True for `no_rotary_emb`."""
+    parts = words(name).split("_")
+    kept = (_SHORT_FORMS.get(part, part) for part in parts if part not in (*_DENIALS, *_FILLERS))
+    return "".join(kept), parts[0] in _DENIALS
 
 
 def concerns_model(name: str, *, is_read: bool = False, among_the_models: bool = False) -> bool:

@@ -18,7 +18,7 @@ from kvport_models.options import LoadOptions
 from kvport_models.own.held import Constructors, Values, is_plain, names_read, settings_of
 from kvport_models.reading.names import aligned, clean_name
 from kvport_models.reading.values import Opaque
-from kvport_models.setting_names import concerns_model, is_on, meaning, synonym, words
+from kvport_models.setting_names import concerns_model, is_on, meaning, subject, synonym, words
 from kvport_models.settings import is_about_the_model, sections, top_level_settings
 
 _FILLED_IN = ("context", "width", "layers", "heads", "kv_heads")
@@ -139,7 +139,9 @@ class Comparison:
         held, parsed, variables = self._sources(one)
         # A model may keep something else than it was given under the same name, so the script's argument counts too.
         deciding = [*held.items(), *parsed.items()] or [*variables.items()]
-        if not deciding or any(_equal(one.value, value) for _, values in deciding for value in values):
+        if not deciding:
+            return self._renamed(one)
+        if any(_equal(one.value, value) for _, values in deciding for value in values):
             return None
         is_set_later = not variables or meaning(one.name) in _FILLED_IN or _shows_in_tensors(one)
         if not parsed and is_set_later and (one.value is None or (type(one.value) is int and one.value < 0)):
@@ -148,6 +150,19 @@ class Comparison:
         return _Difference(
             one, name, next((value for value in values if not _equal(one.value, value)), deciding[0][1][0])
         )
+
+    def _renamed(self, one: _Stored) -> _Difference | None:
+        """A trainer may pass its `no_rope` on as `use_rotary`, which a class alone then leaves at its default."""
+        about, is_denial = subject(one.name)
+        if not self.options.model or not about or not isinstance(one.value, bool | str):
+            return None
+        given = {*self.options.overrides, *(other.name for other in self.stored)}
+        for name, values in self.held.items():
+            if name not in given and subject(name)[0] == about and type(values[0]) is type(one.value):
+                wanted = one.value if subject(name)[1] == is_denial else not one.value
+                if not any(_equal(wanted, value) for value in values):
+                    return _Difference(one, name, values[0])
+        return None
 
     def _is_unknown(self, one: _Stored) -> bool:
         """A number may have been passed on under another name, or show in the tensors' shapes."""
@@ -172,10 +187,10 @@ class Comparison:
         ]
         remedy: Remedy | None
         if self.options.model:
-            remedy, way_out = (
-                Remedy(model_config="FILE.py:Config"),
-                "Name the class that takes the settings with --model-config",
-            )
+            arguments = next(iter(self.builder.constructors.of(self.model)), {})
+            settable = {one.name: "VALUE" for one in differences if one.name in arguments and self._renamed(one.stored)}
+            remedy = Remedy(overrides=settable) if settable else Remedy(model_config="FILE.py:Config")
+            way_out = "Give the code's setting with --set, or name the class that takes them with --model-config"
         else:
             flags = tuple(flag for one in differences for flag in self.builder.flags_for(one.name, one.stored.value))
             remedy = Remedy(script_args=flags) if flags else None

@@ -186,6 +186,18 @@ class Model(nn.Module):
     assert_gives(loading(code, model="Model", stored=stored, overrides={"h": 2}), net(IDS))
 
 
+@pytest.mark.parametrize(
+    ("stored", "name", "default", "right"),
+    [({"no_rope": True}, "use_rotary", True, False), ({"pos": "learned"}, "positional_encoding", "rope", "learned")],
+)
+def test_a_switch_that_the_trainer_passed_on_under_another_name(stored, name, default, right, loading):
+    code = f"class Model(Net):\n def __init__(self, {name}={default!r}): super().__init__(2)"
+    with pytest.raises(LoadError, match=f"where the code has {name}={default!r}") as refusal:
+        loading(code, model="Model", stored={"args": stored})
+    assert refusal.value.remedy.options == {"overrides": {name: "VALUE"}}
+    loading(code, model="Model", stored={"args": stored}, overrides={name: right})
+
+
 def test_a_word_that_is_stored_beside_the_weights(loading, net):
     code = "def Model(scaling='double'): return Net(2, gain={'plain': 1, 'double': 2}[scaling])"
     assert_gives(loading(code, model="Model", stored={"scaling": "plain"}), net(IDS))
