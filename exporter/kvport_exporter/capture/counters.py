@@ -9,7 +9,7 @@ A number that changes with the length and is no symbol, such as a count that the
 
 import dis
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,6 +21,7 @@ import sympy
 import torch
 
 from kvport_exporter.capture.frames import source_line
+from kvport_exporter.ir.node import leaves
 from kvport_exporter.ir.sizes import Size, plain, resolve, symbols
 
 TURN = sympy.Symbol("turn", integer=True, nonnegative=True)
@@ -92,13 +93,29 @@ class Counters:
 
     def watch(self, owner: Hashable, variables: dict[str, Any]) -> None:
         """Note the plain numbers among the variables, and those in small lists and dictionaries."""
+        sliced = _sliced_names(owner) if isinstance(owner, CodeType) else frozenset()
         for name, value in variables.items():
+            if (isinstance(value, deque) and value.maxlen) or (type(value) is list and name in sliced):
+                self.plain_numbers[owner, name, "length"].add(len(value))  # Once it is full, other items are read.
             if type(value) in (list, tuple, dict) and len(value) <= _MAX_ENTRIES:
                 numbers = list(filter(_is_number, value.values() if type(value) is dict else value))
             else:
                 numbers = [value] if _is_number(value) else []
             if numbers:
                 self.plain_numbers[owner, name].update(numbers)
+
+
+@cache
+def _sliced_names(code: CodeType) -> frozenset[str]:
+    """The local variables that the code takes a slice of, as in `history[-window:]`."""
+    instructions = list(dis.get_instructions(code))
+    names: set[str] = set()
+    for place, one in enumerate(instructions):
+        if one.opname in ("BUILD_SLICE", "BINARY_SLICE") or isinstance(one.argval, slice):
+            ends = [other for other in instructions[place : place + 2] if _is_within(one.positions, other.positions)]
+            inside = [x for x in instructions[:place] if ends and _is_within(x.positions, ends[-1].positions)]
+            names.update(leaves(x.argval for x in inside if "FAST" in x.opname or "DEREF" in x.opname))
+    return frozenset(names)
 
 
 def _is_number(value: Any) -> bool:

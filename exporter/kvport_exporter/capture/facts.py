@@ -114,7 +114,7 @@ def only_answer(condition: Node, signs: SignAnalysis) -> bool | None:
         for node, low, high in facts(condition, answer, answer):
             if kind_of(node) in _NOT_FINITE and high == 0:
                 return _with_finite_values(condition, signs)
-            if node.dtype.is_floating_point and low == high == 0 and not signs(node).zero:
+            if node.dtype.is_floating_point and low == high == 0 and not (signs(node).zero or signs(node).tiny):
                 return not answer
     return None
 

@@ -106,7 +106,8 @@ class _Loop:
         key = strand[self._middle : self._middle + 2]
         if None in key:
             raise NoLoop
-        if self._strands.setdefault(key, strand)[0] is not strand[0]:
+        known = self._strands.setdefault(key, strand)
+        if known[0] is not strand[0] or any(a and b and a is not b for a, b in zip(known, strand, strict=True)):
             raise NoLoop
         return key
 

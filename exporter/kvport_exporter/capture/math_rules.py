@@ -49,18 +49,27 @@ rule("rsub")(lambda a, b, alpha=1: elementwise("sub", b, a if alpha == 1 else a 
 rule("ne")(lambda a, b: ~elementwise("eq", a, b))
 rule("isfinite")(lambda x: ~(x.isnan() | x.isinf()) if x.is_floating_point() else x == x)
 rule("rsqrt")(lambda x: x.sqrt().reciprocal())
-# In float32, the 1 would swallow a small x.
-rule("log1p")(lambda x: (x.double() + 1).log().to(torch.result_type(x, 1.0)))
-rule("expm1")(lambda x: (x.double().exp() - 1).to(torch.result_type(x, 1.0)))
+# In float32, the 1 would swallow a small x. In float64 it swallows a tiny one, whose result is x itself.
+rule("log1p")(lambda x: torch.where(x.abs() < 1e-8, x, (x.double() + 1).log().to(torch.result_type(x, 1.0))))
+rule("expm1")(lambda x: torch.where(x.abs() < 1e-8, x, (x.double().exp() - 1).to(torch.result_type(x, 1.0))))
 rule("exp2")(lambda x: 2.0**x)
 rule("log2")(lambda x: x.log() / math.log(2))
 rule("log10")(lambda x: x.log() / math.log(10))
-rule("erfc")(lambda x: 1 - x.erf())
 rule("trunc")(lambda x: x.sign() * x.abs().floor())
 rule("gelu")(lambda x, approximate="none": record(Unary, "gelu_tanh" if approximate == "tanh" else "gelu", x))
 rule("masked_fill")(lambda x, mask, value: torch.where(mask, as_type(value, x.dtype), x))
 rule("clamp_min")(partial(elementwise, "maximum"))
 rule("clamp_max")(partial(elementwise, "minimum"))
+
+
+@rule("erfc")
+def _erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) loses the tail, which a logarithm shows. There, Laplace's continued fraction takes over."""
+    far = fraction = x.double().clamp(min=1.5)
+    for depth in range(30, 0, -1):
+        fraction = far + depth / 2 / fraction
+    tail = (-far * far).exp() / (fraction * math.sqrt(math.pi))
+    return torch.where(x > 1.5, tail.to(torch.result_type(x, 1.0)), 1 - x.erf())
 
 
 @rule("softplus")

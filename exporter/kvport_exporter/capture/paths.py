@@ -1,8 +1,9 @@
 """Comparing the graphs of two paths of a model's code, to decide whether verification can stand for their agreement.
 
 Moving, adding and multiplying act on every input, so any text shows where two graphs differ in them. A clamp or a
-`softplus` may be idle on every text that is tried. So both paths must have the same such steps. If their tables of
-positions are also steady, a shorter text is the start of a longer one, and the longest length stands for all.
+`softplus` may be idle on every text that is tried. So both paths must have the same such steps, and do the same with
+their results. If their tables of positions are also steady, a shorter text is the start of a longer one, and the
+longest length stands for all.
 """
 
 from collections import Counter
@@ -57,6 +58,8 @@ def compared(path: Run, own: Run, lengths: Lengths, place: str, number: Numberin
     are_steady = last <= FEW_LENGTHS or lengths.sum() == 1 or all(map(Steadiness(last), tables))
     if _rare_steps(graph) != _rare_steps(own_graph) or not are_steady:
         return replace(found, differs=True)
+    if _rare_effects(graph, number) != _rare_effects(own_graph, number):
+        return replace(found, differs=True)
     return replace(found, verified_to=0) if _have_same_values(tables, own_tables, last, number) else found
 
 
@@ -71,10 +74,41 @@ def _rare_steps(logits: Node, in_loops: bool = True) -> Counter[Hashable]:
     for node in walk(logits):
         if node.loop is not None and not in_loops:
             continue
-        if node.dependent and not isinstance(node, _ALWAYS_ACT) and kind_of(node) not in _ALGEBRA and _may_idle(node):
+        if _is_rare(node):
             numbers = (number_in(source) for source in node.inputs if isinstance(node, ops.Binary))
             steps[kind_of(node) or type(node).__name__, tuple(one for one in numbers if one is not None)] += 1
     return steps
+
+
+def _rare_effects(logits: Node, number: Numbering) -> set[Hashable]:
+    """Each rare step, and each step that scales its result or is gated by it, with what its inputs come from.
+
+    An input is known by its nearest weights and slices of channels, which do not depend on how attention is spelt.
+    """
+    effects: set[Hashable] = set()
+    origins: dict[Node, frozenset[Hashable]] = {}
+    rare: set[Node] = set()
+    for node in (node for node in walk(logits) if node.dependent):
+        varying = [x for x in node.inputs if x.dependent]
+        fixed = [_unmoved(x) for x in node.inputs if not x.dependent]
+        origins[node] = frozenset().union(*map(origins.__getitem__, varying))
+        if isinstance(node, ops.Matmul | Conv | PackedCall | ops.Take) and fixed and not follows_length(fixed[0]):
+            origins[node] = frozenset([number(fixed[0])])
+        elif isinstance(node, ops.Narrow) and node.axis == node.rank - 1 and isinstance(node.x.shape[-1], int):
+            origins[node] = frozenset([(origins[node], node.start, node.stop)])
+        is_gated = (kind_of(node) == "mul" or isinstance(node, ops.Where)) and not rare.isdisjoint(varying)
+        follows = isinstance(node, ops.Elementwise | ops.Layout | ops.Narrow) and rare.issuperset(varying)
+        if _is_rare(node) or is_gated or follows:
+            rare.add(node)
+            masks = any(follows_length(x) or (number_in(x) or 0) <= -_MASK for x in fixed)
+            if not (masks or isinstance(node, ops.Layout | ops.Narrow | ops.Cast)):
+                inputs = frozenset(origins[x] if x.dependent else number(_unmoved(x)) for x in node.inputs)
+                effects.add((kind_of(node) or type(node).__name__, inputs))
+    return effects
+
+
+def _is_rare(node: Node) -> bool:
+    return node.dependent and not isinstance(node, _ALWAYS_ACT) and kind_of(node) not in _ALGEBRA and _may_idle(node)
 
 
 def _may_idle(node: Node) -> bool:

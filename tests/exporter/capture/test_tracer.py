@@ -123,6 +123,28 @@ def test_a_path_with_a_rare_step_of_its_own_is_not_left_to_samples(change):
     assert path.differs
 
 
+@pytest.mark.parametrize(
+    "rare",
+    [
+        lambda m, x, ids, long: x.masked_fill(ids[..., None] == 13, 1.0 if long else 0.0),
+        lambda m, x, ids, long: x + (x - 9).relu() * (3 if long else 2),
+        lambda m, x, ids, long: x * (m.gain.repeat(2) > (0.1 if long else 0.2))[ids][..., None],
+        lambda m, x, ids, long: x + (x[..., :1] if long else x[..., 1:2]).sub(9).relu(),
+    ],
+    ids=["filling", "gain", "table", "input"],
+)
+def test_two_paths_must_do_the_same_around_a_rare_step(rare):
+    (path,) = traced(Around(lambda m, x, ids: rare(m, x, ids, bool(x.shape[1] > 99)))).others
+    assert path.differs
+
+
+@pytest.mark.parametrize("function", [torch.erfc, torch.expm1, torch.log1p])
+def test_tiny_results_keep_their_digits(function):
+    values = torch.linspace(-3, 9, 320) if function is torch.erfc else torch.logspace(-30, 1, 320)
+    module = Around(lambda m, x, ids: function(values.view(20, 16)[ids]).log())
+    assert_computes(traced(module).logits, module, torch.arange(20)[None])
+
+
 @pytest.mark.parametrize(("window", "verified_to"), [(400, 0), (300, 400)])
 def test_another_kernel_needs_no_long_sample_if_its_mask_is_the_same(window, verified_to):
     def function(m, x, ids):

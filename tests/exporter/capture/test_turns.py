@@ -1,5 +1,7 @@
 """A loop is traced for a few turns, and its graph is trusted only as far as the code goes on alike."""
 
+from collections import deque
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -65,7 +67,32 @@ def by_the_lists_length(m, x, ids):
     return torch.stack(states[1:], 1)
 
 
-@pytest.mark.parametrize("function", [by_enumerate, by_its_own_count, by_the_lists_length])
+def by_a_full_list(m, x, ids):
+    states = [x[:, 0] * 0]
+    for step in x.unbind(1):
+        states.append(step + (states[-1] if len(states) <= 90 else states[-1] - states[-90]))
+    return torch.stack(states[1:], 1)
+
+
+def by_a_bounded_queue(m, x, ids):
+    state, states, recent = x[:, 0] * 0, [], deque(maxlen=90)
+    for step in x.unbind(1):
+        recent.append(step)
+        states.append(state := state + step * recent[0])
+    return torch.stack(states, 1)
+
+
+def by_a_slice_of_a_list(m, x, ids):
+    states = [x[:, 0] * 0]
+    for step in x.unbind(1):
+        states.append(step + states[-1] * states[-90:][0])
+    return torch.stack(states[1:], 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [by_enumerate, by_its_own_count, by_the_lists_length, by_a_full_list, by_a_bounded_queue, by_a_slice_of_a_list],
+)
 def test_any_way_of_counting_is_seen(function):
     assert context_of(function, 120) == 90
 

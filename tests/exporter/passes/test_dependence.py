@@ -304,6 +304,13 @@ def test_a_decay_that_may_be_negative_keeps_its_loop(decay, kind):
     assert outcome(Around(function), 40) == kind
 
 
+def test_a_soft_limit_that_only_huge_products_reach_is_kept():
+    def weights(s, i, j, _):
+        return s / (1 + (s / 2000) * (s / 2000)) * (j <= i)
+
+    assert outcome(on_pairs(weights)) == "Remember"
+
+
 def test_float64_inputs_are_kept_in_float64():
     graph, _ = cached(Around(lambda m, x, _: x.double()[:, steps_of(x) // 2].float()))
     assert [node.dtype for node in nodes_of(graph, Remember)] == [torch.float64]

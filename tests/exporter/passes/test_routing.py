@@ -57,6 +57,9 @@ def flat_positions(m, x, ids):
 KEPT = {
     "picked": marked(lambda m, x, b, t: m.layer(x[b, t])),
     "sorted": lambda m, x, ids: back(m.layer(in_order(x, ids)), ids),
+    "a channel of each": lambda m, x, ids: (
+        x * x.flatten(0, 1)[torch.arange(ids.numel()), ids.flatten() % 16].view(*ids.shape, 1)
+    ),
     "sorted twice": twice_each(torch.argsort),
     "inverse": twice_each(inverse),
 }
@@ -71,6 +74,7 @@ MIXED = {
     "joined out of order": lambda m, x, ids: back(in_order(x, ids) + x, ids),
     "a flat shift": flat(lambda every: (every - 1).clamp(min=0)),
     "flat positions": flat_positions,
+    "flat numbers": lambda m, x, ids: m.embed((ids.flatten() + torch.arange(ids.numel())) % 20).view_as(x),
 }
 
 

@@ -56,6 +56,8 @@ def is_made_of(region: Region, kinds: frozenset[str], *operators: type) -> bool:
             products.add(node)
     if any(kind_of(node) == "exp" for node in products):  # A recurrence takes the exponential of its gates alone.
         return False
+    if _has_a_faint_term(steps):
+        return False
     stabilisers = {top for node in steps for top in _subtracted_maximum(node)}
     return all(
         (isinstance(node, operators) or node in stabilisers or _is_allowed(node, kinds)) and _hides_nothing(node)
@@ -120,6 +122,28 @@ def _subtracted_maximum(node: Node) -> tuple[Node, ...]:
             if [x.inputs for x in exponents if kind_of(x) == "sub"] == [(larger.a, top), (larger.b, top)]:
                 return top, larger
     return ()
+
+
+def _has_a_faint_term(steps: list[Node]) -> bool:
+    """Whether the factors on one term of a sum together make it too small for a sample, as in `1 + (x / 1000) ** 2`."""
+    gains: dict[Node, float] = {}
+
+    def gain(x: Node) -> float:
+        number = None if x.dependent else number_in(_before_layouts(x))
+        return abs(number) if number and number > MASK else gains.get(x, 1.0)
+
+    for node in steps:
+        inputs, kind = list(map(gain, node.inputs)), kind_of(node)
+        if kind in ("add", "sub") and min(inputs) < _SMALLEST * max(inputs):
+            return True
+        if kind in ("mul", "div") or isinstance(node, ops.Matmul):
+            found = inputs[0] / inputs[1] if kind == "div" else inputs[0] * inputs[1]
+            gains[node] = min(max(found, _NEGLIGIBLE), 1 / _NEGLIGIBLE)
+        elif kind in LINEAR:
+            gains[node] = max(inputs)
+        elif isinstance(node, ops.Layout | ops.Narrow | ops.Cumsum | ops.Cast | ops.Where):
+            gains[node] = max(gain(x) for x in node.inputs if x.dependent)
+    return False
 
 
 def _hides_nothing(node: Node) -> bool:

@@ -41,6 +41,8 @@ class Places:
             if counts:
                 self._extents[node] = (counts[0],)
             return []
+        for table in (x for x in node.inputs if node.dependent and not x.dependent and x.dtype == torch.int64):
+            self._add_table(table)
         indices = node.indices if isinstance(node, INDEXED) else None
         read = self._misused(node, self._extents[indices]) if indices in self._extents else []
         values = [x for x in node.inputs if x is not indices and x in self._extents]
@@ -49,6 +51,14 @@ class Places:
         if values and found:
             self._extents[node] = found
         return read
+
+    def _add_table(self, table: Node) -> None:
+        """An `arange` over the tokens of a whole batch numbers them too."""
+        for node in walk(table) if numbers_own_tokens(table) else ():
+            if isinstance(node, ops.Arange) and has(node.count, BATCH) and has(node.count, LENGTH):
+                self._extents[node] = (node.count,)
+            else:
+                self.read_by(node)
 
     def _misused(self, node: Node, extents: Extents) -> list[Size]:
         """Each column must index the axis that it came from, and the length must be indexed by such a column."""
@@ -83,6 +93,7 @@ class Places:
             width = _size_in(row.inputs[1]) if kind_of(row) == "mul" and row in self._extents else None
             number = number_in(column)
             fits = 0 <= number < width if number is not None and isinstance(width, int) else False
+            fits = fits or (not row.dependent and column not in self._extents)  # As in `arange(tokens) * k + chosen`.
             return self._extents[row] if width and (fits or self._extents.get(column) == (width,)) else None
         (extent, *_), size = self._extents.get(node.a, (None,)), _size_in(node.b)
         if extent is None or size is None:
