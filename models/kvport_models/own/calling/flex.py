@@ -104,7 +104,8 @@ def _by_torch(original: Any, query: Any, key: Any, value: Any, *args: Any, **kwa
     if (mask := keywords.get("block_mask")) is not None:
         keywords["block_mask"] = copy.copy(mask)
         keywords["block_mask"].mask_mod = lambda batch, head, q, k: _allowed(mask, batch, head, q, k)
-    with warnings.catch_warnings(action="ignore"):  # That it is slow without torch.compile.
+    # Torch warns that this is slow uncompiled, and compiles a part by itself, which fails on our mask function.
+    with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
         return original(query, key, value, **keywords)
 
 
