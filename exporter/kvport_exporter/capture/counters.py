@@ -20,7 +20,7 @@ import numpy as np
 import sympy
 import torch
 
-from kvport_exporter.capture.frames import source_line
+from kvport_exporter.capture.frames import loops_in, source_line
 from kvport_exporter.ir.node import leaves
 from kvport_exporter.ir.sizes import Size, plain, resolve, symbols
 
@@ -107,11 +107,13 @@ class Counters:
 
 @cache
 def _sliced_names(code: CodeType) -> frozenset[str]:
-    """The local variables that the code takes a slice of, as in `history[-window:]`."""
+    """The local variables that the code slices, as in `history[-window:]`. Outside its loops that does not count."""
     instructions = list(dis.get_instructions(code))
+    looped = {line for first, loop in loops_in(code).items() for line in range(first, loop.last_line + 1)}
     names: set[str] = set()
     for place, one in enumerate(instructions):
-        if one.opname in ("BUILD_SLICE", "BINARY_SLICE") or isinstance(one.argval, slice):
+        is_slice = one.opname in ("BUILD_SLICE", "BINARY_SLICE") or isinstance(one.argval, slice)
+        if is_slice and one.positions and (not looped or one.positions.lineno in looped):
             ends = [other for other in instructions[place : place + 2] if _is_within(one.positions, other.positions)]
             inside = [x for x in instructions[:place] if ends and _is_within(x.positions, ends[-1].positions)]
             names.update(leaves(x.argval for x in inside if "FAST" in x.opname or "DEREF" in x.opname))

@@ -97,6 +97,16 @@ def test_any_way_of_counting_is_seen(function):
     assert context_of(function, 120) == 90
 
 
+def test_a_slice_after_the_loop_counts_nothing():
+    def function(m, x, ids):
+        states = [x[:, 0] * 0]
+        for step in x.unbind(1):
+            states.append(step + states[-1])
+        return torch.stack(states[1:], 1)
+
+    assert context_of(function, 100_000) == 100_000
+
+
 def doubling(limit):
     def function(m, x, ids):
         gap = 1

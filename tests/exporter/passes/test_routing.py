@@ -54,7 +54,14 @@ def flat_positions(m, x, ids):
     return m.embed((ids.flatten() + torch.arange(ids.numel()) % ids.shape[1]) % 20).view_as(x)
 
 
+def by_two_masks(m, x, ids):
+    weights, chosen = x.topk(2)
+    mask = (chosen == 3).any(-1)
+    return x.index_put((mask,), x[mask] * weights[chosen == 3][:, None])
+
+
 KEPT = {
+    "a mask and its rows": by_two_masks,
     "picked": marked(lambda m, x, b, t: m.layer(x[b, t])),
     "sorted": lambda m, x, ids: back(m.layer(in_order(x, ids)), ids),
     "a channel of each": lambda m, x, ids: (

@@ -1,6 +1,7 @@
 """Which nodes work on each token alone, and which are inside a region where positions or sequences meet."""
 
 import sympy
+import torch
 
 from kvport_exporter.ir.dependence.axes import sizes_worked_along
 from kvport_exporter.ir.graph import region, walk_outside_bodies
@@ -9,6 +10,8 @@ from kvport_exporter.ir.ops import (
     After,
     Arange,
     Between,
+    Binary,
+    Cast,
     Concat,
     Elementwise,
     Gather,
@@ -17,11 +20,13 @@ from kvport_exporter.ir.ops import (
     NonZero,
     Opaque,
     Put,
+    Reduce,
     Reshape,
     Scalar,
     Scatter,
     Take,
     TopIndices,
+    kind_of,
     number_in,
 )
 from kvport_exporter.ir.sizes import (
@@ -113,7 +118,7 @@ class Flow:
 
         order, is_kept = order_of(*sources), True
         if self._finds_tokens(node):
-            order |= set() if order and _inverts_a_sort(node) else {node.inputs[0]}
+            order |= set() if order and _inverts_a_sort(node) else {_order_key(node)}
         elif isinstance(node, Scatter | Put) and node.indices in self._addresses and node.values.dependent:
             order, is_kept = order_of(node.x), order_of(node.values) == order_of(node.indices, node.x)
         elif isinstance(node, Scatter | Put) and node not in self._addresses:
@@ -169,6 +174,23 @@ class Flow:
             and (node.start.dependent or not number_in(node.start))
             and is_plain
         )
+
+
+def _order_key(finder: Node) -> Node:
+    """What the tokens are picked or sorted by. `mask.any(-1)` picks the same tokens as the mask, in the same order."""
+    key = finder.inputs[0]
+    while True:
+        match key:
+            case Reshape(x=inner):
+                key = inner
+            case Cast(x=inner) if isinstance(finder, NonZero) and inner.dtype in (torch.bool, torch.int64):
+                key = inner
+            case Reduce(kind="amax" | "sum", x=inner) if isinstance(finder, NonZero) and key.axis == key.rank - 1:
+                key = inner
+            case Binary(kind="gt", a=inner, b=zero) if kind_of(_unmoved(inner)) == "sum" and number_in(zero) == 0:
+                key = inner
+            case _:
+                return key
 
 
 def _inverts_a_sort(indices: Node) -> bool:
