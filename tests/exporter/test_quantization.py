@@ -113,7 +113,7 @@ def test_dump_gives_the_weights_back(precision, error, standard_ops, tmp_path):
         assert_close((codes.astype(float) - zeros[:, blocks]) * scales[:, blocks], layer.weight.detach().numpy(), error)
 
 
-@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"precision": "int8", "device": "cuda"}], ids=str)
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"precision": "int8", "device": "cuda"}], ids=str)
 def test_overflow_of_float16_is_caught(options, tmp_path):
     torch.manual_seed(0)
     original = STYLES["Stack"]()

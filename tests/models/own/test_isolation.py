@@ -1,5 +1,6 @@
 """The user's code changes no earlier file and leaves nothing running, under the kernel's isolation and without it."""
 
+import gc
 import os
 import signal
 import sqlite3
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
@@ -243,3 +244,27 @@ torch.save(build().state_dict(), "net.pt")
     file = kvport.load("m.onnx")
     assert (Path("net.pt").read_bytes(), stages[0], file.tokenizer.encode("db")) == (before, "[1/3] Loading", [3, 1])
     torch.testing.assert_close(torch.from_numpy(file.logits([3, 1])), model(torch.tensor([3, 1])))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_without_isolation_forward_passes_and_finalizers_are_guarded_too(fails, monkeypatch):
+    monkeypatch.setattr(isolation, "can_fork", lambda: False)
+    Path("train.py").write_text("""
+import torch
+class Net(torch.nn.Sequential):
+    def forward(self, ids):
+        open("out/a.txt", "w").close()
+        return super().forward(ids)
+    def __del__(self, open=open):
+        open("out/a.model", "w").close()
+net = Net(torch.nn.Embedding(4, 8), torch.nn.Linear(8, 4))
+net(torch.tensor([[1, 2, 3]]))
+""")
+    torch.save(torch.nn.Sequential(torch.nn.Embedding(4, 8), torch.nn.Linear(8, 4)).state_dict(), "net.pt")
+    options = {"script": "train.py", "context": 8, "tokenizer": "none", "kv_cache": "int8" if fails else None}
+    with pytest.raises(kvport.KvportError, match="fused attention") if fails else nullcontext():
+        export("net.pt", "m.onnx", progress=lambda stage: Path("out/vocab.json").write_text(stage), **options)
+    gc.collect()
+    assert (Path("out/a.txt").read_text(), Path("out/a.model").read_text()) == ("earlier", "earlier")
+    assert Path("out/vocab.json").read_text().startswith("[")  # The caller's own callback may write.
+    assert Path("m.onnx").exists() != fails

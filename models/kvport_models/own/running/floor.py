@@ -9,6 +9,7 @@ Compiled code raises no audit events, so the compiled writers that training scri
 
 import builtins
 import functools
+import gc
 import io
 import os
 import re
@@ -16,11 +17,12 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlsplit
 from urllib.request import url2pathname
 from weakref import WeakKeyDictionary
@@ -32,6 +34,8 @@ import torch
 
 from kvport_models.own.running.patching import replaced
 from kvport_models.own.running.threads import started_by
+
+Result = TypeVar("Result")
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
 _STARTS_A_PROCESS = frozenset(
@@ -52,24 +56,24 @@ _COMPILED_WRITERS = (  # The owner and name of each function, and the position a
 )
 _WHY = "This system offers kvport no isolation, so the code that it runs may not"
 
-_guards: WeakKeyDictionary[threading.Thread, "_Guard"] = WeakKeyDictionary()
+_guards: WeakKeyDictionary[threading.Thread, "_Guard | None"] = WeakKeyDictionary()
 """The guard of each thread that is running the user's code."""
 _lasting_patches: list[ExitStack] = []
 """Wrappers that stay in place, because a thread of the user's code has yet to wake. Other threads pass through them."""
 
 
 @contextmanager
-def refusing_harm() -> Iterator[None]:
-    """Guard this thread, and those that it starts, for the length of the block."""
+def refusing_harm(writable: Sequence[Path] = (), is_for_a_whole_job: bool = False) -> Iterator[None]:
+    """Guard this thread, and those that it starts, for the length of the block. The folders `writable` are exempt."""
     _install_hook()
     owner = threading.current_thread()
-    with tempfile.TemporaryDirectory(prefix="kvport-script-", ignore_cleanup_errors=True) as scratch:
-        guard, patches = _Guard(Path(os.path.realpath(scratch))), _wrapped_writers()
-        _guards[owner] = guard
+    with _in_force(None), tempfile.TemporaryDirectory(prefix="kvport-script-", ignore_cleanup_errors=True) as scratch:
+        guard = _Guard([Path(os.path.realpath(folder)) for folder in (scratch, *writable)], is_for_a_whole_job)
+        patches = _wrapped_writers()
         try:
-            yield
+            with _in_force(guard):
+                yield
         finally:
-            del _guards[owner]
             if any(started_by.get(thread) is owner for thread in threading.enumerate()):
                 _lasting_patches.append(patches)
             else:
@@ -77,11 +81,48 @@ def refusing_harm() -> Iterator[None]:
             guard.remove_new_files()
 
 
+def run_guarded(
+    job: Callable[[Callable[[Any], None]], Result], listener: Callable[[Any], None], writable: Sequence[Path]
+) -> Result:
+    """Return `job(listener)`, guarded until the user's objects are gone: forward passes and `__del__` may write too.
+
+    `listener` is the caller's own code, and is not guarded. torch may start a compiler, so processes are allowed.
+    """
+
+    def unguarded(message: Any) -> None:
+        with _in_force(None):
+            listener(message)
+
+    gc.collect()  # The caller's own garbage may have files to write.
+    with refusing_harm(writable, is_for_a_whole_job=True):
+        try:
+            return job(unguarded)
+        except BaseException as error:
+            cause: BaseException | None = error
+            while cause:  # Their frames would keep the objects alive.
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            raise
+        finally:
+            gc.collect()
+
+
+@contextmanager
+def _in_force(guard: "_Guard | None") -> Iterator[None]:
+    """Make `guard` this thread's for the length of the block."""
+    owner = threading.current_thread()
+    outer, _guards[owner] = _guards.get(owner), guard
+    try:
+        yield
+    finally:
+        _guards[owner] = outer
+
+
 def _current_guard() -> "_Guard | None":
     """The guard of the calling thread. A thread that has outlived its script is ended here."""
     thread = threading.current_thread()
     guard = _guards.get(started_by.get(thread, thread))
-    if guard is None and thread in started_by:
+    if thread in started_by and (guard is None or guard.is_for_a_whole_job):
         raise SystemExit
     return guard
 
@@ -169,8 +210,10 @@ def _announce(*files: Any) -> None:
 class _Guard:
     """What one run of the user's code has made, and so may change."""
 
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, writable: list[Path], is_for_a_whole_job: bool) -> None:
+        """The first of `writable` is the scratch folder."""
+        self._scratch, self._writable = writable[0], writable
+        self.is_for_a_whole_job = is_for_a_whole_job
         self._new: set[Path] = set()
         self._copies: dict[Path, str] = {}
 
@@ -188,7 +231,7 @@ class _Guard:
 
     def review(self, event: str, args: tuple[Any, ...]) -> None:
         """Raise PermissionError if the audited operation would do harm, and note the files that it makes."""
-        if event in _STARTS_A_PROCESS:
+        if event in _STARTS_A_PROCESS and not self.is_for_a_whole_job:
             raise PermissionError(f"{_WHY} start a process, which could write anywhere. Take that step out.")
         if event == "open":
             is_exclusive = args[2] & os.O_EXCL and args[2] & os.O_CREAT
@@ -213,12 +256,15 @@ class _Guard:
 
     def remove_new_files(self) -> None:
         """A new folder stays if another program has put a file into it meanwhile."""
-        for path in sorted(self._new, reverse=True):
+        for path in sorted((path for path in self._new if not self._is_writable(path)), reverse=True):
             with suppress(OSError):
                 (os.rmdir if path.is_dir() and not path.is_symlink() else os.remove)(path)
 
     def _owns(self, path: Path) -> bool:
-        return path in self._new or path.is_relative_to(self._scratch)
+        return path in self._new or self._is_writable(path)
+
+    def _is_writable(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._writable))
 
     def _require_own(self, path: Path | None, action: str) -> None:
         if path and os.path.lexists(path) and not self._owns(path):

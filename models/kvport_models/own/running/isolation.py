@@ -22,6 +22,7 @@ from typing import Any, NoReturn, TypeVar
 
 from kvport_models.errors import LoadError
 from kvport_models.options import LoadOptions
+from kvport_models.own.running.floor import run_guarded
 from kvport_models.own.running.overlays import Overlays, call_libc, enter_namespaces
 from kvport_models.tokenizers import names_code
 
@@ -45,7 +46,7 @@ def isolated(job: Callable[[Listener], Result], listener: Listener, writable: Se
     """Return `job(listener)`, or raise what it raises. Only what it writes in the folders `writable` lasts.
 
     The result and the messages to `listener` must be picklable. Where the system offers no isolation, the job runs in
-    this process, and `guarded` falls back on its audit hook.
+    this process, under an audit hook.
     """
     if overlays is None and can_fork():
         with tempfile.TemporaryDirectory(prefix="kvport-script-", ignore_cleanup_errors=True) as scratch:
@@ -59,7 +60,7 @@ def isolated(job: Callable[[Listener], Result], listener: Listener, writable: Se
                 raise value[0] from ChildProcessError(value[1])
             if kind == "started":
                 raise LoadError(_sudden_end(exit_code.result()))
-    return job(listener)
+    return job(listener) if overlays else run_guarded(job, listener, writable)
 
 
 def can_fork() -> bool:
