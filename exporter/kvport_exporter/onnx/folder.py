@@ -27,14 +27,14 @@ def require_free(folder: Path) -> None:
 def require_plain_cache(manifest: Manifest) -> None:
     """Both runtimes make the cache from three numbers."""
     single_file = Remedy(layout=None)
-    if manifest.cache != "kv":
-        has = (
-            "also carries other state, as a recurrence does"
-            if manifest.cached
-            else f"gets none: {manifest.cache_reason}"
-        )
+    if not manifest.cached:
         raise ExportError(
-            f"The folder layout needs a plain KV cache, and this model {has}. Export a single file.", single_file
+            f"The folder layout needs a cache, and this model has none: {manifest.cache_reason}.", single_file
+        )
+    if manifest.cache != "kv":
+        raise ExportError(
+            "The folder layout takes only a KV cache, and this model carries other state. Export a single file.",
+            single_file,
         )
     keys = sum(state.input.endswith("key") for state in manifest.states)
     if len({(state.heads, state.width) for state in manifest.states}) != 1 or 2 * keys != len(manifest.states):
