@@ -99,7 +99,7 @@ class Flow:
         else:
             along += tuple(self._places.read_by(node))
         if not self._keeps_order(node, sources):
-            along += (BATCH * LENGTH if any(axes_with(x.shape, BATCH) for x in sources) else LENGTH,)
+            along += tuple(size for x in sources for size in x.shape if counts_tokens(size))
         mixes = self.inside.intersection(sources) or any(map(counts_tokens, along)) or not has_one_length(node)
         if mixes or self._reorders(node):
             self.inside.add(node)
