@@ -17,13 +17,13 @@ from kvport.format.manifest import Manifest
 from kvport.format.model_file import FOLDER_MODEL
 from kvport.harness import require_chat_template
 from kvport.settings import file_defaults
+from kvport_exporter.driver.pipeline import export_loaded
 from kvport_exporter.dump import packed_arrays, require_dump_target, write_arrays
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.isolating import isolated_if_needed
 from kvport_exporter.next_command import ending_with_next_command
 from kvport_exporter.onnx.folder import require_free, write_side_files
 from kvport_exporter.options import ExportOptions, split_options
-from kvport_exporter.pipeline import export_loaded
 from kvport_exporter.progress import Progress, in_phase, silent
 from kvport_exporter.report import Report
 from kvport_models import LoadOptions, describe, load, quantization_data, read_tokenizer

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 import kvport
-from kvport_exporter import export, float_file, pipeline
+from kvport_exporter import export
 from kvport_exporter.cli.commands import showing_progress
+from kvport_exporter.driver import float_file, pipeline
 from kvport_exporter.passes.quantize.dial import fewest_upgrades
 from kvport_exporter.progress import Counted, silent
 from kvport_models import LoadOptions, load, mapped

@@ -10,7 +10,8 @@ import torch
 
 import kvport
 from kvport.format.model_file import open_model_file
-from kvport_exporter import candidate, export
+from kvport_exporter import export
+from kvport_exporter.driver import candidate
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.ops import Constant
@@ -64,7 +65,7 @@ def test_a_damaged_fusion_is_switched_off_alone_and_says_so(tmp_path, monkeypatc
     assert_close(stock_logits(tmp_path / "model.onnx", EXPECTED["input_ids"]), EXPECTED["logits"])
 
 
-@pytest.mark.parametrize("step", ["fuse_attention", "add_cache"])
+@pytest.mark.parametrize("step", ["fuse_attention", "add_kv_cache"])
 def test_a_bug_of_ours_is_loud_and_never_blames_the_model(step, tmp_path, monkeypatch):
     monkeypatch.setattr(candidate, step, lambda *_: len(5))
     with pytest.raises(TypeError):

@@ -17,7 +17,7 @@ from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.sizes import LENGTH, Size, has, plain, resolve, resolve_shape
 
 
-def frozen(output: Node, length: int) -> Node:
+def at_fixed_length(output: Node, length: int) -> Node:
     here = {LENGTH: length}
 
     def general(size: Size) -> Size:

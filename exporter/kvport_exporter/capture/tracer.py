@@ -38,7 +38,7 @@ from kvport_exporter.capture.paths import (
 )
 from kvport_exporter.capture.reading import Answers
 from kvport_exporter.capture.recorder import MAX_OPERATIONS, Run, run
-from kvport_exporter.capture.recursion import frozen
+from kvport_exporter.capture.recursion import at_fixed_length
 from kvport_exporter.capture.shadows import EXTREMES, Shadows
 from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.capture.turns import LaterTurns
@@ -238,7 +238,7 @@ class Tracer:
                 return (self._merged_in_blocks(own) if is_partial else None) or (graph, known, rolled)
         if self._recursive and own.run.logits:
             length = own.run.guards.sizes[LENGTH]
-            return frozen(own.run.logits, length), np.arange(len(own.lengths)) == length, None
+            return at_fixed_length(own.run.logits, length), np.arange(len(own.lengths)) == length, None
         raise failures[0]
 
     def _merged(self, own: _Path, lengths: tuple[int, ...]) -> tuple[Node, Lengths, _Rolled | None]:

@@ -102,7 +102,7 @@ def _visible(b: Builder, window: int | None) -> str:
 
 @lowers(Remember)
 def _remember(b: Builder, node: Remember) -> str:
-    """`as_states` has laid it out as [batch, heads, length, width]."""
+    """`lay_out_states` has laid it out as [batch, heads, length, width]."""
     return _with_past(b, b.value(node.x), node.role, node.shape[1], node.shape[3], node)
 
 

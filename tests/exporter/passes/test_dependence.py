@@ -14,9 +14,8 @@ from kvport_exporter.errors import LooksAhead, Unsupported
 from kvport_exporter.ir.dependence.length import ReadsLength, steady_until
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.stateful import Attention, CausalConv, LinearAttention, LookBack, Remember, RunningSum, Scan
-from kvport_exporter.passes.cache.regions import Unrecognised, give_state
-from kvport_exporter.passes.cache.rewrite import add_cache
-from kvport_exporter.passes.cache.states import as_states
+from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states
+from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.passes.fuse.attention import fuse_attention
 
 MIXERS = runpy.run_path(str(Path(__file__).parents[2] / "user_models" / "mixers.py"))
@@ -27,11 +26,11 @@ KINDS = (Attention, CausalConv, LinearAttention, LookBack, Remember, RunningSum,
 def cached(module, context=CONTEXT):
     trace = traced(module, context)
     try:
-        graph, run_again = give_state(trace.logits, trace, rerun=False)
-    except Unrecognised:
-        graph, run_again = give_state(trace.logits, trace, rerun=True)
-    graph, positions = add_cache(graph, context)
-    return as_states(fuse_attention(graph, positions, context)[0], positions.shape[0]), bool(run_again)
+        graph, run_again = add_states(trace.logits, trace, rerun=False)
+    except NoStateFound:
+        graph, run_again = add_states(trace.logits, trace, rerun=True)
+    graph, positions = add_kv_cache(graph, context)
+    return lay_out_states(fuse_attention(graph, positions, context)[0], positions.shape[0]), bool(run_again)
 
 
 def outcome(module, context=CONTEXT, length=40):
@@ -87,7 +86,7 @@ def test_a_choice_by_the_length_ends_the_context_where_it_changes():
     trace = traced(module, CONTEXT)
     assert steady_until(trace.logits, CONTEXT)[0] == FAR
     assert_computes(
-        add_cache(give_state(trace.logits, replace(trace, context=FAR), False)[0], FAR)[0], module, some_ids(1, FAR)
+        add_kv_cache(add_states(trace.logits, replace(trace, context=FAR), False)[0], FAR)[0], module, some_ids(1, FAR)
     )
     with pytest.raises(ReadsLength):
         cached(module)

@@ -10,12 +10,11 @@ from kvport_exporter.ir.layers import KeepLast, Linear, Norm
 from kvport_exporter.ir.ops import Unary
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import Attention, Remember, Weighting
-from kvport_exporter.passes.cache.rewrite import add_cache
+from kvport_exporter.passes.cache.kv_cache import add_kv_cache
 from kvport_exporter.passes.fuse.activations import fuse_activations
-from kvport_exporter.passes.fuse.attention import fuse_attention
-from kvport_exporter.passes.fuse.head import keep_last_positions
+from kvport_exporter.passes.fuse.attention import fuse_attention, join_single_heads
+from kvport_exporter.passes.fuse.last_positions import keep_last_positions
 from kvport_exporter.passes.fuse.norms import fuse_norms
-from kvport_exporter.passes.fuse.single_heads import join_single_heads
 
 IDS = some_ids(2, 30)
 
@@ -104,12 +103,12 @@ def rotated(x, steps):
 
 
 def cached_and_fused(module, context=400):
-    return fuse_attention(*add_cache(traced(module, context).logits, context), context)
+    return fuse_attention(*add_kv_cache(traced(module, context).logits, context), context)
 
 
 def test_the_cache_remembers_keys_and_values_and_builds_no_square():
     module = attention()
-    graph, _ = add_cache(traced(module).logits, 100_000)
+    graph, _ = add_kv_cache(traced(module).logits, 100_000)
     assert [node.role for node in nodes_of(graph, Remember)] == ["key", "value"]
     assert_computes(graph, module, IDS)
 

@@ -5,13 +5,13 @@ import torch
 
 from graphs import Around, assert_computes, some_ids, traced
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.passes.cache.regions import give_state
-from kvport_exporter.passes.cache.rewrite import add_cache
+from kvport_exporter.passes.cache.kv_cache import add_kv_cache
+from kvport_exporter.passes.cache.states import add_states
 
 
 def cached(function):
     trace = traced(module := Around(function), 16)
-    return add_cache(give_state(trace.logits, trace, rerun=False)[0], 16)[0], module
+    return add_kv_cache(add_states(trace.logits, trace, rerun=False)[0], 16)[0], module
 
 
 def marked(read):

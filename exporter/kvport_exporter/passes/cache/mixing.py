@@ -43,7 +43,7 @@ from kvport_exporter.ir.sizes import (
 )
 from kvport_exporter.ir.stateful import Scan
 from kvport_exporter.ir.thresholds import is_threshold
-from kvport_exporter.passes.cache.places import Places, numbers_own_tokens
+from kvport_exporter.passes.cache.routing import Places, numbers_own_tokens
 
 
 def counts_tokens(size: Size) -> bool:

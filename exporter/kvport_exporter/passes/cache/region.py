@@ -1,5 +1,6 @@
 """A region where positions meet, cut out of its graph as a function from tokens to tokens."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
@@ -11,16 +12,21 @@ from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, is_causal, of_toke
 from kvport_exporter.ir.dependence.rules import Reads
 from kvport_exporter.ir.evaluate import TOLERANCE, measure, noise, whole_sequences
 from kvport_exporter.ir.graph import region, rewrite, signature, substitute, walk
+from kvport_exporter.ir.graph import region as reached_from
 from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
+    Elementwise,
     Expand,
+    Ids,
     Layout,
     Positions,
+    kind_of,
 )
 from kvport_exporter.ir.ranges import Range, Ranges
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, product, resolve
 from kvport_exporter.ir.stateful import Argument
+from kvport_exporter.passes.cache.mixing import has_one_length
 
 _HUGE = 1e30
 
@@ -137,3 +143,50 @@ def close(found: Tensor, expected: Tensor) -> bool:
     error = torch.where(known, (found - expected).abs(), 0).amax(1)
     size = torch.where(known & (expected.abs() < _HUGE), expected.abs(), 0).amax(1).cummax(0).values
     return bool((error <= TOLERANCE * size + 1e-12).all() and (known.any() or not found.isfinite().any()))
+
+
+def laid_out_from(node: Node) -> list[Node]:
+    """The node, and back through its reshapes and permutations to the one that they rearrange."""
+    chain = [node]
+    while isinstance(last := chain[-1], Layout) and not isinstance(last, Expand) and has_one_length(last.x):
+        chain.append(last.x)
+    return chain
+
+
+def shared_gates(region: Region) -> set[Node]:
+    """Products that spread one gate over several inputs."""
+    gated = [(chain, gate) for chain in map(laid_out_from, region.sources) if (gate := _gate_of(chain[-1]))]
+    products = Counter(gate for _, gate in {(chain[-1], gate) for chain, gate in gated})
+    return {step for chain, gate in gated if products[gate] > 1 for step in chain}
+
+
+def _gate_of(node: Node) -> Node | None:
+    narrower = [x for x in node.inputs if x.shape != node.shape]
+    is_gated = kind_of(node) == "mul" and len(narrower) == 1 and all(x.dependent for x in node.inputs)
+    return laid_out_from(narrower[0])[-1] if is_gated else None
+
+
+def first_turn(region: Region) -> set[Node]:
+    """What a loop computes for each token before it first shifts them."""
+
+    def is_looped(node: Node) -> bool:
+        return node.dependent and isinstance(node, Elementwise) and node.loop is not None
+
+    return {step for source in region.sources for step in reached_from(source, is_looped)[0]}
+
+
+def shared_layouts(region: Region) -> set[Node]:
+    """What makes two inputs of one tensor, such as keys and their transpose."""
+    chains = [laid_out_from(source) for source in region.sources]
+    ends = Counter(chain[-1] for chain in chains)
+    meeting = Counter(step for chain in chains for step in chain)
+    return {step for chain in chains for step in chain if meeting[step] < ends[chain[-1]]}
+
+
+def counting_steps(region: Region) -> set[Node]:
+    """What computes its whole numbers. An index looks back only because of how it was made."""
+
+    def counts(node: Node) -> bool:
+        return node.dependent and not node.dtype.is_floating_point and not isinstance(node, Ids)
+
+    return {step for source in region.sources for step in reached_from(source, counts)[0]}

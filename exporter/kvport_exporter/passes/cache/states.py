@@ -1,32 +1,221 @@
-"""Giving every remembered tensor the layout of the file's state."""
+"""Finding each region where positions meet, and giving it the cheapest state that is proven to fit it.
 
-import torch
+A region runs from tensors that hold one entry for each token to the first such tensor after them. Attention is left as
+it is, for `rewrite.py`. Any other region is replaced by operators that carry their own state.
+"""
 
+from collections.abc import Callable
+from contextlib import suppress
+
+from kvport_exporter.capture.trace import Trace
+from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
-from kvport_exporter.ir.graph import rewrite
-from kvport_exporter.ir.layout import TokenLayout
-from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.simplify import simplify
-from kvport_exporter.ir.sizes import LENGTH, SPAN, Size, product
-from kvport_exporter.ir.stateful import Remember
+from kvport_exporter.ir.dependence.length import without_steady_numbers
+from kvport_exporter.ir.dependence.rules import TooLarge
+from kvport_exporter.ir.graph import region as reached_from
+from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
+from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.node import Node, made_at
+from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
+from kvport_exporter.ir.sizes import BATCH, LENGTH
+from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan, Several
+from kvport_exporter.passes.cache.key_axes import is_attention
+from kvport_exporter.passes.cache.mixers.loops import in_chunks, with_tables_outside
+from kvport_exporter.passes.cache.mixers.search import Kernels
+from kvport_exporter.passes.cache.mixers.whole_past import can_run_again, masked_before_padding, run_again
+from kvport_exporter.passes.cache.mixers.window import with_first_position, with_window, without_idle_taps
+from kvport_exporter.passes.cache.mixing import (
+    Flow,
+    first_mixer,
+    has_one_length,
+    is_pair,
+    works_along_tokens,
+)
+from kvport_exporter.passes.cache.region import (
+    Region,
+    counting_steps,
+    first_turn,
+    laid_out_from,
+    shared_gates,
+    shared_layouts,
+)
 
-_SWAP = (0, 2, 1, 3)
+_MAX_EXITS = 12
+"""The budget of a region: how many of its tensors are tried as its end."""
 
 
-def as_states(logits: Node, batch: Size) -> Node:
-    """Each `Remember` then takes [batch, heads, length, width]."""
+class NoStateFound(Unsupported):
+    """Running the region again might still give a cache."""
 
-    def rule(node: Node) -> Node | None:
-        if not isinstance(node, Remember):
-            return node.with_sizes({SPAN: LENGTH})
-        layout = TokenLayout(node.x.shape, batch)
-        *others, width = [size for size in layout.channels if size != 1] or [1]
-        dtype = torch.int64 if node.role == "input" and not node.dtype.is_floating_point else torch.float32
-        dtype = torch.float64 if node.dtype == torch.float64 else dtype
-        heads = build.reshape(
-            layout.to_tokens(build.cast(node.x, dtype)), (batch, LENGTH, product(tuple(others)), width)
+
+def add_states(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]]:
+    """Replaces each region but attention with operators that carry state.
+
+    Returns the graph, and the source lines of the regions that are computed again for each token, which `rerun` allows.
+    """
+    logits = without_steady_numbers(logits, trace.context)
+    logits = rewrite(logits, lambda x: without_idle_taps(x) or with_tables_outside(x) or masked_before_padding(x))
+    finder = _Finder(logits, trace, rerun)
+    for node in walk_outside_bodies(logits):
+        if node.dependent:
+            finder.visit(node)
+    if logits in finder.flow.inside:
+        raise finder.unrecognised(logits)
+    if logits in finder.flow.routed:
+        raise Unsupported(f"its logits are in an order that depends on the tokens, at {logits.place}")
+    return substitute(logits, finder.replacements), finder.run_again
+
+
+class _Finder:
+    def __init__(self, logits: Node, trace: Trace, rerun: bool) -> None:
+        self.flow = Flow()
+        self.replacements: dict[Node, Node] = {}
+        self.run_again: list[str] = []
+        self._trace, self._rerun, self._batch = trace, rerun, logits.shape[0]
+        self._users = users(logits)
+        self._head = [node for node in walk_outside_bodies(logits) if isinstance(node, Linear)][-1:]
+        self._sums: set[Node] = set()
+        self._failed: set[Node] = set()
+        self._kernels = Kernels(trace)
+        self._longest = trace.length_near(trace.context)  # Some graphs take only whole chunks, or only short texts.
+
+    def visit(self, node: Node) -> None:
+        self.flow.visit(node)
+        if isinstance(node, Scan | RecurrentLayer) and self._can_carry(node):
+            self.replacements[node] = node.replace(carried=True)
+            self.flow.inside.discard(node)
+            self.flow.across.pop(node, None)
+        elif isinstance(node, Result) and isinstance(node.of, Scan) and node.of in self.replacements:
+            self._try_kernel(node, node.of)
+        elif node in self.flow.inside and self._is_exit(node):
+            self._close(node)
+        if node in self.flow.across and node not in self.flow.inside:
+            raise self._across(node)
+
+    def _across(self, node: Node) -> Unsupported:
+        return Unsupported(f"{self.flow.across[node].place} mixes the sequences of a batch")
+
+    def unrecognised(self, node: Node) -> Unsupported:
+        mixer = first_mixer(reached_from(node, self.flow.inside.__contains__)[0])
+        if self._rerun:
+            return Unsupported(f"{mixer.place} mixes positions in a way that could not be proven causal")
+        return NoStateFound(f"{mixer.place} mixes positions in a way that no state was found for")
+
+    def _can_carry(self, node: Scan | RecurrentLayer) -> bool:
+        """It runs along the positions, and what it starts from depends on no token but the first."""
+        sequences = node.sequences if isinstance(node, Scan) else (node.x,)
+        others = [x for x in node.operands if x not in sequences and x not in node.initial]
+        steps = [step for x in node.initial for step in reached_from(x, self.flow.inside.__contains__)[0]]
+        mixers = [step for step in steps if works_along_tokens(step)]
+        return (
+            sequences[0].shape[0] == LENGTH
+            and not any(x in self.flow.inside or x in self.flow.routed for x in sequences)
+            and not any(x in self.flow.across for x in node.operands)
+            and not any(x.dependent for x in others)
+            and all(isinstance(step, Narrow) and (step.start, step.stop) == (0, 1) for step in mixers)
         )
-        every = node.replace(x=build.permute(heads, _SWAP), axis=2)
-        return build.cast(layout.from_tokens(build.permute(every, _SWAP)), node.dtype)
 
-    return simplify(rewrite(logits, rule))
+    def _try_kernel(self, result: Result, scan: Scan) -> None:
+        """A loop that carries one matrix for each head may be a recurrence that has a kernel."""
+        is_matrix = (
+            len(scan.states) == 1 and sum(isinstance(size, int) and size > 1 for size in scan.states[0].shape) > 1
+        )
+        if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
+            with suppress(Unsupported):
+                region = Region(result, {result, scan}.__contains__, self._batch)
+                self._replace(region, lambda: self._kernels.for_loop(region))
+
+    def _is_exit(self, node: Node) -> bool:
+        """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
+        in_loop = node.loop is not None and any(x.loop is not None for x in self._users[node])
+        in_loop = in_loop and not any(map(is_pair, node.operands))
+        is_news = not (isinstance(node, Layout) and node.x in self._failed)
+        if not is_news:
+            self._failed.add(node)
+        return LENGTH in node.shape and has_one_length(node) and is_news and not (in_loop or isinstance(node, Several))
+
+    def _close(self, node: Node) -> None:
+        inside = self.flow.inside.__contains__
+        nodes, sources = reached_from(node, inside)
+        if node in self.flow.across and self._batch == BATCH:
+            raise self._across(node)
+        if (
+            any(x in self.flow.routed for x in sources)
+            or sum(x in self._failed and not isinstance(x, Layout) for x in nodes) > _MAX_EXITS
+        ):
+            raise self.unrecognised(node)
+        if self._is_attention(node, nodes) or self._recognise(Region(node, inside, self._batch)):
+            self.flow.inside.remove(node)
+            self.flow.across.pop(node, None)
+        else:
+            self._failed.add(node)
+
+    def _is_attention(self, node: Node, nodes: list[Node]) -> bool:
+        if not (all(map(is_pair, nodes[:-1])) and any(map(is_pair, node.operands)) and is_attention(nodes)):
+            return False
+        region = Region(node, self.flow.inside.__contains__, self._batch)
+        if not any(isinstance(step, Softmax) for step in nodes):
+            self._recurrence(region)
+        return True
+
+    def _recognise(self, region: Region) -> bool:
+        node = region.output
+        if region.nodes == [node] and isinstance(node, Cumsum):
+            self._sums.add(node)
+            return self._replace(region, lambda: RunningSum(region.arguments[0]))
+        if (
+            self._replace(region, lambda: with_window(region, self._reached, self._longest // 2))
+            or self._replace(region, lambda: with_first_position(region))
+            or self._recurrence(region)
+            or self._replace(region, lambda: in_chunks(region))
+            or self._replace(region, lambda: self._kernels.for_long_convolution(region))
+        ):
+            return True
+        can_run = not any(step in self._head or isinstance(step, Opaque) for step in region.nodes)
+        return (
+            self._rerun
+            and can_run
+            and any(map(self._run_again, dict.fromkeys((region, region.widened(counting_steps(region))))))
+        )
+
+    @property
+    def _reached(self) -> int:
+        """The longest text that a proof must cover."""
+        return self._longest if self._trace.context < 2 * self._longest else self._trace.context
+
+    def _run_again(self, region: Region) -> bool:
+        if not _survives(lambda: can_run_again(region, self._reached)):
+            return False
+        self.run_again.append(first_mixer(region.nodes).place)
+        return self._replace(region, lambda: run_again(region))
+
+    def _recurrence(self, region: Region) -> bool:
+        """Decays are often summed, heads repeated and gates applied before the region. It is tried with those in it."""
+        region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
+        region = region.widened(shared_gates(region) | first_turn(region))
+        region = region.widened(shared_layouts(region))
+        return self._replace(region, lambda: self._kernels.for_parallel_form(region))
+
+    def _sum_or_repeat(self, node: Node) -> list[Node]:
+        last = (chain := laid_out_from(node))[-1]
+        if isinstance(last, Binary) and last.kind == "sub" and last.a in self._sums:  # Up to the position before.
+            return [*chain, last.a]
+        return chain if last in self._sums or (isinstance(last, Expand) and has_one_length(last.x)) else []
+
+    def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
+        with made_at(first_mixer(region.nodes).origin):
+            function = _survives(find)
+        if function:
+            tokens = build.reshape(function, (self._batch, LENGTH, region.layout.width))
+            self.replacements[region.output] = region.in_graph(tokens)
+        return bool(function)
+
+
+def _survives(trial: Callable) -> Node | None:
+    """A region may not take the inputs that it is tried on: an index out of range, or a length off its path."""
+    try:
+        return trial()
+    except NotImplementedError:
+        raise
+    except (TooLarge, RuntimeError, IndexError):
+        return None

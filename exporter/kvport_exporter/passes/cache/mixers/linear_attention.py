@@ -19,7 +19,7 @@ from kvport_exporter.ir.ops import Constant, Reduce, Unary, kind_of
 from kvport_exporter.ir.ranges import Range
 from kvport_exporter.ir.sizes import LENGTH, SPAN, resized
 from kvport_exporter.ir.stateful import Argument, LinearAttention, LookBack, linear_attention
-from kvport_exporter.passes.cache.algebra import EXPONENTIAL, is_made_of
+from kvport_exporter.passes.cache.mixers.algebra import EXPONENTIAL, is_made_of
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
 _FEW = 6

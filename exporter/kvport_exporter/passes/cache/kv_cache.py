@@ -13,7 +13,8 @@ from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.dependence.length import ReadsLength, Steadiness
 from kvport_exporter.ir.dependence.masks import require_later_keys_hidden
-from kvport_exporter.ir.graph import users, walk
+from kvport_exporter.ir.graph import rewrite, users, walk
+from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node, leaves, map_leaves
 from kvport_exporter.ir.ops import (
     AlongAxis,
@@ -34,16 +35,28 @@ from kvport_exporter.ir.ops import (
     TopIndices,
 )
 from kvport_exporter.ir.simplify import simplify
-from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, Shape, axes_with, broadcast, has, resolve
+from kvport_exporter.ir.sizes import (
+    BATCH,
+    LENGTH,
+    SPAN,
+    TOTAL,
+    Shape,
+    Size,
+    axes_with,
+    broadcast,
+    has,
+    product,
+    resolve,
+)
 from kvport_exporter.ir.stateful import Remember
+from kvport_exporter.passes.cache.key_axes import Roles, find_roles
 from kvport_exporter.passes.cache.mixing import works_along_tokens
-from kvport_exporter.passes.cache.places import numbers_own_tokens
-from kvport_exporter.passes.cache.roles import Roles, find_roles
+from kvport_exporter.passes.cache.routing import numbers_own_tokens
 from kvport_exporter.passes.cache.tables import Tables, with_key_axis
 
 
-def add_cache(logits: Node, context: int) -> tuple[Node, Positions]:
-    """The cached graph, and its input of positions. `give_state` has dealt with all mixing but attention.
+def add_kv_cache(logits: Node, context: int) -> tuple[Node, Positions]:
+    """The cached graph, and its input of positions. `add_states` has dealt with all mixing but attention.
 
     Raises Unsupported unless every table is the same at all lengths, and attention hides its later keys.
     """
@@ -132,3 +145,25 @@ def _numbers_tokens(source: Node, user: Node) -> bool:
     is_uniform = all(isinstance(node, Layout | Constant) for node in walk(source))
     counts_all = any(isinstance(node, Arange) and has(node.count, BATCH) for node in walk(source))
     return is_uniform or (counts_all and numbers_own_tokens(source) and source.dtype == user.dtype == torch.int64)
+
+
+_SWAP = (0, 2, 1, 3)
+
+
+def lay_out_states(logits: Node, batch: Size) -> Node:
+    """Each `Remember` then takes [batch, heads, length, width]."""
+
+    def rule(node: Node) -> Node | None:
+        if not isinstance(node, Remember):
+            return node.with_sizes({SPAN: LENGTH})
+        layout = TokenLayout(node.x.shape, batch)
+        *others, width = [size for size in layout.channels if size != 1] or [1]
+        dtype = torch.int64 if node.role == "input" and not node.dtype.is_floating_point else torch.float32
+        dtype = torch.float64 if node.dtype == torch.float64 else dtype
+        heads = build.reshape(
+            layout.to_tokens(build.cast(node.x, dtype)), (batch, LENGTH, product(tuple(others)), width)
+        )
+        every = node.replace(x=build.permute(heads, _SWAP), axis=2)
+        return build.cast(layout.from_tokens(build.permute(every, _SWAP)), node.dtype)
+
+    return simplify(rewrite(logits, rule))

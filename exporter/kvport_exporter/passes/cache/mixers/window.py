@@ -11,12 +11,11 @@ from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, is_causal
 from kvport_exporter.ir.dependence.rules import END, START
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Concat, Constant, Gather, Narrow, Take
-from kvport_exporter.ir.sizes import LENGTH, SPAN, has, product
-from kvport_exporter.ir.stateful import CausalConv, LookBack
-from kvport_exporter.passes.cache.algebra import POLYNOMIAL, is_made_of
+from kvport_exporter.ir.ops import Arange, Concat, Constant, Gather, Narrow, Positions, Scalar, Take, Where
+from kvport_exporter.ir.sizes import LENGTH, SPAN, Size, has, plain, product
+from kvport_exporter.ir.stateful import CausalConv, LookBack, RunningSum
+from kvport_exporter.passes.cache.mixers.algebra import POLYNOMIAL, is_made_of
 from kvport_exporter.passes.cache.mixing import works_along_tokens
-from kvport_exporter.passes.cache.positions import first_position, read_from
 from kvport_exporter.passes.cache.region import Region, close
 
 _MARGIN = 20
@@ -117,3 +116,31 @@ def _from_the_start(region: Region, windows: list[LookBack]) -> Node:
     held = build.binary("minimum", first_position(region.batch), count)
     skipped = build.sub(build.number(count, torch.int64), held)
     return read_from(region.on([read_from(window, skipped, SPAN + count) for window in windows]), held, SPAN)
+
+
+def with_first_position(region: Region) -> Node | None:
+    along = [node for node in region.nodes if works_along_tokens(node)]
+    is_first = [isinstance(node, Narrow) and (node.start, node.stop) == (0, 1) for node in along]
+    if region.tables or not (along and all(is_first)) or any(x.dtype == torch.bool for x in region.arguments):
+        return None
+    starts = build.binary("eq", build.reshape(Positions((region.batch, SPAN)), (region.batch, SPAN, 1)), 0)
+
+    def after_the_first(x: Node) -> Node:
+        new = build.reshape(x, (region.batch, SPAN, x.shape[2]))
+        kept = RunningSum(Where(starts, new, build.number(0, x.dtype)))
+        return build.concat([build.narrow(kept, 1, 0, 1), new], 1)
+
+    return build.narrow(region.on(list(map(after_the_first, region.arguments))), 1, 1, SPAN + 1)
+
+
+def first_position(batch: Size) -> Node:
+    """Of each sequence's new tokens, as [batch, 1, 1]."""
+    return build.reshape(build.narrow(Positions((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
+
+
+def read_from(x: Node, start: Node, count: Size) -> Node:
+    """`count` positions of [batch, length, channels], from `start` [batch, 1, 1]. Past the end, the last repeats."""
+    batch, length, width = x.shape
+    places = build.add(start, build.reshape(Arange(plain(count)), (1, count, 1)))
+    inside = build.binary("minimum", places, Scalar(plain(length - 1), torch.int64))
+    return Gather(x, 1, build.expand(inside, (batch, count, width)))

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvport.format.manifest import Findings
-from kvport_exporter.candidate import Candidate, Method
 from kvport_exporter.capture.original import Original
 from kvport_exporter.capture.probe import probe
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.capture.tracer import Tracer
+from kvport_exporter.driver.candidate import Candidate, Method
 from kvport_exporter.errors import LooksAhead, PathDiffers, Unsupported
 from kvport_exporter.ir.dependence.length import MIN_CONTEXT, steady_until
 from kvport_exporter.ir.dependence.reads import is_causal, of_tokens, reads_of
@@ -20,9 +20,9 @@ from kvport_exporter.ir.ops import Ids
 from kvport_exporter.ir.ranges import Ranges
 from kvport_exporter.ir.sizes import BATCH
 from kvport_exporter.ir.thresholds import rounds
+from kvport_exporter.passes.cache.kv_cache import add_kv_cache
 from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pair
-from kvport_exporter.passes.cache.regions import Unrecognised, give_state
-from kvport_exporter.passes.cache.rewrite import add_cache
+from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.verify.inputs import chosen_tokens, coverage
 
 MAX_WINDOW = 4096
@@ -72,7 +72,7 @@ class Planner:
         if plan.method == "as a fixed window":
             return not wrong_paths and not self._looks_ahead
         if plan.method == "with steps that run again":
-            return isinstance(self.failures.get(replace(plan, method="with a cache")), Unrecognised)
+            return isinstance(self.failures.get(replace(plan, method="with a cache")), NoStateFound)
         return (plan.path, plan.context) not in wrong_paths
 
     def build(self, plan: Plan) -> Candidate:
@@ -133,7 +133,7 @@ class Planner:
         for traced in (traced for tracer in self._tracers.values() for traced in tracer.traces()):
             with suppress(Unsupported):
                 trace = replace(traced(), context=context)
-                add_cache(give_state(trace.logits, trace, rerun=True)[0], context)
+                add_kv_cache(add_states(trace.logits, trace, rerun=True)[0], context)
                 return not trace.forks
         return False
 

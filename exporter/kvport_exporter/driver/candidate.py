@@ -17,17 +17,15 @@ from kvport_exporter.ir.printing import after_pass
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import Attention, Remember, has_fixed_state
 from kvport_exporter.onnx.registry import can_lower
-from kvport_exporter.passes.cache.regions import give_state
-from kvport_exporter.passes.cache.rewrite import add_cache
-from kvport_exporter.passes.cache.states import as_states
-from kvport_exporter.passes.cache.uncached import with_tables
+from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states
+from kvport_exporter.passes.cache.states import add_states
+from kvport_exporter.passes.cache.tables import store_tables
 from kvport_exporter.passes.fuse.activations import fuse_activations
-from kvport_exporter.passes.fuse.attention import fuse_attention
+from kvport_exporter.passes.fuse.attention import fuse_attention, join_single_heads
 from kvport_exporter.passes.fuse.experts import fuse_experts
-from kvport_exporter.passes.fuse.head import keep_last_in_experts, keep_last_positions
+from kvport_exporter.passes.fuse.last_positions import keep_last_in_experts, keep_last_positions
 from kvport_exporter.passes.fuse.norms import fuse_norms
-from kvport_exporter.passes.fuse.single_heads import join_single_heads
-from kvport_exporter.passes.fuse.tidy import tidy
+from kvport_exporter.passes.fuse.recurrences import simplify_recurrences
 from kvport_exporter.verify.inputs import Chosen
 
 Method = Literal["with a cache", "with steps that run again", "without a cache", "as a fixed window"]
@@ -112,8 +110,8 @@ def _on_graph(*steps: Callable[[Node], Node]) -> Callable[[Candidate], Candidate
     return run
 
 
-def _give_state(candidate: Candidate) -> Candidate:
-    logits, run_again = give_state(candidate.logits, candidate.trace, candidate.method == "with steps that run again")
+def _add_states(candidate: Candidate) -> Candidate:
+    logits, run_again = add_states(candidate.logits, candidate.trace, candidate.method == "with steps that run again")
     notes = [
         f"The steps from {place} run again on the whole text for each token." for place in dict.fromkeys(run_again)
     ]
@@ -121,7 +119,7 @@ def _give_state(candidate: Candidate) -> Candidate:
 
 
 def _add_kv_cache(candidate: Candidate) -> Candidate:
-    logits, positions = add_cache(candidate.logits, candidate.context)
+    logits, positions = add_kv_cache(candidate.logits, candidate.context)
     return replace(candidate, logits=logits, positions=positions)
 
 
@@ -134,7 +132,7 @@ def _fuse_attention(candidate: Candidate) -> Candidate:
 
 def _lay_out_states(candidate: Candidate) -> Candidate:
     assert candidate.positions
-    logits = as_states(candidate.logits, candidate.positions.shape[0])
+    logits = lay_out_states(candidate.logits, candidate.positions.shape[0])
     nodes = walk(logits)
     has_limit = any(isinstance(node, Attention | Remember) or _reads_table(node) for node in nodes)
     return replace(
@@ -143,19 +141,24 @@ def _lay_out_states(candidate: Candidate) -> Candidate:
 
 
 def _store_tables(candidate: Candidate) -> Candidate:
-    return replace(candidate, logits=with_tables(candidate.logits, candidate.context, can_lower))
+    return replace(candidate, logits=store_tables(candidate.logits, candidate.context, can_lower))
 
 
 PASSES = (
     Pass("norms", _on_graph(fuse_norms, simplify), optional=True),
     Pass("activations", _on_graph(fuse_activations, simplify), optional=True),
     Pass("tables", _store_tables, when=lambda candidate: not candidate.cached),
-    Pass("state", _give_state, when=lambda candidate: candidate.cached),
+    Pass("state", _add_states, when=lambda candidate: candidate.cached),
     Pass("cache", _add_kv_cache, when=lambda candidate: candidate.cached),
     Pass("attention", _fuse_attention, when=lambda candidate: candidate.cached, optional=True),
     Pass("state-layout", _lay_out_states, when=lambda candidate: candidate.cached),
     Pass("single-heads", _on_graph(join_single_heads, simplify), lambda candidate: candidate.cached, optional=True),
-    Pass("tidying", _on_graph(tidy), when=lambda candidate: candidate.cache == "state", optional=True),
+    Pass(
+        "recurrences",
+        _on_graph(simplify_recurrences),
+        when=lambda candidate: candidate.cache == "state",
+        optional=True,
+    ),
     Pass("last-positions", _on_graph(keep_last_positions)),
     Pass(
         "experts",

@@ -31,9 +31,9 @@ from kvport_exporter.ir.ops import (
 )
 from kvport_exporter.ir.sizes import LENGTH, SPAN, TOTAL, is_symbolic, values_of
 from kvport_exporter.ir.stateful import Remember
-from kvport_exporter.passes.cache.algebra import POLYNOMIAL, is_linear, is_made_of
+from kvport_exporter.passes.cache.mixers.algebra import POLYNOMIAL, is_linear, is_made_of
+from kvport_exporter.passes.cache.mixers.window import first_position
 from kvport_exporter.passes.cache.mixing import is_pair
-from kvport_exporter.passes.cache.positions import first_position
 from kvport_exporter.passes.cache.region import Region, close
 
 _MAX_KERNEL = 1 << 26

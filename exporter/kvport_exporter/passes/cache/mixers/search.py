@@ -8,11 +8,11 @@ from kvport_exporter.capture.trace import Trace
 from kvport_exporter.ir.dependence.length import Steadiness
 from kvport_exporter.ir.graph import substitute
 from kvport_exporter.ir.node import Node
-from kvport_exporter.passes.cache.algebra import horizon, tables_go_on
-from kvport_exporter.passes.cache.diagonal import as_diagonal
-from kvport_exporter.passes.cache.linear_attention import Search, as_linear_attention
+from kvport_exporter.passes.cache.mixers.algebra import horizon, tables_go_on
+from kvport_exporter.passes.cache.mixers.diagonal import as_diagonal
+from kvport_exporter.passes.cache.mixers.linear_attention import Search, as_linear_attention
+from kvport_exporter.passes.cache.mixers.whole_past import as_long_convolution
 from kvport_exporter.passes.cache.region import Region
-from kvport_exporter.passes.cache.whole_past import as_long_convolution
 from kvport_exporter.verify.inputs import MAX_LENGTH
 
 _SHORT, _LONG = 17, 150

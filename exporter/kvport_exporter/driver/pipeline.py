@@ -9,11 +9,12 @@ from kvport.format.manifest import Quality
 from kvport.format.versions import is_available
 from kvport.harness import Harness
 from kvport.settings import file_defaults
-from kvport_exporter.candidate import with_weights_of
 from kvport_exporter.capture.agreement import TOLERANCE
 from kvport_exporter.capture.original import Original
+from kvport_exporter.driver.candidate import with_weights_of
+from kvport_exporter.driver.float_file import FloatFile, Written, count_parameters, lower_with_facts
+from kvport_exporter.driver.resources import require_room
 from kvport_exporter.errors import ExportError, ParityError
-from kvport_exporter.float_file import FloatFile, Written, count_parameters, lower_with_facts
 from kvport_exporter.ir.node import Node
 from kvport_exporter.onnx.builder import Target
 from kvport_exporter.options import ExportOptions
@@ -22,7 +23,6 @@ from kvport_exporter.passes.quantize.dial import within_kl
 from kvport_exporter.passes.quantize.half import require_half_range
 from kvport_exporter.passes.quantize.weights import quantize
 from kvport_exporter.progress import Progress, counting, in_phase
-from kvport_exporter.resources import require_room
 from kvport_exporter.verify.parity import require_same_predictions
 from kvport_exporter.verify.quality import Prediction, compare, predictions
 from kvport_exporter.verify.samples import Samples, as_batches, export_samples

@@ -10,7 +10,7 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Unary
 from kvport_exporter.ir.real_parts import complex_product
 from kvport_exporter.ir.stateful import Argument, Result, Scan
-from kvport_exporter.passes.cache.algebra import EXPONENTIAL, MAX_PLUS, is_made_of
+from kvport_exporter.passes.cache.mixers.algebra import EXPONENTIAL, MAX_PLUS, is_made_of
 from kvport_exporter.passes.cache.region import Region, close
 
 _FEW = 4

@@ -11,7 +11,8 @@ from kvport.format.manifest import Manifest
 from kvport.format.versions import oldest_runtime
 from kvport.harness import Harness
 from kvport.kernels import instruction_set
-from kvport_exporter.candidate import PASSES, Candidate, run_passes
+from kvport_exporter.driver.candidate import PASSES, Candidate, run_passes
+from kvport_exporter.driver.plans import Planner
 from kvport_exporter.errors import (
     ExportError,
     InternalError,
@@ -26,7 +27,6 @@ from kvport_exporter.onnx.folder import require_plain_cache
 from kvport_exporter.onnx.model import Lowered, lower
 from kvport_exporter.onnx.writer import Draft, write
 from kvport_exporter.options import ExportOptions
-from kvport_exporter.plans import Planner
 from kvport_exporter.progress import Progress
 from kvport_exporter.verify.parity import require_same_logits
 from kvport_exporter.verify.trials import Trial, Trials, long_length
