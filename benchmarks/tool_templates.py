@@ -19,14 +19,14 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from kvport import KvportError, Settings
 from kvport.format.manifest import Findings, Manifest
 from kvport.text.answer import AnswerReader
-from kvport.text.chat_template import shared_start
-from kvport.text.constraint import GrammarConstraint
-from kvport.text.grammars import grammar_of
-from kvport.text.messages import ChatPrompt, Message
+from kvport.text.chat.messages import ChatPrompt, Message, ToolOffer
+from kvport.text.chat.template import shared_start
+from kvport.text.constraints.grammar import grammar_of
+from kvport.text.constraints.matcher import GrammarConstraint
 from kvport.text.prompts import encode_prompt
 from kvport.text.tokenizers import load_tokenizer
 from kvport.text.tokenizers.utf8 import ByteTokenizer
-from kvport.text.tools.plan import ToolOffer, format_notices
+from kvport.text.tools.plan import format_notices
 
 ASK = {"role": "user", "content": "Will it rain?"}
 SCHEMAS = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvport.errors import KvportError
 from kvport.settings import Settings
-from kvport.text.messages import ChatPrompt
+from kvport.text.chat.messages import ChatPrompt
 from kvport.text.prompts import EncodedPrompt, Prompt, PromptTooLongError, encode_prompt, last_ids, start_length
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def converse(model: Model, system: str | None = None, **settings: Any) -> Conver
     return Continuation(model, settings)
 
 
-def asking(messages: list[dict[str, str]], system: str | None) -> ChatPrompt:
+def chat_prompt(messages: list[dict[str, str]], system: str | None) -> ChatPrompt:
     """Make the prompt that asks for the assistant's next message."""
     opening = [] if system is None else [{"role": "system", "content": system}]
     return ChatPrompt.read(opening + messages)
@@ -96,7 +96,9 @@ class Chat(Conversation):
         return self._encoded()
 
     def _encoded(self) -> EncodedPrompt:
-        return encode_prompt(asking(self._asked, self._system), self._settings, self._model.tokenizer, self._model.info)
+        return encode_prompt(
+            chat_prompt(self._asked, self._system), self._settings, self._model.tokenizer, self._model.info
+        )
 
     def _remember(self, events: list[Event]) -> None:
         self.messages = [*self._asked, {"role": "assistant", "content": "".join(event.text for event in events)}]

@@ -13,7 +13,7 @@ from kvport.format.manifest import Manifest
 from kvport.format.model_file import open_model_file
 from kvport.format.sealing import seal
 from kvport.settings import file_defaults
-from kvport.text.chat_template import ChatTemplate
+from kvport.text.chat.template import ChatTemplate
 from kvport.text_input import read_text
 
 

@@ -34,10 +34,10 @@ class Harness:
     slot = cache.add()
     (logits,) = cache.extend([slot], [[5, 17, 20]], keep=0)
     saved = cache.save(slot)
-    cache.mark(slot)
+    cache.checkpoint_state(slot)
     cache.extend([slot], [[8, 9]])
-    cache.rewind(slot, 3)  # Fixed-size state comes back from the mark,
-    cache.rewind(slot, 1)  # or else is computed again.
+    cache.trim(slot, 3)  # Fixed-size state comes back from the mark,
+    cache.trim(slot, 1)  # or else is computed again.
     cache.restore(slot, saved, 3)
     cache.remove(slot)
     """
@@ -52,7 +52,7 @@ class Harness:
     def open_cache(self) -> Cache:
         return open_cache(self._session)
 
-    def write_text(self, prompts: list[list[int]], new_tokens: int, seed: int) -> Iterator[Event]:
+    def sample_text(self, prompts: list[list[int]], new_tokens: int, seed: int) -> Iterator[Event]:
         """Continue the prompts from the model's own distribution, whatever the file's defaults are.
 
         Each step reads the whole model, so as many sequences share it as there is room for.

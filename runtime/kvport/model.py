@@ -9,14 +9,13 @@ import numpy as np
 
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sampling import LogitsError
-from kvport.decode.windows import Windows
+from kvport.decode.scoring import ScoringWindows
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Settings
 from kvport.text.generation import Event, Generation, Result
 from kvport.text.prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt, prompt_ids, start_length
-from kvport.text.scheduler import Scheduler
-from kvport.text.start import start_generations
+from kvport.text.running import GenerationLoop, start_generations
 from kvport.text.tokenizers import Tokenizer, load_tokenizer
 
 
@@ -28,7 +27,7 @@ class Model:
 
     def __init__(self, engines: EngineFactory, tokenizer: Tokenizer | None = None) -> None:
         self._engines = engines
-        self._idle: list[Scheduler] = []
+        self._idle: list[GenerationLoop] = []
         self.info: Manifest = engines.info
         self.device: str = engines.device
         self.notices: list[str] = list(engines.notices)
@@ -83,17 +82,19 @@ class Model:
     def score(self, prompt: Prompt) -> list[float]:
         """The log-probability of each token after the first. Past the context, in windows that overlap by half."""
         ids, context = prompt_ids(prompt, self.tokenizer, self.info), self.info.context_length
-        scored = self._score(ids, Windows.within(context, context, None, start_length(ids, self.tokenizer, self.info)))
+        scored = self._score(
+            ids, ScoringWindows.within(context, context, None, start_length(ids, self.tokenizer, self.info))
+        )
         return [logprob for _, logprob in scored if logprob is not None]
 
-    def _score(self, ids: Iterable[int], windows: Windows) -> Iterator[tuple[int, float | None]]:
+    def _score(self, ids: Iterable[int], windows: ScoringWindows) -> Iterator[tuple[int, float | None]]:
         return windows.logprobs(self._engines.new_cache(), ids)
 
     def _run(self, generations: Iterator[Generation]) -> Generator[Event, None, None]:
         try:
             scheduler = self._idle.pop()
         except IndexError:
-            scheduler = Scheduler(self._engines.new_engine())
+            scheduler = GenerationLoop(self._engines.new_engine())
         # After any other exception, such as Ctrl-C in the middle of a step, the cache is not trusted again.
         with suppress(GeneratorExit):
             for _, outcome in scheduler.run(generations):

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
-from kvport.decode.windows import Windows
+from kvport.decode.scoring import ScoringWindows
 from kvport.errors import KvportError
-from kvport.text.long_text import encode_in_pieces
 from kvport.text.prompts import start_length
+from kvport.text.tokenizers.long_text import encode_in_pieces
 
 if TYPE_CHECKING:
     from kvport.model import Model
@@ -41,7 +41,7 @@ def measure_perplexity(
     model: Model, pieces: Iterable[str], window: int | None, stride: int | None, advance: Callable[[int], None]
 ) -> Perplexity:
     """`advance` is told how many bytes each token has."""
-    tokenizer, windows = model.tokenizer, Windows.within(model.info.context_length, window, stride)
+    tokenizer, windows = model.tokenizer, ScoringWindows.within(model.info.context_length, window, stride)
     surprise, tokens, size = 0.0, 0, 0
 
     def counted() -> Iterator[str]:

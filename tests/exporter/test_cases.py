@@ -97,7 +97,7 @@ def test_a_reused_buffer_keeps_no_trace(name, exported):
         for state in poisoned.states:
             state.fill(np.nan)
         cache.restore(row, poisoned, len(poisoned.tokens))
-        cache.rewind(row, 0)
+        cache.trim(row, 0)
     cache.extend(rows, [ids[0][:3], ids[1][:11]])
     short, long = cache.extend(rows, [ids[0][3:4], ids[1][11:12]])
     assert_close(short, logits[0, 3:4])
@@ -115,7 +115,7 @@ def test_rows_that_come_go_and_rewind_at_random(name, exported):
         chosen = [row for row in texts if rng.random() < 0.6]
         for row in chosen:
             if len(row.tokens) == len(ids[0]) or rng.random() < 0.1:
-                cache.rewind(row, int(rng.integers(len(row.tokens) or 1)))
+                cache.trim(row, int(rng.integers(len(row.tokens) or 1)))
         new = [ids[texts[row]][len(row.tokens) :][: rng.choice([1, 1, 1, 4])] for row in chosen]
         for row, found in zip(chosen, cache.extend(chosen, new, 0), strict=True):
             assert_close(found, logits[texts[row], : len(row.tokens)][-len(found) :])

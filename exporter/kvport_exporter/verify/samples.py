@@ -69,7 +69,7 @@ def own_text(
     manifest = harness.manifest
     length = min(length, manifest.context_length, length if manifest.cached else _UNCACHED_LENGTH)
     samples = original.random_ids(count, 1, seed).tolist()
-    events = harness.write_text(samples, length - 1, seed)
+    events = harness.sample_text(samples, length - 1, seed)
     for written, event in enumerate(events):
         if event.result:
             samples[event.prompt_index] = samples[event.prompt_index] + event.result.token_ids

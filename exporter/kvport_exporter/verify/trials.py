@@ -155,9 +155,9 @@ class Trials:
         if half:
             cache.extend([slot, neighbour], [list(ids[:half]), other])
             saved = cache.save(slot)
-            cache.mark(slot)
+            cache.checkpoint_state(slot)
             cache.extend([slot], [other[half:]])
-            cache.rewind(slot, half)
+            cache.trim(slot, half)
             yield rest("going back", slot)
             cache.restore(neighbour, saved, half)
             yield rest("a restored prefix", neighbour)

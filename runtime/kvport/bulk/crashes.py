@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
-from kvport.bulk import answers
+from kvport.bulk import output
 from kvport.bulk.runner import JobSpec, Runner
 from kvport.bulk.source import InputBlock, read_block, split_block
 from kvport.errors import KvportError
@@ -51,7 +51,7 @@ class Worker:
             lines: list[bytes] = []
             for record, line in pairs:
                 with self._attempt("line", line) as deaths:
-                    lines += [answers.failed(record, _KILLED)] if deaths else runner.run(line)
+                    lines += [output.failed(record, _KILLED)] if deaths else runner.run(line)
             return b"".join(lines)
 
     def _load(self, block: InputBlock) -> Runner:

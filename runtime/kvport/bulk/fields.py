@@ -8,7 +8,7 @@ from typing import Any
 from kvport.bulk.source import InputRecord, parse
 from kvport.errors import KvportError
 from kvport.settings import USES, Settings
-from kvport.text.messages import ChatPrompt
+from kvport.text.chat.messages import ChatPrompt
 from kvport.text.prompts import Prompt
 
 _TOP_LEVEL = frozenset(name for name, use in USES.items() if use.beside_prompt)

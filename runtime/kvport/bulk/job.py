@@ -10,7 +10,7 @@ from kvport.bulk.cluster import run_on_ray
 from kvport.bulk.fields import unapplied_fields
 from kvport.bulk.runner import JobSpec, Runner
 from kvport.bulk.source import BLOCK_RECORDS, InputBlock, InputRecord, all_lines, read_block, survey
-from kvport.decode.seeds import fresh_seed
+from kvport.decode.sampling import fresh_seed
 from kvport.format.model_file import open_model_file
 from kvport.settings import Settings
 

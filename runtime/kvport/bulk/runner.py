@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvport.bulk import answers
+from kvport.bulk import output
 from kvport.bulk.fields import own_prompt, own_settings
 from kvport.bulk.source import InputBlock, InputRecord, read_block
 from kvport.decode.factory import EngineFactory
-from kvport.decode.seeds import nth_seed
+from kvport.decode.sampling import nth_seed
 from kvport.errors import KvportError
 from kvport.settings import Settings
 from kvport.text.generation import Generation, cut_notice
 from kvport.text.prompts import encode_prompt
-from kvport.text.scheduler import Scheduler
-from kvport.text.start import start_generations
+from kvport.text.running import GenerationLoop, start_generations
 from kvport.text.tokenizers import load_tokenizer
 
 
@@ -46,16 +45,16 @@ class Runner:
         records = read_block(self._spec.source, block)
         done: dict[int, bytes] = {}
         running: dict[Generation, int] = {}
-        scheduler = Scheduler(self.engines.new_engine(self._spec.batch_size))
+        scheduler = GenerationLoop(self.engines.new_engine(self._spec.batch_size))
         outcomes = scheduler.run(self._generations(records, block.record, running, done))
         for index in range(len(records)):
             while index not in done and (moved := next(outcomes, None)):
                 generation, outcome = moved
                 record = records[running[generation]]
                 if isinstance(outcome, Exception):
-                    done[running.pop(generation)] = answers.failed(record, str(outcome))
+                    done[running.pop(generation)] = output.failed(record, str(outcome))
                 elif result := outcome[-1].result:
-                    answer = answers.completed(record, result.text, result.finish_reason, **cut_notice(result))
+                    answer = output.completed(record, result.text, result.finish_reason, **cut_notice(result))
                     done[running.pop(generation)] = answer
             yield done.pop(index)
 
@@ -66,7 +65,7 @@ class Runner:
             try:
                 generation = self._prepare(record, nth_seed(self._spec.seed, first + index))
             except KvportError as error:
-                done[index] = answers.failed(record, str(error))
+                done[index] = output.failed(record, str(error))
             else:
                 running[generation] = index
                 yield generation

@@ -83,7 +83,7 @@ class Cache(ABC):
     def remove(self, slot: Slot) -> None:
         slot.tokens.clear()
 
-    def rewind(self, slot: Slot, length: int) -> None:
+    def trim(self, slot: Slot, length: int) -> None:
         """Keep the first `length` tokens. It is always exact, and free where `reachable` gives that length."""
         del slot.tokens[length:]
 
@@ -91,10 +91,10 @@ class Cache(ABC):
         """The most tokens, up to `length`, that one can go back to with nothing to compute again."""
         return length
 
-    def mark(self, slot: Slot) -> None:  # noqa: B027
+    def checkpoint_state(self, slot: Slot) -> None:  # noqa: B027
         """Make the slot's present length reachable, until the next such call."""
 
-    def plan_mark(self, slot: Slot, length: int) -> None:  # noqa: B027
+    def plan_checkpoint(self, slot: Slot, length: int) -> None:  # noqa: B027
         """Make a length that the slot is at, or is about to pass, reachable, for later sequences that start alike."""
 
     def unbind(self) -> None:  # noqa: B027
@@ -119,7 +119,7 @@ class Cache(ABC):
             logits = self._extend(slots, tokens, keep)
         except BaseException as error:
             for slot, length in zip(slots, before, strict=True):
-                self.rewind(slot, length)
+                self.trim(slot, length)
             if isinstance(error, MemoryError) and not isinstance(error, KvportError):
                 raise self.session.out_of_memory() from error
             raise

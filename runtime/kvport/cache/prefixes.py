@@ -27,7 +27,7 @@ class Query(NamedTuple):
     """Whether to take only whole prefill chunks, whose values are those of a cold run to the last bit."""
 
 
-class Prefixes:
+class PrefixCache:
     """Hands out slots, and keeps those handed back as snapshots, dropping the least recently used past `budget` bytes.
 
     The last slot to come back stays in the cache as it is, so the turns of one conversation copy nothing.
@@ -62,7 +62,7 @@ class Prefixes:
         if query.reuse and (settled := max(len(query.tokens) - _UNSETTLED, len(slot.tokens))) >= WORTH_COPYING:
             marks.append(settled)
         for length in marks:
-            self._cache.plan_mark(slot, self._cache.align(length) if query.aligned else length)
+            self._cache.plan_checkpoint(slot, self._cache.align(length) if query.aligned else length)
         return slot
 
     def close(self, slot: Slot, owner: Hashable, *, last: bool) -> None:
@@ -85,7 +85,7 @@ class Prefixes:
             if len(slot.tokens) - from_parked >= WORTH_COPYING:
                 self._keep(slot, self._parked_owner)
             if from_parked >= max(from_donor, from_snapshot, 1):
-                self._cache.rewind(slot, from_parked)
+                self._cache.trim(slot, from_parked)
                 return slot
             self._cache.remove(slot)
         slot = self._cache.add()

@@ -156,10 +156,10 @@ def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any],
 
 
 def _encode(model: Model, prompt: str, settings: Settings, request: Request) -> EncodedPrompt:
-    from kvport.conversation import asking
+    from kvport.conversation import chat_prompt
     from kvport.text.prompts import encode_prompt
 
-    given = asking([{"role": "user", "content": prompt}], request.system) if request.chat else prompt
+    given = chat_prompt([{"role": "user", "content": prompt}], request.system) if request.chat else prompt
     return encode_prompt(given, settings, model.tokenizer, model.info)
 
 

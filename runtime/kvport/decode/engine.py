@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvport.cache.prefixes import PREFIX_BYTES, Prefixes, Query
+from kvport.cache.prefixes import PREFIX_BYTES, PrefixCache, Query
 from kvport.decode.sequence import Sequence
 from kvport.decode.speculation import Speculator
 from kvport.format.manifest import Manifest
@@ -43,7 +43,7 @@ class Engine:
         self._cached = info.can_speculate
         self._by_lookup = Speculator(info)
         self._speculator = speculator or self._by_lookup
-        self._prefixes = Prefixes(cache, prefix_bytes)
+        self._prefixes = PrefixCache(cache, prefix_bytes)
         self._waiting: deque[Sequence] = deque()
         self._slots: dict[Sequence, Slot] = {}
         self._decoding: list[Sequence] = []
@@ -189,7 +189,7 @@ class Engine:
             self._pass([sequence], [])
             return
         if guesses := speculator.guess(sequence):
-            self._cache.mark(self._slots[sequence])
+            self._cache.checkpoint_state(self._slots[sequence])
         before, only_last = len(sequence.tokens), len(self._slots[sequence].tokens) == sequence.window_length - 1
         seconds = self._pass([sequence], guesses)
         if only_last and not sequence.done:
@@ -227,6 +227,6 @@ class Engine:
             sequence.error = error
             return
         if sequence.window_start != window_start:
-            self._cache.rewind(slot, 0)
+            self._cache.trim(slot, 0)
         elif right < len(guesses):
-            self._cache.rewind(slot, len(slot.tokens) - len(guesses) + right)
+            self._cache.trim(slot, len(slot.tokens) - len(guesses) + right)

@@ -9,7 +9,7 @@ from kvport.cache import open_cache
 from kvport.cache.base import Cache
 from kvport.cache.prefixes import PREFIX_BYTES
 from kvport.cache.self_test import require_sound_machine
-from kvport.decode.draft import DraftModel, require_fit
+from kvport.decode.draft_model import DraftModel, require_compatible_draft
 from kvport.decode.engine import BATCH_SIZE, Engine
 from kvport.decode.speculation import DraftSpeculator
 
@@ -40,7 +40,7 @@ class EngineFactory:
     @classmethod
     def when_loaded(cls, session: Session, draft: Session | None = None) -> Self:
         if draft is not None:
-            require_fit(session.file.manifest, draft.file.manifest, str(draft.file.path))
+            require_compatible_draft(session.file.manifest, draft.file.manifest, str(draft.file.path))
         for each in filter(None, (session, draft)):
             each.wait()
             require_sound_machine(each)

@@ -1,7 +1,10 @@
 """From one position's logits to one token."""
 
 import copy
+import hashlib
 import math
+import secrets
+import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -163,3 +166,22 @@ def score(logits: np.ndarray, token: int, top: int) -> Scores:
     ids = top_ids(logits, min(top, len(logits))) if top else np.empty(0, np.intp)
     best = ids[np.argsort(-logits[ids], kind="stable")[:top]]
     return Scores(float(logits[token]) - norm, tuple(TokenCandidate(int(i), float(logits[i]) - norm) for i in best))
+
+
+_BITS = 53  # What survives a trip through any JSON parser.
+
+
+def fresh_seed() -> int:
+    return secrets.randbits(_BITS)
+
+
+def nth_seed(seed: int, n: int) -> int:
+    """The seed of sample `n` in a series. Sample 0 has `seed` itself."""
+    if n == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{seed}/{n}".encode()).digest()) % (1 << _BITS)
+
+
+def generator_for(seed: int, prompt: list[int]) -> np.random.Generator:
+    """The prompt is mixed in, so that different prompts under one seed draw independently."""
+    return np.random.default_rng([zlib.crc32(np.array(prompt, "<u4").tobytes()), seed])

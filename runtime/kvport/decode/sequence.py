@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from kvport.decode.lookup import Lookup
 from kvport.decode.processors import Processor, processors_for
-from kvport.decode.sampling import Sampler, Scores, score
+from kvport.decode.prompt_lookup import Lookup
+from kvport.decode.sampling import Sampler, Scores, generator_for, score
 from kvport.decode.scoring import score_next
-from kvport.decode.seeds import generator_for
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Overflow, Settings

@@ -7,8 +7,8 @@ from itertools import islice, repeat
 from statistics import median_low
 from time import perf_counter
 
-from kvport.decode.draft import DraftModel
-from kvport.decode.lookup import HitRate
+from kvport.decode.draft_model import DraftModel
+from kvport.decode.prompt_lookup import HitRate
 from kvport.decode.sequence import Sequence
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest, Precision

@@ -18,15 +18,15 @@ from kvport.server.access import Access, Gate
 from kvport.server.bodies import ChatBody, CompletionBody, DetokenizeBody, SimpleBody, TokenizeBody
 from kvport.server.errors import Refusal, answer_error
 from kvport.server.page import MarkdownBody, page, page_file, render_markdown
-from kvport.server.reading import Kind, read_body
+from kvport.server.parsing import Kind, read_body
 from kvport.server.replies import ChatReply, CompletionReply, Reply
 from kvport.server.request_log import LogRequests
 from kvport.server.responses.body import ResponsesBody
 from kvport.server.responses.reply import ResponseReply
 from kvport.server.service import Service
 from kvport.server.tokenizing import detokenize, tokenize, tokenizer_info
+from kvport.text.chat.messages import ChatPrompt
 from kvport.text.generation import cut_notice
-from kvport.text.messages import ChatPrompt
 
 _USAGE = (
     'POST / with {"prompt": "...", "max_tokens": 256, "temperature": 0.7}. '

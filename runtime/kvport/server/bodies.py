@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import Field, create_model, field_validator
 
-from kvport.server.chat_fields import ChatFields
+from kvport.server.chat_options import ChatOptions
 from kvport.server.errors import Refusal, not_supported
-from kvport.server.fields import Fields
 from kvport.server.limits import MAX_SAMPLES, MAX_TOP_LOGPROBS
+from kvport.server.parsing import RequestObject
 from kvport.settings import USES, Settings
-from kvport.text.messages import Message
+from kvport.text.chat.messages import Message
 
 # A long list of wrong items is refused at the first.
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -25,9 +25,9 @@ def _optional(annotation: Any) -> Any:
 
 _REQUEST_SETTINGS = {name: _optional(Settings.model_fields[name].annotation) for name in USES if USES[name].in_request}
 if TYPE_CHECKING:
-    SettingFields = Fields
+    SettingFields = RequestObject
 else:
-    SettingFields = create_model("SettingFields", __base__=Fields, **_REQUEST_SETTINGS)
+    SettingFields = create_model("SettingFields", __base__=RequestObject, **_REQUEST_SETTINGS)
 
 
 class Body(SettingFields):
@@ -80,14 +80,14 @@ class SimpleBody(Body):
     prompt: str
 
 
-class NamedSchema(Fields):
+class NamedSchema(RequestObject):
     schema_: Json | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -99,7 +99,7 @@ class ResponseFormat(Fields):
         return self.json_schema.schema_ or {}
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestObject):
     include_usage: bool | None = None
 
 
@@ -155,7 +155,7 @@ class CompletionBody(OpenAIBody):
         return super().settings()
 
 
-class ChatBody(OpenAIBody, ChatFields):
+class ChatBody(OpenAIBody, ChatOptions):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=0)
     separate_reasoning: bool | None = None
@@ -180,7 +180,7 @@ class ChatBody(OpenAIBody, ChatFields):
         return given | {"max_new_tokens": limit, "chat_template_kwargs": switches}
 
 
-class TokenizeBody(ChatFields):
+class TokenizeBody(ChatOptions):
     prompt: str | None = None
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
     add_special_tokens: bool | None = None
@@ -189,5 +189,5 @@ class TokenizeBody(ChatFields):
     chat_template_kwargs: Json | None = None
 
 
-class DetokenizeBody(Fields):
+class DetokenizeBody(RequestObject):
     tokens: Ids

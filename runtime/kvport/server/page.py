@@ -9,7 +9,7 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from kvport.server.fields import Fields
+from kvport.server.parsing import RequestObject
 
 MAX_MARKDOWN_CHARACTERS = 1 << 16
 
@@ -23,7 +23,7 @@ _HEADERS = {
 }
 
 
-class MarkdownBody(Fields):
+class MarkdownBody(RequestObject):
     text: str = Field(max_length=MAX_MARKDOWN_CHARACTERS)
 
 

@@ -16,9 +16,9 @@ from kvport.server.bodies import ChatBody, CompletionBody, Json, OpenAIBody
 from kvport.server.errors import as_refusal
 from kvport.server.service import Service
 from kvport.server.worker import Job
-from kvport.text.chat_template import ChatTemplate
+from kvport.text.chat.template import ChatTemplate
+from kvport.text.chat.thinking import thinking_marks
 from kvport.text.generation import Event, Result, cut_notice
-from kvport.text.reasoning import thinking_marks
 from kvport.text.tokenizers import Tokenizer
 from kvport.text.tools.syntax import ToolCall
 

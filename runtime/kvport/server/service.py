@@ -15,10 +15,10 @@ from kvport.server.metrics import Metrics
 from kvport.server.request_log import JOB
 from kvport.server.worker import Job, Worker
 from kvport.settings import Settings
+from kvport.text.chat.messages import ChatPrompt
 from kvport.text.generation import Generation
-from kvport.text.messages import ChatPrompt
 from kvport.text.prompts import EncodedPrompt, Prompt, encode_prompt
-from kvport.text.start import start_generations
+from kvport.text.running import start_generations
 from kvport.text.tokenizers import load_tokenizer
 
 

@@ -3,7 +3,7 @@
 from kvport.server.bodies import DetokenizeBody, Json, TokenizeBody
 from kvport.server.errors import Refusal
 from kvport.server.service import Service
-from kvport.text.messages import ChatPrompt
+from kvport.text.chat.messages import ChatPrompt
 from kvport.text.prompts import checked_ids, encode_prompt, text_ids
 
 

@@ -14,7 +14,7 @@ from kvport.server.errors import Refusal
 from kvport.server.limits import Limits
 from kvport.server.metrics import Metrics
 from kvport.text.generation import Event, Generation
-from kvport.text.scheduler import Outcome, Scheduler, is_last
+from kvport.text.running import GenerationLoop, Outcome, is_last
 
 
 class Usage(NamedTuple):
@@ -82,7 +82,7 @@ class Worker:
 
     def __init__(self, new_engine: Callable[[], Engine], limits: Limits, metrics: Metrics) -> None:
         self._new_engine = new_engine
-        self._scheduler = Scheduler(new_engine())
+        self._scheduler = GenerationLoop(new_engine())
         self._metrics = metrics
         self._jobs: dict[Generation, Job] = {}
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -174,7 +174,7 @@ class Worker:
             self._metrics.first_token.observe(now - job.created)
 
     def _restart(self, error: Exception) -> None:
-        self._scheduler = Scheduler(self._new_engine())
+        self._scheduler = GenerationLoop(self._new_engine())
         for job in set(self._jobs.values()):
             job.deliver(error)
             self._drop(job)

@@ -12,8 +12,8 @@ from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Overflow, Settings
 from kvport.text.answer import AnswerForm
-from kvport.text.long_text import encode_in_pieces
-from kvport.text.messages import ChatPrompt, template_messages
+from kvport.text.chat.messages import ChatPrompt, template_messages
+from kvport.text.tokenizers.long_text import encode_in_pieces
 
 if TYPE_CHECKING:
     from kvport.text.tokenizers import Tokenizer
@@ -101,10 +101,11 @@ def _bare_ids(text: str, tokenizer: Tokenizer) -> list[int]:
 
 def _encode_chat(chat: ChatPrompt, settings: Settings, tokenizer: Tokenizer, info: Manifest) -> EncodedPrompt:
     """Render and encode messages. Where a user's or a tool's message spells a special token, that stays text."""
-    from kvport.text.chat_template import ChatTemplate  # Plain prompts do not wait for Jinja's import.
-    from kvport.text.rendering import render_chat
-    from kvport.text.tools.plan import ToolOffer, plan_answer
-    from kvport.text.turns import ending_turns, turns_of
+    from kvport.text.chat.markers import ending_turns, turns_of
+    from kvport.text.chat.messages import ToolOffer
+    from kvport.text.chat.rendering import render_chat
+    from kvport.text.chat.template import ChatTemplate  # Plain prompts do not wait for Jinja's import.
+    from kvport.text.tools.plan import plan_answer
 
     turns, settings = turns_of(tokenizer, info), ending_turns(settings, tokenizer, info)
     offer = chat.tools or ToolOffer()

@@ -9,7 +9,7 @@ import pytest
 from kvport import KvportError, ModelFileError
 from kvport.backend import binding, memory
 from kvport.backend.session import OutOfMemoryError, Session, ort
-from kvport.cache import kinds, open_cache
+from kvport.cache import buffers, open_cache
 from kvport.cache.base import Slot
 from kvport.format.manifest import State
 from parity import assert_close
@@ -26,7 +26,7 @@ def cache_of(tmp_path):
 @pytest.fixture
 def on_a_device(monkeypatch):
     """A GPU's buffers, which are reached through ONNX Runtime alone, with the CPU standing in for it."""
-    monkeypatch.setattr(kinds, "allocate", memory.DeviceBuffer)
+    monkeypatch.setattr(buffers, "allocate", memory.DeviceBuffer)
 
 
 @pytest.fixture
@@ -58,11 +58,11 @@ def do_anything(cache, parts, steps):
             slots.append(cache.add())
         slot, action = chance.choice(slots), chance.randrange(7)
         if action == 0:
-            cache.rewind(slot, chance.randint(0, len(slot.tokens)))
+            cache.trim(slot, chance.randint(0, len(slot.tokens)))
         elif action == 1:
-            cache.mark(slot)
+            cache.checkpoint_state(slot)
         elif action == 2:
-            cache.plan_mark(slot, len(slot.tokens) + chance.randint(1, 4))
+            cache.plan_checkpoint(slot, len(slot.tokens) + chance.randint(1, 4))
         elif action == 3:
             snapshots.append(cache.save(slot))
         elif action == 4 and snapshots:
@@ -100,12 +100,12 @@ def test_a_long_prompt_goes_in_chunks_while_the_buffers_grow(cache_of, tokens_co
 def test_going_back_computes_only_from_the_last_mark(cache_of, tokens_computed):
     cache = cache_of(HYBRID)
     slot = cache.add()
-    cache.plan_mark(slot, 20)
+    cache.plan_checkpoint(slot, 20)
     cache.extend([slot], [text(40)])
-    cache.mark(slot)
+    cache.checkpoint_state(slot)
     cache.extend([slot], [text(9)])
     for length, again in [(43, 3), (40, 0), (25, 5), (19, 19)]:
-        cache.rewind(slot, length)
+        cache.trim(slot, length)
         tokens_computed.clear()
         extend_and_check(cache, [slot], [[7]], HYBRID)
         assert sum(tokens_computed) == again + 1
@@ -154,7 +154,7 @@ def test_a_device_that_fills_up_while_the_cache_grows_harms_no_other_sequence(ca
             raise RuntimeError("CUDA failure 2: out of memory")
         return memory.DeviceBuffer(session, shape, dtype)
 
-    monkeypatch.setattr(kinds, "allocate", allocate)
+    monkeypatch.setattr(buffers, "allocate", allocate)
     slots = [cache.add(), cache.add()]
     cache.extend(slots, [text(9), text(4)])
     left[0] = allocations
@@ -181,7 +181,7 @@ def test_saving_a_prefix_takes_only_that_prefix_from_the_device(cache_of, on_a_d
 @pytest.mark.skipif(not psutil.LINUX, reason="counts Linux's resident pages")
 def test_one_long_sequence_beside_short_ones_takes_what_they_need(cache_of):
     state = State(input="past", output="present", heads=4, width=512)
-    growing, process = kinds.Growing(cache_of(FIXED).session, [state] * 2), psutil.Process()
+    growing, process = buffers.Growing(cache_of(FIXED).session, [state] * 2), psutil.Process()
     slots = [Slot(index=index, computed=1000 if index == 0 else 20) for index in range(16)]
     values, before = [np.ones((4, 1000, 512), np.float32)] * 2, process.memory_info().rss
     growing.grow(16, 1024, [])

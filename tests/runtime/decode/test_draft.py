@@ -9,7 +9,7 @@ import pytest
 import kvport
 from kvport import KvportError, Settings
 from kvport.decode import engine, speculation
-from kvport.decode.draft import require_fit
+from kvport.decode.draft_model import require_compatible_draft
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sequence import SequenceGroup
 from kvport.text.prompts import encode_prompt
@@ -161,12 +161,12 @@ def bpe(*pieces, **rest):
 )
 def test_a_draft_that_does_not_fit_is_refused(model, draft, reason):
     with pytest.raises(KvportError, match=rf"small\.onnx cannot be this model's draft: .*{reason}"):
-        require_fit(toy_session(**model).manifest, toy_session(**draft).manifest, "small.onnx")
+        require_compatible_draft(toy_session(**model).manifest, toy_session(**draft).manifest, "small.onnx")
 
 
 def test_the_same_vocabulary_fits_whatever_else_the_tokenizer_does(tmp_path):
     chat, base = (toy_session(tokenizer=bpe("a", "b", post_processor=adds)).manifest for adds in ("start", None))
-    require_fit(chat, base, "base.onnx")
+    require_compatible_draft(chat, base, "base.onnx")
     with pytest.raises(KvportError, match="200 tokens"):
         kvport.load(
             write_state_file(tmp_path / "m.onnx", FIXED),

@@ -8,9 +8,9 @@ import pytest
 
 from chats import STYLES
 from kvport.text.answer import AnswerForm, AnswerReader
-from kvport.text.chat_template import ChatTemplate
-from kvport.text.reasoning import thinking_marks
-from kvport.text.tools.learning import habits_of
+from kvport.text.chat.template import ChatTemplate
+from kvport.text.chat.thinking import thinking_marks
+from kvport.text.tools.learning import conventions_of
 from kvport_models.tokenizers.huggingface import _one_template
 
 TOOLS = {"f": {"properties": {"a": {"type": "string"}, "b": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}}
@@ -47,7 +47,7 @@ CALL = '<call>{"arguments":{"a":"</call>"},"name":"f"}</call>'
 )
 def test_whole_and_character_by_character(style, text, expected):
     template = ChatTemplate(STYLES[style])
-    form = AnswerForm(thinking_marks(template), False, habits_of(template).format, TOOLS)
+    form = AnswerForm(thinking_marks(template), False, conventions_of(template).format, TOOLS)
     for pieces in ([text], text):
         reader = AnswerReader(form)
         thoughts, texts, calls = zip(
@@ -74,7 +74,7 @@ def test_whole_and_character_by_character(style, text, expected):
 )
 def test_thinking_is_no_call_and_no_stop_string_ends_it(text, options, expected):
     template = ChatTemplate(STYLES["qwen 3"])
-    form = AnswerForm(thinking_marks(template), False, habits_of(template).format, TOOLS)
+    form = AnswerForm(thinking_marks(template), False, conventions_of(template).format, TOOLS)
     for pieces in ([text], text):
         reader = AnswerReader(form._replace(thinking_in_content="inline" in options), options.get("stop", ()))
         read = [*(reader.push(one, False) for one in pieces), reader.push("", True, cut_short="cut_short" in options)]
@@ -83,7 +83,7 @@ def test_thinking_is_no_call_and_no_stop_string_ends_it(text, options, expected)
 
 
 def test_text_is_not_held_back_for_longer_than_it_may_be_a_mark():
-    reader = AnswerReader(AnswerForm(calls=habits_of(ChatTemplate(STYLES["qwen 3"])).format))
+    reader = AnswerReader(AnswerForm(calls=conventions_of(ChatTemplate(STYLES["qwen 3"])).format))
     assert [reader.push(piece, False).content for piece in ("a <", "ca", "t> b")] == ["a", "", " <cat> b"]
 
 
@@ -98,7 +98,7 @@ def test_a_tokenizer_with_a_second_template_for_tools():
     joined, messages = ChatTemplate(_one_template(named)), [{"role": "user", "content": "a"}]
     for name, variables in (("default", {}), ("tool_use", {"tools": [{"a": 1}]})):
         assert joined.render(messages, True, variables) == ChatTemplate(named[name]).render(messages, True, variables)
-    assert habits_of(joined).needs_tools
+    assert conventions_of(joined).needs_tools
 
 
 Tags = pydantic.create_model("Tags", kind=(Literal["tags"], ...), values=(set[int], ...))

@@ -6,7 +6,7 @@ import pytest
 
 from kvport import KvportError
 from kvport.format.manifest import Findings, Manifest
-from kvport.text.chat_template import ChatTemplate
+from kvport.text.chat.template import ChatTemplate
 from kvport.text.tokenizers import load_tokenizer
 from kvport_models.tokenizers import resolve
 

@@ -14,8 +14,8 @@ import pydantic
 import pytest
 
 from kvport import KvportError, Settings
-from kvport.text.constraint import GrammarConstraint
-from kvport.text.grammars import grammar_of
+from kvport.text.constraints.grammar import grammar_of
+from kvport.text.constraints.matcher import GrammarConstraint
 from kvport.text.tokenizers import load_tokenizer
 from kvport_models.tokenizers import code_points, resolve
 

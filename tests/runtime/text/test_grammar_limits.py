@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from kvport import KvportError, Settings
-from kvport.text.constraint import GrammarConstraint
-from kvport.text.grammars import grammar_of
+from kvport.text.constraints.grammar import grammar_of
+from kvport.text.constraints.matcher import GrammarConstraint
 from kvport.text.tokenizers.utf8 import ByteTokenizer
 
 TOKENIZER = ByteTokenizer()
@@ -101,13 +101,13 @@ def random_constraints():
 def long_answers():
     from chats import NOTATIONS, STYLES
     from kvport.text.answer import AnswerForm, AnswerReader
-    from kvport.text.chat_template import ChatTemplate
-    from kvport.text.reasoning import thinking_marks
-    from kvport.text.tools.learning import habits_of
+    from kvport.text.chat.template import ChatTemplate
+    from kvport.text.chat.thinking import thinking_marks
+    from kvport.text.tools.learning import conventions_of
 
     for source in (*NOTATIONS.values(), STYLES["qwen coder"], STYLES["llama 3"]):
         template = ChatTemplate(source)
-        habits = habits_of(template)
+        habits = conventions_of(template)
         form = AnswerForm(thinking_marks(template), False, habits.format, {"tool_name": {}})
         opening, _, closing = habits.example.partition("value")
         for start, repeated in (

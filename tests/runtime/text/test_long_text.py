@@ -4,8 +4,8 @@ import pytest
 import tokenizers
 
 from kvport.text import prompts
-from kvport.text.long_text import encode_in_pieces
 from kvport.text.tokenizers import load_tokenizer
+from kvport.text.tokenizers.long_text import encode_in_pieces
 from kvport_models.tokenizers import resolve
 
 

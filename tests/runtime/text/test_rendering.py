@@ -7,7 +7,7 @@ from chats import STYLES, TOKENIZER, chat_session
 from kvport import KvportError, Settings
 from kvport.conversation import converse
 from kvport.settings import MAX_STOP_STRINGS
-from kvport.text.messages import ChatPrompt
+from kvport.text.chat.messages import ChatPrompt
 from kvport.text.prompts import encode_prompt
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvport.text.stops import StopFilter
+from kvport.text.answer import StopFilter
 from toy import reciting
 
 PIECES = st.lists(st.text("abé", max_size=5), max_size=10)

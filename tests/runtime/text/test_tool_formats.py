@@ -14,11 +14,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from chats import END, NOTATIONS, STYLES, TOKENIZER, chat_session
 from kvport import KvportError, Settings
 from kvport.text.answer import AnswerReader
-from kvport.text.constraint import GrammarConstraint
-from kvport.text.grammars import grammar_of
-from kvport.text.messages import ChatPrompt, Message
+from kvport.text.chat.messages import ChatPrompt, Message, ToolOffer
+from kvport.text.constraints.grammar import grammar_of
+from kvport.text.constraints.matcher import GrammarConstraint
 from kvport.text.prompts import encode_prompt
-from kvport.text.tools.plan import ToolOffer, format_notices
+from kvport.text.tools.plan import format_notices
 
 TEMPLATES = NOTATIONS | {style: STYLES[style] for style in ("qwen 3", "qwen coder", "llama 3", "mistral", "mistral 3")}
 ONE_AT_A_TIME = ("llama 3", "messages with headers")

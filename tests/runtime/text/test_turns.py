@@ -10,7 +10,7 @@ from chats import END, OVER, TOKENIZER, Script, chat_session
 from kvport.analysis import analyze
 from kvport.conversation import converse
 from kvport.settings import Settings
-from kvport.text.messages import ChatPrompt
+from kvport.text.chat.messages import ChatPrompt
 from kvport.text.prompts import encode_prompt, prompt_ids
 from kvport.text.tokenizers import load_tokenizer
 from kvport_models.tokenizers import resolve

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from kvport.server.bodies import Body, NamedSchema, StreamOptions
-from kvport.server.chat_fields import ChatFields, Effort, Verbosity, switches_for
+from kvport.server.chat_options import ChatOptions, Effort, Verbosity, switches_for
 from kvport.server.errors import Refusal
-from kvport.server.fields import Fields
 from kvport.server.limits import MAX_TOP_LOGPROBS
-from kvport.text.messages import Json, Message, first_problem
+from kvport.server.parsing import RequestObject
+from kvport.text.chat.messages import Json, Message, first_problem
 
 _STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt")
 _KEEPS_NO_STATE = "This server stores nothing, so it cannot look up {}. Send the whole conversation in `input`."
@@ -22,12 +22,12 @@ class TextFormat(NamedSchema):
         return {"text": None, "json_object": {"type": "object"}, "json_schema": self.schema_ or {}}[self.type]
 
 
-class TextOptions(Fields):
+class TextOptions(RequestObject):
     format: TextFormat | None = None
     verbosity: Verbosity | None = None
 
 
-class ReasoningOptions(Fields):
+class ReasoningOptions(RequestObject):
     """The thinking always comes whole, so the options for its summary change nothing."""
 
     effort: Effort | None = None
@@ -37,7 +37,7 @@ class ReasoningOptions(Fields):
     mode: Literal["standard"] | None = None
 
 
-class ResponsesBody(Body, ChatFields):
+class ResponsesBody(Body, ChatOptions):
     input: str | Annotated[list[Json], Field(fail_fast=True)] | None = None
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=0)

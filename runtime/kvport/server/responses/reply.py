@@ -13,8 +13,8 @@ from kvport.server.replies import TokenEntries, arguments_text, custom_input, js
 from kvport.server.responses.body import ResponsesBody
 from kvport.server.service import Service
 from kvport.server.worker import Job
+from kvport.text.chat.messages import Json
 from kvport.text.generation import Event, Result, cut_notice
-from kvport.text.messages import Json
 from kvport.text.tools.syntax import ToolCall
 
 

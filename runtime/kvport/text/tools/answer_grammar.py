@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 
 from kvport.text.answer import AnswerForm
-from kvport.text.grammars import enforceable, json_rule, regex_rule
-from kvport.text.samples import squashed
-from kvport.text.schemas import Schema, listed, properties_of
+from kvport.text.chat.atoms import squashed
+from kvport.text.constraints.grammar import enforceable, json_rule, regex_rule
+from kvport.text.constraints.schemas import Schema, listed, properties_of
 from kvport.text.tools.argument_grammar import ArgumentGrammar
 from kvport.text.tools.lark_rules import ANY_TEXT, SOME_TEXT, LarkRules, Piece, Rule, quoted
 from kvport.text.tools.syntax import CallId, CallNumber, FixedText, HeaderEnd, JsonArguments, JsonCall, ToolName

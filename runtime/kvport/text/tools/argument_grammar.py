@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvport.errors import KvportError
-from kvport.text.grammars import json_rule, regex_rule
-from kvport.text.schemas import (
+from kvport.text.constraints.grammar import json_rule, regex_rule
+from kvport.text.constraints.schemas import (
     Schema,
     alternatives,
     listed,

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvport.text.samples import atoms, first_atom, squashed, starts_with_tag
-from kvport.text.sets import without_repeats
+from kvport.text.chat.atoms import atoms, first_atom, squashed, starts_with_tag
+from kvport.text.constraints.unique_items import without_repeats
 from kvport.text.tools.scanner import MismatchError, Scanner, Tools, loosely
 from kvport.text.tools.syntax import CallId, CallPart, FixedText, HeaderEnd, JsonCall, Reading, ToolCall, ToolName
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvport.errors import KvportError
 from kvport.settings import MAX_GRAMMAR_CHARACTERS
-from kvport.text.markers import Markers
+from kvport.text.chat.markers import Markers
 
 ANY_TEXT = "/(?s:.*)/"
 SOME_TEXT = "/(?s:.+)/"

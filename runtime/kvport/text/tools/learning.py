@@ -17,9 +17,10 @@ from functools import lru_cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
-from kvport.text.chat_template import ANSWER, ASKED, ChatTemplate
-from kvport.text.samples import atoms, common_end, common_start, first_atom, last_atom, starts_with_tag
+from kvport.text.chat.atoms import atoms, common_end, common_start, first_atom, last_atom, starts_with_tag
+from kvport.text.chat.template import ANSWER, ASKED, ChatTemplate
 from kvport.text.tools.call_format import CallFormat
+from kvport.text.tools.samples import ID_STYLES, NAME, SAMPLE_ID, CallStyle, Writer
 from kvport.text.tools.scanner import MismatchError, Scanner
 from kvport.text.tools.syntax import (
     CDATA,
@@ -36,7 +37,6 @@ from kvport.text.tools.syntax import (
     ToolCall,
     ToolName,
 )
-from kvport.text.tools.writer import ID_STYLES, NAME, SAMPLE_ID, CallStyle, Writer
 
 _SIMPLE = {"kzone": "vzone", "kztwo": "vztwo"}
 _HARD = [
@@ -63,7 +63,7 @@ _TYPED_SAMPLES: dict[str, tuple[Any, str]] = {
 """A value of each type, and a regex for how its text begins."""
 
 
-class Habits(NamedTuple):
+class ToolConventions(NamedTuple):
     """A template's format, and the form in which it takes tools and earlier calls."""
 
     format: CallFormat
@@ -91,7 +91,7 @@ class _Span(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def habits_of(template: ChatTemplate) -> Habits | None:
+def conventions_of(template: ChatTemplate) -> ToolConventions | None:
     """Learn the template's format. Return None unless it writes calls in a way that can be read back."""
     if "tool_calls" not in template.source:
         return None
@@ -101,18 +101,18 @@ def habits_of(template: ChatTemplate) -> Habits | None:
             continue
         for found in _formats(writer):
             if _reads_back(writer, found):
-                return _habits(template, writer, found)
+                return _conventions(template, writer, found)
     return None
 
 
-def _habits(template: ChatTemplate, writer: Writer, found: CallFormat) -> Habits:
+def _conventions(template: ChatTemplate, writer: Writer, found: CallFormat) -> ToolConventions:
     call = ToolCall(NAME, _SIMPLE)
     ending = last_atom(found.tail)
     has_own_end = not writer.closes_calls(call) and starts_with_tag(ending) and ending not in (found.between or "")
     schema = {"type": "object", "properties": {"kzone": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["vzone"]}}}
     referring = {"type": "function", "function": {"name": NAME, "description": "A sample.", "parameters": schema}}
     lists_tools = NAME in writer.render([], [call])
-    return Habits(
+    return ToolConventions(
         found,
         writer.style,
         lists_tools=lists_tools,

@@ -2,40 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import CONSTRAINTS, Settings
 from kvport.text.answer import AnswerForm
-from kvport.text.chat_template import ASKED, ChatTemplate
-from kvport.text.markers import Markers
-from kvport.text.reasoning import thinking_marks
-from kvport.text.samples import starts_with_tag
-from kvport.text.tools.learning import habits_of
+from kvport.text.chat.atoms import starts_with_tag
+from kvport.text.chat.markers import Markers, Turns, turns_of
+from kvport.text.chat.messages import ToolOffer
+from kvport.text.chat.template import ASKED, ChatTemplate
+from kvport.text.chat.thinking import thinking_marks
+from kvport.text.tools.learning import conventions_of
 from kvport.text.tools.prompting import with_tools
-from kvport.text.tools.writer import CallStyle, framing_of
-from kvport.text.turns import Turns, turns_of
+from kvport.text.tools.samples import CallStyle, framing_of
 
 if TYPE_CHECKING:
     from kvport.text.tokenizers import Tokenizer
 
 Json = dict[str, Any]
-
-
-class ToolOffer(NamedTuple):
-    """The tools of one request, and what it asks of their calls."""
-
-    tools: Sequence[Json] = ()
-    """What the model is shown, in the shape of OpenAI's chat API."""
-    callable: Mapping[str, Json] = MappingProxyType({})
-    """The tools that may be called, each with the schema of its arguments."""
-    strict: frozenset[str] = frozenset()
-    required: bool = False
-    several: bool = True
 
 
 class AnswerPlan(NamedTuple):
@@ -68,7 +55,7 @@ def plan_answer(
     if offer.tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
         messages, own, calls = with_tools(template, messages, offer.tools)
         variables = variables | own
-    habits = habits_of(template) if calls else None
+    conventions = conventions_of(template) if calls else None
     prompt = marks and (template.sample(messages, True, **variables) or template.sample([ASKED], True, **variables))
     form = AnswerForm.of(settings)._replace(
         thinking=marks,
@@ -76,12 +63,16 @@ def plan_answer(
         calls=calls if offer.tools else None,
         tools=offer.callable,
         several=offer.several,
-        framing=framing_of(template, habits.style if habits else CallStyle()),
+        framing=framing_of(template, conventions.style if conventions else CallStyle()),
         thinking_in_content=not (reasoning or (marks and marks.is_message)),
         end_text=turns.end_text if turns.end_text in settings.stop else None,
     )
-    settings = _with_end_tokens(settings, form, turns, info, habits.turn_end if habits and offer.tools else "")
-    form = _with_closing_marks(form, habits.closing if habits else "", turns, {*info.eos_ids, *settings.stop_token_ids})
+    settings = _with_end_tokens(
+        settings, form, turns, info, conventions.turn_end if conventions and offer.tools else ""
+    )
+    form = _with_closing_marks(
+        form, conventions.closing if conventions else "", turns, {*info.eos_ids, *settings.stop_token_ids}
+    )
     if not (settings.constrained or offer.required or offer.strict & offer.callable.keys()):
         return AnswerPlan(messages, variables, "", settings, form)
 
@@ -135,7 +126,7 @@ def _with_closing_marks(form: AnswerForm, after_calls: str, turns: Turns, end_id
 
 def _grammar(form: AnswerForm, offer: ToolOffer, settings: Settings, tokenizer: Tokenizer, end_ids: set[int]) -> str:
     """Write the grammar of the whole answer, and refuse it by the name of the part that llguidance does not take."""
-    from kvport.text.grammars import Grammar, grammar_of, require_all_usable
+    from kvport.text.constraints.grammar import Grammar, grammar_of, require_all_usable
     from kvport.text.tools.answer_grammar import answer_grammar
     from kvport.text.tools.lark_rules import LarkRules
 
@@ -158,7 +149,7 @@ def _grammar(form: AnswerForm, offer: ToolOffer, settings: Settings, tokenizer: 
 def format_notices(info: Manifest, reasoning: bool) -> list[str]:
     """Return what a server should say at its start about the model's tool calls and thinking."""
     template, notices = ChatTemplate.of(info) if info.chat_template else None, []
-    if template and not habits_of(template):
+    if template and not conventions_of(template):
         notices.append("Tool calls use the plain JSON form, as no format could be learned from the chat template.")
     if reasoning and not (template and thinking_marks(template)):
         notices.append("Warning: --reasoning does nothing here, as the model has no chat template that marks thinking.")

@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from kvport.errors import KvportError
-from kvport.text.chat_template import ANSWER, ASKED, ChatTemplate
-from kvport.text.schemas import inlined
+from kvport.text.chat.template import ANSWER, ASKED, ChatTemplate
+from kvport.text.constraints.schemas import inlined
 from kvport.text.tools.call_format import PLAIN, CallFormat
-from kvport.text.tools.learning import Habits, habits_of
+from kvport.text.tools.learning import ToolConventions, conventions_of
 
 Json = dict[str, Any]
 
@@ -24,22 +24,22 @@ def with_tools(
     template: ChatTemplate, messages: list[Json], tools: Sequence[Json]
 ) -> tuple[list[Json], Json, CallFormat]:
     """Turn OpenAI's messages and tools into the template's messages, its variables, and the format of calls."""
-    habits, messages = habits_of(template), _with_names(messages)
-    if habits is None or (habits.needs_tools and not tools):
+    conventions, messages = conventions_of(template), _with_names(messages)
+    if conventions is None or (conventions.needs_tools and not tools):
         return _with_listing(template, _in_plain_form(messages), tools, _PLAIN_INSTRUCTIONS), {}, PLAIN
-    native = _in_native_form(messages, habits)
+    native = _in_native_form(messages, conventions)
     if not tools:
-        return native, {}, habits.format
-    if not habits.shows_definitions:
+        return native, {}, conventions.format
+    if not conventions.shows_definitions:
         tools = [_with_definitions_in_place(tool) for tool in tools]
     completed = [tool | {"function": tool["function"] | (_OPTIONAL_FIELDS | tool["function"])} for tool in tools]
-    for shown in (list(tools), completed) if habits.lists_tools else ():  # Some cannot do without optional fields.
+    for shown in (list(tools), completed) if conventions.lists_tools else ():  # Some cannot do without optional fields.
         if template.sample([ASKED], True, tools=shown):
-            return native, {"tools": shown}, habits.format
+            return native, {"tools": shown}, conventions.format
     # The template lists no tools, or fails on these schemas.
-    instructions = f"To call one, answer in exactly this form:\n{habits.example}"
-    variables = {"tools": [] if habits.lists_tools else completed}
-    return _with_listing(template, native, tools, instructions), variables, habits.format
+    instructions = f"To call one, answer in exactly this form:\n{conventions.example}"
+    variables = {"tools": [] if conventions.lists_tools else completed}
+    return _with_listing(template, native, tools, instructions), variables, conventions.format
 
 
 def _with_definitions_in_place(tool: Json) -> Json:
@@ -66,9 +66,9 @@ def _arguments(call: Json) -> Any:
         raise KvportError(f"The arguments of an earlier call to {call['function']['name']} are not JSON.") from None
 
 
-def _in_native_form(messages: list[Json], habits: Habits) -> list[Json]:
+def _in_native_form(messages: list[Json], conventions: ToolConventions) -> list[Json]:
     """Fit earlier calls and their ids to the template. Where it takes one call in a turn, its result follows each."""
-    style, native, ids = habits.style, list[Json](), dict[str, str]()
+    style, native, ids = conventions.style, list[Json](), dict[str, str]()
     waiting: list[Json] = []
     count = 0
     for message in messages:
@@ -83,10 +83,10 @@ def _in_native_form(messages: list[Json], habits: Habits) -> list[Json]:
             name, count = call["function"]["name"], count + 1
             ids[call["id"]] = style.call_id(call["id"], name, count - 1)
             calls.append(style.call(ids[call["id"]], name, _arguments(call)))
-        if calls and message["content"] and habits.calls_stand_alone:
+        if calls and message["content"] and conventions.calls_stand_alone:
             native.append({"role": "assistant", "content": message["content"]})
             message = message | {"content": ""}
-        if habits.format.between is None:
+        if conventions.format.between is None:
             waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in reversed(calls[1:])]
             calls = calls[:1]
         native.append(message | {"tool_calls": calls} if calls else message)

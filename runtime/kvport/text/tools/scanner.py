@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from kvport.text.samples import squashed
-from kvport.text.schemas import Schema
+from kvport.text.chat.atoms import squashed
+from kvport.text.constraints.schemas import Schema
 
 Tools = Mapping[str, Schema]
 """Each tool's name, and the schema of its arguments."""

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvport.text.samples import squashed
-from kvport.text.tools.arguments import ArgumentTypes, whole_value
+from kvport.text.chat.atoms import squashed
+from kvport.text.tools.argument_types import ArgumentTypes, whole_value
 from kvport.text.tools.scanner import MismatchError, Scanner, Tools, loosely
 
 KEY = "\0"

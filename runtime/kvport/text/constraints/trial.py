@@ -1,4 +1,4 @@
-"""The child process of `grammar_limits.py`. It compiles the grammar on its input, and exits with 0 if that ends.
+"""The child process of `limits.py`. It compiles the grammar on its input, and exits with 0 if that ends.
 
 Its arguments are the folder that holds llguidance, and the limits: CPU seconds, bytes of memory and bytes of stack.
 """

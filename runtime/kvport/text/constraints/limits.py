@@ -17,7 +17,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvport.text.schemas import ANNOTATIONS, Schema, listed, subschemas
+from kvport.text.constraints.schemas import ANNOTATIONS, Schema, listed, subschemas
 
 # llguidance's time grows with the square of each of these.
 MAX_OPTIONAL_PROPERTIES = 1000
@@ -87,7 +87,7 @@ def _compiles_in_a_child(lark: str) -> bool:
     import llguidance
 
     limits = map(str, (MAX_COMPILE_SECONDS, MAX_COMPILE_MIB << 20, _TRIAL_STACK))
-    script, packages = Path(__file__).with_name("grammar_trial.py"), Path(llguidance.__file__).parents[1]
+    script, packages = Path(__file__).with_name("trial.py"), Path(llguidance.__file__).parents[1]
     try:
         done = subprocess.run(
             [sys.executable, "-I", "-S", str(script), str(packages), *limits],

@@ -8,7 +8,7 @@ import numpy as np
 from kvport.cache.base import Cache, Slot
 
 
-class Recomputation(Cache):
+class NoCache(Cache):
     """No state: every pass reads the whole sequence again."""
 
     def _extend(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]], keep: int) -> list[np.ndarray]:

@@ -8,10 +8,10 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from kvport.text.answer import Framing
-from kvport.text.chat_template import ANSWER, ASKED, QUESTION, ChatTemplate
-from kvport.text.reasoning import thinking_marks
-from kvport.text.samples import after_common_start, common_end, first_atom, last_atom, squashed, starts_with_tag
-from kvport.text.schemas import type_of
+from kvport.text.chat.atoms import after_common_start, common_end, first_atom, last_atom, squashed, starts_with_tag
+from kvport.text.chat.template import ANSWER, ASKED, QUESTION, ChatTemplate
+from kvport.text.chat.thinking import thinking_marks
+from kvport.text.constraints.schemas import type_of
 from kvport.text.tools.syntax import ToolCall
 
 Json = dict[str, Any]

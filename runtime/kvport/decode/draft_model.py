@@ -32,13 +32,13 @@ class DraftModel:
         if held[:settled] != tokens[:settled]:
             settled = 0
         shared = min(settled + common_length(held[settled:], tokens[settled:]), len(tokens) - 1)
-        self._cache.rewind(self._slot, shared)
+        self._cache.trim(self._slot, shared)
         return len(tokens) - self._cache.reachable(self._slot, shared)
 
     def guesses(self, tokens: list[int], choose: Callable[[np.ndarray], int]) -> Iterator[int]:
         """What may come after the `tokens` that it follows. Each takes a pass."""
         logits = self._cache.extend([self._slot], [tokens[len(self._slot.tokens) :]])[0]
-        self._cache.mark(self._slot)
+        self._cache.checkpoint_state(self._slot)
         while True:
             token = choose(logits[0])
             yield token
@@ -49,7 +49,7 @@ class DraftModel:
         self._slot = self._cache.add()
 
 
-def require_fit(model: Manifest, draft: Manifest, name: str) -> None:
+def require_compatible_draft(model: Manifest, draft: Manifest, name: str) -> None:
     if not model.can_speculate:
         reason = "the model has no cache, so checking a guess costs as much as making the token"
     elif not draft.can_speculate:

@@ -5,8 +5,8 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from kvport.text.chat_template import ANSWER, ASKED, QUESTION, ChatTemplate
-from kvport.text.samples import atoms, common_start, first_atom, last_atom, starts_with_tag
+from kvport.text.chat.atoms import atoms, common_start, first_atom, last_atom, starts_with_tag
+from kvport.text.chat.template import ANSWER, ASKED, QUESTION, ChatTemplate
 
 THOUGHT = "Thzought"
 _NAME = "Nzme"

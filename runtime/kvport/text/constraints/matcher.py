@@ -11,8 +11,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvport.errors import KvportError
-from kvport.text.grammar_limits import MAX_OPTIONAL_PROPERTIES, on_large_stack
-from kvport.text.grammars import HEADER, Grammar
+from kvport.text.constraints.grammar import HEADER, Grammar
+from kvport.text.constraints.limits import MAX_OPTIONAL_PROPERTIES, on_large_stack
 from kvport.text.tokenizers import Tokenizer
 
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can match.

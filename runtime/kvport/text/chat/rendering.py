@@ -15,7 +15,7 @@ from itertools import filterfalse, takewhile
 from typing import Any
 
 from kvport.errors import KvportError
-from kvport.text.chat_template import ChatTemplate
+from kvport.text.chat.template import ChatTemplate
 
 Json = dict[str, Any]
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from kvport.errors import KvportError
-
-if TYPE_CHECKING:
-    from kvport.text.tools.plan import ToolOffer
 
 Json = dict[str, Any]
 
@@ -102,6 +100,18 @@ class Message(Echoed):
     @property
     def calls(self) -> list[EarlierCall]:
         return self.tool_calls or ([EarlierCall(function=self.function_call)] if self.function_call else [])
+
+
+class ToolOffer(NamedTuple):
+    """The tools of one request, and what it asks of their calls."""
+
+    tools: Sequence[Json] = ()
+    """What the model is shown, in the shape of OpenAI's chat API."""
+    callable: Mapping[str, Json] = MappingProxyType({})
+    """The tools that may be called, each with the schema of its arguments."""
+    strict: frozenset[str] = frozenset()
+    required: bool = False
+    several: bool = True
 
 
 @dataclass(frozen=True)

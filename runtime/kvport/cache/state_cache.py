@@ -8,7 +8,7 @@ import numpy as np
 from kvport.backend.binding import Binding
 from kvport.backend.session import Session
 from kvport.cache.base import Cache, Mark, Slot, Snapshot
-from kvport.cache.kinds import Fixed, Growing
+from kvport.cache.buffers import Fixed, Growing
 
 STEP = 256
 """Buffers grow by at least this many positions."""
@@ -41,7 +41,7 @@ class StateCache(Cache):
     def remove(self, slot: Slot) -> None:
         if slot not in self._slots:
             return
-        self.rewind(slot, 0)
+        self.trim(slot, 0)
         self._slots.remove(slot)
         if self._slots:
             self._growing.reset(slot)
@@ -51,8 +51,8 @@ class StateCache(Cache):
             for kind in self._kinds:
                 kind.release()
 
-    def rewind(self, slot: Slot, length: int) -> None:
-        super().rewind(slot, length)
+    def trim(self, slot: Slot, length: int) -> None:
+        super().trim(slot, length)
         slot.planned_marks.clear()
         if length < slot.computed:
             slot.computed = min(kind.go_back(slot, length) for kind in self._kinds)
@@ -65,11 +65,11 @@ class StateCache(Cache):
         lengths = [holder.computed if isinstance(holder, Slot) else 0, *(mark.length for mark in holder.marks)]
         return max((known for known in lengths if known <= length), default=0)
 
-    def mark(self, slot: Slot) -> None:
+    def checkpoint_state(self, slot: Slot) -> None:
         if self._needs_marks:
             slot.marks = self._with_mark(slot, [mark for mark in slot.marks if mark.lasting], lasting=False)
 
-    def plan_mark(self, slot: Slot, length: int) -> None:
+    def plan_checkpoint(self, slot: Slot, length: int) -> None:
         if self._needs_marks and length >= max(slot.computed, 1):
             slot.planned_marks.add(length)
             if length == slot.computed:
@@ -83,7 +83,7 @@ class StateCache(Cache):
         return Snapshot(list(slot.tokens), self._growing.save(slot), tuple(marks), slot.aligned)
 
     def restore(self, slot: Slot, snapshot: Snapshot, length: int) -> None:
-        self.rewind(slot, 0)
+        self.trim(slot, 0)
         stored = min((state.shape[1] for state in snapshot.states), default=0)
         if computed := self.reachable(snapshot, length) if self._needs_marks else min(length, stored):
             self._reserve(slot.index + 1, computed)

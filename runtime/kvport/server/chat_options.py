@@ -10,10 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from kvport.server.errors import Refusal
-from kvport.server.fields import Fields
 from kvport.server.limits import MAX_TOOLS
-from kvport.text.messages import Json
-from kvport.text.tools.plan import ToolOffer
+from kvport.server.parsing import RequestObject
+from kvport.text.chat.messages import Json, ToolOffer
 
 Tools = Annotated[list[Json], Field(max_length=MAX_TOOLS, fail_fast=True)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -23,7 +22,7 @@ _TOOL_NAME = re.compile(r"[\w.\-]{1,128}")
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
 
 
-class ChatFields(Fields):
+class ChatOptions(RequestObject):
     tools: Tools | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from kvport.text.schemas import Schema, allows_kind, alternatives, listed_values, properties_of
+from kvport.text.constraints.schemas import Schema, allows_kind, alternatives, listed_values, properties_of
 from kvport.text.tools.scanner import MismatchError, Scanner
 
 _LEADING_ZERO = re.compile(r"0\d")  # As in a postcode. No number is written so.

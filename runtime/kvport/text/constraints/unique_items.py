@@ -3,7 +3,15 @@
 import json
 from typing import Any
 
-from kvport.text.schemas import Schema, allows_kind, alternatives, listed, properties_of, referenced, subschemas
+from kvport.text.constraints.schemas import (
+    Schema,
+    allows_kind,
+    alternatives,
+    listed,
+    properties_of,
+    referenced,
+    subschemas,
+)
 
 _LEVELS_COMPARED = 2
 

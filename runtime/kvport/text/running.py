@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from itertools import groupby, product
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvport.decode.seeds import fresh_seed, nth_seed
-from kvport.decode.sequence import SequenceGroup
+from kvport.decode.engine import Engine
+from kvport.decode.sampling import fresh_seed, nth_seed
+from kvport.decode.sequence import Sequence, SequenceGroup
 from kvport.format.manifest import Manifest
 from kvport.settings import Settings
-from kvport.text.generation import Generation
+from kvport.text.generation import Event, Generation
 from kvport.text.prompts import EncodedPrompt, PromptTooLongError, checked_ids, start_length
 
 if TYPE_CHECKING:
-    from kvport.text.constraint import GrammarConstraint
+    from kvport.text.constraints.matcher import GrammarConstraint
     from kvport.text.tokenizers import Tokenizer
 
 
@@ -28,7 +29,7 @@ class _Prepared(NamedTuple):
 
 
 def start_generations(
-    prompts: Sequence[EncodedPrompt],
+    prompts: list[EncodedPrompt],
     tokenizer: Tokenizer,
     info: Manifest,
     *,
@@ -77,8 +78,65 @@ def _generations(prepared: list[_Prepared], n: int, tokenizer: Tokenizer, info: 
 def _constraint(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> GrammarConstraint | None:
     if not settings.constrained:
         return None
-    from kvport.text.constraint import GrammarConstraint  # Other generations do not wait for llguidance's import.
-    from kvport.text.grammars import grammar_of
+    from kvport.text.constraints.grammar import grammar_of
+    from kvport.text.constraints.matcher import (
+        GrammarConstraint,  # Other generations do not wait for llguidance's import.
+    )
 
     end_ids = [*info.eos_ids, *settings.stop_token_ids]
     return GrammarConstraint(tokenizer, grammar_of(settings), end_ids, info.vocab_size)
+
+
+Outcome = list[Event] | Exception
+
+
+def is_last(outcome: Outcome) -> bool:
+    """Whether a generation ends with this outcome, by failing or with its result."""
+    return isinstance(outcome, Exception) or bool(outcome and outcome[-1].result)
+
+
+class GenerationLoop:
+    """Steps an engine, and frees a place as soon as its text ends. For one thread at a time."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._generations: dict[Sequence, Generation] = {}
+
+    def __len__(self) -> int:
+        return len(self._generations)
+
+    def add(self, generation: Generation) -> None:
+        self._generations[generation.sequence] = generation
+        self.engine.add(generation.sequence)
+
+    def remove(self, generation: Generation) -> None:
+        if self._generations.pop(generation.sequence, None) is not None:
+            self.engine.remove(generation.sequence)
+
+    def clear(self) -> None:
+        for generation in list(self._generations.values()):
+            self.remove(generation)
+
+    def step(self) -> list[tuple[Generation, Outcome]]:
+        """Each generation that moved, with its new events or what it failed with."""
+        generations = [self._generations[sequence] for sequence in self.engine.step()]
+        return [(generation, self._outcome(generation)) for generation in generations]
+
+    def run(self, generations: Iterator[Generation]) -> Iterator[tuple[Generation, Outcome]]:
+        """Step until all are over, taking each from `generations` only when there is a place for it."""
+        while True:
+            while len(self) < self.engine.batch_size and (generation := next(generations, None)):
+                self.add(generation)
+            if not self:
+                return
+            yield from self.step()
+
+    def _outcome(self, generation: Generation) -> Outcome:
+        outcome: Outcome
+        try:
+            outcome = generation.drain()
+        except Exception as error:
+            outcome = error
+        if is_last(outcome):
+            self.remove(generation)
+        return outcome

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 
 from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
-from kvport.text.sandbox import BoundedEnvironment, render
+from kvport.text.chat.sandbox import BoundedEnvironment, render
 
 # Samples show how a template writes things. Their words are in no template.
 QUESTION, ANSWER = "Qzuestion", "Azwer"

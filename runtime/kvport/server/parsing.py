@@ -1,10 +1,14 @@
 """What a request may hold beside the fields that the server acts on."""
 
-from typing import Any, Self
+import asyncio
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.requests import Request
 
-from kvport.server.errors import not_supported
+from kvport.server.errors import Refusal, not_supported
+from kvport.server.limits import BODY_BYTES, BODY_SECONDS
+from kvport.text.chat.messages import first_problem
 
 # These do not bear on the result. There is one model, whatever a client calls it.
 _IGNORED = frozenset(
@@ -38,7 +42,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Fields(BaseModel):
+class RequestObject(BaseModel):
     """A JSON object. A field that it does not list is refused where ignoring it might change the result."""
 
     model_config = ConfigDict(strict=True, extra="allow")
@@ -49,3 +53,38 @@ class Fields(BaseModel):
             if name not in _IGNORED and value not in (None, "", [], {}, *_NEUTRAL.get(name, ())):
                 raise not_supported(name[:200])
         return self
+
+
+Kind = TypeVar("Kind", bound=RequestObject)
+
+
+async def read_body(request: Request, kind: type[Kind]) -> Kind:
+    """Parse JSON whatever the content type says, as `curl -d` calls it a form."""
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            data = await _receive(request)
+    except TimeoutError:
+        raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+    try:
+        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise _describe(error) from None
+
+
+async def _receive(request: Request) -> bytes:
+    too_large = Refusal(413, f"The body is larger than the limit of {BODY_BYTES:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > BODY_BYTES:
+            raise too_large
+    return bytes(data)
+
+
+def _describe(error: ValidationError) -> Refusal:
+    path, reason = first_problem(error)
+    if not path:
+        return Refusal(400, f"The body should be a JSON object. {reason}.")
+    return Refusal(400, f"{path}: {reason}.", param=path)

@@ -1,0 +1,1 @@
+"""Structured output: holding generated text to a JSON schema, a regex, a list of choices or a grammar."""
