@@ -7,7 +7,7 @@ from pathlib import Path
 import transformers
 from torch import nn
 
-from kvport_models.quantized.bnb import import_without_hub_kernels
+from kvport_models.weights.quantized.bnb import import_without_hub_kernels
 
 import_without_hub_kernels()  # Also before peft does it.
 

@@ -28,7 +28,7 @@ from kvport_exporter.progress import Progress, in_phase, silent
 from kvport_exporter.report import Report
 from kvport_models import LoadOptions, describe, load, quantization_data, read_tokenizer
 from kvport_models.mapped import scratch_in
-from kvport_models.vocabulary import NO_TOKENIZER, compare_sizes
+from kvport_models.tokenizers.choosing import NO_TOKENIZER, compare_sizes
 
 Source = str | os.PathLike[str] | torch.nn.Module
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kvport_exporter.progress import Progress, silent
-from kvport_models import LoadOptions, isolated, runs_own_code
+from kvport_models import LoadOptions, isolated, runs_user_code
 
 Result = TypeVar("Result")
 
@@ -23,7 +23,7 @@ def isolated_if_needed(
 
     There, only what it writes to the folder `output`, to KVPORT_DEBUG and to the download caches lasts.
     """
-    if not runs_own_code(source, loading):
+    if not runs_user_code(source, loading):
         return job(progress)
     from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -3,11 +3,11 @@
 from kvport_models.dump import quantization_data, write_dump
 from kvport_models.errors import LoadError, Remedy
 from kvport_models.inspection import describe
-from kvport_models.loaded import LoadedModel, Vocabulary
 from kvport_models.loading import load
 from kvport_models.options import LoadOptions
-from kvport_models.own.running.isolation import isolated, runs_own_code
-from kvport_models.own.tokenizer import read_tokenizer
+from kvport_models.results import LoadedModel, Vocabulary
+from kvport_models.user_code.custom_tokenizer import read_tokenizer
+from kvport_models.user_code.running.isolation import isolated, runs_user_code
 
 __all__ = [
     "LoadError",
@@ -20,6 +20,6 @@ __all__ = [
     "load",
     "quantization_data",
     "read_tokenizer",
-    "runs_own_code",
+    "runs_user_code",
     "write_dump",
 ]

@@ -12,12 +12,12 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from kvport_models.discovery import open_source
+from kvport_models.checkpoints.discovery import open_source
+from kvport_models.checkpoints.formats import read_file
+from kvport_models.checkpoints.unpickler import Unpickler
 from kvport_models.errors import LoadError, explained
+from kvport_models.loading import recognise
 from kvport_models.options import ABOUT_THE_FILE, LoadOptions
-from kvport_models.reading.formats import read_file
-from kvport_models.reading.unpickler import Unpickler
-from kvport_models.registry import recognise
 
 _DUMPED = re.compile(r"_act|(quantized_\w+|_norm|zero_points?|\.g_idx|\.input_scale|\.codes|\.scales|\.block)$")
 _WRITERS: dict[str, Callable[[Any, Path], object]] = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
+from kvport_models.checkpoints.formats import shard_names
 from kvport_models.errors import LoadError, explained
-from kvport_models.reading.formats import shard_names
 
 WEIGHTS_FILES = (
     "model.safetensors",

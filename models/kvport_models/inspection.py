@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvport_models import hub, lora
-from kvport_models.checkpoint import Checkpoint, identity
-from kvport_models.discovery import open_source
+from kvport_models import hub
+from kvport_models.adapters import adapter as lora
+from kvport_models.checkpoints.checkpoint import Checkpoint, identity
+from kvport_models.checkpoints.discovery import open_source
+from kvport_models.checkpoints.formats import read_settings
 from kvport_models.errors import LoadError
+from kvport_models.loading import recognise
 from kvport_models.options import LoadOptions
-from kvport_models.reading.formats import read_settings
-from kvport_models.registry import recognise
-from kvport_models.settings import stored_settings
-from kvport_models.strict import is_mask
+from kvport_models.settings.stored import stored_settings
+from kvport_models.weights.strict import is_mask
 
 _STEP_KEYS = ("iter_num", "step", "global_step", "iteration")
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")

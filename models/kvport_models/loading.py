@@ -7,20 +7,25 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from kvport_models import adapted, lora, vocabulary
-from kvport_models.checkpoint import Checkpoint
-from kvport_models.discovery import open_source
-from kvport_models.errors import LoadError, Remedy, explained
-from kvport_models.families import pretrained
-from kvport_models.family import Built
-from kvport_models.limits import MAX_SIZE
-from kvport_models.loaded import LoadedModel, Vocabulary
+from kvport_models.adapters import adapter as lora
+from kvport_models.adapters import base_model as adapted
+from kvport_models.checkpoints.checkpoint import Checkpoint
+from kvport_models.checkpoints.discovery import open_source
+from kvport_models.checkpoints.limits import MAX_SIZE
+from kvport_models.checkpoints.prefixes import shared_prefixes
+from kvport_models.checkpoints.state_dicts import WRAPPERS
+from kvport_models.errors import LoadError, Remedy, explained, listed
+from kvport_models.families import FAMILIES
+from kvport_models.families.huggingface import pretrained
+from kvport_models.families.interface import Family
 from kvport_models.options import ABOUT_THE_FILE, LoadOptions
-from kvport_models.own import script
-from kvport_models.own.building import OWN_CODE
-from kvport_models.own.live import build_live
-from kvport_models.own.tokenizer import read_tokenizer
-from kvport_models.registry import recognise
+from kvport_models.results import Built, LoadedModel, Vocabulary
+from kvport_models.tokenizers import choosing as vocabulary
+from kvport_models.user_code import from_class as code
+from kvport_models.user_code import from_script as script
+from kvport_models.user_code.building import OWN_CODE
+from kvport_models.user_code.custom_tokenizer import read_tokenizer
+from kvport_models.user_code.from_module import build_live
 
 
 def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> LoadedModel:
@@ -115,3 +120,35 @@ def _conventions(built: Built, context: int, chosen: Vocabulary, options: LoadOp
         how = "fits the model's vocabulary" if options.tokenizer is None else "is the one that --tokenizer names"
         sentences.append(f"The tokenizer {how}: {chosen.origin}.")
     return sentences
+
+
+def recognise(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Family, Checkpoint]:
+    """The user's own code if they name it, or else the first family that knows the tensors, behind any wrapper."""
+    if not checkpoint.weights:
+        keys = listed([str(key) for key in checkpoint.contents]) or "none"
+        raise LoadError(
+            f"{checkpoint.path} holds no weights that can be found; its keys are: {keys}. "
+            f"Save the state dict alone, or under one of {', '.join(WRAPPERS[:4])}."
+        )
+    if options.script or options.model:
+        if options.family:
+            raise LoadError("--family does not apply to your own code. Leave it out.", Remedy(family=None))
+        return script.FAMILY if options.script else code.FAMILY, checkpoint
+    for inner in map(checkpoint.without, shared_prefixes(checkpoint.weights)):
+        for family in FAMILIES:
+            if options.family in (None, family.name) and family.recognises(inner):
+                return family, inner
+    if options.family:
+        raise LoadError(
+            f"--family {options.family}: {checkpoint.path} does not have the tensors of such a family. The families "
+            f"are {', '.join(family.name for family in FAMILIES)}.",
+            Remedy(family=None),
+        )
+    if options.base_model:
+        return pretrained.FAMILY, checkpoint
+    raise LoadError(
+        f"{checkpoint.path} is of no known family; its tensors are {listed(list(checkpoint.weights), 3)}. Name the "
+        "code that wrote it with --script FILE.py or --model FILE.py:Name, or, for a transformers model, give "
+        "--base-model NAME_OR_FOLDER.",
+        Remedy(script="SCRIPT.py"),
+    )

@@ -12,10 +12,10 @@ import kvport
 from kvport_exporter import export
 from kvport_models import LoadOptions, load
 from kvport_models.families.nanogpt import GPT
-from kvport_models.families.reallm.activations import ACTIVATIONS
 from kvport_models.families.reallm.config import Config
 from kvport_models.families.reallm.model import Transformer
-from kvport_models.families.reallm.weighting import WEIGHTINGS
+from kvport_models.families.reallm.modules import ACTIVATIONS
+from kvport_models.families.reallm.softmax_variants import WEIGHTINGS
 from parity import assert_close, in_pieces, logits_of
 
 SIZES = {"vocab_size": 23, "n_layer": 2, "n_head": 4, "n_embd": 24, "block_size": 20, "n_experts": 3}

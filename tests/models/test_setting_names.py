@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvport_models.setting_names import concerns_model, meaning
+from kvport_models.settings.names import concerns_model, meaning
 
 
 @pytest.mark.parametrize(

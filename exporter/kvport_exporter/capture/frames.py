@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-import kvport_models.own
+import kvport_models.user_code
 
 _TORCH, _HERE = Path(torch.__file__).parent, Path(__file__).parent
-_WRAPPERS = f"{Path(kvport_models.own.__file__).parent}{os.sep}"
+_WRAPPERS = f"{Path(kvport_models.user_code.__file__).parent}{os.sep}"
 _LIBRARIES = (
     f"{_TORCH}{os.sep}",
     f"{_HERE.parent}{os.sep}",

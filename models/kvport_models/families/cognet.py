@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kvport_models import tokenizers
-from kvport_models.checkpoint import Checkpoint
+from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, Remedy
+from kvport_models.families.interface import Family, StandIn
 from kvport_models.families.layers import RMSNorm, linear, rotary_angles
-from kvport_models.family import Built, Family, StandIn
-from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Layers, Settings, Size, parse, refuse_fork, require, sections, stored_settings
-from kvport_models.strict import assemble, tied
+from kvport_models.results import Built, Vocabulary
+from kvport_models.settings.stored import Layers, Settings, Size, parse, refuse_fork, require, sections, stored_settings
+from kvport_models.weights.strict import assemble, tied
 
 _TIERS = ("working_slots", "episodic_slots", "semantic_slots")
 _PRESETS = {896: (128, 256, 512), 336: (48, 96, 192)}

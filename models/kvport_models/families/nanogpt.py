@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kvport_models import stored_loss, tokenizers
-from kvport_models.checkpoint import Checkpoint
+from kvport_models import tokenizers
+from kvport_models.checkpoints.checkpoint import Checkpoint
+from kvport_models.families.interface import Family, StandIn
 from kvport_models.families.layers import join_heads, split_heads
-from kvport_models.family import Built, Family, StandIn
-from kvport_models.loaded import Vocabulary
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Layers, Settings, Size, parse, refuse_fork, require, sections, stored_settings
-from kvport_models.strict import assemble, tied
-from kvport_models.vocabulary import GPT2_SIZES, newline_ids
+from kvport_models.results import Built, Vocabulary
+from kvport_models.settings.stored import Layers, Settings, Size, parse, refuse_fork, require, sections, stored_settings
+from kvport_models.tokenizers.choosing import GPT2_SIZES, newline_ids
+from kvport_models.weights import stored_loss
+from kvport_models.weights.strict import assemble, tied
 
 TIED = ("transformer.wte.weight", "lm_head.weight")
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kvport_models import tokenizers
-from kvport_models.checkpoint import Checkpoint
+from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, Remedy
+from kvport_models.families.interface import Family, StandIn
 from kvport_models.families.layers import (
     RMSNorm,
     frequencies,
@@ -20,10 +21,10 @@ from kvport_models.families.layers import (
     rotate_pairs,
     split_heads,
 )
-from kvport_models.family import Built, Family, StandIn
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Count, Layers, Settings, Size, parse, refuse_fork, require, stored_settings
-from kvport_models.strict import assemble, tied
+from kvport_models.results import Built
+from kvport_models.settings.stored import Count, Layers, Settings, Size, parse, refuse_fork, require, stored_settings
+from kvport_models.weights.strict import assemble, tied
 
 _ROTARY_TABLES = {"gqa": "freqs_cis", "mla": "freqs_cis_mla"}
 _NOT_IN_TENSORS = {"act_threshold": 0.99, "rope_theta": 500000.0}

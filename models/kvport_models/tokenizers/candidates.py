@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from kvport_models.errors import LoadError
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, huggingface, plain
 from kvport_models.tokenizers.merges import (
     BYTE_NAMES,

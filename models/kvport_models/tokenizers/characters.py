@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvport_models.errors import LoadError
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 
 MAX_PIECES = 1 << 21
 SURROGATES = range(0xD800, 0xE000)

@@ -6,7 +6,7 @@ from pathlib import Path
 import tiktoken
 
 from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import huggingface
 
 # The same ranks as tiktoken's, from the host and the cache that exporting already uses.

@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, processors
 
 from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy, require_library
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import sentence_pieces
 from kvport_models.tokenizers.serialized import serialized
 

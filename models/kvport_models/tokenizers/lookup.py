@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers.implementations import BaseTokenizer
 
 from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, encodings, huggingface, merges, meta, plain, sentence_pieces
 
 MAX_FILE_BYTES = 128 << 20

@@ -15,7 +15,7 @@ from typing import Any
 import tiktoken
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import merges
 from kvport_models.tokenizers.candidates import byte_tokenizer, is_special
 from kvport_models.tokenizers.huggingface import PROBES

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from kvport_models.errors import LoadError, Remedy, explained
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import huggingface
 from kvport_models.tokenizers.characters import MAX_PIECES
 

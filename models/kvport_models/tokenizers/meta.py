@@ -4,9 +4,9 @@ import io
 from pathlib import Path
 from typing import Any
 
+from kvport_models.checkpoints.unpickler import Pickled, Unpickler
 from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
-from kvport_models.loaded import Vocabulary
-from kvport_models.reading.unpickler import Pickled, Unpickler
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, encodings, merges
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, huggingface
 
 _TABLE_KEYS = ("stoi", "itos", "vocab", "char_to_id", "char_to_idx", "char2idx", "token_to_id", "word2idx")

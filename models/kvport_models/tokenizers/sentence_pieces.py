@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy, explained
-from kvport_models.loaded import Vocabulary
+from kvport_models.results import Vocabulary
 from kvport_models.tokenizers.serialized import serialized
 
 # The enumerations of sentencepiece_model.proto.

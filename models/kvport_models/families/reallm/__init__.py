@@ -4,17 +4,18 @@ import re
 
 from torch import Tensor
 
-from kvport_models.checkpoint import Checkpoint
+from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.errors import LoadError
 from kvport_models.families import nanogpt
+from kvport_models.families.interface import Family, StandIn
 from kvport_models.families.reallm.attention import Fire
 from kvport_models.families.reallm.config import Config, read_config
 from kvport_models.families.reallm.model import Transformer
 from kvport_models.families.reallm.quantization import settle_weights
 from kvport_models.families.reallm.refusals import check_options
-from kvport_models.family import Built, Family, StandIn
 from kvport_models.options import LoadOptions
-from kvport_models.strict import assemble, tied
+from kvport_models.results import Built
+from kvport_models.weights.strict import assemble, tied
 
 _DUMPED = re.compile(r"attn_act|mlp_act|(quantized_weight|weight_norm|zero_point|quantized_bias|bias_norm)$")
 _NOT_FOR_INFERENCE = re.compile(rf"{_DUMPED.pattern}|\._step$|^softmax_layer_output\.")

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from kvport_models.families.layers import join_heads, repeat_heads, rotary_angles, rotate_pairs, split_heads
 from kvport_models.families.reallm.config import Config
-from kvport_models.families.reallm.linears import make_linear
+from kvport_models.families.reallm.modules import make_linear
 from kvport_models.families.reallm.quantization import round_activation, rounded
-from kvport_models.families.reallm.weighting import Weighting
+from kvport_models.families.reallm.softmax_variants import Weighting
 
 _FIRE_WIDTH = 32
 _FIRE_EPSILON = 1e-6

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from kvport_models.checkpoint import Checkpoint
+from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.errors import LoadError, Remedy
 from kvport_models.families import nanogpt
 from kvport_models.options import LoadOptions
-from kvport_models.settings import Layers, Settings, Size, parse, refuse_fork, stored_settings
+from kvport_models.settings.stored import Layers, Settings, Size, parse, refuse_fork, stored_settings
 
 Switch = Annotated[bool, BeforeValidator(lambda value: False if value is None else value)]
 """The trainer stores None for some flags that were not given."""

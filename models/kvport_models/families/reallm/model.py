@@ -6,11 +6,9 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from kvport_models.families.reallm.activations import ACTIVATIONS
 from kvport_models.families.reallm.attention import Attention
 from kvport_models.families.reallm.config import Config, Rounding
-from kvport_models.families.reallm.linears import make_linear
-from kvport_models.families.reallm.norms import make_norm
+from kvport_models.families.reallm.modules import ACTIVATIONS, make_linear, make_norm
 from kvport_models.families.reallm.quantization import Settling, round_activation, round_table
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 
 from kvport_models.errors import LoadError
-from kvport_models.families.reallm.activations import ACTIVATIONS
 from kvport_models.families.reallm.config import POINTS, PROJECTIONS, Config
-from kvport_models.families.reallm.weighting import WEIGHTINGS
+from kvport_models.families.reallm.modules import ACTIVATIONS
+from kvport_models.families.reallm.softmax_variants import WEIGHTINGS
 
 RANDOM, CRASHES, NAN = "is random in eval mode", "crashes in the original", "gives NaN in the original"
 

@@ -1,0 +1,1 @@
+"""Loads peft adapters, such as LoRA, and merges them into their base model."""

@@ -1,0 +1,82 @@
+"""An adapter on its base model, with the tokenizer and the end tokens that were saved beside it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from kvport_models.adapters import adapter as lora
+from kvport_models.checkpoints.checkpoint import Checkpoint
+from kvport_models.checkpoints.formats import read_settings
+from kvport_models.errors import LoadError, Remedy
+from kvport_models.families.huggingface import model_config, pretrained
+from kvport_models.families.huggingface.generation import token_ids
+from kvport_models.options import LoadOptions
+from kvport_models.results import Built, Vocabulary
+
+BuildBase = Callable[[Checkpoint, LoadOptions], tuple[str, Built]]
+
+
+def build(checkpoint: Checkpoint, options: LoadOptions, build_base: BuildBase) -> tuple[str, Built]:
+    """Build the adapter's base model and merge the adapter into it. Returns the base's family with the model."""
+    adapter = lora.split(checkpoint, options)
+    _require_float_base_if_rewritten(adapter)
+    family, built = build_base(adapter.base, adapter.base_options)
+    model = built.module
+    if isinstance(built.module, pretrained.Logits):
+        model = _as_trained(built.module.model, adapter.weights)
+        built.module = pretrained.Logits(model).eval()
+    own = None
+    if adapter.base.path != checkpoint.path:
+        origin = adapter.base.repository.name if adapter.base.repository else adapter.base.path
+        built.notes += [f"The base model is {origin}.", *adapter.base.notes]
+        own = _own_tokenizer(checkpoint) if options.tokenizer is None else None
+        _prefer_own_conventions(built, own, checkpoint)
+    lora.apply(adapter, model, built, tokens=own.size or 0 if own else 0)
+    return family, built
+
+
+def _require_float_base_if_rewritten(adapter: lora.Lora) -> None:
+    """peft would quantize the rewritten weights again, in a way that only each format's GPU layers define."""
+    config = adapter.base.beside("config.json")
+    if adapter.rewrites_base and config and model_config.quantization(config.parent, adapter.base_options):
+        raise LoadError(
+            f"This adapter has init_lora_weights={adapter.config['init_lora_weights']}, which rewrites the weights of "
+            "its base model, and these are quantized. Name the float original with --base-model.",
+            Remedy(base_model="FLOAT_ORIGINAL"),
+        )
+
+
+def _as_trained(model: Any, names: Iterable[str]) -> Any:
+    """Choose between a vision-language model and its text model, by which of them has the adapter's layers."""
+
+    def fit(candidate: nn.Module) -> int:
+        modules = dict(candidate.named_modules())
+        paths = (name.split(".") for name in names)
+        return sum(".".join(path[:depth]) in modules for path in paths for depth in range(1, len(path)))
+
+    return max(filter(None, (model, pretrained.text_model(model))), key=fit)
+
+
+def _own_tokenizer(checkpoint: Checkpoint) -> Vocabulary | None:
+    on_hub = checkpoint.repository and checkpoint.repository.download("tokenizer_config.json")
+    return pretrained.Base(
+        checkpoint.folder, checkpoint.repository if on_hub else None, checkpoint.above
+    ).find_tokenizer()
+
+
+def _prefer_own_conventions(built: Built, own: Vocabulary | None, checkpoint: Checkpoint) -> None:
+    """Put the adapter's tokenizer before the base's, and end a text at the end tokens of both."""
+    find_in_base, ends_of_base = built.find_tokenizer, built.eos_ids
+    generation = checkpoint.beside("generation_config.json")
+    ends = token_ids("eos_token_id", read_settings(generation).get("eos_token_id")) if generation else []
+
+    def find_tokenizer() -> Vocabulary | None:
+        if own and own.chat_template:
+            return own
+        in_base = find_in_base()
+        return replace(own, chat_template=in_base.chat_template) if own and in_base else own or in_base
+
+    built.find_tokenizer = find_tokenizer
+    built.eos_ids = lambda vocabulary: [*ends, *(own.eos_ids if own else []), *ends_of_base(vocabulary)]

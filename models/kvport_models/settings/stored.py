@@ -1,0 +1,155 @@
+"""A model's settings: those stored in the checkpoint or given by --config, and then --set."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import is_tensor
+
+from kvport_models.checkpoints.checkpoint import Checkpoint
+from kvport_models.checkpoints.formats import read_settings
+from kvport_models.checkpoints.limits import MAX_LAYERS, MAX_SIZE
+from kvport_models.errors import LoadError, Remedy, listed, nearest
+from kvport_models.options import LoadOptions
+from kvport_models.settings.names import concerns_model, is_on, meaning
+
+Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
+Count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
+Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+
+_PLACES = (
+    *("config.model", "model_args", "model_config", "config", "cfg", "hyper_parameters", "hparams", "args"),
+    *("model_cfg", "model_kwargs", "model_params", "hyperparameters", "settings", "params", "opt", "train_args"),
+)
+_FILES = ("config.json", "model_config.json", "args.json", "params.json", "hparams.json", "hparams.yaml")
+
+
+class Settings(BaseModel):
+    """The base of a family's typed settings."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, defer_build=True)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def stored_settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
+    """The settings before --set."""
+    if options.config:
+        given = read_settings(Path(options.config))
+        return _at(given, "model") or _at(given, "model_args") or given
+    return next(iter(sections(checkpoint, options).values()), {})
+
+
+def sections(checkpoint: Checkpoint, options: LoadOptions, beside: bool = False) -> dict[str, dict[str, Any]]:
+    """Every set of settings that is stored, by its key. The one that `stored_settings` gives is first.
+
+    With `beside`, a checkpoint that holds none may have them in a file of a usual name in its folder.
+    """
+    if options.config:
+        return {str(options.config): stored_settings(checkpoint, options)}
+    found = {place: section for place in _PLACES if (section := _at(checkpoint.contents, place))}
+    if not any(map(_gives_sizes, found.values())):
+        others = dict(_sections_with_sizes(checkpoint.contents))
+        found |= others if len(others) == 1 else {}  # A second one may be a teacher's.
+    files = [checkpoint.folder / name for name in _FILES] if beside and not found else []
+    for file in filter(Path.is_file, files):
+        with suppress(LoadError):
+            return {file.name: stored_settings(checkpoint, replace(options, config=file))}
+    return found
+
+
+def top_level_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The numbers, and the words that may concern the model, that a trainer stored directly beside the weights."""
+    return {
+        str(name): value
+        for name, value in checkpoint.contents.items()
+        if isinstance(value, int | float) or (isinstance(value, str) and concerns_model(str(name)))
+    }
+
+
+def _gives_sizes(section: dict[str, Any]) -> bool:
+    return any(type(value) is int and meaning(name) in ("heads", "layers", "width") for name, value in section.items())
+
+
+def _sections_with_sizes(contents: dict[Any, Any], depth: int = 2) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Find the model's settings under a key of any name, by the usual names of its sizes."""
+    for key in contents:
+        section = _at(contents, key) if isinstance(key, str) else {}
+        if "_modules" in section:  # A module that was pickled whole.
+            continue
+        if _gives_sizes(section):
+            yield key, section
+        elif depth > 1:
+            yield from ((f"{key}.{inner}", found) for inner, found in _sections_with_sizes(section, depth - 1))
+
+
+def is_about_the_model(place: str) -> bool:
+    """Whether the section of this key holds the model's settings alone, with none of the trainer's."""
+    return place == "config.model" or (place in _PLACES and place.startswith("model_"))
+
+
+def refuse_fork(
+    original: str, known: Collection[str], stored: dict[str, dict[str, Any]], options: LoadOptions
+) -> dict[str, Any]:
+    """Refuse `stored` sections with a setting that is on, and that the family's code does not have.
+
+    Gives the --set values, without those that only switch such a setting off.
+    """
+    unknown = {
+        name: value
+        for place, section in stored.items()
+        for name, value in section.items()
+        if name not in known and concerns_model(name, among_the_models=is_about_the_model(place))
+        if "lora" not in name  # An adapter shows in the tensors, and is merged by its stored settings.
+    }
+    cleared = {name for name, value in options.overrides.items() if name in unknown and not value}
+    on = [name for name, value in unknown.items() if is_on(value) and name not in cleared and not options.ignores(name)]
+    if on:
+        raise LoadError(
+            f"{original} has no setting {listed(on)}, so this checkpoint comes from a fork or another version, whose "
+            "forward pass kvport cannot know. Name the code that trained it with --script FILE.py or "
+            "--model FILE.py:Name. If a setting changes no logit, give --ignore-setting NAME.",
+            Remedy(script="SCRIPT.py"),
+        )
+    return {name: value for name, value in options.overrides.items() if name not in cleared}
+
+
+def parse(kind: type[S], stored: dict[str, Any], overrides: dict[str, Any]) -> S:
+    """Typed settings, or an error that names each one that is missing or impossible."""
+    check_names(overrides, kind.model_fields)
+    try:
+        return kind.model_validate({**stored, **overrides})
+    except ValidationError as error:
+        problems = [
+            f"{problem['loc'][0]} is not stored in the checkpoint"
+            if problem["type"] == "missing"
+            else f"{problem['loc'][0]}: {problem['msg'].lower()}"
+            for problem in error.errors()[:8]
+        ]
+        remedy = Remedy(overrides={str(problem["loc"][0]): "VALUE" for problem in error.errors()[:8]})
+        raise LoadError(f"The settings cannot work: {'; '.join(problems)}. Use --set KEY=VALUE.", remedy) from error
+
+
+def check_names(overrides: Collection[str], known: Collection[str]) -> None:
+    """Refuse a --set that would change nothing."""
+    for name in overrides:
+        if name not in known:
+            raise LoadError(f"--set {name}: this model has no such setting{nearest(name, known)}.")
+
+
+def require(condition: object, problem: str) -> None:
+    """Refuse settings that contradict each other."""
+    if not condition:
+        raise LoadError(f"The settings cannot work: {problem}.")
+
+
+def _at(values: Any, place: str) -> dict[str, Any]:
+    for key in place.split("."):
+        values = values.get(key) if isinstance(values, dict) else None
+    if not isinstance(values, dict) or "param_groups" in values or (values and all(map(is_tensor, values.values()))):
+        return {}  # An optimizer's state or weights may have one of these keys too.
+    return {str(name): value for name, value in values.items()}

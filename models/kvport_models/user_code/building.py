@@ -1,0 +1,164 @@
+"""The steps that every module of the user's goes through: weights, an adapter, a way of calling, a context."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeGuard
+
+import torch
+from torch import nn
+
+from kvport_models import hub
+from kvport_models.adapters import adapter as lora
+from kvport_models.adapters import merging
+from kvport_models.checkpoints.checkpoint import Checkpoint
+from kvport_models.errors import LoadError, Remedy, explained
+from kvport_models.families.huggingface import pretrained, tasks
+from kvport_models.mapped import move_to_disk
+from kvport_models.options import LoadOptions
+from kvport_models.results import Built
+from kvport_models.user_code.calling import Adapter, FirstCall, adapt
+from kvport_models.user_code.evidence import context_length as context
+from kvport_models.user_code.evidence.comparison import NOTHING_STORED, Comparison
+from kvport_models.user_code.evidence.context_length import Found
+from kvport_models.weights import quantized, stored_loss
+from kvport_models.weights.strict import fill
+
+OWN_CODE = frozenset({"logits", "ignore_key"})
+"""The options that apply to any module of the user's."""
+_UNSTATED_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What is known of a module beside itself."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    variables: list[tuple[str, Any]] = field(default_factory=list)
+    """Those of the script or the file that made it."""
+    call: FirstCall | None = None
+    is_training: bool = False
+    keywords: dict[str, Any] = field(default_factory=dict)
+    """For every call of its forward pass."""
+    comparison: Comparison | None = None
+    """Of its settings with those of the checkpoint that its weights come from."""
+    batch: stored_loss.Batch | None = None
+    """The text that its script began with."""
+
+
+def is_pretrained(module: Any) -> TypeGuard[Any]:
+    """Whether this is a transformers model, without importing the library."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, around: Surroundings) -> Built:
+    """`module` is on the CPU, in float32, and ours to change. A checkpoint's weights replace its own."""
+    quantized.require_no_live_layers(module)
+    comparison = around.comparison
+    try:
+        notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)
+    except LoadError as misfit:
+        raise (comparison.explain(misfit) if comparison else misfit) from misfit.__cause__
+    evidence = comparison.require_agreement() if comparison else [NOTHING_STORED] if around.call else []
+    _prepare(module)
+    if checkpoint:
+        move_to_disk(module)
+    model = module.get_base_model() if lora.is_peft(module) else module
+    if not options.model:
+        tasks.require_generating_class(model)
+    is_library = is_pretrained(model) and hasattr(model, "generation_config") and not options.model
+    built = (_pretrained(model, options) if is_library else None) or _custom(model, options, around)
+    if adapter:
+        lora.apply(adapter, model, built)
+    elif lora.is_peft(module):
+        merging.merge(module, built)
+    if comparison:
+        batch = around.batch or stored_loss.validation_batch(comparison.checkpoint, built.context_length or 1)
+        built.evidence += stored_loss.check(built.module, comparison.checkpoint, batch, options)
+    built.notes[:0], built.evidence[:0] = notes, evidence
+    return built
+
+
+def _fill(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> tuple[list[str], lora.Lora | None]:
+    """Gives the notes, and an adapter that is still to be merged."""
+    with explained(f"The weights cannot be loaded into this {type(module).__name__}"):
+        if lora.is_peft(module) and checkpoint.path.name in hub.ADAPTER_FILES:
+            lora.load_into(module, lora.adapter_weights(checkpoint))
+            return [], None
+        if not lora.is_adapter(checkpoint) or lora.has_factors(module.state_dict()):
+            return fill(module, checkpoint.weights, options), None
+        adapter = lora.split(checkpoint, options)
+        return fill(module, adapter.base.weights, options), adapter
+
+
+def _prepare(module: nn.Module) -> None:
+    """Eval mode and no gradients; any transformers model inside runs its plain, uncached code."""
+    module.eval()
+    for parameter in module.parameters():
+        parameter.requires_grad = False
+    for inner in module.modules():
+        if is_pretrained(inner):
+            inner.set_attn_implementation("eager")
+            inner.set_experts_implementation("eager")
+            inner.config.use_cache = False
+
+
+def _pretrained(model: Any, options: LoadOptions) -> Built | None:
+    """None for a class of the user's that does not take the library's arguments."""
+    if getattr(model.config, "is_encoder_decoder", False):
+        tasks.require_decoder(model.config, f"This {type(model).__name__}")
+    built = pretrained.with_conventions(model, model.generation_config.to_diff_dict(), options, [])
+    try:
+        with torch.no_grad():
+            built.module(torch.zeros(1, 2, dtype=torch.long))
+    except (TypeError, AttributeError):
+        return None
+    if origin := model.name_or_path:
+        name = hub.name_of(origin)
+        built.find_tokenizer = pretrained.Base(Path(origin), hub.Repository(name) if name else None).find_tokenizer
+    return built
+
+
+def _custom(model: nn.Module, options: LoadOptions, around: Surroundings) -> Built:
+    stated = context.in_settings(model, {} if around.call else around.settings)
+    named = [*filter(None, [stated, context.in_settings(model, around.settings)])]
+    named += context.in_variables(around.variables, around.is_training)
+    if likely := options.context or next((found.length for found in named), None):
+        with explained(
+            f"This {type(model).__name__} cannot take {likely:,} tokens", "Give --context N.", Remedy(context="N")
+        ):
+            context.make_room(model, likely)
+    adapter, unsimplified, evidence = adapt(model, around.keywords, likely, around.call, options)
+    built = Built(adapter, None, evidence=evidence, unsimplified=unsimplified)
+    limits = []
+    if longest := adapter.convention.longest:
+        limits.append(Found(longest, "all that the model's cache, or an argument from the script, has room for"))
+        if (options.context or 0) > longest:
+            message = f"--context {options.context:,} is more than {longest:,}, which is {limits[0].origin}."
+            raise LoadError(message, Remedy(context=longest))
+    if trained := around.comparison and around.comparison.length():
+        limits.append(Found(trained, "the length that the checkpoint stores"))
+    found = stated if stated and not around.call else _context(adapter, named, around)
+    found = min(filter(None, [found, *limits]), key=lambda one: one.length, default=None)
+    if options.context or found:
+        built.context_length = _whole_chunks(options.context or (found.length if found else 0), adapter)
+        built.context_origin = found.origin if found else built.context_origin
+    return built
+
+
+def _context(adapter: Adapter, named: list[Found], around: Surroundings) -> Found | None:
+    """A table of positions sets a limit, whatever the variables are called."""
+    if table := context.position_table(adapter):
+        named = [found for found in named if found.length == table.length] or [table]
+    elif not named and around.call:
+        ids = around.call.ids
+        length_first = adapter.convention.layout == "length_first"
+        length = ids.shape[0 if length_first else -1] if ids is not None and ids.ndim else 1
+        is_whole = around.is_training and length > 1 and not adapter.convention.state_name
+        default = Found(_UNSTATED_CONTEXT, "kvport's default, as the script states none")
+        named = [Found(length, "the length that the script trains on") if is_whole else default]
+    return next(iter(named), None)
+
+
+def _whole_chunks(length: int, adapter: Adapter) -> int:
+    """Padding must not take a text past the context."""
+    return length - length % adapter.chunk or length

@@ -1,0 +1,99 @@
+"""A checkpoint of the model that --model names."""
+
+import sys
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from kvport_models import tokenizers
+from kvport_models.adapters import adapter as lora
+from kvport_models.checkpoints.checkpoint import Checkpoint
+from kvport_models.checkpoints.limits import budget, check_claims
+from kvport_models.errors import LoadError, explained
+from kvport_models.families.interface import OWN_SETTINGS, Family
+from kvport_models.options import LoadOptions
+from kvport_models.results import Built
+from kvport_models.settings.names import CONTEXT_NAMES
+from kvport_models.settings.stored import check_names, sections, top_level_settings
+from kvport_models.user_code.building import OWN_CODE, Surroundings, build
+from kvport_models.user_code.calling import forward_parameters
+from kvport_models.user_code.evidence.comparison import Builder, Comparison
+from kvport_models.user_code.evidence.module_settings import Constructors, is_plain, names_read
+from kvport_models.user_code.from_class.constructor import Construction
+from kvport_models.user_code.running import guarded
+from kvport_models.user_code.running.importing import import_named
+
+
+def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
+    return {**_stored(checkpoint, options), **options.overrides}
+
+
+def _stored(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
+    """Trainers often keep a number such as `vocab_size` beside the config, not in it."""
+    stored = next(iter(sections(checkpoint, options, beside=True).values()), {})
+    return {**top_level_settings(checkpoint), **stored}
+
+
+def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], Builder]:
+    """The module, the --set values that belong to its forward pass, and how it was built."""
+    make = import_named(options.model or "", "--model")
+    config = import_named(options.model_config, "--model-config") if options.model_config else None
+    construction = Construction(options.overrides)
+    with (
+        nullcontext() if options.allow_missing else budget(checkpoint.weights),
+        Constructors().recording() as built_with,
+    ):
+        module = construction.model(make, config, _stored(checkpoint, options))
+    if not isinstance(module, nn.Module):
+        raise LoadError(f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.")
+    call = set(list(forward_parameters(module))[1:]) - construction.taken
+    check_names(
+        options.overrides,
+        {*construction.taken, *call, *CONTEXT_NAMES, *(lora.SETTINGS if lora.is_adapter(checkpoint) else ())},
+    )
+    return (
+        module,
+        {name: value for name, value in options.overrides.items() if name in call},
+        Builder(built_with, construction.passed),
+    )
+
+
+def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
+    settings = _settings(checkpoint, options)
+    check_claims(settings)
+    with guarded([options.model or ""]), explained(f"{options.model} cannot be built"):
+        module, keywords, builder = _construct(checkpoint, options)
+    namespace = getattr(type(module).forward, "__globals__", {})
+    read = {name: [namespace[name]] for name in names_read(module) & namespace.keys() if is_plain(namespace[name])}
+    comparison = Comparison(module, replace(builder, variables=read), checkpoint, options)
+    around = Surroundings(settings, list(namespace.items()), keywords=keywords, comparison=comparison)
+    with redirect_stdout(sys.stderr):  # Standard output is kept for results.
+        built = build(_with_storage(module, options).cpu().float(), checkpoint, options, around)
+    folders = checkpoint.folders
+    return replace(built, find_tokenizer=lambda: tokenizers.find(folders))
+
+
+def _with_storage(module: nn.Module, options: LoadOptions) -> nn.Module:
+    """Give memory to the tensors that were built on the meta device, all of which the checkpoint must then fill."""
+    stored = {id(tensor): tensor for tensor in module.state_dict(keep_vars=True).values()}
+    made: dict[int, Any] = {}
+    for owner, layer in module.named_modules():
+        for held in (layer._parameters, layer._buffers):
+            for name, tensor in [(name, one) for name, one in held.items() if one is not None and one.is_meta]:
+                if id(tensor) not in stored or options.allow_missing:
+                    raise LoadError(
+                        f"{options.model} builds {owner}.{name} on the meta device, so it has no initial value. "
+                        "Let --model name a function that builds the model on the CPU."
+                    )
+                blank = torch.zeros_like(tensor, device="cpu")
+                is_weight = isinstance(tensor, nn.Parameter)
+                held[name] = made.setdefault(id(tensor), nn.Parameter(blank, False) if is_weight else blank)
+    return module
+
+
+FAMILY = Family(
+    "custom", lambda _: True, _settings, _build, OWN_SETTINGS | OWN_CODE | {"model", "model_config", "allow_missing"}
+)

@@ -1,0 +1,186 @@
+"""Runs a script as `python FILE.py ARGS` would, up to the loss or the sampler after its first forward pass."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from kvport_models.errors import LoadError, Remedy
+from kvport_models.user_code.calling import FirstCall
+from kvport_models.user_code.calling.arguments import is_ids
+from kvport_models.user_code.evidence.module_settings import Constructors
+from kvport_models.user_code.evidence.variables import Holdings, holdings_of
+from kvport_models.user_code.from_script.flags import Flags
+from kvport_models.user_code.from_script.initial_weights import Provenance
+from kvport_models.user_code.from_script.output_tracking import Follower, is_followed
+from kvport_models.user_code.running import guarded
+from kvport_models.user_code.running.importing import make_importable
+from kvport_models.user_code.running.patching import replaced
+from kvport_models.user_code.running.process import is_users
+from kvport_models.user_code.running.stopping import Answer, Forward, Stopper, stopping
+
+_ARGUMENTS = "It runs in the current folder, with the arguments that follow --."
+_SECONDS_TO_THE_LOSS = 20
+
+
+@dataclass(frozen=True)
+class Caught:
+    module: nn.Module
+    call: FirstCall
+    holdings: Holdings
+    place: str
+    """The script's line that made the call."""
+    is_training: bool
+    constructors: Constructors
+    flags: Flags
+    files_loaded: list[Path]
+    """By `torch.load`."""
+
+
+def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
+    """With `watch_weights`, `provenance.never_loaded` can be asked about the module."""
+    if not script.is_file():
+        raise LoadError(f"There is no file {script}. Check the path.")
+    catcher, ending = _Catcher(sys._getframe()), "ended"
+    try:
+        with (
+            _as_main(script) as main,
+            torch.compiler.set_stance("force_eager"),
+            guarded([str(script), *args]),
+            catcher.watching(watch_weights),
+        ):
+            exec(compile(script.read_bytes(), main.__file__ or "", "exec", dont_inherit=True), vars(main))
+    except LoadError:
+        if not catcher.caught:
+            raise
+    except SystemExit as exit:
+        ending = f"exited ({exit.code})" if exit.code else "ended"
+    except Exception as error:  # The user's code may raise anything. After the forward pass, that loses nothing.
+        if not catcher.caught:
+            message = f"{script} failed before its first forward pass.\n{_traceback(error)}{_ARGUMENTS}"
+            raise LoadError(message) from error
+    if not catcher.caught:
+        raise LoadError(
+            f"{script} {'began to train' if catcher.trained else ending} with no forward pass of a torch.nn.Module on "
+            f"token ids. {_ARGUMENTS} For a file that only defines the model, use --model FILE.py:Name.",
+            Remedy(source=None if not watch_weights else "CHECKPOINT", model=f"{script}:Name")
+            if ending == "ended"
+            else None,
+        )
+    caught = catcher.caught
+    uses = catcher.follower.uses(catcher.trained) if catcher.follower else ()
+    # A sampling script may leave its model in training mode. It goes on to a sampler or a second pass, with no loss.
+    samples = bool(uses or catcher.called_again) and not catcher.trained and not any(use.is_loss for use in uses)
+    return replace(caught, call=replace(caught.call, uses=uses), is_training=caught.is_training and not samples)
+
+
+class _Catcher:
+    stopper: Stopper
+
+    def __init__(self, top: FrameType) -> None:
+        self.top = top
+        self.constructors, self.flags = Constructors(), Flags()
+        self.files_loaded: list[Path] = []
+        self.caught: Caught | None = None
+        self.follower: Follower | None = None
+        self.trained = self.called_again = False
+
+    @contextmanager
+    def watching(self, watch_weights: bool) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():  # A background job starts with it ignored.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        with (
+            Provenance().watching() if watch_weights else nullcontext(),
+            self.constructors.recording(),
+            self.flags.recording(),
+            replaced(torch, "load", self._load),
+            stopping(self._at_forward, lambda: setattr(self, "trained", True)) as self.stopper,
+        ):
+            yield
+
+    def _load(self, original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(name := f if isinstance(f, str | os.PathLike) else getattr(f, "name", None), str | os.PathLike):
+            self.files_loaded.append(Path(name).absolute())
+        return original(f, *args, **kwargs)
+
+    def _at_forward(self, forward: Forward) -> bool | Answer:
+        module, call, frames, given = forward
+        if self.caught:  # A head or a loss may be a module that takes ids too.
+            self.called_again = module is self.caught.module
+            return self.called_again or not any(map(is_followed, tree_leaves(given)))
+        frames = frames[: frames.index(self.top)] if self.top in frames else frames
+        line = next((frame for frame in frames if _is_callers(frame)), frames[0])
+        place, is_training = (
+            f"{Path(line.f_code.co_filename).name}:{line.f_lineno}",
+            module.training and torch.is_grad_enabled(),
+        )
+        call, self.flags.variables = _as_it_is_now(call), set(vars(sys.modules["__main__"]))
+        self.caught = Caught(
+            module, call, holdings_of(frames), place, is_training, self.constructors, self.flags, self.files_loaded
+        )
+        if given is None or call.targets is not None:  # With targets, the loss is inside the pass.
+            return True
+        self.follower = Follower(module, call, is_training, self.stopper.stop)
+        try:
+            result = self.follower.run(*given)
+        except Exception:  # Such as a kernel for a GPU. The outputs must then speak for themselves.
+            return True
+        self.stopper.stop_after(_SECONDS_TO_THE_LOSS)
+        return Answer(result)
+
+
+def _as_it_is_now(call: FirstCall) -> FirstCall:
+    """The script may go on to write to its ids and positions. Also notes what it has computed from its weights."""
+    arguments = {name: value.clone() if is_ids(value) else value for name, value in call.arguments.items()}
+    computed = (
+        name
+        for name, value in arguments.items()
+        if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree_leaves(value))
+    )
+    return replace(call, arguments=arguments, computed=frozenset(computed))
+
+
+def _is_callers(frame: FrameType) -> bool:
+    is_ours = str(frame.f_globals.get("__name__")).startswith("kvport_")
+    return is_users(frame.f_code.co_filename) and frame.f_code.co_name != "forward" and not is_ours
+
+
+def _traceback(error: Exception) -> str:
+    """The last lines of the user's own code, and the error."""
+    ours = str(Path(__file__).parents[2])
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if is_users(frame.filename) and not frame.filename.startswith(ours)]
+    return "".join([*traceback.format_list(own[-3:]), *traceback.format_exception_only(error)])[-3000:].rstrip() + "\n"
+
+
+@contextmanager
+def _as_main(script: Path) -> Iterator[ModuleType]:
+    """Also gives the script its own `model.py` or `config.py`, whatever this process imported under those names."""
+    path = script.absolute()
+    root = make_importable(path)
+    main = ModuleType("__main__")
+    main.__file__, main.__package__ = str(path), ".".join(path.parent.relative_to(root).parts) or None
+    names = {file.stem for folder in (root, path.parent) for file in folder.iterdir()}
+
+    def is_local(name: str) -> bool:
+        top = name.partition(".")[0]
+        is_source = is_users(getattr(sys.modules[name], "__dict__", {}).get("__file__"))
+        return top in names and is_source and not top.startswith("kvport")
+
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name == "__main__" or is_local(name)}
+    sys.modules["__main__"] = main
+    try:
+        yield main
+    finally:
+        sys.modules.update(hidden)

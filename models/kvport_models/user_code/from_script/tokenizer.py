@@ -1,0 +1,158 @@
+"""Chooses the tokenizer of a model that a script built, from what the script held when it was stopped."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from types import CodeType, FunctionType
+from typing import Any
+
+from tokenizers import Tokenizer, processors
+from torch import nn
+
+from kvport_models import tokenizers
+from kvport_models.errors import LoadError
+from kvport_models.results import Vocabulary
+from kvport_models.tokenizers import plain
+from kvport_models.tokenizers.choosing import GPT2_SIZES
+from kvport_models.tokenizers.matching import Encode
+from kvport_models.user_code.custom_tokenizer import (
+    as_encode,
+    encodable_text,
+    holdings_of_function,
+    library_tokenizers,
+    reproduce,
+)
+from kvport_models.user_code.evidence.variables import Holdings
+from kvport_models.user_code.running import guarded
+from kvport_models.user_code.running.process import is_users
+
+_NAMED_LIKE_SYMBOLS = re.compile(r"(?i)char|vocab|itos|i(d|dx|x)?_?(2|to)_?|alphabet|symbols|letters")
+_NAMED_LIKE_ENCODE = re.compile(
+    r"(?i)(\w+_)?(encode|tokeni[sz]e)(_(text|str|string|context))?|(text|str|string)_?(to|2)_?(token_)?(ids|tokens)"
+)
+
+Finder = Callable[[], Vocabulary | None]
+
+
+def script_tokenizer(holdings: Holdings, first_ids: list[int], width: int, elsewhere: Finder) -> Vocabulary | None:
+    """The tokenizer for a model with `width` logits, whose sequences in the script's call began with `first_ids`.
+
+    Where the script has an `encode` of its own, the result gives its ids, or the export is refused. `elsewhere` looks
+    for a tokenizer outside the script, such as beside the checkpoint.
+    """
+    held = _held_tokenizer(holdings, width)
+    if functions := dict(_named_like_encode(holdings)):
+        known = [*filter(None, [held]), *library_tokenizers(holdings)]
+        with suppress(LoadError):
+            known += filter(None, [] if known else [_outside_the_script(width, elsewhere)])
+        with guarded(["encode"]):
+            if name_and_encode := _outermost_encode(functions, width, first_ids):
+                name, encode = name_and_encode
+                values = [*holdings_of_function(functions[name]), *holdings]
+                fitting = [(key, value) for key, value in values if not _is_longer(value, 2 * width)]
+                held = reproduce(encode, name, functions[name], fitting, known, width)
+    return _with_start_token(held, first_ids) if held else _outside_the_script(width, elsewhere)
+
+
+def _outside_the_script(width: int, elsewhere: Finder) -> Vocabulary | None:
+    if (found := elsewhere()) is None and width in GPT2_SIZES:
+        return replace(tokenizers.resolve("gpt2"), origin=f"assumed to be GPT-2's, as the model has {width:,} symbols")
+    return found
+
+
+def _held_tokenizer(holdings: Holdings, width: int) -> Vocabulary | None:
+    """A library's tokenizer that fits a model of `width` logits, or else a table of symbols: the closest in size."""
+    for candidates in (library_tokenizers(holdings), _tables(holdings, width)):
+        if fitting := [found for found in candidates if width / 2 < (found.size or 0) <= width + width // 1000]:
+            found = min(fitting, key=lambda vocabulary: abs((vocabulary.size or 0) - width))
+            return replace(found, origin=f"the script's {found.origin}")
+    return None
+
+
+def _tables(holdings: Holdings, width: int) -> Iterator[Vocabulary]:
+    for name, value in sorted(holdings, key=lambda holding: not isinstance(holding[1], dict)):
+        if ids := _table(name, value, width):
+            with suppress(LoadError):
+                yield plain.from_ids(ids, f"`{name}`, a table of symbols")
+
+
+def _table(name: str, value: Any, width: int) -> dict[str, int] | None:
+    """A list or a string could be any text, so its name and its exact size must speak for it too."""
+    if type(value) in (list, tuple, str):
+        is_symbols = len(value) == width and _NAMED_LIKE_SYMBOLS.search(name.rpartition(".")[2])
+        ids = plain.ids_in(list(value)) if is_symbols else None
+        return ids if ids and len(ids) == width else None
+    # A subclass of dict may do anything when it is asked for a key.
+    fits = isinstance(value, dict) and width / 2 < dict.__len__(value) <= width
+    if not fits or (ids := plain.ids_in(dict(dict.items(value)))) is None:
+        return None
+    return ids if len(set(ids.values())) == len(ids) and 0 <= min(ids.values()) <= max(ids.values()) < width else None
+
+
+def _is_longer(value: Any, most: int) -> bool:
+    return type(value) in (list, tuple, dict) and len(value) > most
+
+
+def _named_like_encode(holdings: Holdings) -> Iterator[tuple[str, Any]]:
+    """The user's own functions, and methods of their objects, whose names say that they encode text."""
+    for name, value in holdings:
+        if isinstance(value, FunctionType):
+            if _NAMED_LIKE_ENCODE.fullmatch(name.rpartition(".")[2]) and is_users(value.__code__.co_filename):
+                yield name, value
+        elif not isinstance(value, type | nn.Module):
+            for key, member in (entry for kind in type(value).__mro__[::-1] for entry in _own_encoders(kind)):
+                yield f"{name}.{key}", member.__get__(value)
+
+
+@lru_cache(maxsize=1024)
+def _own_encoders(kind: type) -> list[tuple[str, FunctionType]]:
+    members = [(key, member) for key, member in vars(kind).items() if isinstance(member, FunctionType)]
+    return [
+        (key, one) for key, one in members if _NAMED_LIKE_ENCODE.fullmatch(key) and is_users(one.__code__.co_filename)
+    ]
+
+
+def _outermost_encode(functions: dict[str, Any], width: int, first_ids: list[int]) -> tuple[str, Encode] | None:
+    """The nearest function that gives ids for this model, leaving out those that another such function calls."""
+    encoders: dict[str, Encode] = {}
+    inner: set[CodeType] = set()
+    for name, function in functions.items():
+        encode = as_encode(function, width=width)
+        if encode and (text := encodable_text(encode)):
+            if set(first_ids) != set((encode(text) or [])[:1]):  # The script's call shows no start token.
+                encode = as_encode(function, width=width, with_start=False) or encode
+            encoders[name] = encode
+            inner |= _called_by(partial(encode, text)) - {function.__code__}
+    outer = [(name, encode) for name, encode in encoders.items() if functions[name].__code__ not in inner]
+    return next(iter(outer), None)
+
+
+def _called_by(run: Callable[[], object]) -> set[CodeType]:
+    """The code of every Python function that `run` calls, at any depth."""
+    called: set[CodeType] = set()
+    before = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: called.add(frame.f_code) if event == "call" else None)
+    try:
+        run()
+    finally:
+        sys.setprofile(before)
+    return called
+
+
+def _with_start_token(vocabulary: Vocabulary, first_ids: list[int]) -> Vocabulary:
+    """A script's own `encode` may put a start token first, where the tokenizer inside it does not."""
+    start = vocabulary.start_ids
+    if vocabulary.special_tokens or not first_ids:  # transformers' tokenizers know whether to add one.
+        return vocabulary
+    if vocabulary.spec["kind"] != "tokenizers" or set(first_ids) != set(start) or set(start) <= set(vocabulary.eos_ids):
+        return vocabulary
+    tokenizer = Tokenizer.from_str(vocabulary.spec["json"])
+    if tokenizer.encode("").ids:
+        return vocabulary
+    name = tokenizer.id_to_token(start[0])
+    tokenizer.post_processor = processors.TemplateProcessing(f"{name} $A", special_tokens=[(name, start[0])])
+    origin = f"{vocabulary.origin}, with {name} first as in the script's call"
+    return replace(vocabulary, spec={**vocabulary.spec, "json": tokenizer.to_str()}, origin=origin)

@@ -1,0 +1,71 @@
+"""Lets a script that was written for GPUs and several processes start in this one process, on any machine."""
+
+import os
+import socket
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from kvport_models.errors import LoadError
+from kvport_models.user_code.cpu import OnCpu
+from kvport_models.user_code.running.patching import nothing, replaced
+
+_CUDA_ANSWERS = {
+    **dict.fromkeys(("set_device", "synchronize", "reset_peak_memory_stats")),
+    **dict.fromkeys(("current_device", "max_memory_allocated", "memory_allocated"), 0),
+    "is_bf16_supported": True,
+    "get_device_name": "CPU",
+}
+
+
+@contextmanager
+def on_this_machine() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(replaced(torch, "load", _load))
+        stack.enter_context(replaced(torch.multiprocessing, "spawn", _spawn))
+        stack.enter_context(replaced(DataLoader, "__iter__", _without_workers))
+        if dist.is_available():
+            stack.enter_context(replaced(dist, "init_process_group", _group_of_one))
+        if not torch.cuda.is_available():
+            stack.enter_context(OnCpu())
+            stack.enter_context(replaced(torch, "set_default_tensor_type", nothing))
+            stack.enter_context(replaced(torch.nn.parallel.DistributedDataParallel, "__init__", _without_devices))
+            for name, answer in _CUDA_ANSWERS.items():
+                stack.enter_context(replaced(torch.cuda, name, lambda *_, answer=answer, **__: answer))
+        yield
+
+
+def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """torch.load does not look at an archive's checksums."""
+    if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
+        with zipfile.ZipFile(f) as archive:
+            if all(entry.CRC or not entry.file_size for entry in archive.infolist()) and archive.testzip():
+                raise LoadError(f"{os.fspath(f)} is damaged: it fails its checksum. Copy or save it again.")
+    needs_gpu = not torch.cuda.is_available() and str(map_location) != "meta"
+    return original(f, "cpu" if needs_gpu else map_location, *args, **kwargs)
+
+
+def _spawn(original: Any, fn: Any, args: tuple[Any, ...] = (), nprocs: int = 1, *rest: Any, **kwargs: Any) -> None:
+    """Another process would train, out of reach. The first rank runs here, and finds itself alone."""
+    fn(0, *args)
+
+
+def _without_workers(original: Any, loader: DataLoader) -> Any:
+    loader.num_workers, loader.timeout, loader.pin_memory = 0, 0, False
+    return original(loader)
+
+
+def _group_of_one(original: Any, *args: Any, **kwargs: Any) -> None:
+    """It stays, as a model's layers may ask for their rank in each forward pass."""
+    if not dist.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # The loopback interface.
+        original("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _without_devices(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    original(wrapper, module)

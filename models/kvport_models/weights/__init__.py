@@ -1,0 +1,1 @@
+"""Loads a checkpoint's weights into a module, and checks that they fit it."""

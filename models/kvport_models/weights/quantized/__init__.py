@@ -1,0 +1,7 @@
+"""Weights that arrive quantized. Each format has one reader, which gives integer codes or dequantized weights."""
+
+from kvport_models.weights.quantized.bnb import require_no_live_layers
+from kvport_models.weights.quantized.formats import Unpacked, dumped, read
+from kvport_models.weights.quantized.layers import as_float_layers, keep_codes, stand_ins
+
+__all__ = ["Unpacked", "as_float_layers", "dumped", "keep_codes", "read", "require_no_live_layers", "stand_ins"]
