@@ -7,8 +7,8 @@ from typing import Any
 
 from kvport.format.manifest import Quality
 from kvport.harness import Harness
-from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
-from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.reference.agreement import TOLERANCE, errors_by_position
+from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.errors import ExportError, as_export_errors
 from kvport_exporter.isolating import isolated_if_needed
 from kvport_exporter.options import split_options

@@ -11,8 +11,8 @@ from torch.nn import functional
 import kvport
 from graphs import WithHead, some_ids
 from kvport_exporter import export
-from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position
-from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.reference.agreement import TOLERANCE, errors_by_position
+from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.driver import float_file, pipeline
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.stateful import Attention

@@ -15,18 +15,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from kvport_exporter.capture import complex_rules, index_rules, layer_rules, layout_rules, math_rules  # noqa: F401
-from kvport_exporter.capture.aliasing import with_torchs_aliasing
-from kvport_exporter.capture.frames import is_our_bug, source_line
-from kvport_exporter.capture.guards import GUARDS, Guards
-from kvport_exporter.capture.indexing import get_item, set_item
-from kvport_exporter.capture.opaque import record_opaque
-from kvport_exporter.capture.reading import READER, Answers, Reader
-from kvport_exporter.capture.rules import RULES, as_type, is_dependent
-from kvport_exporter.capture.strides import ALWAYS_CONTIGUOUS, ask_torch, note_call
-from kvport_exporter.capture.symbols import SYMBOLIC, unwrap, wrap
-from kvport_exporter.capture.tensor import Traced, forget_sizes
-from kvport_exporter.capture.torch_internals import (
+from kvport_exporter.capture.operators import arithmetic, complex_numbers, gather_scatter, layers, layout  # noqa: F401
+from kvport_exporter.capture.operators.opaque import record_opaque
+from kvport_exporter.capture.operators.registry import RULES, as_type, is_dependent
+from kvport_exporter.capture.operators.subscripts import get_item, set_item
+from kvport_exporter.capture.readback.reader import READER, Answers, Reader
+from kvport_exporter.capture.symbolic.aliasing import with_torchs_aliasing
+from kvport_exporter.capture.symbolic.frames import is_our_bug, source_line
+from kvport_exporter.capture.symbolic.guards import GUARDS, Guards
+from kvport_exporter.capture.symbolic.memory import Memory
+from kvport_exporter.capture.symbolic.strides import ALWAYS_CONTIGUOUS, ask_torch, note_call
+from kvport_exporter.capture.symbolic.sym_numbers import SYMBOLIC, unwrap, wrap
+from kvport_exporter.capture.symbolic.tensor import Traced, forget_sizes
+from kvport_exporter.capture.symbolic.torch_internals import (
     DisableTorchFunction,
     TorchDispatchMode,
     decomposition_table,
@@ -35,10 +36,9 @@ from kvport_exporter.capture.torch_internals import (
     version_of,
     writes_to_a_tensor,
 )
-from kvport_exporter.capture.views import Memory
 from kvport_exporter.errors import Unsupported, bugs_are_fatal
 from kvport_exporter.ir.node import ORIGIN, Node, Origin, leaves, made_at
-from kvport_exporter.ir.ops import Constant, Ids
+from kvport_exporter.ir.ops import Constant, InputIds
 from kvport_exporter.ir.sizes import Shape
 
 MAX_OPERATIONS = 1_000_000
@@ -64,7 +64,7 @@ def run(module: nn.Module, ids: Shape, guards: Guards, answers: Answers, limit: 
         READER.set(result.reader)
         recorder = _Recorder(result, limit)
         with torch.inference_mode(), preserved(module), _eager(), _Adoption(recorder), recorder:
-            result.logits = recorder.adopt(module(Traced(Ids(ids)))).node
+            result.logits = recorder.adopt(module(Traced(InputIds(ids)))).node
             for part in module.modules() if guards.counters else ():
                 guards.counters.watch(id(part), vars(part))  # type: ignore[union-attr]
 
@@ -250,10 +250,10 @@ class _Adoption(TorchFunctionMode):
 _OWN_VERSIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
     Tensor.__getitem__: ("indexing", get_item),
     Tensor.__setitem__: ("indexing", set_item),
-    Tensor.contiguous: ("contiguous", layout_rules.contiguous),
-    functional.one_hot: ("one_hot", index_rules.one_hot),
-    torch.triu_indices: ("triu_indices", partial(index_rules.triangle_indices, torch.triu)),
-    torch.tril_indices: ("tril_indices", partial(index_rules.triangle_indices, torch.tril)),
+    Tensor.contiguous: ("contiguous", layout.contiguous),
+    functional.one_hot: ("one_hot", gather_scatter.one_hot),
+    torch.triu_indices: ("triu_indices", partial(gather_scatter.triangle_indices, torch.triu)),
+    torch.tril_indices: ("tril_indices", partial(gather_scatter.triangle_indices, torch.tril)),
 }
 """Torch's own skip steps by sizes and strides that are not the real tensor's, or take plain sizes only."""
 _VERSION, _SET_DATA = Tensor._version.__get__, Tensor.data.__set__  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvport_exporter.capture.guards import Lengths
+from kvport_exporter.capture.symbolic.guards import Lengths
 from kvport_exporter.ir.node import Node
 
 
@@ -13,13 +13,13 @@ class OtherPath:
     """Lengths at which the code takes other steps than the graph. They often give the same logits."""
 
     lengths: Lengths
-    place: str
+    location: str
     """The line that chooses it."""
     differs: bool = False
     """No samples could show that it agrees: it has rare steps of its own, or could not be traced."""
     rounds: bool = False
     """It rounds its activations, so it cannot agree with anything as closely as float32 does."""
-    more_turns: bool = False
+    more_iterations: bool = False
     """It is the graph's own path with more turns of a loop."""
     verified_to: int = 0
     """How long a text verification needs, beyond the path's shortest, to stand for all its lengths."""

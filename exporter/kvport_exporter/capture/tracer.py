@@ -23,31 +23,31 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from kvport_exporter.capture.branches import Branches
-from kvport_exporter.capture.counters import Counters
-from kvport_exporter.capture.frames import numbers_near, was_raised_on_purpose
-from kvport_exporter.capture.guards import Guards, Lengths, Tests
-from kvport_exporter.capture.lengths import survey
-from kvport_exporter.capture.loops import roll_loops
-from kvport_exporter.capture.merge import MANY_POINTS, Diverges, Point, merge
-from kvport_exporter.capture.padding import on_lengths, paddings
-from kvport_exporter.capture.paths import (
+from kvport_exporter.capture.control_flow.branches import Branches
+from kvport_exporter.capture.control_flow.extrapolation import LaterTurns
+from kvport_exporter.capture.control_flow.merge import MANY_POINTS, Diverges, Point, merge
+from kvport_exporter.capture.control_flow.paths import (
     compared,
     kinds_of_step,
     with_single_token,
 )
-from kvport_exporter.capture.reading import Answers
+from kvport_exporter.capture.control_flow.recursion import at_fixed_length
+from kvport_exporter.capture.control_flow.scan_loops import roll_loops
+from kvport_exporter.capture.control_flow.specialize import on_lengths, paddings
+from kvport_exporter.capture.readback.length_survey import survey
+from kvport_exporter.capture.readback.reader import Answers
 from kvport_exporter.capture.recorder import MAX_OPERATIONS, Run, run
-from kvport_exporter.capture.recursion import at_fixed_length
-from kvport_exporter.capture.shadows import EXTREMES, Shadows
+from kvport_exporter.capture.symbolic.frames import numbers_near, was_raised_on_purpose
+from kvport_exporter.capture.symbolic.guards import Guards, Lengths, Tests
+from kvport_exporter.capture.symbolic.loop_counters import Counters
+from kvport_exporter.capture.symbolic.patched_builtins import EXTREMES, Shadows
 from kvport_exporter.capture.trace import OtherPath, Trace
-from kvport_exporter.capture.turns import LaterTurns
 from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.complex_numbers import without_complex
 from kvport_exporter.ir.graph import rewrite, walk
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Fourier, Scalar, kind_of
-from kvport_exporter.ir.printing import after_pass
-from kvport_exporter.ir.real_parts import without_complex
+from kvport_exporter.ir.printing import dump_graph
 from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, has, values_of
 
@@ -78,7 +78,7 @@ class _Path:
     run: Run
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return ", ".join(dict.fromkeys(self.run.guards.lines[-2:]))
 
 
@@ -129,7 +129,7 @@ class Tracer:
             if kind_of(node) != "remainder" and any(
                 isinstance(x, Scalar) and has(x.number, LENGTH) for x in node.inputs
             ):
-                raise Unsupported(f"its logits depend on the length, through {node.place}")
+                raise Unsupported(f"its logits depend on the length, through {node.location}")
         graph = rewrite(whole.logits, lambda node: node.with_sizes({LENGTH: self._context}))
         return self._described(_finish(graph), own, own.lengths, [])
 
@@ -325,7 +325,7 @@ class Tracer:
         whole[0] = False
         graph, full = merge(graphs, points), self._run(counts[0] * chunk, _BATCHES[0])
         differs = not kinds_of_step(first.run) <= kinds_of_step(full)  # The last chunk may be short.
-        rest = OtherPath(first.lengths & ~whole, ", ".join(first.run.guards.escapes), differs, more_turns=True)
+        rest = OtherPath(first.lengths & ~whole, ", ".join(first.run.guards.escapes), differs, more_iterations=True)
         later = self._after_rolling(_Rolled(list(graphs), list(points), chunk), first)
         return self._described(_finish(graph), first, whole, [rest, *later])
 
@@ -371,7 +371,7 @@ class Tracer:
         others, forks = [self._other(path, own) for path in paths], sorted(self._branches.forks)
         for path, other in zip(paths, list(others), strict=True):
             if other.differs and path.run.logits and not path.lengths[2:].any():
-                graph, known = _finish(with_single_token(graph, path.run.logits, other.place)), known | path.lengths
+                graph, known = _finish(with_single_token(graph, path.run.logits, other.location)), known | path.lengths
                 others = [one for one in others if one is not other]
         taken = np.logical_or.reduce([path.lengths for path in self._paths if not _is_refused(path)])
         context = int(np.flatnonzero(taken)[-1])
@@ -392,7 +392,7 @@ class Tracer:
         return Trace(graph, context, known, others + more, own.run.looped, list(guards.escapes), forks, proven, assumed)
 
     def _other(self, path: _Path, own: _Path) -> OtherPath:
-        return compared(path.run, own.run, path.lengths, path.place or own.place, self._branches.numbering)
+        return compared(path.run, own.run, path.lengths, path.location or own.location, self._branches.numbering)
 
 
 def _at_sizes(graph: Node, point: Point) -> Node:
@@ -425,10 +425,10 @@ def _unpadded(traced: Callable[[], Trace]) -> Trace:
         whole[1:] &= values_of(size, {LENGTH: np.arange(1.0, len(whole))}) == 0
     if not (places and whole.any()):
         return trace
-    padded = OtherPath(trace.lengths & ~whole, next(iter(places.values())), more_turns=True)
+    padded = OtherPath(trace.lengths & ~whole, next(iter(places.values())), more_iterations=True)
     graph = _finish(on_lengths(trace.logits, whole))
     return replace(trace, logits=graph, lengths=whole, others=[*trace.others, padded])
 
 
 def _finish(graph: Node) -> Node:
-    return after_pass("traced", simplify(without_complex(graph)))
+    return dump_graph("traced", simplify(without_complex(graph)))

@@ -8,14 +8,13 @@ from typing import Literal
 from kvport.format.manifest import Findings
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import InternalError, Unsupported, reporting_internal_errors
-from kvport_exporter.ir.experts import Experts
 from kvport_exporter.ir.graph import walk
-from kvport_exporter.ir.layers import Norm
+from kvport_exporter.ir.layers import Experts, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import ACTIVATIONS, Take, kind_of
-from kvport_exporter.ir.printing import after_pass
+from kvport_exporter.ir.printing import dump_graph
 from kvport_exporter.ir.simplify import simplify
-from kvport_exporter.ir.stateful import Attention, Remember, has_fixed_state
+from kvport_exporter.ir.stateful import AppendToCache, Attention, has_fixed_state
 from kvport_exporter.onnx.registry import can_lower
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states
 from kvport_exporter.passes.cache.states import add_states
@@ -134,7 +133,7 @@ def _lay_out_states(candidate: Candidate) -> Candidate:
     assert candidate.positions
     logits = lay_out_states(candidate.logits, candidate.positions.shape[0])
     nodes = walk(logits)
-    has_limit = any(isinstance(node, Attention | Remember) or _reads_table(node) for node in nodes)
+    has_limit = any(isinstance(node, Attention | AppendToCache) or _reads_table(node) for node in nodes)
     return replace(
         candidate, logits=logits, unbounded=candidate.unbounded and any(map(_is_state, nodes)) and not has_limit
     )
@@ -199,15 +198,15 @@ def _run(step: Pass, candidate: Candidate) -> Candidate:
         return replace(candidate, switched_off={**candidate.switched_off, step.name: str(error)})
     if result.logits is candidate.logits:
         return result
-    after_pass(step.name, result.logits)
+    dump_graph(step.name, result.logits)
     return replace(result, fusions=(*result.fusions, step.name)) if step.optional else result
 
 
 def _is_state(node: Node) -> bool:
     """Whether the node carries anything from pass to pass but attention's keys and values."""
-    return has_fixed_state(node) or (isinstance(node, Remember) and node.role == "input")
+    return has_fixed_state(node) or (isinstance(node, AppendToCache) and node.role == "input")
 
 
 def _reads_table(node: Node) -> bool:
     """Whether the node reads a table of positions, which ends at the context."""
-    return isinstance(node, Take) and not node.dependent
+    return isinstance(node, Take) and not node.data_dependent

@@ -21,7 +21,7 @@ from kvport_exporter.errors import (
     Unsupported,
     reporting_internal_errors,
 )
-from kvport_exporter.ir.thresholds import rounds
+from kvport_exporter.ir.analysis.thresholds import rounds_activations
 from kvport_exporter.onnx.builder import Target
 from kvport_exporter.onnx.folder import require_plain_cache
 from kvport_exporter.onnx.model import Lowered, lower
@@ -161,7 +161,7 @@ class FloatFile:
             self._progress("Verifying against the original")
             harness = written.open()
             trials = written.trials(self._trials, harness, self._progress)
-            parity = require_same_logits(trials, self._trials.original, rounds(candidate.trace.logits))
+            parity = require_same_logits(trials, self._trials.original, rounds_activations(candidate.trace.logits))
         written.manifest = manifest.model_copy(update={"parity": parity})
         return written, harness
 

@@ -9,8 +9,8 @@ from kvport.format.manifest import Quality
 from kvport.format.versions import is_available
 from kvport.harness import Harness
 from kvport.settings import file_defaults
-from kvport_exporter.capture.agreement import TOLERANCE
-from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.reference.agreement import TOLERANCE
+from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.driver.candidate import with_weights_of
 from kvport_exporter.driver.float_file import FloatFile, Written, count_parameters, lower_with_facts
 from kvport_exporter.driver.resources import require_room

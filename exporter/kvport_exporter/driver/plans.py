@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvport.format.manifest import Findings
-from kvport_exporter.capture.original import Original
-from kvport_exporter.capture.probe import probe
+from kvport_exporter.capture.reference.original import Original
+from kvport_exporter.capture.reference.probe import probe
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.capture.tracer import Tracer
 from kvport_exporter.driver.candidate import Candidate, Method
 from kvport_exporter.errors import LooksAhead, PathDiffers, Unsupported
-from kvport_exporter.ir.dependence.length import MIN_CONTEXT, steady_until
-from kvport_exporter.ir.dependence.reads import is_causal, of_tokens, reads_of
+from kvport_exporter.ir.analysis.length import MIN_CONTEXT, invariant_until
+from kvport_exporter.ir.analysis.ranges import Ranges
+from kvport_exporter.ir.analysis.reads import is_causal, of_tokens, reads_of
+from kvport_exporter.ir.analysis.thresholds import rounds_activations
 from kvport_exporter.ir.graph import walk, walk_outside_bodies
-from kvport_exporter.ir.ops import Ids
-from kvport_exporter.ir.ranges import Ranges
+from kvport_exporter.ir.ops import InputIds
 from kvport_exporter.ir.sizes import BATCH
-from kvport_exporter.ir.thresholds import rounds
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache
 from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pair
 from kvport_exporter.passes.cache.states import NoStateFound, add_states
@@ -141,7 +141,7 @@ class Planner:
         trace = plan.traced()
         context, number = plan.context or trace.context, None
         if plan.method in _CACHED:
-            context, number = steady_until(trace.logits, context)
+            context, number = invariant_until(trace.logits, context)
         covered = coverage(trace, context)
         if covered.cut_at:
             raise Unsupported(
@@ -150,14 +150,14 @@ class Planner:
         chosen = replace(chosen_tokens(trace.logits, self._special, self._original.vocab_size), lengths=covered.lengths)
         changes = self._changes
         largest = max(changes.later_tokens_removed, changes.alone or 0)
-        findings = changes.findings(self._original.tolerance_for(largest, rounds(trace.logits)))
+        findings = changes.findings(self._original.tolerance_for(largest, rounds_activations(trace.logits)))
         if plan.method in _CACHED:  # The passes prove it, or name the line that reads the length.
             findings = findings.model_copy(update={"length_independent": True})
         notes, proven = [], covered.proven + trace.proven
         is_whole = covered.context == self._original.context
         if not is_whole:
-            places = "".join(f" ({path.place})" for path in trace.others if path.lengths[covered.context + 1])
-            places = f" ({number.place})" if number and covered.context == context else places
+            places = "".join(f" ({path.location})" for path in trace.others if path.lengths[covered.context + 1])
+            places = f" ({number.location})" if number and covered.context == context else places
             change = f"The model computes differently past {covered.context:,} tokens{places}"
             notes.append(f"{change}, so that is this file's context.")
             if number and covered.context == context:
@@ -178,7 +178,9 @@ class Planner:
 
 def _require_causal(trace: Trace) -> None:
     """A fixed window pads the text, which must not change the logits of its tokens."""
-    given = {node: of_tokens(trace.context, 2, Ranges()(node)) for node in walk(trace.logits) if isinstance(node, Ids)}
+    given = {
+        node: of_tokens(trace.context, 2, Ranges()(node)) for node in walk(trace.logits) if isinstance(node, InputIds)
+    }
     if not is_causal(reads_of(trace.logits, trace.context, given), trace.context):  # type: ignore[arg-type]
         raise Unsupported("it could not be proven that later tokens do not change earlier logits")
 
@@ -199,4 +201,4 @@ def _require_incremental(findings: Findings, trace: Trace) -> None:
             for node in walk_outside_bodies(trace.logits)
             if node in inside and not any(map(is_pair, (node, *node.inputs)))
         ]
-        raise Unsupported(f"{reason}; positions first meet at {first_mixer(mixers).place}" if mixers else reason)
+        raise Unsupported(f"{reason}; positions first meet at {first_mixer(mixers).location}" if mixers else reason)

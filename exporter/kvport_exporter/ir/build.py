@@ -9,16 +9,16 @@ import torch
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Cast, Concat, Constant, Expand, Narrow, Permute, Reshape, Unary
-from kvport_exporter.ir.sizes import Size, plain
+from kvport_exporter.ir.sizes import Size, canonical
 
 
 def reshape(x: Node, shape: Sequence[Size]) -> Node:
-    shape = tuple(map(plain, shape))
+    shape = tuple(map(canonical, shape))
     return x if shape == x.shape else Reshape(x, shape)
 
 
 def expand(x: Node, shape: Sequence[Size]) -> Node:
-    shape = tuple(map(plain, shape))
+    shape = tuple(map(canonical, shape))
     return x if shape == x.shape else Expand(x, shape)
 
 
@@ -37,7 +37,7 @@ def with_rank(x: Node, rank: int) -> Node:
 
 
 def narrow(x: Node, axis: int, start: Size, stop: Size) -> Node:
-    return Narrow(x, axis, plain(start), plain(stop))
+    return Narrow(x, axis, canonical(start), canonical(stop))
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:

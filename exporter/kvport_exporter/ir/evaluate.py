@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir.graph import children_first, walk
+from kvport_exporter.ir.graph import postorder, walk
 from kvport_exporter.ir.node import Node, Values
-from kvport_exporter.ir.ops import Between, Ids, Layout, NonZero, Positions
-from kvport_exporter.ir.sizes import BATCH, KEPT, LENGTH, SPAN, TOTAL, Size, counts_in, resolve, resolve_shape
+from kvport_exporter.ir.ops import DynamicSlice, InputIds, Layout, NonZero, PositionIds
+from kvport_exporter.ir.sizes import BATCH, KEPT, LENGTH, SPAN, TOTAL, Size, resolve, resolve_shape, unbacked_symbols
 
 MAX_ELEMENTS = 1 << 29
 """The largest tensor that is computed on the way to a table."""
@@ -74,7 +74,7 @@ class Evaluation:
             return node not in arguments and not node.unbound.isdisjoint(arguments)
 
         if results not in self._bodies:
-            reached = children_first(results, lambda node: node.operands if inside(node) else ())
+            reached = postorder(results, lambda node: node.operands if inside(node) else ())
             self._bodies[results] = list(filter(inside, reached))
         self.values.update(arguments)
         for node in self._bodies[results]:
@@ -83,8 +83,8 @@ class Evaluation:
 
     def _keep(self, node: Node, value: Any) -> None:
         self.values[node] = value
-        if isinstance(node, NonZero | Between) and counts_in(node.count):
-            self._sizes[node.count] = value.shape[node.axis if isinstance(node, Between) else 0]
+        if isinstance(node, NonZero | DynamicSlice) and unbacked_symbols(node.count):
+            self._sizes[node.count] = value.shape[node.axis if isinstance(node, DynamicSlice) else 0]
 
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -107,7 +107,7 @@ def agree(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE)
 
 
-def whole_sequences(batch: int, length: int) -> dict[Size, int]:
+def prefill_sizes(batch: int, length: int) -> dict[Size, int]:
     """The sizes of a pass with no past."""
     return {BATCH: batch, **dict.fromkeys((LENGTH, TOTAL, KEPT), length)}
 
@@ -115,13 +115,13 @@ def whole_sequences(batch: int, length: int) -> dict[Size, int]:
 def on_tokens(logits: Node, ids: Tensor, positions: Tensor | None = None) -> Evaluation:
     """A whole model's pass over ids [batch, length], with no past."""
     positions = torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions
-    inputs: dict[type, Tensor] = {Ids: ids, Positions: positions}
+    inputs: dict[type, Tensor] = {InputIds: ids, PositionIds: positions}
     given = {node: inputs[type(node)] for node in walk(logits) if type(node) in inputs}
-    return Evaluation(logits, whole_sequences(*ids.shape), given)
+    return Evaluation(logits, prefill_sizes(*ids.shape), given)
 
 
 def _check_size(node: Node, sizes: Mapping[Size, int]) -> None:
-    if node.dependent or isinstance(node, Layout) or all(isinstance(size, int) for size in node.shape):
+    if node.data_dependent or isinstance(node, Layout) or all(isinstance(size, int) for size in node.shape):
         return
     shape = resolve_shape(node.shape, sizes)
     if math.prod(size for size in shape if isinstance(size, int)) > MAX_ELEMENTS:

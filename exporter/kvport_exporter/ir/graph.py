@@ -9,7 +9,7 @@ from kvport_exporter.ir.node import Node, map_leaves
 Item = TypeVar("Item", bound=Hashable)
 
 
-def children_first(roots: Iterable[Item], children: Callable[[Item], Iterable[Item]]) -> list[Item]:
+def postorder(roots: Iterable[Item], children: Callable[[Item], Iterable[Item]]) -> list[Item]:
     """Without recursion: graphs are deeper than Python's stack."""
     order: list[Item] = []
     seen: set[Item] = set()
@@ -27,14 +27,14 @@ def children_first(roots: Iterable[Item], children: Callable[[Item], Iterable[It
 
 def walk(output: Node, children: Callable[[Node], Iterable[Node]] = lambda node: node.inputs) -> list[Node]:
     """Every node that the output needs, inputs first. The nodes of bodies are among them."""
-    return children_first([output], children)
+    return postorder([output], children)
 
 
 def walk_outside_bodies(output: Node) -> list[Node]:
     return walk(output, lambda node: node.operands)
 
 
-def region(output: Node, inside: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
+def subgraph(output: Node, inside: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
     """The nodes reached backward from `output` while `inside` holds, and those at which the walk stopped."""
     reached = walk(output, lambda node: node.operands if inside(node) else ())
     return [node for node in reached if inside(node)], [node for node in reached if not inside(node)]

@@ -55,7 +55,7 @@ class Node:
     """The nodes among the fields, in order."""
     origin: str
     """The torch operator and the line of the model's code."""
-    dependent: bool
+    data_dependent: bool
     """Whether the value depends on the token ids."""
     unbound: frozenset["Node"]
     """For a node inside a scan's body, the arguments of the body that it depends on."""
@@ -70,7 +70,7 @@ class Node:
         self.__dict__.update(
             inputs=inputs,
             origin=ORIGIN.get() or next((node.origin for node in inputs if node.origin), ""),
-            dependent=any(node.dependent for node in inputs),
+            data_dependent=any(node.data_dependent for node in inputs),
             unbound=frozenset().union(*unbound) if unbound else _NONE,
         )
         self.__dict__["shape"], self.__dict__["dtype"] = self.infer()
@@ -98,7 +98,7 @@ class Node:
         return self.inputs
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """For messages."""
         return self.origin or type(self).__name__
 

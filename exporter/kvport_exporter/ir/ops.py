@@ -10,22 +10,22 @@ from torch.nn import functional
 
 from kvport_exporter.ir.node import Node, Values, map_leaves
 from kvport_exporter.ir.packed import Packed
-from kvport_exporter.ir.sizes import Shape, Size, broadcast, plain, quotient, resized
+from kvport_exporter.ir.sizes import Shape, Size, broadcast, canonical, quotient, resized
 
 Typed = tuple[Shape, torch.dtype]
 
 
-class Ids(Node):
+class InputIds(Node):
     """The input: token ids [batch, length]."""
 
     sizes: Shape
 
     def infer(self) -> Typed:
-        self.__dict__["dependent"] = True
+        self.__dict__["data_dependent"] = True
         return self.sizes, torch.int64
 
 
-class Positions(Node):
+class PositionIds(Node):
     """The input of a cached graph: each new token's place in its sequence, [batch, length]."""
 
     sizes: Shape
@@ -81,7 +81,7 @@ class Dimension(Node):
         return torch.tensor(value.stored(self.x).shape[self.axis])
 
 
-class After(Node):
+class ControlDependency(Node):
     """`x` unchanged. It makes a tensor that is sized by a count wait for the node that finds the count."""
 
     x: Node
@@ -239,7 +239,7 @@ class Narrow(AlongAxis):
     step: int = 1
 
     def infer(self) -> Typed:
-        count = plain(self.stop - self.start)
+        count = canonical(self.stop - self.start)
         count = count if self.step == 1 else quotient(count + self.step - 1, self.step)
         return resized(self.x.shape, self.axis, count), self.x.dtype
 
@@ -248,7 +248,7 @@ class Narrow(AlongAxis):
         return value.stored(self.x).narrow(self.axis, start, stop - start)[self.index(slice(None, None, self.step))]
 
 
-class Between(AlongAxis):
+class DynamicSlice(AlongAxis):
     """A slice, as in Python, between bounds that depend on the ids."""
 
     start: Node
@@ -354,7 +354,7 @@ class Concat(Node):
         return torch.cat([value(part) for part in self.parts], self.axis)
 
 
-class Lookup(Node):
+class GatherND(Node):
     """The last axis of `indices` addresses the leading axes of `x`."""
 
     x: Node
@@ -367,8 +367,8 @@ class Lookup(Node):
         return value.stored(self.x)[value(self.indices).unbind(-1)]
 
 
-class Put(Node):
-    """The opposite of `Lookup`."""
+class ScatterND(Node):
+    """The opposite of `GatherND`."""
 
     x: Node
     indices: Node
@@ -410,7 +410,7 @@ def kind_of(node: Node) -> str:
     return node.kind if isinstance(node, Unary | Binary | Reduce) else ""
 
 
-def number_in(node: Node) -> float | None:
+def scalar_value(node: Node) -> float | None:
     """The value of a constant of one real element."""
     if isinstance(node, Scalar) and isinstance(node.number, int | float):
         return node.number
@@ -419,6 +419,6 @@ def number_in(node: Node) -> float | None:
     return None
 
 
-def chooses(node: Node) -> bool:
+def is_top_choice(node: Node) -> bool:
     """Whether the node holds the indices of the best of several things, as a router's choice does."""
-    return node.dependent and (isinstance(node, TopIndices) or kind_of(node).startswith("arg"))
+    return node.data_dependent and (isinstance(node, TopIndices) or kind_of(node).startswith("arg"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, number_in
+from kvport_exporter.ir.ops import Constant, scalar_value
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL, is_symbolic, resolve, symbol
 
 _SHORT_NAMES = {BATCH: symbol("B"), LENGTH: symbol("T"), SPAN: symbol("S"), TOTAL: symbol("total")}
@@ -21,7 +21,7 @@ def as_text(output: Node) -> str:
 
     def shown(value: Any) -> str:
         if isinstance(value, Constant):
-            return f"weight{shown(value.shape)}" if (number := number_in(value)) is None else f"{number:g}"
+            return f"weight{shown(value.shape)}" if (number := scalar_value(value)) is None else f"{number:g}"
         if isinstance(value, tuple):
             return f"[{', '.join(map(shown, value))}]"
         if is_symbolic(value):
@@ -37,7 +37,7 @@ def as_text(output: Node) -> str:
     return "\n".join(map(line, nodes)) + "\n"
 
 
-def after_pass(name: str, output: Node) -> Node:
+def dump_graph(name: str, output: Node) -> Node:
     """Write the graph into the folder that KVPORT_DEBUG names, if it names one."""
     if folder := os.environ.get("KVPORT_DEBUG"):
         Path(folder).mkdir(parents=True, exist_ok=True)

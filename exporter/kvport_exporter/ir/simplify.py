@@ -9,7 +9,7 @@ from torch import Tensor
 from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import rewrite
-from kvport_exporter.ir.layers import Linear, PackedCall
+from kvport_exporter.ir.layers import Linear, QuantizedLinear
 from kvport_exporter.ir.node import Node, leaves, made_at
 from kvport_exporter.ir.ops import (
     Binary,
@@ -17,17 +17,17 @@ from kvport_exporter.ir.ops import (
     Concat,
     Constant,
     Expand,
-    Ids,
+    InputIds,
     Matmul,
     Narrow,
     Permute,
-    Positions,
+    PositionIds,
     Reshape,
     Take,
 )
 from kvport_exporter.ir.packed import from_groups
-from kvport_exporter.ir.sizes import LENGTH, has, is_symbolic, plain, product
-from kvport_exporter.ir.stateful import Argument, Several
+from kvport_exporter.ir.sizes import LENGTH, canonical, has, is_symbolic, product
+from kvport_exporter.ir.stateful import Argument, MultiOutput
 
 Simplification = Callable[[Node], Node | None]
 
@@ -82,9 +82,9 @@ def _fingerprint(value: Tensor) -> Hashable:
 
 
 def fold(node: Node) -> Node | None:
-    if isinstance(node, Constant | Ids | Positions | Argument | Several) or node.dependent:
+    if isinstance(node, Constant | InputIds | PositionIds | Argument | MultiOutput) or node.data_dependent:
         return None
-    sources = node.inputs[0].operands if node.inputs and isinstance(node.inputs[0], Several) else node.inputs
+    sources = node.inputs[0].operands if node.inputs and isinstance(node.inputs[0], MultiOutput) else node.inputs
     if all(isinstance(source, Constant) for source in sources) and not any(map(is_symbolic, leaves(node.field_values))):
         return Constant(evaluate(node, {}).resolve_conj().resolve_neg())
     return None
@@ -124,7 +124,7 @@ def read_back(node: Node) -> Node | None:
         return None
     offsets = [0]
     for part in node.x.parts:
-        offsets.append(plain(offsets[-1] + part.shape[node.axis]))
+        offsets.append(canonical(offsets[-1] + part.shape[node.axis]))
     if node.start in offsets and node.stop in offsets and node.start != node.stop:
         return build.concat(node.x.parts[offsets.index(node.start) : offsets.index(node.stop)], node.axis)
     before = offsets[-2]
@@ -154,7 +154,7 @@ def _as_linear(node: Node) -> Node | None:
 
     if (weight := matrix(node.b)) is not None:
         return build.reshape(Linear(node.a, Constant(weight.T)), node.shape)
-    if (weight := matrix(node.a)) is not None and node.b.dependent and is_symbolic(node.b.shape[-1]):
+    if (weight := matrix(node.a)) is not None and node.b.data_dependent and is_symbolic(node.b.shape[-1]):
         last = node.b.rank - 1
         layer = Linear(build.move(node.b, last, last - 1), Constant(weight))
         return build.reshape(build.move(layer, last, last - 1), node.shape)
@@ -162,7 +162,7 @@ def _as_linear(node: Node) -> Node | None:
 
 
 def _unpack(node: Node) -> Node | None:
-    if not isinstance(node, PackedCall):
+    if not isinstance(node, QuantizedLinear):
         return None
     codes, scales, zeros, groups = (evaluate(x, {}) for x in (node.codes, node.scales, node.zeros, node.groups))
     packed, columns = from_groups(codes, scales, zeros, groups, node.bits)

@@ -28,7 +28,7 @@ KEPT = symbol("kept_length")
 """The last positions, whose logits are wanted."""
 
 
-def count_symbol(number: int, real: bool = False) -> Size:
+def unbacked_symbol(number: int, real: bool = False) -> Size:
     """A number that depends on the ids, such as how many tokens chose an expert."""
     return sympy.Symbol(f"count_{number}", **{"real" if real else "integer": True})
 
@@ -41,7 +41,7 @@ def symbols(size: Size) -> frozenset[Size]:
     return _symbols(size) if is_symbolic(size) else frozenset()
 
 
-def counts_in(size: Size) -> list[Size]:
+def unbacked_symbols(size: Size) -> list[Size]:
     return [part for part in symbols(size) if part.name.startswith("count_")]
 
 
@@ -53,7 +53,7 @@ def axes_with(shape: Shape, part: Size) -> list[int]:
     return [axis for axis, size in enumerate(shape) if has(size, part)]
 
 
-def plain(size: Size) -> Size:
+def canonical(size: Size) -> Size:
     """In one spelling, and a Python number where no symbol is left."""
     return _plain(size) if is_symbolic(size) else size
 
@@ -70,7 +70,7 @@ def resolve_shape(shape: Shape, values: Mapping[Size, Size]) -> Shape:
 
 @lru_cache(maxsize=1 << 14)
 def product(shape: Shape) -> Size:
-    return plain(reduce(operator.mul, shape, 1))
+    return canonical(reduce(operator.mul, shape, 1))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -78,7 +78,7 @@ def quotient(size: Size, part: Size) -> Size:
     """Rounded down."""
     if not is_symbolic(size) and not is_symbolic(part):
         return size // part
-    return plain(sympy.floor(sympy.cancel(sympy.sympify(size) / part)))
+    return canonical(sympy.floor(sympy.cancel(sympy.sympify(size) / part)))
 
 
 @lru_cache(maxsize=1 << 12)
@@ -86,8 +86,8 @@ def is_multiple(size: Size, part: Size) -> bool:
     """Whether `size` is `part` times a whole number, with or without the batch size."""
     if not has(size, part):
         return False
-    factor = plain(size / part)
-    return isinstance(plain(factor / BATCH) if has(factor, BATCH) else factor, int)
+    factor = canonical(size / part)
+    return isinstance(canonical(factor / BATCH) if has(factor, BATCH) else factor, int)
 
 
 def values_of(size: Size, values: Mapping[Size, Any]) -> Any:
@@ -131,11 +131,11 @@ def _plain(size: Size) -> Size:
 
 @lru_cache(maxsize=1 << 14)
 def _substitute(size: Size, values: tuple[tuple[Size, Size], ...]) -> Size:
-    return plain(size.xreplace({part: sympy.sympify(value) for part, value in values}))
+    return canonical(size.xreplace({part: sympy.sympify(value) for part, value in values}))
 
 
 def resized(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    return (*shape[:axis], *map(plain, sizes), *shape[axis + 1 :])
+    return (*shape[:axis], *map(canonical, sizes), *shape[axis + 1 :])
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -148,4 +148,4 @@ def broadcast(*shapes: Shape) -> Shape:
         return shapes[0]
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(min(sizes, key=lambda size: (size == 1, len(counts_in(size)))) for sizes in columns)
+    return tuple(min(sizes, key=lambda size: (size == 1, len(unbacked_symbols(size)))) for sizes in columns)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvport_exporter.ir.graph import children_first
+from kvport_exporter.ir.graph import postorder
 from kvport_exporter.ir.node import Node, Values
 from kvport_exporter.ir.ops import Constant, Typed
 from kvport_exporter.ir.sizes import LENGTH, TOTAL, Shape, resized, resolve
 
 
-class Remember(Node):
+class AppendToCache(Node):
     """The new positions, with all the earlier ones in front."""
 
     x: Node
@@ -31,7 +31,7 @@ class Remember(Node):
         return value(self.x)
 
 
-class LookBack(Node):
+class PrependWindow(Node):
     """[batch, length, channels] with the `count` positions before it in front. Before the start they are zeros."""
 
     x: Node
@@ -76,7 +76,7 @@ class RunningSum(Node):
         return value(self.x).cumsum(1, dtype=value.dtype(self.dtype))
 
 
-class Several(Node):
+class MultiOutput(Node):
     """An operator with several results, which `Result` picks from. Its own shape is that of the first."""
 
     @property
@@ -88,7 +88,7 @@ class Several(Node):
 
 
 class Result(Node):
-    of: Several
+    of: MultiOutput
     number: int
 
     def infer(self) -> Typed:
@@ -98,7 +98,7 @@ class Result(Node):
         return value.stored(self.of)[self.number]
 
 
-class RecurrentLayer(Several):
+class RecurrentLayer(MultiOutput):
     """One layer and direction over [length, batch, width]. Gives every hidden state, and an LSTM's last cell."""
 
     x: Node
@@ -130,11 +130,11 @@ class Argument(Node):
     element: torch.dtype
 
     def infer(self) -> Typed:
-        self.__dict__.update(dependent=True, unbound=frozenset([self]))
+        self.__dict__.update(data_dependent=True, unbound=frozenset([self]))
         return self.sizes, self.element
 
 
-class Scan(Several):
+class Scan(MultiOutput):
     """A loop over the first axis of `sequences`. Its body is the nodes from the arguments to `updates` and `outputs`:
 
         states = initial
@@ -147,7 +147,7 @@ class Scan(Several):
 
     sequences: tuple[Node, ...]
     initial: tuple[Node, ...]
-    steps: tuple[Argument, ...]
+    slices: tuple[Argument, ...]
     states: tuple[Argument, ...]
     updates: tuple[Node, ...]
     outputs: tuple[Node, ...]
@@ -157,8 +157,8 @@ class Scan(Several):
     """The positions of a turn. Until a sequence has had so many, a pass starts from `initial`."""
 
     def infer(self) -> Typed:
-        self.__dict__["unbound"] = self.unbound.difference(self.steps, self.states)
-        self.__dict__["dependent"] = any(node.dependent for node in self.operands)
+        self.__dict__["unbound"] = self.unbound.difference(self.slices, self.states)
+        self.__dict__["data_dependent"] = any(node.data_dependent for node in self.operands)
         return super().infer()
 
     @property
@@ -166,11 +166,11 @@ class Scan(Several):
         return [((self.sequences[0].shape[0], *output.shape), output.dtype) for output in self.outputs]
 
     def in_body(self, node: Node) -> bool:
-        return not (node.unbound.isdisjoint(self.steps) and node.unbound.isdisjoint(self.states))
+        return not (node.unbound.isdisjoint(self.slices) and node.unbound.isdisjoint(self.states))
 
     @cached_property
     def _reached(self) -> list[Node]:
-        return children_first(self.updates + self.outputs, lambda node: node.operands if self.in_body(node) else ())
+        return postorder(self.updates + self.outputs, lambda node: node.operands if self.in_body(node) else ())
 
     @property
     def body(self) -> list[Node]:
@@ -183,7 +183,7 @@ class Scan(Several):
     def compute(self, value: Values) -> list[Tensor]:
         states, outputs = [value(node) for node in self.initial], []
         for steps in zip(*map(value, self.sequences), strict=False):
-            arguments: dict[Node, Tensor] = dict(zip(self.steps + self.states, (*steps, *states), strict=True))
+            arguments: dict[Node, Tensor] = dict(zip(self.slices + self.states, (*steps, *states), strict=True))
             results = value.body(self.updates + self.outputs, arguments)
             states = results[: len(states)]
             outputs.append(results[len(states) :])
@@ -306,4 +306,4 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def has_fixed_state(node: Node) -> bool:
     if isinstance(node, Scan | RecurrentLayer):
         return node.carried
-    return isinstance(node, LookBack | CausalConv | RunningSum | LinearAttention)
+    return isinstance(node, PrependWindow | CausalConv | RunningSum | LinearAttention)

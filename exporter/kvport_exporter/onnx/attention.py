@@ -7,7 +7,7 @@ import torch
 from kvport.kernels import DOMAIN, MAX_HEAD_WIDTH
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL
-from kvport_exporter.ir.stateful import Attention, Remember
+from kvport_exporter.ir.stateful import AppendToCache, Attention
 from kvport_exporter.onnx.builder import MICROSOFT, Builder
 from kvport_exporter.onnx.registry import lowers
 
@@ -100,8 +100,8 @@ def _visible(b: Builder, window: int | None) -> str:
     return earlier if window is None else b.op("And", earlier, b.op("Less", distance, b.literal(window)))
 
 
-@lowers(Remember)
-def _remember(b: Builder, node: Remember) -> str:
+@lowers(AppendToCache)
+def _remember(b: Builder, node: AppendToCache) -> str:
     """`lay_out_states` has laid it out as [batch, heads, length, width]."""
     return _with_past(b, b.value(node.x), node.role, node.shape[1], node.shape[3], node)
 

@@ -47,9 +47,9 @@ def _test(b: Builder, kind: str, *inputs: Node) -> str:
     return b.op(_NAMES[kind], *(b.value(x, dtype) for x in inputs))
 
 
-lowers(ops.Ids)(lambda b, node: "input_ids")
-lowers(ops.Positions)(lambda b, node: "position_ids")
-lowers(ops.After)(lambda b, node: b.value(node.x, b.dtype(node)))
+lowers(ops.InputIds)(lambda b, node: "input_ids")
+lowers(ops.PositionIds)(lambda b, node: "position_ids")
+lowers(ops.ControlDependency)(lambda b, node: b.value(node.x, b.dtype(node)))
 lowers(ops.Cast)(lambda b, node: b.value(node.x, b.dtype(node)))
 lowers(Result)(lambda b, node: b.names[node.of][node.number])
 
@@ -96,7 +96,7 @@ def _activation(b: Builder, kind: str, x: str) -> str:
 def _binary(b: Builder, node: ops.Binary) -> str:
     if node.kind in ops.COMPARISONS:
         return _test(b, node.kind, node.a, node.b)
-    if node.kind == "pow" and not node.b.rank and ops.number_in(node.b) == 2:
+    if node.kind == "pow" and not node.b.rank and ops.scalar_value(node.b) == 2:
         return _direct(b, node, "Mul", node.a, node.a)
     is_float = node.dtype.is_floating_point
     if node.kind in ("fmod", "remainder", "floor_divide") or (node.kind == "pow" and not is_float):
@@ -181,8 +181,8 @@ def _narrow(b: Builder, node: ops.Narrow) -> str:
     return b.narrow(b.value(node.x), node.axis, node.start, node.stop, node.step)
 
 
-@lowers(ops.Between)
-def _between(b: Builder, node: ops.Between) -> str:
+@lowers(ops.DynamicSlice)
+def _between(b: Builder, node: ops.DynamicSlice) -> str:
     bounds = (b.reshape(b.value(bound, torch.int64), (1,)) for bound in (node.start, node.stop))
     return b.op("Slice", b.value(node.x, b.dtype(node)), *bounds, b.size(node.axis))
 
@@ -206,13 +206,13 @@ def _scatter(b: Builder, node: ops.Scatter) -> str:
     return _computed(b, node, compute, float16=torch.float32)
 
 
-@lowers(ops.Lookup)
-def _lookup(b: Builder, node: ops.Lookup) -> str:
+@lowers(ops.GatherND)
+def _lookup(b: Builder, node: ops.GatherND) -> str:
     return b.op("GatherND", b.value(node.x, b.dtype(node)), b.value(node.indices))
 
 
-@lowers(ops.Put)
-def _put(b: Builder, node: ops.Put) -> str:
+@lowers(ops.ScatterND)
+def _put(b: Builder, node: ops.ScatterND) -> str:
     return b.op("ScatterND", b.value(node.x, b.dtype(node)), b.value(node.indices), b.value(node.values, b.dtype(node)))
 
 
@@ -245,7 +245,7 @@ def _exact_reduction(b: Builder, node: ops.Reduce) -> str:
         padded = b.op("Pad", x, b.literal([1, 0]), "", b.size(axis))
         return b.narrow(b.op("CumSum", padded, b.literal(axis)), axis, -1, 1 << 62)
     if not isinstance(count, int):
-        raise Unsupported(f"{node.place} multiplies integers along the length")
+        raise Unsupported(f"{node.location} multiplies integers along the length")
     return reduce(partial(b.op, "Mul"), (b.narrow(x, axis, index, index + 1) for index in range(count)))
 
 

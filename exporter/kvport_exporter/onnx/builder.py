@@ -112,7 +112,7 @@ class Builder:
 
     def dtype(self, node: Node) -> torch.dtype:
         """The type that the node is computed in."""
-        is_half = self.target.half and node.dependent and node.dtype == torch.float32
+        is_half = self.target.half and node.data_dependent and node.dtype == torch.float32
         return torch.float16 if is_half and (_reads_weights(node) or not self.keeps_float32) else node.dtype
 
     @contextmanager

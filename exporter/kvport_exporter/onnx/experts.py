@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvport_exporter.ir.experts import Experts
+from kvport_exporter.ir.layers import Experts
 from kvport_exporter.ir.ops import Constant
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.onnx.builder import MICROSOFT, Builder

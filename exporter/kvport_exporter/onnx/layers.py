@@ -9,7 +9,7 @@ from torch.nn import functional
 from kvport.kernels import DOMAIN, PANEL, instruction_set
 from kvport_exporter.ir.layers import Conv, KeepLast, Linear, Norm
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Ids, Layout, Take
+from kvport_exporter.ir.ops import Binary, Constant, InputIds, Layout, Take
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.ir.sizes import KEPT
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, converted
@@ -77,10 +77,10 @@ def _weights_first(b: Builder, node: Linear, x: str, weight: str) -> str:
 def _take(b: Builder, node: Take) -> str:
     x, axis, index, dtype = node.x, node.axis, node.indices, b.dtype(node)
     if isinstance(x, Constant) and (narrow := _panel_type(b, x)):
-        if axis == 0 and isinstance(_unmoved(index), Ids):
+        if axis == 0 and isinstance(_unmoved(index), InputIds):
             return b.op("Gather16", b.value(index), _stored_panels(b, x, narrow), domain=DOMAIN)
         return _narrow_rows(b, node, x, narrow)
-    if isinstance(x, Constant) and x not in b.matrices and node.dependent and (narrow := b.narrow_type(x)):
+    if isinstance(x, Constant) and x not in b.matrices and node.data_dependent and (narrow := b.narrow_type(x)):
         return _narrow_rows(b, node, x, narrow)
     is_transposed = x in b.matrices and not b.target.streams_weights
     if not isinstance(x, Constant) or not (is_transposed or isinstance(x.value, Packed)):

@@ -88,7 +88,7 @@ def _needs_float32(node: Node) -> bool:
     """
     if isinstance(node, Cast):
         return node.dtype.is_floating_point and node.x.dtype in (torch.int32, torch.int64, torch.float64)
-    return node.dependent and isinstance(node, Cumsum | RunningSum | Scan | RecurrentLayer | LinearAttention)
+    return node.data_dependent and isinstance(node, Cumsum | RunningSum | Scan | RecurrentLayer | LinearAttention)
 
 
 def _name_output(b: Builder, name: str) -> None:

@@ -10,7 +10,7 @@ from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Expand, Matmul, Reshape, Unary
-from kvport_exporter.ir.sizes import BATCH, Shape, axes_with, counts_in, is_multiple, product, quotient, resized
+from kvport_exporter.ir.sizes import BATCH, Shape, axes_with, is_multiple, product, quotient, resized, unbacked_symbols
 from kvport_exporter.ir.stateful import Argument, LinearAttention, RecurrentLayer, Result, RunningSum, Scan
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, onnx_type
 from kvport_exporter.onnx.registry import lower_as, lower_node, lowers
@@ -32,7 +32,7 @@ class _Carried:
             or not all(is_multiple(shape[axis], BATCH) for axis in axes)
         ):
             raise Unsupported(
-                f"{node.place} carries a value of shape {list(shape)}, which is not one for each sequence"
+                f"{node.location} carries a value of shape {list(shape)}, which is not one for each sequence"
             )
         self._moves = product(own[: self._axis]) > 1
         self._state: State = b.fixed_state(
@@ -85,7 +85,7 @@ def _scan(b: Builder, node: Scan) -> list[str]:
     starts = [one.start(node.chunk) for one in carried] or [
         b.value(initial, b.dtype(state)) for initial, state in pairs
     ]
-    sequences = [b.value(x, b.dtype(step)) for x, step in zip(node.sequences, node.steps, strict=True)]
+    sequences = [b.value(x, b.dtype(step)) for x, step in zip(node.sequences, node.slices, strict=True)]
     lasts = [one.output for one in carried] or [None] * len(pairs)
     outputs = [*lasts, *(None for _ in node.outputs)]
     names = b.several("Scan", [*starts, *sequences], outputs, body=_body(b, node), num_scan_inputs=len(sequences))
@@ -100,11 +100,11 @@ def _body(b: Builder, scan: Scan) -> Any:
             name, onnx_type(dtype), [s if isinstance(s, int) else None for s in node.shape]
         )
 
-    arguments, results = scan.states + scan.steps, scan.updates + scan.outputs
+    arguments, results = scan.states + scan.slices, scan.updates + scan.outputs
     types = [*map(b.dtype, scan.states), *(b.dtype(Result(scan, number)) for number in range(len(scan.outputs)))]
     b.names |= {argument: b.new_name("argument") for argument in arguments}
     for node in scan.body:
-        if isinstance(node, Reshape | Expand) and not any(map(counts_in, node.to)):
+        if isinstance(node, Reshape | Expand) and not any(map(unbacked_symbols, node.to)):
             b.shape(node.to)  # Outside, so that no turn works it out again.
     with b.body() as nodes:
         for node in scan.body:
@@ -145,7 +145,7 @@ _RECURRENT: dict[str, tuple[str, list[int], dict[str, Any]]] = {  # With ONNX's 
 def _recurrent_layer(b: Builder, node: RecurrentLayer) -> list[str]:
     (operator, gates, attributes), dtype = _RECURRENT[node.kind], b.dtype(node)
     if not all(isinstance(weight, Constant) for weight in node.weights):
-        raise Unsupported(f"{node.place} has weights that change from pass to pass")
+        raise Unsupported(f"{node.location} has weights that change from pass to pass")
     ordered = [x.value.unflatten(0, (len(gates), -1))[gates].flatten(0, 1) for x in node.weights]  # type: ignore[attr-defined]
     tensors = b.once(node.weights, lambda: [Constant(one[None]) for one in (*ordered[:2], torch.cat(ordered[2:]))])
     stored = [b.cast(b.weight(x, torch.float16), dtype) if b.target.half else b.weight(x, dtype) for x in tensors]

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Between, Constant, NonZero
-from kvport_exporter.ir.sizes import counts_in
+from kvport_exporter.ir.ops import Constant, DynamicSlice, NonZero
+from kvport_exporter.ir.sizes import unbacked_symbols
 from kvport_exporter.onnx.builder import Builder
 
 Operator = TypeVar("Operator", bound=Node)
@@ -32,11 +32,11 @@ def can_lower(node: Node) -> bool:
 def lower_node(b: Builder, node: Node) -> None:
     """Its operands already have names. A constant gets one where it is used, in the type that is wanted there."""
     if not can_lower(node):
-        raise Unsupported(f"{node.place} has no ONNX operator")
+        raise Unsupported(f"{node.location} has no ONNX operator")
     if not isinstance(node, Constant):
         b.names[node] = _LOWERINGS[type(node)](b, node)
-    if isinstance(node, NonZero | Between) and counts_in(node.count):
-        b.symbols[node.count] = partial(b.dimension, b.names[node], node.axis if isinstance(node, Between) else 0)
+    if isinstance(node, NonZero | DynamicSlice) and unbacked_symbols(node.count):
+        b.symbols[node.count] = partial(b.dimension, b.names[node], node.axis if isinstance(node, DynamicSlice) else 0)
 
 
 def lower_as(b: Builder, equivalent: Node) -> Any:

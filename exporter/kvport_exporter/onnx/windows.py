@@ -4,7 +4,7 @@ import torch
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.layers import Conv
-from kvport_exporter.ir.stateful import CausalConv, LookBack
+from kvport_exporter.ir.stateful import CausalConv, PrependWindow
 from kvport_exporter.onnx.builder import MICROSOFT, Builder
 from kvport_exporter.onnx.registry import lower_as, lowers
 
@@ -16,8 +16,8 @@ def kept_as(b: Builder, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else torch.int64
 
 
-@lowers(LookBack)
-def _look_back(b: Builder, node: LookBack) -> str:
+@lowers(PrependWindow)
+def _look_back(b: Builder, node: PrependWindow) -> str:
     dtype = kept_as(b, b.dtype(node))
     state = b.fixed_state("window", (node.count, node.shape[2]), dtype, node)
     joined = b.op("Concat", state.input, b.value(node.x, dtype), axis=1)
@@ -29,7 +29,7 @@ def _look_back(b: Builder, node: LookBack) -> str:
 def _causal_conv(b: Builder, node: CausalConv) -> str:
     channels, dtype = node.shape[2], b.dtype(node)
     if not b.target.has_kernel("CausalConvWithState", "channels_last", "dilation") or dtype != torch.float32:
-        window = build.move(LookBack(node.x, node.reach).at(node.origin), 1, 2)
+        window = build.move(PrependWindow(node.x, node.reach).at(node.origin), 1, 2)
         y = build.move(Conv(window, node.weight, (1,), (0,), (node.dilation,), channels), 1, 2)
         return lower_as(b, y if node.bias is None else build.add(y, node.bias))
     state = b.fixed_state("window", (node.reach, channels), dtype, node)

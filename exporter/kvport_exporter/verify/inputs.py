@@ -7,18 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kvport_exporter.capture.paths import FEW_LENGTHS
+from kvport_exporter.capture.control_flow.paths import FEW_LENGTHS
 from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.analysis.thresholds import is_threshold
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Ids, Layout, Take, chooses, kind_of, number_in
+from kvport_exporter.ir.ops import Constant, InputIds, Layout, Take, is_top_choice, kind_of, scalar_value
 from kvport_exporter.ir.packed import Packed
-from kvport_exporter.ir.sizes import BATCH, LENGTH, counts_in, product, resolve
+from kvport_exporter.ir.sizes import BATCH, LENGTH, product, resolve, unbacked_symbols
 from kvport_exporter.ir.stateful import Scan
-from kvport_exporter.ir.thresholds import is_threshold
 
 MAX_LENGTH = 1024
 """Every file is verified up to here, and further only where its model's code gives cause."""
@@ -64,16 +64,22 @@ def _compared(nodes: list[Node], vocabulary: int) -> Iterator[int]:
     """The numbers in tests on the ids, and for a test such as `ids % 8 == 0` an id on its rarer side."""
     from_ids: dict[Node, Node] = {}
     for node in nodes:
-        sources = [x for x in node.inputs if x.dependent]
-        if isinstance(node, Ids):
+        sources = [x for x in node.inputs if x.data_dependent]
+        if isinstance(node, InputIds):
             from_ids[node] = node
-        elif sources and all(x in from_ids for x in sources) and not (node.dtype.is_floating_point or chooses(node)):
+        elif (
+            sources
+            and all(x in from_ids for x in sources)
+            and not (node.dtype.is_floating_point or is_top_choice(node))
+        ):
             from_ids[node] = from_ids[sources[0]]
         if node in from_ids and is_threshold(node):
             with suppress(RuntimeError, IndexError, Unsupported):
                 yield from _rarer_side(node, from_ids[node], vocabulary)
             steps = (0,) if kind_of(node) == "eq" else (0, -1, 1)
-            yield from (int(limit) + step for x in node.inputs if (limit := number_in(x)) is not None for step in steps)
+            yield from (
+                int(limit) + step for x in node.inputs if (limit := scalar_value(x)) is not None for step in steps
+            )
 
 
 def _rarer_side(test: Node, ids: Node, vocabulary: int) -> list[int]:
@@ -97,7 +103,7 @@ def _loud(nodes: list[Node], vocabulary: int) -> Iterator[int]:
             indices = node.indices
             while isinstance(indices, Layout):
                 indices = indices.x
-            if isinstance(indices, Ids) and node.dtype.is_floating_point and not isinstance(node.x.value, Packed):
+            if isinstance(indices, InputIds) and node.dtype.is_floating_point and not isinstance(node.x.value, Packed):
                 parts = node.x.value[:vocabulary].split(4096)
                 peaks, sizes = (torch.cat([part.norm(order, 1) for part in parts]) for order in (torch.inf, 2))
                 yield from (int(peaks.argmax()), int(sizes.argmax()), int(sizes.argmin()))
@@ -121,9 +127,9 @@ def coverage(trace: Trace, context: int) -> Coverage:
     for path in trace.others:
         if len(members := np.flatnonzero(path.lengths[: context + 1])):
             if path.differs or members[0] > affordable:
-                limits.append((int(members[0]) - 1, path.place))
+                limits.append((int(members[0]) - 1, path.location))
             elif min(path.verified_to, members[-1]) > affordable:
-                limits.append((affordable, path.place))
+                limits.append((affordable, path.location))
     context, cut_at = min(limits, key=lambda limit: limit[0])
     lengths: dict[int, OtherPath] = {}
     proven = []
@@ -132,13 +138,13 @@ def coverage(trace: Trace, context: int) -> Coverage:
             reach = max(min(affordable, _USUAL_LENGTH), path.verified_to, members[0])
             chosen = members if members[-1] <= FEW_LENGTHS else members[members <= reach][[0, -1]]
             lengths |= dict.fromkeys(chosen.tolist(), path)
-            if not path.more_turns:
+            if not path.more_iterations:
                 ends = " and ".join(f"{length:,}" for length in dict.fromkeys(chosen[[0, -1]]))
                 proven.append(
-                    f"The other path at {path.place} has no step that samples could miss, and agrees at {ends}."
+                    f"The other path at {path.location} has no step that samples could miss, and agrees at {ends}."
                 )
     if trace.escapes:
-        own = OtherPath(trace.lengths, trace.escapes[0], more_turns=True)
+        own = OtherPath(trace.lengths, trace.escapes[0], more_iterations=True)
         lengths.setdefault(min(affordable, _USUAL_LENGTH, context), own)
     if not proven and not trace.assumed:
         proven.append(f"The model's code takes the graph's steps at every length up to {context:,}.")
@@ -148,7 +154,7 @@ def coverage(trace: Trace, context: int) -> Coverage:
 def _affordable(logits: Node, context: int) -> int:
     """The longest text that the original can be run on in a few seconds and a few gigabytes."""
     nodes = walk(logits)
-    sizes = {size for node in nodes if node.dependent and not counts_in(size := product(node.shape))}
+    sizes = {size for node in nodes if node.data_dependent and not unbacked_symbols(size := product(node.shape))}
     weights = sum(product(node.weight.shape) for node in nodes if isinstance(node, Linear))
     steps = sum(len(node.body) for node in nodes if isinstance(node, Scan))
     length = int(min(context, _MAX_PRODUCTS / (weights + 1), _MAX_STEPS / (steps + 1)))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kvport.format.manifest import Parity
-from kvport_exporter.capture.agreement import TOLERANCE, errors_by_position, kl_by_position
-from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.reference.agreement import TOLERANCE, errors_by_position, kl_by_position
+from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.errors import ParityError, PathDiffers
 from kvport_exporter.options import MAX_KL
 from kvport_exporter.verify.trials import Trial
@@ -53,7 +53,7 @@ def require_same_logits(trials: Iterable[Trial], original: Original, rounds: boo
             raise (PathDiffers if path else ParityError)(
                 f"{trial.how} differs from the original from position {position} on, "
                 f"by up to {error:.1e} of the logits' spread (the limit is {limit:.0e})"
-                + (f"; {path.place} acts on that length" if path else "")
+                + (f"; {path.location} acts on that length" if path else "")
             )
         worst, widest, longest = max(worst, error), max(widest, limit), max(longest, len(trial.ids))
     return Parity(error=worst, tolerance=widest, verified_length=longest)

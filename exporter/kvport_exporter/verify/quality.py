@@ -8,8 +8,8 @@ import torch
 
 from kvport.format.manifest import Quality
 from kvport.harness import Harness
-from kvport_exporter.capture.agreement import kl_by_position
-from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.reference.agreement import kl_by_position
+from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.progress import Progress, counting, silent
 from kvport_exporter.verify.samples import Samples, in_batches
 from kvport_models.mapped import on_disk

@@ -8,7 +8,7 @@ import torch
 from kvport.format.manifest import Manifest
 from kvport.harness import Harness, load_tokenizer
 from kvport.text_input import read_text
-from kvport_exporter.capture.original import Original
+from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.errors import ExportError
 from kvport_exporter.options import ExportOptions
 from kvport_exporter.progress import Counted, Progress, silent

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from kvport.harness import Harness, Slot
-from kvport_exporter.capture.original import Original, OriginalFails
+from kvport_exporter.capture.reference.original import Original, OriginalFails
 from kvport_exporter.capture.trace import OtherPath
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.sizes import BATCH, LENGTH, counts_in, product, resolve
+from kvport_exporter.ir.sizes import BATCH, LENGTH, product, resolve, unbacked_symbols
 from kvport_exporter.ir.stateful import Scan
 from kvport_exporter.progress import Counted, Progress, silent
 from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
@@ -51,7 +51,7 @@ class Trial(NamedTuple):
 def long_length(logits: Node, context: int) -> int:
     """How long the longest trial of this traced graph is: the context, or what a small budget of work allows."""
     nodes = walk(logits)
-    sizes = {size for node in nodes if not counts_in(size := product(node.shape)) and not isinstance(size, int)}
+    sizes = {size for node in nodes if not unbacked_symbols(size := product(node.shape)) and not isinstance(size, int)}
     weights = sum(product(node.weight.shape) for node in nodes if isinstance(node, Linear))
     steps = sum(len(node.body) for node in nodes if isinstance(node, Scan))
 
@@ -87,7 +87,7 @@ class Trials:
         """Where the original itself fails on a rare input, there is nothing to agree with."""
         manifest, usual = harness.manifest, min(longest, MAX_LENGTH)
         short = min(_SHORT, longest)
-        others = (path for _, path in chosen.lengths if path.lengths[short] and not path.more_turns)
+        others = (path for _, path in chosen.lengths if path.lengths[short] and not path.more_iterations)
         yield from self._prompt(harness, "prompt", self._random(short), next(others, None))
         for length in sorted({1, 2, 3} & set(range(short))):
             with suppress(OriginalFails):

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from graphs import Around, traced
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir.dependence.reads import of_tokens, reads_of
+from kvport_exporter.ir.analysis.ranges import Ranges
+from kvport_exporter.ir.analysis.reads import of_tokens, reads_of
 from kvport_exporter.ir.graph import walk
-from kvport_exporter.ir.ops import Ids
-from kvport_exporter.ir.ranges import Ranges
+from kvport_exporter.ir.ops import InputIds
 
 CONTEXT = 18
 
@@ -72,7 +72,7 @@ def test_a_value_is_fixed_by_the_tokens_up_to_its_last_position_and_lies_in_its_
         trace = traced(module, CONTEXT, batched=False)
     except Unsupported:
         pytest.skip("the tracer does not take this program")
-    given = {node: of_tokens(CONTEXT, 2, Ranges()(node)) for node in walk(trace.logits) if isinstance(node, Ids)}
+    given = {node: of_tokens(CONTEXT, 2, Ranges()(node)) for node in walk(trace.logits) if isinstance(node, InputIds)}
     reads, bounds = reads_of(trace.logits, CONTEXT, given), Ranges()(trace.logits)
     ids, others = torch.randint(20, (2, 1, CONTEXT), generator=torch.Generator().manual_seed(seed))
     whole = module(ids)

@@ -11,7 +11,7 @@ from graphs import Around, some_ids
 from kvport_exporter import export
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.layers import Linear
-from kvport_exporter.ir.ops import Constant, Ids, Take
+from kvport_exporter.ir.ops import Constant, InputIds, Take
 from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.onnx.limits import CUDA, with_fitted_weights
 from kvport_exporter.passes.quantize.rounding import to_nearest
@@ -22,7 +22,7 @@ from parity import assert_close, logits_of
 def test_packed_weights_are_fitted_to_cuda_without_a_change(bits, block, width):
     torch.manual_seed(0)
     tied = Constant(to_nearest(torch.randn(21, width), bits, block))
-    graph = Linear(Take(tied, 0, Ids((BATCH, LENGTH))), tied, Constant(torch.randn(21)))
+    graph = Linear(Take(tied, 0, InputIds((BATCH, LENGTH))), tied, Constant(torch.randn(21)))
     fitted, ids = with_fitted_weights(graph, CUDA), some_ids(2, 5)
     packed = fitted.x.weight.value
     assert packed.shape[0] == 24

@@ -11,16 +11,24 @@ from torch.nn import functional
 
 from graphs import WIDTH, Around, assert_computes, nodes_of, some_ids, traced
 from kvport_exporter.errors import LooksAhead, Unsupported
-from kvport_exporter.ir.dependence.length import ReadsLength, steady_until
+from kvport_exporter.ir.analysis.length import ReadsLength, invariant_until
 from kvport_exporter.ir.graph import walk
-from kvport_exporter.ir.stateful import Attention, CausalConv, LinearAttention, LookBack, Remember, RunningSum, Scan
+from kvport_exporter.ir.stateful import (
+    AppendToCache,
+    Attention,
+    CausalConv,
+    LinearAttention,
+    PrependWindow,
+    RunningSum,
+    Scan,
+)
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states
 from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.passes.fuse.attention import fuse_attention
 
 MIXERS = runpy.run_path(str(Path(__file__).parents[2] / "user_models" / "mixers.py"))
 FAR, CONTEXT = 1100, 1400
-KINDS = (Attention, CausalConv, LinearAttention, LookBack, Remember, RunningSum, Scan)
+KINDS = (Attention, CausalConv, LinearAttention, PrependWindow, AppendToCache, RunningSum, Scan)
 
 
 def cached(module, context=CONTEXT):
@@ -84,7 +92,7 @@ def test_a_length_that_only_shifts_the_scores_cancels(context):
 def test_a_choice_by_the_length_ends_the_context_where_it_changes():
     module = Around(lambda m, x, _: x * torch.where(torch.arange(x.shape[1]).max() + 1 > FAR, m.gain, 1))
     trace = traced(module, CONTEXT)
-    assert steady_until(trace.logits, CONTEXT)[0] == FAR
+    assert invariant_until(trace.logits, CONTEXT)[0] == FAR
     assert_computes(
         add_kv_cache(add_states(trace.logits, replace(trace, context=FAR), False)[0], FAR)[0], module, some_ids(1, FAR)
     )
@@ -142,15 +150,15 @@ def documents(s, i, j, ids):
     {
         "added -1e4": (lambda s, i, j, _: (s + (j > i) * -1e4).softmax(-1), "Attention"),
         "a padding mask of ones": (with_padding_mask, "Attention"),
-        "ids hide more": (lambda s, i, j, ids: softmax(s, (j <= i) & (ids != 13)[:, None] | (i == j)), "Remember"),
-        "documents": (documents, "Remember RunningSum"),
-        "maximum first": (lambda s, i, j, _: softmax(s - s.amax(-1, keepdim=True), j <= i), "Remember"),
-        "sigmoid": (lambda s, i, j, _: s.masked_fill(j > i, -1e9).sigmoid(), "Remember"),
-        "squared relu": (lambda s, i, j, _: s.tril().relu() ** 2, "Remember"),
-        "top scores": (top_scores, "Remember"),
-        "epsilon": (lambda s, i, j, _: (w := s.exp() * (j <= i)) / (w.sum(-1, keepdim=True) + 1e-9), "Remember"),
-        "epsilon after the maximum": (epsilon_after_the_maximum, "Remember"),
-        "a cap too high to measure": (lambda s, i, j, _: softmax((s / 2000).tanh() * 2000, j <= i), "Remember"),
+        "ids hide more": (lambda s, i, j, ids: softmax(s, (j <= i) & (ids != 13)[:, None] | (i == j)), "AppendToCache"),
+        "documents": (documents, "AppendToCache RunningSum"),
+        "maximum first": (lambda s, i, j, _: softmax(s - s.amax(-1, keepdim=True), j <= i), "AppendToCache"),
+        "sigmoid": (lambda s, i, j, _: s.masked_fill(j > i, -1e9).sigmoid(), "AppendToCache"),
+        "squared relu": (lambda s, i, j, _: s.tril().relu() ** 2, "AppendToCache"),
+        "top scores": (top_scores, "AppendToCache"),
+        "epsilon": (lambda s, i, j, _: (w := s.exp() * (j <= i)) / (w.sum(-1, keepdim=True) + 1e-9), "AppendToCache"),
+        "epsilon after the maximum": (epsilon_after_the_maximum, "AppendToCache"),
+        "a cap too high to measure": (lambda s, i, j, _: softmax((s / 2000).tanh() * 2000, j <= i), "AppendToCache"),
     }
 )
 def test_attention_that_hides_later_keys(case):
@@ -172,7 +180,7 @@ def test_a_query_that_sees_no_key_keeps_its_zeros():
         allowed = (steps <= steps[:, None]) & (steps[:, None] != FAR)
         return functional.scaled_dot_product_attention(*m.qkv(x).chunk(3, -1), allowed)
 
-    assert outcome(Around(function), length=FAR + 2) == "Remember"
+    assert outcome(Around(function), length=FAR + 2) == "AppendToCache"
 
 
 # Other mixing is causal element by element.
@@ -217,7 +225,7 @@ def test_mixing_that_may_look_ahead_gets_no_cache(case):
 
 def test_a_window_reaches_as_far_as_a_rare_step_does():
     graph, _ = cached(Around(lambda m, x, _: earlier(x * earlier(x, 1), 1) + earlier(x, 300).sub(50).relu()))
-    assert max(node.count for node in nodes_of(graph, LookBack)) == 300
+    assert max(node.count for node in nodes_of(graph, PrependWindow)) == 300
 
 
 def test_a_convolution_in_a_context_of_a_million():
@@ -246,7 +254,7 @@ def direct_long_convolution(m, x, _):
         "block summaries": (block_summaries, 20_000, "again"),
         "two indices": (two_indices, 2000, "again"),
         "skewed": (skewed, 48, "again"),
-        "long convolution": (direct_long_convolution, 48, "Remember"),
+        "long convolution": (direct_long_convolution, 48, "AppendToCache"),
     }
 )
 def test_other_causal_mixing(case):
@@ -307,26 +315,27 @@ def test_a_soft_limit_that_only_huge_products_reach_is_kept():
     def weights(s, i, j, _):
         return s / (1 + (s / 2000) * (s / 2000)) * (j <= i)
 
-    assert outcome(on_pairs(weights)) == "Remember"
+    assert outcome(on_pairs(weights)) == "AppendToCache"
 
 
 def test_float64_inputs_are_kept_in_float64():
     graph, _ = cached(Around(lambda m, x, _: x.double()[:, steps_of(x) // 2].float()))
-    assert [node.dtype for node in nodes_of(graph, Remember)] == [torch.float64]
+    assert [node.dtype for node in nodes_of(graph, AppendToCache)] == [torch.float64]
 
 
 RECOGNISED = {
     "CausalConv": "TrimmedConvolution MaskedKernel",
-    "LookBack": "DilatedConvolution RepeatsTheFirst LearnedShift RolledShift RolledAndMasked Pooling PoolingLayers "
+    "PrependWindow": "DilatedConvolution RepeatsTheFirst LearnedShift RolledShift RolledAndMasked Pooling "
+    "PoolingLayers "
     "TransposedConvolution MedianOfStrides",
     "Scan": "RunningMaximum GateInLogarithms",
     "LinearAttention": "SolvedDeltaRule WideDeltaRule Retention SharedKeysInFloat64 NormalisedLinearAttention "
     "MeanOfPrefixes FadingPrefixes OverflowMended",
-    "LinearAttention LookBack": "OwnValueApart ReadBeforeWriting",
-    "LinearAttention LookBack Scan": "StabilisedGates",
+    "LinearAttention PrependWindow": "OwnValueApart ReadBeforeWriting",
+    "LinearAttention PrependWindow Scan": "StabilisedGates",
     "RunningSum": "GatedByTheFirst SumUnderVmap",
-    "Remember": "ComplexKernel",
-    "Remember RunningSum": "DocumentMask",
+    "AppendToCache": "ComplexKernel",
+    "AppendToCache RunningSum": "DocumentMask",
     "again": "BlockedAttention DownAndUp LastMarked",
 }
 

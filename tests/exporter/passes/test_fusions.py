@@ -9,7 +9,7 @@ from graphs import Around, assert_computes, nodes_of, some_ids, traced
 from kvport_exporter.ir.layers import KeepLast, Linear, Norm
 from kvport_exporter.ir.ops import Unary
 from kvport_exporter.ir.simplify import simplify
-from kvport_exporter.ir.stateful import Attention, Remember, Weighting
+from kvport_exporter.ir.stateful import AppendToCache, Attention, Weighting
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache
 from kvport_exporter.passes.fuse.activations import fuse_activations
 from kvport_exporter.passes.fuse.attention import fuse_attention, join_single_heads
@@ -109,7 +109,7 @@ def cached_and_fused(module, context=400):
 def test_the_cache_remembers_keys_and_values_and_builds_no_square():
     module = attention()
     graph, _ = add_kv_cache(traced(module).logits, 100_000)
-    assert [node.role for node in nodes_of(graph, Remember)] == ["key", "value"]
+    assert [node.role for node in nodes_of(graph, AppendToCache)] == ["key", "value"]
     assert_computes(graph, module, IDS)
 
 

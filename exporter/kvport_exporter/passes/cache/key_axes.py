@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir.dependence.axes import sizes_worked_along
+from kvport_exporter.ir.analysis.axes import sizes_worked_along
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
@@ -29,7 +29,7 @@ from kvport_exporter.passes.cache.mixing import is_pair
 
 class Mixing(Unsupported):
     def __init__(self, node: Node) -> None:
-        super().__init__(f"{node.place} mixes positions in a way that is not attention")
+        super().__init__(f"{node.location} mixes positions in a way that is not attention")
 
 
 @dataclass
@@ -58,7 +58,7 @@ def is_attention(nodes: list[Node]) -> bool:
 
 def _assign(nodes: list[Node], roles: Roles) -> Roles:
     for node in nodes:
-        if not node.dependent or not any(map(is_pair, (node, *node.operands))):
+        if not node.data_dependent or not any(map(is_pair, (node, *node.operands))):
             continue
         if isinstance(node, Matmul):
             _product(node, roles)
@@ -105,7 +105,7 @@ def _broadcast(node: Node, roles: Roles) -> None:
 
 def _carry(node: Node, roles: Roles) -> None:
     """Operators that pass the key axis on. Of the two length axes, they may work along that one only."""
-    x = next(source for source in node.inputs if source.dependent)
+    x = next(source for source in node.inputs if source.data_dependent)
     key = roles.key_axis.get(x)
     lengthwise = any(has(size, LENGTH) for size in sizes_worked_along(node))
     if key is None or (lengthwise and not (isinstance(node, AlongAxis | Concat) and node.axis == key)):

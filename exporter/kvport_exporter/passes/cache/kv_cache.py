@@ -1,7 +1,7 @@
 """The rewrite itself: compute the new positions only, and give keys and values their past.
 
 scores [B, H, T, T] = q @ k + mask [T, T]
-scores [B, H, T, total] = q @ Remember(k) + the mask's rows at `position_ids`, [B, 1, T, total]
+scores [B, H, T, total] = q @ AppendToCache(k) + the mask's rows at `position_ids`, [B, 1, T, total]
 """
 
 from collections.abc import Callable
@@ -11,10 +11,9 @@ import torch
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.length import ReadsLength, Steadiness
-from kvport_exporter.ir.dependence.masks import require_later_keys_hidden
+from kvport_exporter.ir.analysis.length import LengthInvariance, ReadsLength
+from kvport_exporter.ir.analysis.masks import require_later_keys_hidden
 from kvport_exporter.ir.graph import rewrite, users, walk
-from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node, leaves, map_leaves
 from kvport_exporter.ir.ops import (
     AlongAxis,
@@ -23,14 +22,14 @@ from kvport_exporter.ir.ops import (
     Elementwise,
     Expand,
     Gather,
+    GatherND,
     Layout,
-    Lookup,
     Matmul,
     Narrow,
-    Positions,
-    Put,
+    PositionIds,
     Reshape,
     Scatter,
+    ScatterND,
     Take,
     TopIndices,
 )
@@ -48,21 +47,22 @@ from kvport_exporter.ir.sizes import (
     product,
     resolve,
 )
-from kvport_exporter.ir.stateful import Remember
+from kvport_exporter.ir.stateful import AppendToCache
+from kvport_exporter.ir.token_layout import TokenLayout
 from kvport_exporter.passes.cache.key_axes import Roles, find_roles
 from kvport_exporter.passes.cache.mixing import works_along_tokens
 from kvport_exporter.passes.cache.routing import numbers_own_tokens
 from kvport_exporter.passes.cache.tables import Tables, with_key_axis
 
 
-def add_kv_cache(logits: Node, context: int) -> tuple[Node, Positions]:
+def add_kv_cache(logits: Node, context: int) -> tuple[Node, PositionIds]:
     """The cached graph, and its input of positions. `add_states` has dealt with all mixing but attention.
 
     Raises Unsupported unless every table is the same at all lengths, and attention hides its later keys.
     """
-    nodes, positions = walk(logits), Positions(logits.shape[:2])
-    steadiness = partial(Steadiness(context).require, used_by=users(logits))
-    rewriter = _Rewriter(find_roles(nodes), Tables(positions, context), steadiness)
+    nodes, positions = walk(logits), PositionIds(logits.shape[:2])
+    invariance = partial(LengthInvariance(context).require, used_by=users(logits))
+    rewriter = _Rewriter(find_roles(nodes), Tables(positions, context), invariance)
     for node in nodes:
         rewriter.visit(node)
     cached = simplify(rewriter.cached[logits])
@@ -79,7 +79,7 @@ class _Rewriter:
         self._by_length: set[Node] = set()
 
     def visit(self, node: Node) -> None:
-        if node.dependent:
+        if node.data_dependent:
             if isinstance(node, Narrow) and has(node.start, LENGTH):
                 raise ReadsLength(node)
             self.cached[node] = self._rebuilt(node) if node.inputs else node
@@ -101,7 +101,7 @@ class _Rewriter:
         return build.expand(new, shape) if isinstance(node, Elementwise) else new
 
     def _input(self, user: Node, source: Node, key: int | None) -> Node:
-        if not source.dependent:
+        if not source.data_dependent:
             return self._table(user, source, key) if source in self._by_length else source
         x = self.cached[source]
         if key is None or source in self._roles.key_axis:
@@ -109,7 +109,7 @@ class _Rewriter:
         if x.shape[key] != LENGTH:
             raise Unsupported(f"{user.origin} reads keys that are not one for each position")
         is_value = isinstance(user, Matmul) and user not in self._roles.key_axis
-        return Remember(x, key, "value" if is_value else "key").at(user.origin)
+        return AppendToCache(x, key, "value" if is_value else "key").at(user.origin)
 
     def _table(self, user: Node, source: Node, key: int | None) -> Node:
         axes = axes_with(source.shape, LENGTH)
@@ -136,7 +136,9 @@ def _widened(source: Node, user: Node) -> Shape:
 
 def _addresses_tokens(user: Node, source: Node) -> bool:
     return (
-        isinstance(user, Lookup | Put | Take | Gather | Scatter) and user.indices is source and works_along_tokens(user)
+        isinstance(user, GatherND | ScatterND | Take | Gather | Scatter)
+        and user.indices is source
+        and works_along_tokens(user)
     )
 
 
@@ -151,10 +153,10 @@ _SWAP = (0, 2, 1, 3)
 
 
 def lay_out_states(logits: Node, batch: Size) -> Node:
-    """Each `Remember` then takes [batch, heads, length, width]."""
+    """Each `AppendToCache` then takes [batch, heads, length, width]."""
 
     def rule(node: Node) -> Node | None:
-        if not isinstance(node, Remember):
+        if not isinstance(node, AppendToCache):
             return node.with_sizes({SPAN: LENGTH})
         layout = TokenLayout(node.x.shape, batch)
         *others, width = [size for size in layout.channels if size != 1] or [1]

@@ -3,51 +3,51 @@
 import sympy
 import torch
 
-from kvport_exporter.ir.dependence.axes import sizes_worked_along
-from kvport_exporter.ir.graph import region, walk_outside_bodies
+from kvport_exporter.ir.analysis.axes import sizes_worked_along
+from kvport_exporter.ir.analysis.thresholds import is_threshold
+from kvport_exporter.ir.graph import subgraph, walk_outside_bodies
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
-    After,
     Arange,
-    Between,
     Binary,
     Cast,
     Concat,
+    ControlDependency,
+    DynamicSlice,
     Elementwise,
     Gather,
+    GatherND,
     Layout,
-    Lookup,
     NonZero,
     Opaque,
-    Put,
     Reduce,
     Reshape,
     Scalar,
     Scatter,
+    ScatterND,
     Take,
     TopIndices,
     kind_of,
-    number_in,
+    scalar_value,
 )
 from kvport_exporter.ir.sizes import (
     BATCH,
     LENGTH,
     Size,
     axes_with,
-    counts_in,
+    canonical,
     has,
     is_multiple,
-    plain,
     product,
     resolve,
+    unbacked_symbols,
 )
 from kvport_exporter.ir.stateful import Scan
-from kvport_exporter.ir.thresholds import is_threshold
 from kvport_exporter.passes.cache.routing import Places, numbers_own_tokens
 
 
 def counts_tokens(size: Size) -> bool:
-    return has(size, LENGTH) or bool(counts_in(size))
+    return has(size, LENGTH) or bool(unbacked_symbols(size))
 
 
 def works_along_tokens(node: Node) -> bool:
@@ -56,7 +56,7 @@ def works_along_tokens(node: Node) -> bool:
 
 def chunk_sizes(nodes: list[Node]) -> set[int]:
     """How many positions a turn takes, in the loops among the nodes."""
-    sizes = (plain(LENGTH / node.shape[0]) for node in nodes if isinstance(node, Scan))
+    sizes = (canonical(LENGTH / node.shape[0]) for node in nodes if isinstance(node, Scan))
     return {size for size in sizes if isinstance(size, int)}
 
 
@@ -67,7 +67,7 @@ def is_pair(node: Node) -> bool:
 
 def has_one_length(node: Node) -> bool:
     sizes = [size for size in node.shape if counts_tokens(size)]
-    return len(sizes) == 1 and (bool(counts_in(sizes[0])) or is_multiple(sizes[0], LENGTH))
+    return len(sizes) == 1 and (bool(unbacked_symbols(sizes[0])) or is_multiple(sizes[0], LENGTH))
 
 
 class Flow:
@@ -90,7 +90,7 @@ class Flow:
 
     def visit(self, node: Node) -> None:
         sources, along = node.operands, () if self._routes(node) else sizes_worked_along(node)
-        if isinstance(node, Between) and self._cuts_runs(node):
+        if isinstance(node, DynamicSlice) and self._cuts_runs(node):
             sources, along = (node.x,), ()
         if self._finds_tokens(node) or (not node.dtype.is_floating_point and self._addresses.intersection(sources)):
             self._addresses.add(node)
@@ -107,7 +107,7 @@ class Flow:
             self.across[node] = met
         elif isinstance(node, Opaque):
             pass  # It cannot be written, so only an operator that works on each sequence can stand in for it.
-        elif any(has(size, BATCH) or counts_in(size) for size in along) or any(map(_counts_sequences, sources)):
+        elif any(has(size, BATCH) or unbacked_symbols(size) for size in along) or any(map(_counts_sequences, sources)):
             self.across[node] = node
 
     def _keeps_order(self, node: Node, sources: tuple[Node, ...]) -> bool:
@@ -119,11 +119,11 @@ class Flow:
         order, is_kept = order_of(*sources), True
         if self._finds_tokens(node):
             order |= set() if order and _inverts_a_sort(node) else {_order_key(node)}
-        elif isinstance(node, Scatter | Put) and node.indices in self._addresses and node.values.dependent:
+        elif isinstance(node, Scatter | ScatterND) and node.indices in self._addresses and node.values.data_dependent:
             order, is_kept = order_of(node.x), order_of(node.values) == order_of(node.indices, node.x)
-        elif isinstance(node, Scatter | Put) and node not in self._addresses:
+        elif isinstance(node, Scatter | ScatterND) and node not in self._addresses:
             order = order_of(node.x)
-        elif isinstance(node, Take | Gather | Lookup) and node.x in self.routed and _inverts_a_sort(node.indices):
+        elif isinstance(node, Take | Gather | GatherND) and node.x in self.routed and _inverts_a_sort(node.indices):
             order, is_kept = frozenset(), order_of(node.x) == order_of(node.indices)
         elif isinstance(node, Elementwise):
             each = [x for x in sources if any(map(counts_tokens, x.shape)) and not _is_filling(x)]
@@ -141,7 +141,7 @@ class Flow:
             and (own := axes_with(node.x.shape, LENGTH))
         ):
             before = outer * sympy.sympify(product(node.x.shape[: own[0]])) / product(node.shape[: axes[0]])
-            outer = resolve(plain(before), {BATCH: 1})
+            outer = resolve(canonical(before), {BATCH: 1})
             if not isinstance(outer, int) or resolve(node.shape[axes[0]], {BATCH: 1, LENGTH: 1}) % outer:
                 return True
         if outer != 1:
@@ -155,23 +155,23 @@ class Flow:
 
     def _routes(self, node: Node) -> bool:
         if isinstance(node, Concat):
-            return all(counts_in(part.shape[node.axis]) for part in node.parts)
-        if isinstance(node, Take | Gather | Scatter | Lookup | Put) and any(map(counts_tokens, node.shape)):
+            return all(unbacked_symbols(part.shape[node.axis]) for part in node.parts)
+        if isinstance(node, Take | Gather | Scatter | GatherND | ScatterND) and any(map(counts_tokens, node.shape)):
             is_flat = any(has(size, BATCH) and has(size, LENGTH) for size in node.indices.shape)
-            numbers_tokens = is_flat and not node.indices.dependent and numbers_own_tokens(node.indices)
+            numbers_tokens = is_flat and not node.indices.data_dependent and numbers_own_tokens(node.indices)
             return node.indices in self._addresses or numbers_tokens or _pairs_with_own_token(node)
         return self._finds_tokens(node)
 
-    def _cuts_runs(self, node: Between) -> bool:
+    def _cuts_runs(self, node: DynamicSlice) -> bool:
         """Sorted tokens, cut where the counts of the experts say. Any other bound is a cap."""
-        steps = [step for bound in (node.start, node.stop) for step in region(bound, self.inside.__contains__)[0]]
+        steps = [step for bound in (node.start, node.stop) for step in subgraph(bound, self.inside.__contains__)[0]]
         is_plain = not any(map(is_threshold, steps)) and not any(
-            number_in(x) for step in steps for x in step.inputs if not x.rank
+            scalar_value(x) for step in steps for x in step.inputs if not x.rank
         )
         return (
             node.x in self.routed
-            and node.stop.dependent
-            and (node.start.dependent or not number_in(node.start))
+            and node.stop.data_dependent
+            and (node.start.data_dependent or not scalar_value(node.start))
             and is_plain
         )
 
@@ -187,7 +187,7 @@ def _order_key(finder: Node) -> Node:
                 key = inner
             case Reduce(kind="amax" | "sum", x=inner) if isinstance(finder, NonZero) and key.axis == key.rank - 1:
                 key = inner
-            case Binary(kind="gt", a=inner, b=zero) if kind_of(_unmoved(inner)) == "sum" and number_in(zero) == 0:
+            case Binary(kind="gt", a=inner, b=zero) if kind_of(_unmoved(inner)) == "sum" and scalar_value(zero) == 0:
                 key = inner
             case _:
                 return key
@@ -198,24 +198,24 @@ def _inverts_a_sort(indices: Node) -> bool:
     match _unmoved(indices):
         case TopIndices(largest=False, x=order):
             return isinstance(_unmoved(order), TopIndices)
-        case Put(indices=order, values=values) | Scatter(indices=order, values=values):
+        case ScatterND(indices=order, values=values) | Scatter(indices=order, values=values):
             return isinstance(_unmoved(order), TopIndices) and isinstance(_unmoved(values), Arange)
     return False
 
 
 def _is_filling(node: Node) -> bool:
-    return number_in(_unmoved(node)) is not None
+    return scalar_value(_unmoved(node)) is not None
 
 
 def _unmoved(node: Node) -> Node:
-    while isinstance(node, Layout | After):
+    while isinstance(node, Layout | ControlDependency):
         node = node.x
     return node
 
 
 def _pairs_with_own_token(node: Node) -> bool:
     """As in `scores[arange(tokens), chosen]`, on the tokens of the whole batch."""
-    if not (isinstance(node, Lookup | Put) and isinstance(node.indices, Concat)):
+    if not (isinstance(node, GatherND | ScatterND) and isinstance(node.indices, Concat)):
         return False
     size = node.x.shape[0]
     return numbers_own_tokens(node.indices.parts[0]) and has(size, BATCH) and has(size, LENGTH)
@@ -228,7 +228,7 @@ def _counts_sequences(node: Node) -> bool:
 def flow_of(logits: Node) -> Flow:
     flow = Flow()
     for node in walk_outside_bodies(logits):
-        if node.dependent:
+        if node.data_dependent:
             flow.visit(node)
     return flow
 

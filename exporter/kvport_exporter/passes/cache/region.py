@@ -7,25 +7,25 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kvport_exporter.ir.dependence.length import follows_length
-from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, is_causal, of_tokens, reads_of
-from kvport_exporter.ir.dependence.rules import Reads
-from kvport_exporter.ir.evaluate import TOLERANCE, measure, noise, whole_sequences
-from kvport_exporter.ir.graph import region, rewrite, signature, substitute, walk
-from kvport_exporter.ir.graph import region as reached_from
-from kvport_exporter.ir.layout import TokenLayout
+from kvport_exporter.ir.analysis.length import follows_length
+from kvport_exporter.ir.analysis.ranges import Range, Ranges
+from kvport_exporter.ir.analysis.read_rules import Reads
+from kvport_exporter.ir.analysis.reads import QUICK_LENGTH, is_causal, of_tokens, reads_of
+from kvport_exporter.ir.evaluate import TOLERANCE, measure, noise, prefill_sizes
+from kvport_exporter.ir.graph import rewrite, signature, subgraph, substitute, walk
+from kvport_exporter.ir.graph import subgraph as reached_from
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
     Elementwise,
     Expand,
-    Ids,
+    InputIds,
     Layout,
-    Positions,
+    PositionIds,
     kind_of,
 )
-from kvport_exporter.ir.ranges import Range, Ranges
-from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, product, resolve
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, product, resolve, unbacked_symbols
 from kvport_exporter.ir.stateful import Argument
+from kvport_exporter.ir.token_layout import TokenLayout
 from kvport_exporter.passes.cache.mixing import has_one_length
 
 _HUGE = 1e30
@@ -40,8 +40,8 @@ class Region:
     def __init__(self, output: Node, inside: Callable[[Node], bool], batch: Size) -> None:
         self.output = output
         self.batch = batch
-        self.nodes, stops = region(output, inside)
-        self.sources = [stop for stop in stops if stop.dependent]
+        self.nodes, stops = subgraph(output, inside)
+        self.sources = [stop for stop in stops if stop.data_dependent]
         self.layouts = [TokenLayout(source.shape, batch) for source in self.sources]
         self.layout = TokenLayout(output.shape, batch)
         self.inputs = [layout.to_tokens(x) for layout, x in zip(self.layouts, self.sources, strict=True)]
@@ -65,7 +65,7 @@ class Region:
     @property
     def tables(self) -> list[tuple[Node, Node]]:
         """The inputs that follow the length and not the ids, each with the step that uses it."""
-        return [(x, node) for node in self.steps for x in node.inputs if not x.dependent and follows_length(x)]
+        return [(x, node) for node in self.steps for x in node.inputs if not x.data_dependent and follows_length(x)]
 
     @property
     def has_uniform_tables(self) -> bool:
@@ -100,14 +100,16 @@ class Region:
     def elements(self, length: int) -> int:
         """The size of the largest tensor in a run."""
         sizes = {product(node.shape) for node in self.nodes if not isinstance(node, Layout)}
-        return max((resolve(size, {BATCH: 1, LENGTH: length}) for size in sizes if not counts_in(size)), default=0)
+        return max(
+            (resolve(size, {BATCH: 1, LENGTH: length}) for size in sizes if not unbacked_symbols(size)), default=0
+        )
 
     def run(self, sample: Sample, function: Node | None = None) -> Tensor:
         """The region, or another function of its arguments."""
         given: dict[Node, Tensor] = {argument: x[None] for argument, x in zip(self.arguments, sample, strict=True)}
         function, length = function or self.function, len(sample[0])
-        given |= {node: torch.arange(length)[None] for node in walk(function) if isinstance(node, Positions)}
-        return measure(function, whole_sequences(1, length), given)[0]
+        given |= {node: torch.arange(length)[None] for node in walk(function) if isinstance(node, PositionIds)}
+        return measure(function, prefill_sizes(1, length), given)[0]
 
     def on(self, inputs: Sequence[Node]) -> Node:
         """The region's own steps on other inputs, of any length."""
@@ -162,7 +164,7 @@ def shared_gates(region: Region) -> set[Node]:
 
 def _gate_of(node: Node) -> Node | None:
     narrower = [x for x in node.inputs if x.shape != node.shape]
-    is_gated = kind_of(node) == "mul" and len(narrower) == 1 and all(x.dependent for x in node.inputs)
+    is_gated = kind_of(node) == "mul" and len(narrower) == 1 and all(x.data_dependent for x in node.inputs)
     return laid_out_from(narrower[0])[-1] if is_gated else None
 
 
@@ -170,7 +172,7 @@ def first_turn(region: Region) -> set[Node]:
     """What a loop computes for each token before it first shifts them."""
 
     def is_looped(node: Node) -> bool:
-        return node.dependent and isinstance(node, Elementwise) and node.loop is not None
+        return node.data_dependent and isinstance(node, Elementwise) and node.loop is not None
 
     return {step for source in region.sources for step in reached_from(source, is_looped)[0]}
 
@@ -187,6 +189,6 @@ def counting_steps(region: Region) -> set[Node]:
     """What computes its whole numbers. An index looks back only because of how it was made."""
 
     def counts(node: Node) -> bool:
-        return node.dependent and not node.dtype.is_floating_point and not isinstance(node, Ids)
+        return node.data_dependent and not node.dtype.is_floating_point and not isinstance(node, InputIds)
 
     return {step for source in region.sources for step in reached_from(source, counts)[0]}

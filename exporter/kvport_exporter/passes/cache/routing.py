@@ -12,16 +12,16 @@ import sympy
 import torch
 
 from kvport_exporter.ir import ops
-from kvport_exporter.ir.dependence.axes import sizes_worked_along
+from kvport_exporter.ir.analysis.axes import sizes_worked_along
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import kind_of, number_in
-from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, counts_in, has, is_multiple, is_symbolic, plain
+from kvport_exporter.ir.ops import kind_of, scalar_value
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, canonical, has, is_multiple, is_symbolic, unbacked_symbols
 
 Extents = tuple[Size | None, ...]
 """One for each column of a tensor of indices. None stands for a column that does not number tokens."""
-INDEXED = (ops.Take, ops.Gather, ops.Scatter, ops.Lookup, ops.Put)
-_MOVES = (ops.Layout, ops.Narrow, ops.Between, ops.After, ops.Take, ops.Gather, ops.Lookup)
+INDEXED = (ops.Take, ops.Gather, ops.Scatter, ops.GatherND, ops.ScatterND)
+_MOVES = (ops.Layout, ops.Narrow, ops.DynamicSlice, ops.ControlDependency, ops.Take, ops.Gather, ops.GatherND)
 
 
 class Places:
@@ -36,12 +36,14 @@ class Places:
 
     def read_by(self, node: Node) -> list[Size]:
         """The extents of the numbers that the node reads."""
-        if isinstance(node, ops.After) and node.x not in self._extents:
-            counts = [x.count for x in walk(node.x) if isinstance(x, ops.Arange) and counts_in(x.count)]
+        if isinstance(node, ops.ControlDependency) and node.x not in self._extents:
+            counts = [x.count for x in walk(node.x) if isinstance(x, ops.Arange) and unbacked_symbols(x.count)]
             if counts:
                 self._extents[node] = (counts[0],)
             return []
-        for table in (x for x in node.inputs if node.dependent and not x.dependent and x.dtype == torch.int64):
+        for table in (
+            x for x in node.inputs if node.data_dependent and not x.data_dependent and x.dtype == torch.int64
+        ):
             self._add_table(table)
         indices = node.indices if isinstance(node, INDEXED) else None
         read = self._misused(node, self._extents[indices]) if indices in self._extents else []
@@ -64,7 +66,7 @@ class Places:
         """Each column must index the axis that it came from, and the length must be indexed by such a column."""
         pairs = [pair for pair in zip(extents, sizes_worked_along(node), strict=False) if pair[0] != pair[1]]
         wrong = [pair for pair in pairs if is_symbolic(pair[0]) or has(pair[1], LENGTH)]
-        return [size for pair in wrong if not any(map(counts_in, pair)) for size in pair if is_symbolic(size)]
+        return [size for pair in wrong if not any(map(unbacked_symbols, pair)) for size in pair if is_symbolic(size)]
 
     def _derived(self, node: Node, values: list[Node]) -> Extents | None:
         """The extents of the result, which has none if it numbers no tokens. None if the node reads its input."""
@@ -76,7 +78,7 @@ class Places:
                 return tuple(
                     extent for x in node.parts for extent in self._extents.get(x, (None,) * x.shape[node.axis])
                 )
-            case ops.Concat() | ops.Put() | ops.Scatter(accumulate=False):
+            case ops.Concat() | ops.ScatterND() | ops.Scatter(accumulate=False):
                 return own if all(self._extents[x] == own for x in values) else None
             case ops.Cast() if node.dtype in (torch.int32, torch.int64):
                 return own
@@ -91,29 +93,32 @@ class Places:
         if node.kind == "add":
             row, column = (node.a, node.b) if kind_of(node.a) == "mul" else (node.b, node.a)
             width = _size_in(row.inputs[1]) if kind_of(row) == "mul" and row in self._extents else None
-            number = number_in(column)
+            number = scalar_value(column)
             fits = 0 <= number < width if number is not None and isinstance(width, int) else False
-            fits = fits or (not row.dependent and column not in self._extents)  # As in `arange(tokens) * k + chosen`.
+            fits = fits or (
+                not row.data_dependent and column not in self._extents
+            )  # As in `arange(tokens) * k + chosen`.
             return self._extents[row] if width and (fits or self._extents.get(column) == (width,)) else None
         (extent, *_), size = self._extents.get(node.a, (None,)), _size_in(node.b)
         if extent is None or size is None:
             return None
         if node.kind == "mul":
-            return (plain(extent * size),)
-        rows = plain(sympy.sympify(extent) / size) if size else 0
+            return (canonical(extent * size),)
+        rows = canonical(sympy.sympify(extent) / size) if size else 0
         if not (size == extent or rows == BATCH or is_multiple(rows, LENGTH)):
             return None
         return {"floor_divide": (rows,), "remainder": (size,), "fmod": (size,)}.get(node.kind)
 
 
 def _size_in(node: Node) -> Size | None:
-    return node.number if isinstance(node, ops.Scalar) else number_in(node)
+    return node.number if isinstance(node, ops.Scalar) else scalar_value(node)
 
 
 def numbers_own_tokens(table: Node) -> bool:
     """Whether a table only counts the tokens of a pass, as `arange(tokens).repeat_interleave(k)` does."""
     steps = (ops.Layout, ops.Cast, ops.Arange, ops.Constant, ops.Scalar, ops.Concat, ops.Take)
     return all(
-        isinstance(node, steps) or (kind_of(node) in ("mul", "floor_divide") and number_in(node.inputs[1]) is not None)
+        isinstance(node, steps)
+        or (kind_of(node) in ("mul", "floor_divide") and scalar_value(node.inputs[1]) is not None)
         for node in walk(table)
     )

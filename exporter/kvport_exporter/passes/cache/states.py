@@ -10,15 +10,15 @@ from contextlib import suppress
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.length import without_steady_numbers
-from kvport_exporter.ir.dependence.rules import TooLarge
-from kvport_exporter.ir.graph import region as reached_from
+from kvport_exporter.ir.analysis.length import fold_invariant_scalars
+from kvport_exporter.ir.analysis.read_rules import TooLarge
 from kvport_exporter.ir.graph import rewrite, substitute, users, walk_outside_bodies
+from kvport_exporter.ir.graph import subgraph as reached_from
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, made_at
 from kvport_exporter.ir.ops import Binary, Cumsum, Expand, Layout, Narrow, Opaque, Softmax
 from kvport_exporter.ir.sizes import BATCH, LENGTH
-from kvport_exporter.ir.stateful import RecurrentLayer, Result, RunningSum, Scan, Several
+from kvport_exporter.ir.stateful import MultiOutput, RecurrentLayer, Result, RunningSum, Scan
 from kvport_exporter.passes.cache.key_axes import is_attention
 from kvport_exporter.passes.cache.mixers.loops import in_chunks, with_tables_outside
 from kvport_exporter.passes.cache.mixers.search import Kernels
@@ -53,16 +53,16 @@ def add_states(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]
 
     Returns the graph, and the source lines of the regions that are computed again for each token, which `rerun` allows.
     """
-    logits = without_steady_numbers(logits, trace.context)
+    logits = fold_invariant_scalars(logits, trace.context)
     logits = rewrite(logits, lambda x: without_idle_taps(x) or with_tables_outside(x) or masked_before_padding(x))
     finder = _Finder(logits, trace, rerun)
     for node in walk_outside_bodies(logits):
-        if node.dependent:
+        if node.data_dependent:
             finder.visit(node)
     if logits in finder.flow.inside:
         raise finder.unrecognised(logits)
     if logits in finder.flow.routed:
-        raise Unsupported(f"its logits are in an order that depends on the tokens, at {logits.place}")
+        raise Unsupported(f"its logits are in an order that depends on the tokens, at {logits.location}")
     return substitute(logits, finder.replacements), finder.run_again
 
 
@@ -93,13 +93,13 @@ class _Finder:
             raise self._across(node)
 
     def _across(self, node: Node) -> Unsupported:
-        return Unsupported(f"{self.flow.across[node].place} mixes the sequences of a batch")
+        return Unsupported(f"{self.flow.across[node].location} mixes the sequences of a batch")
 
     def unrecognised(self, node: Node) -> Unsupported:
         mixer = first_mixer(reached_from(node, self.flow.inside.__contains__)[0])
         if self._rerun:
-            return Unsupported(f"{mixer.place} mixes positions in a way that could not be proven causal")
-        return NoStateFound(f"{mixer.place} mixes positions in a way that no state was found for")
+            return Unsupported(f"{mixer.location} mixes positions in a way that could not be proven causal")
+        return NoStateFound(f"{mixer.location} mixes positions in a way that no state was found for")
 
     def _can_carry(self, node: Scan | RecurrentLayer) -> bool:
         """It runs along the positions, and what it starts from depends on no token but the first."""
@@ -111,7 +111,7 @@ class _Finder:
             sequences[0].shape[0] == LENGTH
             and not any(x in self.flow.inside or x in self.flow.routed for x in sequences)
             and not any(x in self.flow.across for x in node.operands)
-            and not any(x.dependent for x in others)
+            and not any(x.data_dependent for x in others)
             and all(isinstance(step, Narrow) and (step.start, step.stop) == (0, 1) for step in mixers)
         )
 
@@ -120,7 +120,7 @@ class _Finder:
         is_matrix = (
             len(scan.states) == 1 and sum(isinstance(size, int) and size > 1 for size in scan.states[0].shape) > 1
         )
-        if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].dependent:
+        if is_matrix and len(scan.sequences) > 2 and not scan.initial[0].data_dependent:
             with suppress(Unsupported):
                 region = Region(result, {result, scan}.__contains__, self._batch)
                 self._replace(region, lambda: self._kernels.for_loop(region))
@@ -132,7 +132,9 @@ class _Finder:
         is_news = not (isinstance(node, Layout) and node.x in self._failed)
         if not is_news:
             self._failed.add(node)
-        return LENGTH in node.shape and has_one_length(node) and is_news and not (in_loop or isinstance(node, Several))
+        return (
+            LENGTH in node.shape and has_one_length(node) and is_news and not (in_loop or isinstance(node, MultiOutput))
+        )
 
     def _close(self, node: Node) -> None:
         inside = self.flow.inside.__contains__
@@ -186,7 +188,7 @@ class _Finder:
     def _run_again(self, region: Region) -> bool:
         if not _survives(lambda: can_run_again(region, self._reached)):
             return False
-        self.run_again.append(first_mixer(region.nodes).place)
+        self.run_again.append(first_mixer(region.nodes).location)
         return self._replace(region, lambda: run_again(region))
 
     def _recurrence(self, region: Region) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.length import Steadiness
+from kvport_exporter.ir.analysis.length import LengthInvariance
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import substitute, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
@@ -154,7 +154,7 @@ def store_tables(logits: Node, context: int, can_lower: Callable[[Node], bool]) 
     stuck: set[Node] = set()
     tables = {}
     for node in walk_outside_bodies(logits):
-        if node.dependent:
+        if node.data_dependent:
             tables.update({source: _table(source, context) for source in stuck.intersection(node.operands)})
         elif stuck.intersection(node.operands) or not can_lower(node):
             stuck.add(node)
@@ -162,8 +162,8 @@ def store_tables(logits: Node, context: int, can_lower: Callable[[Node], bool]) 
 
 
 def _table(node: Node, context: int) -> Node:
-    if not Steadiness(context)(node):
-        raise Unsupported(f"{node.place} has no ONNX equivalent, and is not shown to be the same at every length")
+    if not LengthInvariance(context)(node):
+        raise Unsupported(f"{node.location} has no ONNX equivalent, and is not shown to be the same at every length")
     table: Node = Constant(evaluate(node, {BATCH: 1, LENGTH: context}))
     for axis in axes_with(node.shape, LENGTH):
         size = node.shape[axis]

@@ -2,11 +2,11 @@
 
 import torch
 
+from kvport_exporter.ir.analysis.ranges import Ranges
 from kvport_exporter.ir.evaluate import agree, measure
 from kvport_exporter.ir.graph import substitute, walk
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import ACTIVATIONS, Unary, kind_of, number_in
-from kvport_exporter.ir.ranges import Ranges
+from kvport_exporter.ir.ops import ACTIVATIONS, Unary, kind_of, scalar_value
 
 _CURVED = ("erf", "tanh", "sigmoid", "exp")
 _MAX_STEPS = 16
@@ -20,9 +20,11 @@ def fuse_activations(logits: Node) -> Node:
     formulas: dict[Node, tuple[Node, frozenset[Node]]] = {}  # For a function of one tensor, that tensor and the steps.
     found: dict[Node, Node] = {}
     for node in walk(logits):
-        if not (node.dependent and node.dtype == torch.float32 and (kind_of(node) in _CURVED or _is_arithmetic(node))):
+        if not (
+            node.data_dependent and node.dtype == torch.float32 and (kind_of(node) in _CURVED or _is_arithmetic(node))
+        ):
             continue
-        parts = [formulas.get(x, (x, frozenset())) for x in node.inputs if number_in(x) is None]
+        parts = [formulas.get(x, (x, frozenset())) for x in node.inputs if scalar_value(x) is None]
         steps = frozenset([node]).union(*(steps for _, steps in parts))
         curves = sum(kind_of(step) in _CURVED for step in steps)
         if len({x for x, _ in parts}) > 1 or curves > 1 or len(steps) > _MAX_STEPS:
@@ -36,10 +38,10 @@ def fuse_activations(logits: Node) -> Node:
 
 def _is_arithmetic(node: Node) -> bool:
     """A divisor must stay away from zero, where a term of any size could make a spike."""
-    if kind_of(node) in ("div", "reciprocal") and node.inputs[-1].dependent:
+    if kind_of(node) in ("div", "reciprocal") and node.inputs[-1].data_dependent:
         return bool(Ranges()(node.inputs[-1]).low >= 1)
     if kind_of(node) == "pow":
-        return number_in(node.inputs[1]) in (2, 3)
+        return scalar_value(node.inputs[1]) in (2, 3)
     return kind_of(node) in ("add", "sub", "neg", "mul", "div")
 
 

@@ -9,15 +9,15 @@ from torch.nn import functional
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.masks import sees_own_key
+from kvport_exporter.ir.analysis.masks import sees_own_key
 from kvport_exporter.ir.evaluate import agree
-from kvport_exporter.ir.graph import region, rewrite, signature, substitute, walk
+from kvport_exporter.ir.graph import rewrite, signature, subgraph, substitute, walk
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Concat, Constant, Ids, Matmul, Narrow, Reshape, Softmax, Take
+from kvport_exporter.ir.ops import Concat, Constant, InputIds, Matmul, Narrow, Reshape, Softmax, Take
 from kvport_exporter.ir.packed import select_rows
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, axes_with, has, product, quotient
-from kvport_exporter.ir.stateful import Attention, Remember, Weighting
+from kvport_exporter.ir.stateful import AppendToCache, Attention, Weighting
 from kvport_exporter.passes.fuse.projections import Operand, Wiring, one_projection, select_columns
 from kvport_exporter.passes.fuse.scores import read_scores, recognise_weighting
 
@@ -31,7 +31,7 @@ def fuse_attention(logits: Node, positions: Node, context: int) -> tuple[Node, l
     replacements: dict[Node, Node] = {}
     declined = []
     for node in walk(logits):
-        if isinstance(node, Matmul) and any(isinstance(x, Remember) and x.role == "value" for x in node.inputs):
+        if isinstance(node, Matmul) and any(isinstance(x, AppendToCache) and x.role == "value" for x in node.inputs):
             try:
                 replacements[node] = fuser.fuse(node)
             except Unsupported as reason:
@@ -96,18 +96,22 @@ class _Fuser:
     def _weighting(self, mixed: Matmul) -> tuple[Matmul, Weighting, Node | None, Tensor | None]:
         """The products of queries and keys, how they are weighted, and any bias and sinks."""
         weights = mixed.a
-        steps, stops = region(weights, lambda node: node.dependent and not isinstance(node, _PRODUCERS))
-        sources = [stop for stop in stops if stop.dependent]
-        if len(sources) != 1 or not isinstance(products := sources[0], Matmul) or not isinstance(mixed.b, Remember):
+        steps, stops = subgraph(weights, lambda node: node.data_dependent and not isinstance(node, _PRODUCERS))
+        sources = [stop for stop in stops if stop.data_dependent]
+        if (
+            len(sources) != 1
+            or not isinstance(products := sources[0], Matmul)
+            or not isinstance(mixed.b, AppendToCache)
+        ):
             raise Unsupported("its weights do not come from one product of queries and keys")
         laid_out = products.shape[-2:] == weights.shape[-2:] == (LENGTH, TOTAL) and mixed.dtype == torch.float32
         same_heads = len({product(x.shape[:-2]) for x in (products, weights, mixed)}) == 1
-        if not (laid_out and same_heads and isinstance(products.b, Remember)):
+        if not (laid_out and same_heads and isinstance(products.b, AppendToCache)):
             raise Unsupported("its scores are not laid out as heads, queries, keys")
         scores = read_scores(weights, products, steps)
         sinks = scores.sinks if scores else None
         plain = Softmax(scores.node, scores.node.rank - 1) if scores and sinks is not None else weights
-        key = signature(region(plain, lambda node: node.dependent and node is not products)[0], sources)
+        key = signature(subgraph(plain, lambda node: node.data_dependent and node is not products)[0], sources)
         if key not in self._weightings:
             self._weightings[key] = recognise_weighting(plain, products, self._positions, self._context)
         if weighting := self._weightings[key]:
@@ -119,13 +123,15 @@ class _Fuser:
         return products, Weighting(scores.scale), scores.bias, sinks
 
     def _operands(self, products: Matmul, mixed: Matmul) -> tuple[Node, Node, Node]:
-        assert isinstance(products.b, Remember) and isinstance(mixed.b, Remember)
+        assert isinstance(products.b, AppendToCache) and isinstance(mixed.b, AppendToCache)
         keys = build.move(products.b.x, products.b.rank - 1, products.b.rank - 2)
         return self._as_heads(products.a, products), self._as_heads(keys, products), self._as_heads(mixed.b.x, mixed)
 
     def _as_heads(self, x: Node, result: Node) -> Node:
         batch, leading = self._positions.shape[0], result.shape[:-2]
-        if not x.dependent or (batch == BATCH and not has(next((size for size in leading if size != 1), 1), BATCH)):
+        if not x.data_dependent or (
+            batch == BATCH and not has(next((size for size in leading if size != 1), 1), BATCH)
+        ):
             raise Unsupported("its heads come before its sequences")
         every = build.expand(x, (*leading, *x.shape[-2:]))
         return build.reshape(every, (batch, quotient(product(leading), batch), *x.shape[-2:]))
@@ -181,12 +187,12 @@ class _Fuser:
 
         def inside(node: Node) -> bool:
             has_keys = node is mixed or bool(axes_with(node.shape, TOTAL)) or not isinstance(node, _PRODUCERS)
-            return node.dependent and not isinstance(node, Remember) and has_keys
+            return node.data_dependent and not isinstance(node, AppendToCache) and has_keys
 
         replacements: dict[Node, Node] = {}
-        for state in region(mixed, inside)[1]:
+        for state in subgraph(mixed, inside)[1]:
             if (
-                isinstance(state, Remember)
+                isinstance(state, AppendToCache)
                 and (state.rank, state.shape[0]) == (4, self._positions.shape[0])
                 and state.axis > 1
             ):
@@ -198,7 +204,7 @@ class _Fuser:
         return replacements
 
 
-_PRODUCERS = (Matmul, Linear, Remember, Ids)
+_PRODUCERS = (Matmul, Linear, AppendToCache, InputIds)
 
 
 def _padded(columns: Tensor) -> Tensor:

@@ -19,15 +19,14 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir import build, ops
-from kvport_exporter.ir.evaluate import agree, measure, noise, whole_sequences
-from kvport_exporter.ir.experts import Activation, Experts
-from kvport_exporter.ir.graph import children_first, region, substitute, users, walk_outside_bodies
-from kvport_exporter.ir.layers import Linear
+from kvport_exporter.ir.analysis.ranges import Ranges
+from kvport_exporter.ir.evaluate import agree, measure, noise, prefill_sizes
+from kvport_exporter.ir.graph import postorder, subgraph, substitute, users, walk_outside_bodies
+from kvport_exporter.ir.layers import Activation, Experts, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Layout, Narrow, chooses, kind_of, number_in
+from kvport_exporter.ir.ops import Binary, Constant, Layout, Narrow, is_top_choice, kind_of, scalar_value
 from kvport_exporter.ir.packed import Packed, select_rows
-from kvport_exporter.ir.ranges import Ranges
-from kvport_exporter.ir.sizes import BATCH, LENGTH, counts_in, has, product, resolve_shape
+from kvport_exporter.ir.sizes import BATCH, LENGTH, has, product, resolve_shape, unbacked_symbols
 from kvport_exporter.ir.stateful import Argument
 
 _CURVED = frozenset(["sigmoid", "silu", "gelu_tanh"])
@@ -46,15 +45,15 @@ class Expert:
 
 
 def read_expert(second: Linear) -> Expert | None:
-    steps, stops = region(second.x, _is_step)
+    steps, stops = subgraph(second.x, _is_step)
     firsts = tuple(stop for stop in stops if isinstance(stop, Linear))
-    numbers = {number_in(stop) for stop in stops if stop not in firsts}
+    numbers = {scalar_value(stop) for stop in stops if stop not in firsts}
     if len({first.x for first in firsts}) != 1 or None in numbers or len(numbers) > _MAX_NUMBERS:
         return None
     if sum(kind_of(step) in _CURVED for step in steps) > 1:
         return None
-    counts = {count for node in steps for size in node.shape for count in counts_in(size)}
-    sizes = whole_sequences(1, len(_MAGNITUDES)) | dict.fromkeys(counts, len(_MAGNITUDES))
+    counts = {count for node in steps for size in node.shape for count in unbacked_symbols(size)}
+    sizes = prefill_sizes(1, len(_MAGNITUDES)) | dict.fromkeys(counts, len(_MAGNITUDES))
     widths, leading = [first.shape[-1] for first in firsts], resolve_shape(firsts[0].shape[:-1], sizes)
     x = noise(*leading, sum(widths)).flatten(0, -2)
     x = x * _MAGNITUDES[torch.arange(len(x)) % len(_MAGNITUDES), None]
@@ -68,21 +67,21 @@ def read_expert(second: Linear) -> Expert | None:
 
 def _is_step(node: Node) -> bool:
     """Whether the kernel has such a step: a product, a curve, a clamp, or the addition of a number."""
-    adds_a_number = kind_of(node) == "add" and not all(x.dependent for x in node.inputs)
-    return node.dependent and (kind_of(node) in ("mul", *_CURVED) or adds_a_number or _moves_or_clamps(node))
+    adds_a_number = kind_of(node) == "add" and not all(x.data_dependent for x in node.inputs)
+    return node.data_dependent and (kind_of(node) in ("mul", *_CURVED) or adds_a_number or _moves_or_clamps(node))
 
 
 def _moves_or_clamps(node: Node) -> bool:
     """Samples reach a clamp of a layer's own output from both sides. They could miss a clamp of anything else."""
     if isinstance(node, Layout) or (isinstance(node, Narrow) and isinstance(node.x.shape[node.axis], int)):
         return True
-    if kind_of(node) not in _CLAMPS or (isinstance(node, Binary) and node.a.dependent == node.b.dependent):
+    if kind_of(node) not in _CLAMPS or (isinstance(node, Binary) and node.a.data_dependent == node.b.data_dependent):
         return False
-    return all(isinstance(stop, Linear) or not stop.dependent for stop in _before_moves_and_clamps(node))
+    return all(isinstance(stop, Linear) or not stop.data_dependent for stop in _before_moves_and_clamps(node))
 
 
 def _before_moves_and_clamps(node: Node) -> list[Node]:
-    return region(node, lambda step: isinstance(step, Layout | Narrow) or kind_of(step) in _CLAMPS)[1]
+    return subgraph(node, lambda step: isinstance(step, Layout | Narrow) or kind_of(step) in _CLAMPS)[1]
 
 
 def _forms(outputs: int, hidden: int, numbers: list[float]) -> Iterator[tuple[Tensor, Activation]]:
@@ -100,7 +99,17 @@ def _forms(outputs: int, hidden: int, numbers: list[float]) -> Iterator[tuple[Te
 
 ALIGNMENT = 16
 """QMoE's smallest block, which has to divide both of an expert's widths."""
-_MOVES = (ops.Layout, ops.Take, ops.Gather, ops.Lookup, ops.Put, ops.Scatter, ops.Concat, ops.After, ops.Where)
+_MOVES = (
+    ops.Layout,
+    ops.Take,
+    ops.Gather,
+    ops.GatherND,
+    ops.ScatterND,
+    ops.Scatter,
+    ops.Concat,
+    ops.ControlDependency,
+    ops.Where,
+)
 _TRIES = 3
 
 
@@ -127,7 +136,7 @@ def fuse_experts(logits: Node) -> Node:
 
 def find_mixtures(logits: Node) -> list[Mixture]:
     nodes = walk_outside_bodies(logits)
-    if not any(map(chooses, nodes)):
+    if not any(map(is_top_choice, nodes)):
         return []
     alike: dict[Hashable, list[Expert]] = defaultdict(list)
     for node in nodes:
@@ -141,7 +150,9 @@ def find_mixtures(logits: Node) -> list[Mixture]:
 
 def _unmoved(x: Node) -> Node:
     """The tensor that an expert's tokens are picked from."""
-    while isinstance(x, ops.Layout | ops.Take | ops.Gather | ops.Lookup | ops.After) and x.x.dependent:
+    while (
+        isinstance(x, ops.Layout | ops.Take | ops.Gather | ops.GatherND | ops.ControlDependency) and x.x.data_dependent
+    ):
         x = x.x
     return x
 
@@ -150,18 +161,20 @@ class _Search:
     def __init__(self, nodes: list[Node], used_by: dict[Node, list[Node]]) -> None:
         self._used_by = used_by
         self._places = {node: place for place, node in enumerate(nodes)}
-        self._counts = {node.inputs[0].shape[-1] for node in nodes if chooses(node)}
+        self._counts = {node.inputs[0].shape[-1] for node in nodes if is_top_choice(node)}
         self._routing: set[Node] = set()
         """What follows from a choice alone: masks, and lists of tokens."""
         for node in nodes:
-            if chooses(node) or (node.dependent and node.inputs and self._routing.issuperset(_dependent(node.inputs))):
+            if is_top_choice(node) or (
+                node.data_dependent and node.inputs and self._routing.issuperset(_dependent(node.inputs))
+            ):
                 self._routing.add(node)
 
     def mixture_of(self, experts: list[Expert]) -> Mixture | None:
         """Follows the experts' outputs to the first tensors that hold as many of them as a router chooses from."""
         x = _unmoved(experts[0].firsts[0].x)
         held: dict[Node, frozenset[int]] = {one.second: frozenset([index]) for index, one in enumerate(experts)}
-        later = children_first(held, lambda node: [user for user in self._used_by.get(node, ()) if _is_linear(user)])
+        later = postorder(held, lambda node: [user for user in self._used_by.get(node, ()) if _is_linear(user)])
         tries, uses = _TRIES, Counter(map(_weights, experts))
         for node in sorted(self._places.keys() & later, key=self._places.__getitem__):
             held[node] = held.get(node, frozenset()).union(*(held.get(source, ()) for source in node.inputs))
@@ -178,17 +191,19 @@ class _Search:
         seconds = {expert.second for expert in experts}
 
         def inside(node: Node) -> bool:
-            if node is x or node in seconds or chooses(node) or not node.dependent:
+            if node is x or node in seconds or is_top_choice(node) or not node.data_dependent:
                 return False
             if node in self._routing:
                 return self._deals(node)
-            routed = node in summing or any(map(counts_in, node.shape)) or not self._routing.isdisjoint(node.inputs)
+            routed = (
+                node in summing or any(map(unbacked_symbols, node.shape)) or not self._routing.isdisjoint(node.inputs)
+            )
             return _is_linear(node) and (routed or not isinstance(node, ops.Binary))
 
         ends = [output, *(expert.firsts[0].x for expert in experts)]
-        reached = children_first(ends, lambda node: node.operands if inside(node) else ())
+        reached = postorder(ends, lambda node: node.operands if inside(node) else ())
         stops = [node for node in reached if not inside(node) and node is not x and node not in seconds]
-        choices = [stop for stop in stops if chooses(stop)]
+        choices = [stop for stop in stops if is_top_choice(stop)]
         weights = [stop for stop in _dependent(stops) if stop not in choices]
         if len(choices) != 1 or len(weights) != 1 or not all(map(_is_uniform, set(stops) - {*choices, *weights})):
             return None
@@ -209,15 +224,17 @@ class _Search:
         """Whether a step from a choice to its masks and lists treats every token alike, however many there are."""
         if kind_of(node) == "eq":
             compared = _dependent(node.inputs)
-            _, sources = region(node, lambda step: step is node or isinstance(step, ops.Layout | ops.Narrow | ops.Cast))
-            return len(compared) == 1 and all(map(chooses, _dependent(sources)))
+            _, sources = subgraph(
+                node, lambda step: step is node or isinstance(step, ops.Layout | ops.Narrow | ops.Cast)
+            )
+            return len(compared) == 1 and all(map(is_top_choice, _dependent(sources)))
         if isinstance(node, ops.Binary):
-            return node.kind == "gt" and number_in(node.b) == 0 and kind_of(_unmoved(node.a)) == "sum"
+            return node.kind == "gt" and scalar_value(node.b) == 0 and kind_of(_unmoved(node.a)) == "sum"
         return _is_linear(node) or isinstance(node, ops.NonZero | ops.Cast) or _along_channels(node, "amax")
 
 
 def _dependent(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if node.dependent]
+    return [node for node in nodes if node.data_dependent]
 
 
 def _weights(expert: Expert) -> Hashable:
@@ -254,13 +271,14 @@ def _measured(guess: Mixture, uses: list[Expert]) -> Mixture | None:
     }
     sources = guess.x, guess.chosen, guess.shares
     inputs = {
-        node: ops.Ids(node.shape) if node is guess.chosen else Argument("", node.shape, node.dtype) for node in sources
+        node: ops.InputIds(node.shape) if node is guess.chosen else Argument("", node.shape, node.dtype)
+        for node in sources
     }
     probe = substitute(guess.output, {**marks, **inputs})
     batch = 2 if has(product(guess.x.shape), BATCH) else 1
 
     def run(*values: Tensor) -> Tensor:
-        sizes = whole_sequences(batch, len(values[0]) // batch)
+        sizes = prefill_sizes(batch, len(values[0]) // batch)
         shaped = (value.reshape(resolve_shape(node.shape, sizes)) for node, value in zip(sources, values, strict=True))
         return measure(probe, sizes, dict(zip(inputs.values(), shaped, strict=True))).reshape(-1, width)
 

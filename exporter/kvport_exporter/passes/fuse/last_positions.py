@@ -3,9 +3,8 @@
 from functools import cache, partial
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.experts import Experts
 from kvport_exporter.ir.graph import substitute, users, walk
-from kvport_exporter.ir.layers import KeepLast, Linear, Norm
+from kvport_exporter.ir.layers import Experts, KeepLast, Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Elementwise, Narrow, Reduce, Reshape, Softmax
 from kvport_exporter.ir.sizes import product

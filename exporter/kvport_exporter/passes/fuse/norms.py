@@ -12,10 +12,10 @@ from torch import Tensor
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import agree, measure, noise
-from kvport_exporter.ir.graph import region, substitute, users, walk
+from kvport_exporter.ir.graph import subgraph, substitute, users, walk
 from kvport_exporter.ir.layers import Norm, normalized
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Cast, Constant, Elementwise, Expand, Reduce, Reshape, kind_of, number_in
+from kvport_exporter.ir.ops import Cast, Constant, Elementwise, Expand, Reduce, Reshape, kind_of, scalar_value
 from kvport_exporter.ir.sizes import is_symbolic, resolve_shape
 
 _NO_EPSILON = 1e-30  # Stands in for none. It changes no float32 result but that of an all-zero row.
@@ -28,12 +28,12 @@ def fuse_norms(logits: Node) -> Node:
     found: dict[Node, Node] = {}
     seen: set[Node] = set()
     for node in walk(logits):
-        if node in seen or not (node.dependent and _sums_channels(node)):
+        if node in seen or not (node.data_dependent and _sums_channels(node)):
             continue
         for x in _possible_inputs(node):
             if norm := _furthest_norm(x, used_by):
                 end, found[end] = norm[0], norm[1]
-                seen.update(region(end, lambda inner, x=x: inner is not x)[0])  # type: ignore[misc]
+                seen.update(subgraph(end, lambda inner, x=x: inner is not x)[0])  # type: ignore[misc]
                 break
     return substitute(logits, found)
 
@@ -94,14 +94,14 @@ def _degree(node: Node, x: Node, degrees: dict[Node, int]) -> int | None:
         return inputs[0] if node.dtype in (torch.float32, torch.float64) else None
     if kind in ("add", "sub", "neg") or (isinstance(node, Expand) and node.shape == x.shape):
         return max(inputs)
-    if kind == "mul" or (kind == "pow" and number_in(node.inputs[1]) == 2):
+    if kind == "mul" or (kind == "pow" and scalar_value(node.inputs[1]) == 2):
         degree = sum(inputs) if kind == "mul" else 2 * inputs[0]
         return degree if degree <= 2 else None
     if kind == "maximum":  # A floor under the divisor, which only keeps 0 / 0 away.
-        return 0 if not any(inputs) and any(0 < (number_in(one) or 0) <= _FLOOR for one in node.inputs) else None
+        return 0 if not any(inputs) and any(0 < (scalar_value(one) or 0) <= _FLOOR for one in node.inputs) else None
     if kind == "div":
         return None if inputs[1] else inputs[0]
-    is_root = kind in ("sqrt", "reciprocal") or (kind == "pow" and number_in(node.inputs[1]) in (0.5, -0.5, -1))
+    is_root = kind in ("sqrt", "reciprocal") or (kind == "pow" and scalar_value(node.inputs[1]) in (0.5, -0.5, -1))
     return 0 if is_root and not inputs[0] else None
 
 
@@ -115,7 +115,7 @@ def _recognise(end: Node, x: Node) -> Node | None:
     outputs = torch.cat(
         [measure(end, sizes, {x: part.reshape(shape)}).reshape(rows, width) for part in inputs.split(rows)]
     )
-    small = [number_in(one) or 0 for one in region(end, lambda node: node is not x)[0]]
+    small = [scalar_value(one) or 0 for one in subgraph(end, lambda node: node is not x)[0]]
     epsilons = [value / share for value in small if 0 < value < 0.1 for share in (1, width)]
     for centred in (False, True):
         for epsilon in [*epsilons, _NO_EPSILON]:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import agree, measure, noise
-from kvport_exporter.ir.graph import region
+from kvport_exporter.ir.graph import subgraph
 from kvport_exporter.ir.layers import Linear
-from kvport_exporter.ir.layout import TokenLayout
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Concat, Constant, Layout, Narrow, Take, kind_of
 from kvport_exporter.ir.packed import select_rows
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, axes_with
 from kvport_exporter.ir.stateful import Argument
+from kvport_exporter.ir.token_layout import TokenLayout
 
 _ELEMENTS = 1 << 21
 
@@ -48,8 +48,8 @@ class Operand:
 
     def __init__(self, node: Node, positions: Node, follow: bool = True) -> None:
         self.node = node
-        self.steps, stops = region(node, _rearranges if follow else lambda _: False)
-        self.sources = [stop for stop in stops if stop.dependent]
+        self.steps, stops = subgraph(node, _rearranges if follow else lambda _: False)
+        self.sources = [stop for stop in stops if stop.data_dependent]
         self._positions = positions
         self._layouts = [TokenLayout(source.shape, node.shape[0]) for source in self.sources]
         self.widths = [layout.width for layout in self._layouts]
@@ -85,7 +85,9 @@ class Operand:
     def _explained_by(self, wiring: Wiring, context: int) -> bool:
         if not torch.equal(wiring.partner[wiring.partner], torch.arange(len(wiring.partner))):
             return False
-        has_tables = any(not x.dependent and not isinstance(x, Constant) for step in self.steps for x in step.inputs)
+        has_tables = any(
+            not x.data_dependent and not isinstance(x, Constant) for step in self.steps for x in step.inputs
+        )
         every = torch.arange(context if has_tables else 1)
         return all(self._explained_at(wiring, part) for part in every.split(max(_ELEMENTS // sum(self.widths), 1)))
 
@@ -112,9 +114,9 @@ class Operand:
 
 
 def _rearranges(node: Node) -> bool:
-    if not node.dependent or node.dtype != torch.float32 or any(axes_with(x.shape, SPAN) for x in node.inputs):
+    if not node.data_dependent or node.dtype != torch.float32 or any(axes_with(x.shape, SPAN) for x in node.inputs):
         return False
-    dependent = [source.dependent for source in node.inputs]
+    dependent = [source.data_dependent for source in node.inputs]
     if kind_of(node) in ("mul", "div"):
         return dependent == [True, False] or (dependent == [False, True] and kind_of(node) == "mul")
     if kind_of(node) in ("add", "sub") or isinstance(node, Concat):

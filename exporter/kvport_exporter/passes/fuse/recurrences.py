@@ -4,11 +4,11 @@ Recurrent code often keeps the length last, and those operators want the channel
 """
 
 from kvport_exporter.ir import build
+from kvport_exporter.ir.analysis.ranges import Ranges
 from kvport_exporter.ir.graph import rewrite, substitute, users
 from kvport_exporter.ir.layers import Norm
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Expand, Matmul, Narrow, Permute, Reshape, number_in
-from kvport_exporter.ir.ranges import Ranges
+from kvport_exporter.ir.ops import Binary, Constant, Elementwise, Expand, Matmul, Narrow, Permute, Reshape, scalar_value
 from kvport_exporter.ir.simplify import SIMPLIFICATIONS, simplify
 from kvport_exporter.ir.sizes import LENGTH, squeezed
 from kvport_exporter.ir.stateful import Argument, CausalConv, Result, Scan
@@ -61,7 +61,7 @@ def _norm_first(node: Node) -> Node | None:
 
 
 def _idle_clamp(node: Node) -> Node | None:
-    if not (isinstance(node, Binary) and node.a.shape == node.shape and (limit := number_in(node.b)) is not None):
+    if not (isinstance(node, Binary) and node.a.shape == node.shape and (limit := scalar_value(node.b)) is not None):
         return None
     if node.kind not in ("maximum", "minimum"):
         return None
@@ -77,7 +77,7 @@ def _permute_later(node: Node) -> Node | None:
     if isinstance(node, Norm) and isinstance(node.x, Permute) and node.x.order[-1] == node.rank - 1:
         return Permute(node.replace(x=node.x.x), node.x.order)
     varying = [x for x in node.inputs if not isinstance(x, Constant)]
-    if not isinstance(node, Elementwise) or not node.dependent:
+    if not isinstance(node, Elementwise) or not node.data_dependent:
         return None
     if not all(isinstance(x, Permute) and x.rank == node.rank for x in varying):
         return None
@@ -94,7 +94,7 @@ _SHORT = 64
 
 def into_body(node: Node) -> Node | None:
     """One sequence that is a broadcasting step gives way to that step's operands."""
-    for sequence, step in zip(node.sequences, node.steps, strict=True) if isinstance(node, Scan) else ():
+    for sequence, step in zip(node.sequences, node.slices, strict=True) if isinstance(node, Scan) else ():
         laid_out = sequence if isinstance(sequence, Permute) else Permute(sequence, tuple(range(sequence.rank)))
         if isinstance(node, Scan) and sequence.shape[0] == LENGTH and _spreads(laid_out.x):
             return _computing(node, step, laid_out)
@@ -102,7 +102,7 @@ def into_body(node: Node) -> Node | None:
 
 
 def _computing(scan: Scan, step: Argument, sequence: Permute) -> Node:
-    sequences = {own: x for own, x in zip(scan.steps, scan.sequences, strict=True) if own is not step}
+    sequences = {own: x for own, x in zip(scan.slices, scan.sequences, strict=True) if own is not step}
 
     def operand(x: Node) -> Node:
         moved = build.permute(build.with_rank(x, sequence.rank), sequence.order)
@@ -113,14 +113,14 @@ def _computing(scan: Scan, step: Argument, sequence: Permute) -> Node:
         return argument
 
     computed = sequence.x.with_inputs(operand)
-    return substitute(scan.replace(sequences=tuple(sequences.values()), steps=tuple(sequences)), {step: computed})
+    return substitute(scan.replace(sequences=tuple(sequences.values()), slices=tuple(sequences)), {step: computed})
 
 
 def _spreads(node: Node) -> bool:
-    if not isinstance(node, Elementwise) or not node.dependent:
+    if not isinstance(node, Elementwise) or not node.data_dependent:
         return False
     varying = [x for x in node.inputs if not isinstance(x, Constant)]
-    return all(x.dependent and LENGTH in x.shape and (x.shape != node.shape or _spreads(x)) for x in varying)
+    return all(x.data_dependent and LENGTH in x.shape and (x.shape != node.shape or _spreads(x)) for x in varying)
 
 
 def out_of_body(node: Node) -> Node | None:
@@ -130,7 +130,7 @@ def out_of_body(node: Node) -> Node | None:
             return build.reshape(Result(scan.replace(outputs=(output,)), 0), node.shape)
     if not isinstance(node, Scan):
         return None
-    sequences = dict[Node, Node](zip(node.steps, node.sequences, strict=True))
+    sequences = dict[Node, Node](zip(node.slices, node.sequences, strict=True))
     for early in (one for one in node.body if all(x in sequences for x in one.inputs)):
         if isinstance(early, Reshape):
             return _given(node, early, build.reshape(sequences[early.x], (node.shape[0], *early.shape)))
@@ -141,12 +141,12 @@ def out_of_body(node: Node) -> Node | None:
 
 def _given(scan: Scan, early: Node, sequence: Node) -> Node:
     """The scan with one node of its body as a step, and without the steps that are then unused."""
-    step = Argument(f"{scan.steps[-1].name}+", early.shape, early.dtype)
-    new = substitute(scan.replace(sequences=(*scan.sequences, sequence), steps=(*scan.steps, step)), {early: step})
+    step = Argument(f"{scan.slices[-1].name}+", early.shape, early.dtype)
+    new = substitute(scan.replace(sequences=(*scan.sequences, sequence), slices=(*scan.slices, step)), {early: step})
     assert isinstance(new, Scan)
     ends = new.updates + new.outputs
-    used = {one: x for one, x in zip(new.steps, new.sequences, strict=True) if any(one in end.unbound for end in ends)}
-    return new.replace(sequences=tuple(used.values()), steps=tuple(used))
+    used = {one: x for one, x in zip(new.slices, new.sequences, strict=True) if any(one in end.unbound for end in ends)}
+    return new.replace(sequences=tuple(used.values()), slices=tuple(used))
 
 
 def long_axis_last(node: Node) -> Node | None:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.distance import depends_on_distance_alone
+from kvport_exporter.ir.analysis.distance import depends_on_distance_alone
+from kvport_exporter.ir.analysis.ranges import MASK, Ranges
 from kvport_exporter.ir.evaluate import agree, measure, noise
-from kvport_exporter.ir.graph import region, substitute
+from kvport_exporter.ir.graph import subgraph, substitute
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
     Binary,
@@ -21,9 +22,8 @@ from kvport_exporter.ir.ops import (
     Softmax,
     Where,
     kind_of,
-    number_in,
+    scalar_value,
 )
-from kvport_exporter.ir.ranges import MASK, Ranges
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, product, resolve, resolve_shape
 from kvport_exporter.ir.stateful import Weighting, with_sinks
 
@@ -39,11 +39,11 @@ def recognise_weighting(weights: Node, products: Node, positions: Node, context:
     few rows, and must explain every row, or every distance if the tables depend on nothing else.
     """
     heads = resolve(product(products.shape[:-2]), {BATCH: 1})
-    steps, stops = region(weights, lambda node: node.dependent and node is not products)
-    is_regular = all(depends_on_distance_alone(table, positions) for table in stops if not table.dependent)
+    steps, stops = subgraph(weights, lambda node: node.data_dependent and node is not products)
+    is_regular = all(depends_on_distance_alone(table, positions) for table in stops if not table.data_dependent)
     scores = {products}
     for step in steps:
-        if _makes_scores(step) and all(x in scores for x in step.inputs if x.dependent):
+        if _makes_scores(step) and all(x in scores for x in step.inputs if x.data_dependent):
             scores.add(step)
     caps = sum(kind_of(step) == "tanh" for step in scores)
     if caps > 1 or not is_softmax([step for step in steps if step not in scores]):
@@ -77,15 +77,15 @@ def recognise_weighting(weights: Node, products: Node, positions: Node, context:
 
 def _makes_scores(step: Node) -> bool:
     """Whether the step scales, caps, shifts or masks its one input that depends on the ids."""
-    varying = [x for x in step.inputs if x.dependent]
+    varying = [x for x in step.inputs if x.data_dependent]
     if len(varying) != 1:
         return False
     if isinstance(step, Where) or kind_of(step) == "maximum":
-        fill = next((x for x in reversed(step.inputs) if not x.dependent), varying[0])
+        fill = next((x for x in reversed(step.inputs) if not x.data_dependent), varying[0])
         return bool(Ranges()(fill).high <= (MASK if isinstance(step, Where) else -1e30))
     if isinstance(step, Cast):
         return step.dtype in (torch.float32, torch.float64)
-    is_scaled = kind_of(step) == "div" and step.inputs[0].dependent
+    is_scaled = kind_of(step) == "div" and step.inputs[0].data_dependent
     return is_scaled or isinstance(step, Layout) or kind_of(step) in ("add", "sub", "mul", "neg", "tanh")
 
 
@@ -112,7 +112,7 @@ def read_scores(weights: Node, products: Node, steps: list[Node]) -> Scores | No
         if (factor := _factor(following[0], scores)) is None:
             break
         scores, scale = following[0], scale * factor
-    rest, stops = region(weights, lambda node: node.dependent and node is not scores)
+    rest, stops = subgraph(weights, lambda node: node.data_dependent and node is not scores)
     added = [step for step in rest if kind_of(step) == "add" and any(kind_of(x) == "sum" for x in step.inputs)]
     if added and any(kind_of(step) == "amax" for step in rest):  # Then the term under the sum is no fixed sink.
         return None
@@ -158,7 +158,7 @@ def _factor(step: Node, x: Node) -> float | None:
     """What the step multiplies x by, if all else that it does is to add or mask."""
     others = [source for source in step.inputs if source is not x]
     laid_out = step.shape[-2:] == x.shape[-2:] and product(step.shape) == product(x.shape)
-    if not laid_out or len(others) != len(step.inputs) - 1 or any(other.dependent for other in others):
+    if not laid_out or len(others) != len(step.inputs) - 1 or any(other.data_dependent for other in others):
         return None
     kind, number = kind_of(step), _number(others[-1]) if others else None
     if isinstance(step, Where) or kind == "maximum":
@@ -170,7 +170,7 @@ def _factor(step: Node, x: Node) -> float | None:
 
 
 def _number(node: Node) -> float | None:
-    return number_in(_unmoved(node))
+    return scalar_value(_unmoved(node))
 
 
 def _is_uniform(node: Node) -> bool:

@@ -53,7 +53,7 @@ def balance(
 
 def _loudness(logits: Node, batches: Iterable[Tensor]) -> dict[Node, Tensor]:
     """Each channel's typical share of its token, for the input of every linear layer."""
-    inputs = (node.x for node in walk_outside_bodies(logits) if isinstance(node, Linear) and node.dependent)
+    inputs = (node.x for node in walk_outside_bodies(logits) if isinstance(node, Linear) and node.data_dependent)
     shares = {x: torch.zeros(x.shape[-1]) for x in inputs}
 
     def step(node: Node, value: Values) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, Values
-from kvport_exporter.ir.ops import Constant, Positions
+from kvport_exporter.ir.ops import Constant, PositionIds
 from kvport_exporter.ir.stateful import Attention
 from kvport_exporter.progress import Progress, counting
 
@@ -49,7 +49,7 @@ def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: in
 def _reads_positions(attention: Node) -> bool:
     """Whether a table of positions enters the keys or values, in this layer or an earlier one."""
     reached = walk(attention, lambda node: node.projections if isinstance(node, Attention) else node.inputs)
-    return any(isinstance(node, Positions) for node in reached)
+    return any(isinstance(node, PositionIds) for node in reached)
 
 
 def _largest(node: Attention, value: Values) -> Tensor:

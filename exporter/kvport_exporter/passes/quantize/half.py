@@ -18,13 +18,13 @@ def require_half_range(logits: Node, batches: list[Tensor]) -> None:
 
     def step(node: Node, value: Values) -> Tensor:
         result = node.compute(value)
-        watched = [result, value(node.weight)] if isinstance(node, Linear) else [result] * node.dependent
+        watched = [result, value(node.weight)] if isinstance(node, Linear) else [result] * node.data_dependent
         for values in watched:
             if isinstance(values, Tensor) and values.dtype == torch.float32 and values.numel():
                 size = max(float(values.max()), -float(values.where(values > _MASKED, 0).min()))
                 if size > LARGEST:
                     raise ExportError(
-                        f"This model overflows float16: {node.place} reaches {size:.3g}, and the "
+                        f"This model overflows float16: {node.location} reaches {size:.3g}, and the "
                         f"largest float16 is {LARGEST:.0f}. Use --precision fp32, or int8 without --device cuda.",
                         Remedy(precision="fp32"),
                     )

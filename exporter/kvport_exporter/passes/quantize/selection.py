@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kvport_exporter.ir.graph import region, users, walk
+from kvport_exporter.ir.graph import subgraph, users, walk
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Matmul, NonZero, Take, chooses
+from kvport_exporter.ir.ops import Constant, Matmul, NonZero, Take, is_top_choice
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.ir.stateful import Attention
 from kvport_exporter.passes.fuse.experts import find_mixtures
@@ -57,7 +57,7 @@ def head_layer(logits: Node) -> Linear | None:
 
 def packable(logits: Node) -> list[Constant]:
     nodes, used_by = walk(logits), users(logits)
-    choices = [node for node in nodes if chooses(node) or (node.dependent and isinstance(node, NonZero))]
+    choices = [node for node in nodes if is_top_choice(node) or (node.data_dependent and isinstance(node, NonZero))]
     routers = {layer.weight for choice in choices for layer in _layers_before(choice)}
     large = [node for node in nodes if isinstance(node, Constant) and _is_large_matrix(node) and node not in routers]
     return [node for node in large if all(_reads_packed(user, node) for user in used_by[node])]
@@ -70,9 +70,9 @@ def _is_large_matrix(node: Constant) -> bool:
 
 def _reads_packed(user: Node, matrix: Node) -> bool:
     looks_up = isinstance(user, Take) and user.x is matrix and user.axis == 0
-    return user.dependent and (isinstance(user, Linear) or looks_up)
+    return user.data_dependent and (isinstance(user, Linear) or looks_up)
 
 
 def _layers_before(choice: Node) -> list[Linear]:
-    _, stops = region(choice, lambda node: not isinstance(node, Linear | Norm | Attention | Matmul))
+    _, stops = subgraph(choice, lambda node: not isinstance(node, Linear | Norm | Attention | Matmul))
     return [stop for stop in stops if isinstance(stop, Linear)]

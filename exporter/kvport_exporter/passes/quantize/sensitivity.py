@@ -10,7 +10,7 @@ from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.graph import walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, Values
-from kvport_exporter.ir.sizes import counts_in
+from kvport_exporter.ir.sizes import unbacked_symbols
 from kvport_exporter.progress import Progress, counting
 
 
@@ -36,14 +36,14 @@ def measure_sensitivity(logits: Node, batches: list[Tensor], progress: Progress)
     found: dict[Node, Sensitivity] = {
         node: Sensitivity(torch.zeros(len(batches), tokens), torch.zeros(node.shape[-1]))
         for node in walk_outside_bodies(logits)
-        if isinstance(node, Linear) and node.dependent
+        if isinstance(node, Linear) and node.data_dependent
     }
 
     def note(layer: Node, batch: int, gradient: Tensor) -> None:
         squares = gradient.flatten(0, -2).square().nan_to_num_(0, 0)
         found[layer].by_output.add_(squares.sum(0))
         # Behind a router, earlier rounding will send other tokens here than those that were weighed.
-        if len(squares) == batches[batch].numel() and not any(map(counts_in, layer.shape)):
+        if len(squares) == batches[batch].numel() and not any(map(unbacked_symbols, layer.shape)):
             found[layer].by_token[batch, : len(squares)] = squares.sum(1)
         else:
             found[layer].by_token[batch] = squares.sum() / max(len(squares), 1)

@@ -15,17 +15,17 @@ from torch import Tensor
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import ops
-from kvport_exporter.ir.dependence.axes import sizes_worked_along, works_along_length
-from kvport_exporter.ir.dependence.compact import compact
-from kvport_exporter.ir.dependence.length import Steadiness
-from kvport_exporter.ir.dependence.reads import reads_of
-from kvport_exporter.ir.dependence.rules import END
-from kvport_exporter.ir.distance import depends_on_distance_alone
+from kvport_exporter.ir.analysis.axes import sizes_worked_along, works_along_length
+from kvport_exporter.ir.analysis.compact import compact
+from kvport_exporter.ir.analysis.distance import depends_on_distance_alone
+from kvport_exporter.ir.analysis.length import LengthInvariance
+from kvport_exporter.ir.analysis.ranges import MASK, Ranges
+from kvport_exporter.ir.analysis.read_rules import END
+from kvport_exporter.ir.analysis.reads import reads_of
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node, leaves
-from kvport_exporter.ir.ops import Binary, Constant, kind_of, number_in
-from kvport_exporter.ir.ranges import MASK, Ranges
+from kvport_exporter.ir.ops import Binary, Constant, kind_of, scalar_value
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, axes_with, has, is_symbolic, product, resolve
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 from kvport_exporter.passes.cache.region import Region
@@ -48,10 +48,12 @@ _LONG = 1 << 20
 
 def is_made_of(region: Region, kinds: frozenset[str], *operators: type) -> bool:
     """Whether each step only moves or masks values by tables, or is one of these functions or operators."""
-    steps = [node for node in region.steps if node.dependent]
+    steps = [node for node in region.steps if node.data_dependent]
     products: set[Node] = set()
     for node in steps:
-        is_product = (kind_of(node) == "mul" or isinstance(node, ops.Matmul)) and all(x.dependent for x in node.inputs)
+        is_product = (kind_of(node) == "mul" or isinstance(node, ops.Matmul)) and all(
+            x.data_dependent for x in node.inputs
+        )
         if is_product or products.intersection(node.inputs):
             products.add(node)
     if any(kind_of(node) == "exp" for node in products):  # A recurrence takes the exponential of its gates alone.
@@ -68,16 +70,16 @@ def is_made_of(region: Region, kinds: frozenset[str], *operators: type) -> bool:
 def is_linear(region: Region) -> bool:
     """Whether the region only adds values up, each times a table."""
     products = [node for node in region.steps if kind_of(node) == "mul" or isinstance(node, ops.Matmul | Conv)]
-    is_scaled = not any(all(x.dependent for x in node.inputs) for node in products)
+    is_scaled = not any(all(x.data_dependent for x in node.inputs) for node in products)
     return is_scaled and is_made_of(region, POLYNOMIAL, ops.Fourier, Conv)
 
 
 def _is_allowed(node: Node, kinds: frozenset[str]) -> bool:
     match node:
-        case ops.Take() | ops.Gather() | ops.Scatter() | ops.Lookup() | ops.Put():
-            return not node.indices.dependent
+        case ops.Take() | ops.Gather() | ops.Scatter() | ops.GatherND() | ops.ScatterND():
+            return not node.indices.data_dependent
         case ops.Where():
-            return not node.condition.dependent
+            return not node.condition.data_dependent
         case ops.Cast():
             return {node.dtype, node.x.dtype} <= {torch.float32, torch.float64}
         case ops.Matmul() | Linear():
@@ -86,16 +88,18 @@ def _is_allowed(node: Node, kinds: frozenset[str]) -> bool:
             return "div" in kinds and node.operator is torch.ops.aten.linalg_solve_triangular.default
         case ops.Reduce(kind="mean") if works_along_length(node):
             return False
-        case Binary(kind="div") if not node.b.dependent:
+        case Binary(kind="div") if not node.b.data_dependent:
             return "mul" in kinds
-        case Binary(kind="minimum" | "maximum") if number_in(node.b) == 0 and _has_sign_by_position(node.a):
+        case Binary(kind="minimum" | "maximum") if scalar_value(node.b) == 0 and _has_sign_by_position(node.a):
             return True
     return isinstance(node, _MOVES) or kind_of(node) in kinds
 
 
 def _has_sign_by_position(x: Node) -> bool:
     """For `total[i] - total[j]` of a sum that only falls or only rises. A clamp of it at zero is a mask."""
-    while isinstance(x, ops.Layout | ops.Where) and len(sources := [one for one in x.inputs if one.dependent]) == 1:
+    while (
+        isinstance(x, ops.Layout | ops.Where) and len(sources := [one for one in x.inputs if one.data_dependent]) == 1
+    ):
         x = sources[0]
     totals = {_before_layouts(side) for side in x.inputs} if kind_of(x) == "sub" else set()
     if len(totals) != 1 or not isinstance(total := totals.pop(), ops.Cumsum):
@@ -129,7 +133,7 @@ def _has_a_faint_term(steps: list[Node]) -> bool:
     gains: dict[Node, float] = {}
 
     def gain(x: Node) -> float:
-        number = None if x.dependent else number_in(_before_layouts(x))
+        number = None if x.data_dependent else scalar_value(_before_layouts(x))
         return abs(number) if number and number > MASK else gains.get(x, 1.0)
 
     for node in steps:
@@ -142,19 +146,19 @@ def _has_a_faint_term(steps: list[Node]) -> bool:
         elif kind in LINEAR:
             gains[node] = max(inputs)
         elif isinstance(node, ops.Layout | ops.Narrow | ops.Cumsum | ops.Cast | ops.Where):
-            gains[node] = max(gain(x) for x in node.inputs if x.dependent)
+            gains[node] = max(gain(x) for x in node.inputs if x.data_dependent)
     return False
 
 
 def _hides_nothing(node: Node) -> bool:
     """Whether each constant that the step adds or multiplies by is of a size that a sample shows."""
     is_term = kind_of(node) in ("add", "sub") or isinstance(node, ops.Where)
-    for table in (_before_layouts(x) for x in node.inputs if not x.dependent):
+    for table in (_before_layouts(x) for x in node.inputs if not x.data_dependent):
         if isinstance(table, Constant) and table.dtype.is_floating_point and is_term:
             sizes = table.value[(table.value != 0) & (table.value > MASK)].abs()
             if len(sizes) and not _SMALLEST <= sizes.max() <= _LARGEST_TERM:
                 return False
-        factor = number_in(table) if kind_of(node) in ("mul", "div") else None
+        factor = scalar_value(table) if kind_of(node) in ("mul", "div") else None
         if factor and not _SMALLEST <= abs(factor) <= _LARGEST_FACTOR:
             return False
     return True
@@ -184,18 +188,18 @@ def _offsets(node: Node) -> Iterator[int]:
         yield resolve(node.start, {BATCH: 1, LENGTH: 0}) + 1
 
 
-def tables_go_on(region: Region, seen: int, longest: int, steadiness: Steadiness) -> bool:
+def tables_go_on(region: Region, seen: int, longest: int, invariance: LengthInvariance) -> bool:
     """Whether the region's tables do nothing up to the length `longest` that they do not do at the length `seen`."""
     with suppress(Unsupported, RuntimeError, IndexError):  # A table is too large to compute, or does not reach so far.
-        return all(_goes_on(table, user, seen, longest, steadiness) for table, user in region.tables)
+        return all(_goes_on(table, user, seen, longest, invariance) for table, user in region.tables)
     return False
 
 
-def _goes_on(table: Node, user: Node, seen: int, longest: int, steadiness: Steadiness) -> bool:
+def _goes_on(table: Node, user: Node, seen: int, longest: int, invariance: LengthInvariance) -> bool:
     axes = axes_with(table.shape, LENGTH)
     if len(axes) == 1 and getattr(user, "indices", None) is table and works_along_length(user):
         return seen >= longest or _is_shift(table, axes[0], seen, longest)
-    if not steadiness(table):
+    if not invariance(table):
         return False
     if seen >= longest or not axes or isinstance(_before_layouts(table), Constant):
         return True
@@ -221,7 +225,7 @@ def _by_distance(table: Node, axes: list[int], longest: int) -> Iterable[Tensor]
     sizes = {BATCH: 1, LENGTH: longest}
     elements = resolve(product(table.shape), sizes)
     if elements > _MAX_ELEMENTS and all(table.shape[axis] == LENGTH for axis in axes):
-        positions = ops.Positions((1, LENGTH))
+        positions = ops.PositionIds((1, LENGTH))
         cut = Tables(positions, longest).cut(table, axes[1])
         if depends_on_distance_alone(cut, positions):
             rows = evaluate(cut, {BATCH: 1, LENGTH: 2, TOTAL: longest}, {positions: torch.tensor([[0, longest - 1]])})
@@ -231,7 +235,7 @@ def _by_distance(table: Node, axes: list[int], longest: int) -> Iterable[Tensor]
         whole = evaluate(table, sizes).movedim(axes, (0, 1))
         if torch.allclose(whole[1:, 1:], whole[:-1, :-1], rtol=1e-6, atol=0, equal_nan=True):
             return whole[0], whole[:, 0]
-    raise Unsupported(f"{table.place} does not depend on the distance alone")
+    raise Unsupported(f"{table.location} does not depend on the distance alone")
 
 
 def _follows_one_law(line: Tensor) -> bool:

@@ -6,9 +6,9 @@ from itertools import chain, permutations, product
 import torch
 
 from kvport_exporter.ir import build
+from kvport_exporter.ir.complex_numbers import complex_product
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Unary
-from kvport_exporter.ir.real_parts import complex_product
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 from kvport_exporter.passes.cache.mixers.algebra import EXPONENTIAL, MAX_PLUS, is_made_of
 from kvport_exporter.passes.cache.region import Region, close

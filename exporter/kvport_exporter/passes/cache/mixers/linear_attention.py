@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir import build
+from kvport_exporter.ir.analysis.ranges import Range
 from kvport_exporter.ir.evaluate import measure
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Reduce, Unary, kind_of
-from kvport_exporter.ir.ranges import Range
 from kvport_exporter.ir.sizes import LENGTH, SPAN, resized
-from kvport_exporter.ir.stateful import Argument, LinearAttention, LookBack, linear_attention
+from kvport_exporter.ir.stateful import Argument, LinearAttention, PrependWindow, linear_attention
 from kvport_exporter.passes.cache.mixers.algebra import EXPONENTIAL, is_made_of
 from kvport_exporter.passes.cache.region import Region, Sample, close
 
@@ -230,7 +230,7 @@ def _in_float32(region: Region) -> list[Node]:
 
 
 def _earlier(x: Node) -> Node:
-    window = LookBack(build.reshape(x, resized(x.shape, 1, SPAN)), 1)
+    window = PrependWindow(build.reshape(x, resized(x.shape, 1, SPAN)), 1)
     return build.reshape(build.narrow(window, 1, 0, SPAN), x.shape)
 
 
@@ -261,6 +261,6 @@ def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> N
         each = build.reshape(key, (*tokens, key.shape[2] // form.key_width, 1, form.key_width))
         key = build.reshape(build.expand(each, resized(each.shape, 3, sharing)), query.shape)
     if form.delayed:
-        key, value, decay = _earlier(key), _earlier(value), _earlier(decay) if decay and decay.dependent else decay
+        key, value, decay = _earlier(key), _earlier(value), _earlier(decay) if decay and decay.data_dependent else decay
     y = LinearAttention(query, key, value, decay, part.get("rate"), heads, key.shape[2] // form.key_width, scale)
     return times(times(y.at(region.output.origin), part.get("read")), part.get("divisor"), "div")

@@ -11,7 +11,7 @@ from kvport_exporter.ir.graph import rewrite, substitute
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Arange, Elementwise, Narrow, Scalar, Where
 from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, axes_with, has, quotient, resolve
-from kvport_exporter.ir.stateful import Argument, LookBack, Result, Scan
+from kvport_exporter.ir.stateful import Argument, PrependWindow, Result, Scan
 from kvport_exporter.passes.cache.mixers.window import first_position, read_from
 from kvport_exporter.passes.cache.mixing import chunk_sizes, works_along_tokens
 from kvport_exporter.passes.cache.region import Region
@@ -32,7 +32,7 @@ def in_chunks(region: Region) -> Node | None:
 
     ends = build.mul(build.reshape(build.add(Arange(turns), 1), (turns, 1)), chunk)
     is_full = build.binary("le", ends, build.add(build.reshape(held, (1, batch)), Scalar(SPAN, torch.int64)))
-    windows = [LookBack(build.reshape(x, (batch, SPAN, x.shape[2])), chunk - 1) for x in region.arguments]
+    windows = [PrependWindow(build.reshape(x, (batch, SPAN, x.shape[2])), chunk - 1) for x in region.arguments]
     skipped = build.sub(build.number(chunk - 1, torch.int64), held)
     every = region.on([read_from(window, skipped, turns * chunk) for window in windows])
     carried = rewrite(
@@ -46,12 +46,12 @@ def _only_loops_cross_chunks(region: Region, chunk: int) -> bool:
 
     def is_allowed(node: Node) -> bool:
         if isinstance(node, Scan):
-            return not any(x.dependent for x in node.operands if x not in node.sequences + node.initial)
+            return not any(x.data_dependent for x in node.operands if x not in node.sequences + node.initial)
         if works_along_tokens(node):
             if not (isinstance(node, Narrow) and isinstance(node.stop, int)):
                 return False
             return node.stop <= resolve(node.x.shape[node.axis], {BATCH: 1, LENGTH: chunk})
-        spreads_the_start = any(x.dependent and not axes_with(x.shape, LENGTH) for x in node.operands)
+        spreads_the_start = any(x.data_dependent and not axes_with(x.shape, LENGTH) for x in node.operands)
         return len(axes := axes_with(node.shape, LENGTH)) < 2 and not (axes and spreads_the_start)
 
     return region.has_uniform_tables and all(map(is_allowed, region.nodes))
@@ -60,7 +60,7 @@ def _only_loops_cross_chunks(region: Region, chunk: int) -> bool:
 def _keeping_full_turns(scan: Scan, is_full: Node, chunk: int) -> Scan:
     """`is_full` is [turns, batch]."""
     batch = is_full.shape[1]
-    flag = Argument(f"{scan.steps[0].name} is full", (batch,), torch.bool)
+    flag = Argument(f"{scan.slices[0].name} is full", (batch,), torch.bool)
 
     def kept(update: Node, state: Node) -> Node:
         shape = [size if has(size, BATCH) else 1 for size in state.shape]
@@ -69,15 +69,15 @@ def _keeping_full_turns(scan: Scan, is_full: Node, chunk: int) -> Scan:
 
     updates = tuple(map(kept, scan.updates, scan.states))
     return scan.replace(
-        sequences=(*scan.sequences, is_full), steps=(*scan.steps, flag), updates=updates, carried=True, chunk=chunk
+        sequences=(*scan.sequences, is_full), slices=(*scan.slices, flag), updates=updates, carried=True, chunk=chunk
     )
 
 
 def with_tables_outside(scan: Node) -> Node | None:
-    if not (isinstance(scan, Scan) and scan.dependent and scan.shape[0] == LENGTH):
+    if not (isinstance(scan, Scan) and scan.data_dependent and scan.shape[0] == LENGTH):
         return None
-    sequences = dict(zip(scan.steps, scan.sequences, strict=True))
-    counters = {step: x for step, x in sequences.items() if not x.dependent and not axes_with(x.shape, BATCH)}
+    sequences = dict(zip(scan.slices, scan.sequences, strict=True))
+    counters = {step: x for step, x in sequences.items() if not x.data_dependent and not axes_with(x.shape, BATCH)}
     counted: set[Node] = set(counters)
     replacements: dict[Node, Node] = {}
 
@@ -87,12 +87,12 @@ def with_tables_outside(scan: Node) -> Node | None:
         own = build.with_rank(x, user.rank)
         shape = tuple(size if has(size, BATCH) else other for size, other in zip(user.shape, own.shape, strict=True))
         table = Result(Scan(tuple(counters.values()), (), tuple(counters), (), (), (own,)).at(x.origin), 0)
-        step = Argument(f"{scan.steps[0].name} table {len(sequences)}", shape, x.dtype)
+        step = Argument(f"{scan.slices[0].name} table {len(sequences)}", shape, x.dtype)
         sequences[step] = build.expand(table, (LENGTH, *shape))
         return step
 
     for node in scan.body if counters else ():
-        if all(x in counted or not x.dependent for x in node.operands) and not axes_with(node.shape, BATCH):
+        if all(x in counted or not x.data_dependent for x in node.operands) and not axes_with(node.shape, BATCH):
             counted.add(node)
         elif counted.intersection(node.operands):
             if not (isinstance(node, Elementwise) and axes_with(node.shape, BATCH)):
@@ -101,4 +101,4 @@ def with_tables_outside(scan: Node) -> Node | None:
     if not replacements or counted.intersection(scan.updates + scan.outputs):
         return None
     kept = {step: x for step, x in sequences.items() if step not in counters}
-    return substitute(scan.replace(sequences=tuple(kept.values()), steps=tuple(kept)), replacements)
+    return substitute(scan.replace(sequences=tuple(kept.values()), slices=tuple(kept)), replacements)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from kvport_exporter.capture.trace import Trace
-from kvport_exporter.ir.dependence.length import Steadiness
+from kvport_exporter.ir.analysis.length import LengthInvariance
 from kvport_exporter.ir.graph import substitute
 from kvport_exporter.ir.node import Node
 from kvport_exporter.passes.cache.mixers.algebra import horizon, tables_go_on
@@ -27,7 +27,7 @@ class Kernels:
         self._context = trace.context
         self._lengths = np.flatnonzero(trace.lengths[: trace.length_near(trace.context) + 1])
         self._short, self._long = trace.length_near(_SHORT), trace.length_near(_LONG)
-        self._steadiness = Steadiness(trace.context)
+        self._invariance = LengthInvariance(trace.context)
         self._search = Search()
         self._found: dict[Hashable, tuple[Region, Node | None]] = {}
 
@@ -41,7 +41,7 @@ class Kernels:
         return self._shared(region, self._long, search)
 
     def for_long_convolution(self, region: Region) -> Node | None:
-        return as_long_convolution(region, (self._short, self._long, self._context), self._steadiness)
+        return as_long_convolution(region, (self._short, self._long, self._context), self._invariance)
 
     def _shared(self, region: Region, length: int, search: Callable[[int], Node | None]) -> Node | None:
         if (key := region.signature) not in self._found:
@@ -60,4 +60,4 @@ class Kernels:
         elif needed > max(length, MAX_LENGTH):
             return None
         found = search(length)
-        return found if found and tables_go_on(region, length, int(self._lengths[-1]), self._steadiness) else None
+        return found if found and tables_go_on(region, length, int(self._lengths[-1]), self._invariance) else None

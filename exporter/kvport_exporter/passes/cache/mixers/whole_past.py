@@ -8,9 +8,9 @@ import sympy
 import torch
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.axes import works_along_length
-from kvport_exporter.ir.dependence.length import Steadiness, can_try_every_length
-from kvport_exporter.ir.dependence.rules import TooLarge
+from kvport_exporter.ir.analysis.axes import works_along_length
+from kvport_exporter.ir.analysis.length import LengthInvariance, can_try_every_length
+from kvport_exporter.ir.analysis.read_rules import TooLarge
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Conv
 from kvport_exporter.ir.node import Node
@@ -22,15 +22,15 @@ from kvport_exporter.ir.ops import (
     Expand,
     Fourier,
     Gather,
-    Positions,
+    PositionIds,
     Scalar,
     Softmax,
     Take,
     Where,
-    number_in,
+    scalar_value,
 )
 from kvport_exporter.ir.sizes import LENGTH, SPAN, TOTAL, is_symbolic, values_of
-from kvport_exporter.ir.stateful import Remember
+from kvport_exporter.ir.stateful import AppendToCache
 from kvport_exporter.passes.cache.mixers.algebra import POLYNOMIAL, is_linear, is_made_of
 from kvport_exporter.passes.cache.mixers.window import first_position
 from kvport_exporter.passes.cache.mixing import is_pair
@@ -45,8 +45,8 @@ def masked_before_padding(node: Node) -> Node | None:
     """Moves a product with a table in front of the zeros that a text is padded with, and so out of the region."""
     match node:
         case Binary(kind="mul", a=Concat(parts=(text, Expand(x=zero) as zeros), axis=axis), b=table):
-            is_padded = text.dependent and text.shape[axis] == LENGTH and number_in(zero) == 0
-            if is_padded and not table.dependent and node.shape == node.a.shape:
+            is_padded = text.data_dependent and text.shape[axis] == LENGTH and scalar_value(zero) == 0
+            if is_padded and not table.data_dependent and node.shape == node.a.shape:
                 table = build.with_rank(table, node.rank)
                 if table.shape[axis] == node.shape[axis]:
                     masked = Binary("mul", text, build.narrow(table, axis, 0, LENGTH)).at(node.origin)
@@ -54,7 +54,7 @@ def masked_before_padding(node: Node) -> Node | None:
     return None
 
 
-def as_long_convolution(region: Region, lengths: Sequence[int], steadiness: Steadiness) -> Node | None:
+def as_long_convolution(region: Region, lengths: Sequence[int], invariance: LengthInvariance) -> Node | None:
     """A product with the region's response to an impulse, if it is linear and the same at every position.
 
     The last of `lengths` is the context. One generic text of that length shows all that a linear map does.
@@ -64,7 +64,7 @@ def as_long_convolution(region: Region, lengths: Sequence[int], steadiness: Stea
         return None
     if not any(isinstance(node, Fourier | Conv) for node in region.nodes) or any(map(is_pair, region.nodes)):
         return None
-    if not (is_linear(region) and all(_has_steady_kernel(table, steadiness) for table, _ in region.tables)):
+    if not (is_linear(region) and all(_has_steady_kernel(table, invariance) for table, _ in region.tables)):
         return None
     kernel = region.run([torch.zeros(context, width).double().index_fill_(0, torch.tensor(0), 1)])
     for length in lengths:
@@ -75,7 +75,7 @@ def as_long_convolution(region: Region, lengths: Sequence[int], steadiness: Stea
     return _convolution(region, kernel) if _never_wraps(region, kernel) else None
 
 
-def _has_steady_kernel(table: Node, steadiness: Steadiness) -> bool:
+def _has_steady_kernel(table: Node, invariance: LengthInvariance) -> bool:
     """Whether the tables of positions that a spectrum or a reversed kernel is made from are steady."""
 
     reversed_ones: set[Node] = set()
@@ -94,7 +94,7 @@ def _has_steady_kernel(table: Node, steadiness: Steadiness) -> bool:
         isinstance(node, Scalar) and is_symbolic(node.number) and node.number.has(sympy.Min, sympy.Max)
         for node in nodes
     )
-    return not has_steps and all(steadiness(node) for node in nodes if is_by_position(node))
+    return not has_steps and all(invariance(node) for node in nodes if is_by_position(node))
 
 
 def _never_wraps(region: Region, kernel: torch.Tensor) -> bool:
@@ -113,7 +113,7 @@ def _convolution(region: Region, response: torch.Tensor) -> Node:
     count = TOTAL + SPAN - 1
     places = build.add(build.sub(first, Scalar(TOTAL - 1, torch.int64)), build.reshape(Arange(count), (1, count, 1)))
     picks = build.expand(build.binary("maximum", places, 0), (batch, count, width))
-    every = Gather(Remember(x, 1, "input").at(region.output.origin), 1, picks)
+    every = Gather(AppendToCache(x, 1, "input").at(region.output.origin), 1, picks)
     padded = Where(build.binary("ge", places, 0), every, build.number(0))
     kernel = build.narrow(Constant(response.flip(0).T[:, None].float()), 2, context - TOTAL, context)
     return build.move(Conv(build.move(padded, 1, 2), kernel, (1,), (0,), (1,), width), 1, 2)
@@ -139,6 +139,6 @@ def can_run_again(region: Region, longest: int) -> bool:
 
 def run_again(region: Region) -> Node:
     """The region's own steps on all its inputs so far, of which the new positions are kept."""
-    every = region.on([Remember(x, 1, "input").at(region.output.origin) for x in region.arguments])
-    places = build.reshape(Positions((region.batch, SPAN)), (region.batch, SPAN, 1))
+    every = region.on([AppendToCache(x, 1, "input").at(region.output.origin) for x in region.arguments])
+    places = build.reshape(PositionIds((region.batch, SPAN)), (region.batch, SPAN, 1))
     return Gather(every, 1, build.expand(places, (region.batch, SPAN, region.layout.width)))

@@ -1,19 +1,19 @@
 """A region that looks back a bounded number of positions: a convolution, a token shift, pooling.
 
 y = conv(pad(x, (3, 0)))        becomes        y = CausalConv(x)
-y = pad(x, (0, 0, 1, -1))                      y = the same steps on LookBack(x, 1), less the first position
+y = pad(x, (0, 0, 1, -1))                      y = the same steps on PrependWindow(x, 1), less the first position
 """
 
 import torch
 
 from kvport_exporter.ir import build
-from kvport_exporter.ir.dependence.reads import QUICK_LENGTH, is_causal
-from kvport_exporter.ir.dependence.rules import END, START
+from kvport_exporter.ir.analysis.read_rules import END, START
+from kvport_exporter.ir.analysis.reads import QUICK_LENGTH, is_causal
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Arange, Concat, Constant, Gather, Narrow, Positions, Scalar, Take, Where
-from kvport_exporter.ir.sizes import LENGTH, SPAN, Size, has, plain, product
-from kvport_exporter.ir.stateful import CausalConv, LookBack, RunningSum
+from kvport_exporter.ir.ops import Arange, Concat, Constant, Gather, Narrow, PositionIds, Scalar, Take, Where
+from kvport_exporter.ir.sizes import LENGTH, SPAN, Size, canonical, has, product
+from kvport_exporter.ir.stateful import CausalConv, PrependWindow, RunningSum
 from kvport_exporter.passes.cache.mixers.algebra import POLYNOMIAL, is_made_of
 from kvport_exporter.passes.cache.mixing import works_along_tokens
 from kvport_exporter.passes.cache.region import Region, close
@@ -43,7 +43,7 @@ def with_window(region: Region, longest: int, limit: int) -> Node | None:
     spans = [build.reshape(x, (region.batch, SPAN, x.shape[2])) for x in region.arguments]
     if not count:
         return region.on(spans)
-    windows = [LookBack(x, count) for x in spans]
+    windows = [PrependWindow(x, count) for x in spans]
     if is_made_of(region, POLYNOMIAL, Conv):  # Then a sample shows whether the text starts from zeros.
         sample = region.sample(length := min(2 * count + _MARGIN, longest))
         for candidate in filter(None, (_as_convolution(region, windows[0], length), _after_zeros(region, windows))):
@@ -64,7 +64,7 @@ def _treats_positions_alike(node: Node) -> bool:
     if isinstance(node, Narrow | Conv):
         return not strides or strides == [size.coeff(LENGTH) for size in node.x.shape if has(size, LENGTH)]
     return isinstance(node, Concat) or (
-        isinstance(node, Take | Gather) and has(product(node.indices.shape), LENGTH) and not node.indices.dependent
+        isinstance(node, Take | Gather) and has(product(node.indices.shape), LENGTH) and not node.indices.data_dependent
     )
 
 
@@ -84,7 +84,7 @@ def _window(region: Region, longest: int) -> int:
     return count if is_causal(reads, longest) else END
 
 
-def _as_convolution(region: Region, window: LookBack, length: int) -> Node | None:
+def _as_convolution(region: Region, window: PrependWindow, length: int) -> Node | None:
     layers = [node for node in region.nodes if isinstance(node, Conv)]
     if len(layers) != 1 or len(region.arguments) != 1 or not isinstance(layers[0].weight, Constant):
         return None
@@ -105,12 +105,12 @@ def _as_convolution(region: Region, window: LookBack, length: int) -> Node | Non
     return y if bias is None else build.add(y, bias)
 
 
-def _after_zeros(region: Region, windows: list[LookBack]) -> Node:
+def _after_zeros(region: Region, windows: list[PrependWindow]) -> Node:
     count = windows[0].count
     return build.narrow(region.on(windows), 1, count, count + SPAN)
 
 
-def _from_the_start(region: Region, windows: list[LookBack]) -> Node:
+def _from_the_start(region: Region, windows: list[PrependWindow]) -> Node:
     """For code that does not start from zeros. A sequence that is shorter than the window moves to its front."""
     count = windows[0].count
     held = build.binary("minimum", first_position(region.batch), count)
@@ -123,7 +123,7 @@ def with_first_position(region: Region) -> Node | None:
     is_first = [isinstance(node, Narrow) and (node.start, node.stop) == (0, 1) for node in along]
     if region.tables or not (along and all(is_first)) or any(x.dtype == torch.bool for x in region.arguments):
         return None
-    starts = build.binary("eq", build.reshape(Positions((region.batch, SPAN)), (region.batch, SPAN, 1)), 0)
+    starts = build.binary("eq", build.reshape(PositionIds((region.batch, SPAN)), (region.batch, SPAN, 1)), 0)
 
     def after_the_first(x: Node) -> Node:
         new = build.reshape(x, (region.batch, SPAN, x.shape[2]))
@@ -135,12 +135,12 @@ def with_first_position(region: Region) -> Node | None:
 
 def first_position(batch: Size) -> Node:
     """Of each sequence's new tokens, as [batch, 1, 1]."""
-    return build.reshape(build.narrow(Positions((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
+    return build.reshape(build.narrow(PositionIds((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
 
 
 def read_from(x: Node, start: Node, count: Size) -> Node:
     """`count` positions of [batch, length, channels], from `start` [batch, 1, 1]. Past the end, the last repeats."""
     batch, length, width = x.shape
-    places = build.add(start, build.reshape(Arange(plain(count)), (1, count, 1)))
-    inside = build.binary("minimum", places, Scalar(plain(length - 1), torch.int64))
+    places = build.add(start, build.reshape(Arange(canonical(count)), (1, count, 1)))
+    inside = build.binary("minimum", places, Scalar(canonical(length - 1), torch.int64))
     return Gather(x, 1, build.expand(inside, (batch, count, width)))

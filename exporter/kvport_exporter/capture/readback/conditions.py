@@ -1,0 +1,158 @@
+"""What the answer to a branch on the ids implies.
+
+if mask.any(): ...            False implies that mask is 0 everywhere.
+if x.abs().max() > 2: ...     False implies that every element of x is in [-2, 2].
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from kvport_exporter.capture.readback.finiteness import SignAnalysis
+from kvport_exporter.ir import build
+from kvport_exporter.ir.evaluate import evaluate
+from kvport_exporter.ir.graph import subgraph
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import (
+    Binary,
+    Cast,
+    Constant,
+    Dimension,
+    Elementwise,
+    Expand,
+    Layout,
+    Narrow,
+    NonZero,
+    Reduce,
+    Scatter,
+    Unary,
+    kind_of,
+    scalar_value,
+)
+from kvport_exporter.ir.sizes import product, unbacked_symbols
+
+_NOT_FINITE = ("isnan", "isinf")
+
+
+class Fact(NamedTuple):
+    """Every element of the node lies between the two."""
+
+    node: Node
+    low: float
+    high: float
+
+
+def facts(node: Node, low: float, high: float) -> Iterator[Fact]:
+    """This fact, and all that follow from it about the nodes before."""
+    low = max(low, 0) if _never_negative(node) else low
+    high = min(high, 1) if node.dtype == torch.bool else high
+    if (low, high) in ((-math.inf, math.inf), (0, math.inf)) or (node.dtype, low, high) == (torch.bool, 0, 1):
+        return
+    yield Fact(node, low, high)
+    for source, *bounds in _implied(node, low, high):
+        yield from facts(source, *bounds)
+
+
+def _implied(node: Node, low: float, high: float) -> list[tuple[Node, float, float]]:
+    match node:
+        case Layout() if not any(map(unbacked_symbols, node.shape)) or not isinstance(node, Expand):
+            return [(node.x, low, high)]
+        case Cast() if node.to == torch.bool:
+            is_count = _never_negative(node.x) and not node.x.dtype.is_floating_point
+            return [(node.x, 0, 0)] if high == 0 else [(node.x, 1, math.inf)] * is_count
+        case Cast() if _is_exact(node.x.dtype, node.to):
+            return [(node.x, low, high)]
+        case Unary(kind="logical_not"):
+            return [(node.x, 1 - high, 1 - low)]
+        case Unary(kind="abs"):
+            return [(node.x, -high, high)]
+        case Reduce(kind="amax"):
+            return [(node.x, -math.inf, high)]
+        case Reduce(kind="amin"):
+            return [(node.x, low, math.inf)]
+        case Reduce(kind="sum" | "mean") if high == 0 and _never_negative(node.x):
+            return [(node.x, 0, 0)]
+        case Dimension(x=NonZero() as found) if high == 0:
+            return [(found.x, 0, 0)]
+        case Binary(kind="logical_or" | "logical_and") if low == (node.kind == "logical_and"):
+            return [(node.a, low, high), (node.b, low, high)]
+        case Binary(kind="eq" | "lt" | "le" | "gt" | "ge") if (limit := scalar_value(node.b)) is not None:
+            return [(node.a, *_bounds(node.kind, limit, bool(low), not node.a.dtype.is_floating_point))]
+    return []
+
+
+def _is_exact(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast keeps apart the values that are compared: whole numbers stay whole, and floats are not rounded."""
+    if source.is_floating_point:
+        return target.is_floating_point and target.itemsize >= source.itemsize
+    return target.itemsize >= min(source.itemsize, 4)
+
+
+def _bounds(comparison: str, limit: float, truth: bool, whole: bool) -> tuple[float, float]:
+    if comparison == "eq":
+        return (limit, limit) if truth else (-math.inf, math.inf)
+    gap = whole and (comparison in ("lt", "gt")) == truth
+    return (-math.inf, limit - gap) if (comparison in ("lt", "le")) == truth else (limit + gap, math.inf)
+
+
+def _never_negative(node: Node) -> bool:
+    while isinstance(node, Layout | Narrow | Cast) and node.dtype != torch.bool:
+        node = node.x
+    if isinstance(node, Scatter):
+        return _never_negative(node.x) and _never_negative(node.values)
+    if isinstance(node, Reduce) and node.kind in ("sum", "mean", "amax", "amin"):
+        return _never_negative(node.x)
+    number = scalar_value(node)
+    return node.dtype == torch.bool or isinstance(node, Dimension) or (number is not None and number >= 0)
+
+
+def only_answer(condition: Node, signs: SignAnalysis) -> bool | None:
+    """The answer on every input, for a test for NaN or infinity on finite values, or for zeros where there are none."""
+    for answer in (False, True):
+        for node, low, high in facts(condition, answer, answer):
+            if kind_of(node) in _NOT_FINITE and high == 0:
+                return _with_finite_values(condition, signs)
+            if node.dtype.is_floating_point and low == high == 0 and not (signs(node).zero or signs(node).tiny):
+                return not answer
+    return None
+
+
+def _with_finite_values(condition: Node, signs: SignAnalysis) -> bool | None:
+    """The answer of a condition that only asks whether any or all of some finite values are NaN or infinite."""
+    steps, sources = subgraph(condition, lambda x: bool(x.inputs) and kind_of(x) not in _NOT_FINITE)
+    tests = [source for source in sources if scalar_value(source) is None]
+    if not all(kind_of(test) in _NOT_FINITE and signs(test.inputs[0]).is_finite for test in tests):
+        return None
+    values = {source: build.number(scalar_value(source) or 0, source.dtype) for source in sources}
+    for step in steps:  # Each is the same everywhere, so one element stands for it.
+        first = values[step.inputs[0]]
+        if isinstance(step, Elementwise):
+            values[step] = Constant(evaluate(step.with_inputs(values.__getitem__), {}))
+        elif (
+            isinstance(step, Layout)
+            or kind_of(step) in ("amax", "amin")
+            or (kind_of(step), scalar_value(first)) == ("sum", 0)
+        ):
+            values[step] = first
+        else:
+            return None
+    return bool(scalar_value(values[condition]))
+
+
+def special_answer(condition: Node) -> bool | None:
+    """The answer that says that there are none of something, or that all of something are within a bound."""
+    while isinstance(condition, Layout | Narrow):  # One entry of a mask goes as the mask does.
+        condition = condition.x
+    for answer in (False, True):
+        for node, _, high in facts(condition, answer, answer):
+            if (high == 0 and _is_count(node)) or product(node.shape) not in (1, product(condition.shape)):
+                return answer
+    return None
+
+
+def _is_count(node: Node) -> bool:
+    while isinstance(node, Layout | Narrow | Cast):
+        node = node.x
+    return (isinstance(node, Scatter | Dimension) or kind_of(node) == "sum") and _never_negative(node)

@@ -1,0 +1,203 @@
+"""What one run of a model asked about its sizes, and so at which lengths it would have run alike.
+
+if 60 < ids.shape[1] < 200: ...      at length 17:  holds up to 60
+for t in range(ids.shape[1]): ...    the length escapes as a plain number:  exact at 17 alone
+"""
+
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from kvport_exporter.capture.symbolic.frames import (
+    asking_frame,
+    is_recursive,
+    loops_in,
+    model_frames,
+    source_line,
+    user_frame,
+)
+from kvport_exporter.capture.symbolic.loop_counters import Counters
+from kvport_exporter.errors import Unsupported
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, has, is_symbolic, resolve, unbacked_symbols, values_of
+
+Lengths = np.ndarray
+"""A set of lengths: a bool for each from 0, which is never in it, to the context."""
+Tests = dict[tuple[str, str], set[Size]]
+"""What was compared with zero, by source line and comparison."""
+
+_SOME_COUNT = 3
+
+
+class Guards:
+    """The batch size is answered as 1: each sequence of a batch must get what the model gives it alone."""
+
+    def __init__(self, length: int, context: int, earlier: Tests, recursive: set[CodeType]) -> None:
+        """`earlier` is what the model's earlier runs tested.
+
+        `recursive` gains the functions that call themselves until a size runs out. Each counts as a loop.
+        """
+        self.sizes = {BATCH: 1, LENGTH: length}
+        self.holds: Lengths = np.arange(context + 1) > 0
+        """Where every test comes out as it did here."""
+        self.exact: Lengths = self.holds.copy()
+        """Where also every number that escaped is the same."""
+        self.same_turns: Lengths = self.holds.copy()
+        """Where every number that escaped is the same, whatever the tests give."""
+        self.by_strides: Lengths = self.holds.copy()
+        """Where every write that was read back reaches the same tensors."""
+        self.counters: Counters | None = None
+        """Set for a run in which the counters of loops are symbols."""
+        self.loop_tests: set[tuple[str, str, Size]] = set()
+        """The tests that may have come from a plain counter, each as its line, comparison and difference."""
+        self.plain_at: dict[str, None] = {}
+        """The lines at which the model's own code got a size as a plain number, other than to count a loop's turns."""
+        self.tested_in: list[FrameType] = []
+        self.lines: list[str] = []
+        """Of the tests that narrowed `holds`."""
+        self.tests: Tests = defaultdict(set)
+        self.escapes: dict[str, Size] = {}
+        self.last_escaped: Size = None
+        self.escaped_in: list[FrameType] = []
+        self.ask: Callable[[str, Size], bool]
+        """Answers tests on numbers that depend on the ids."""
+        self._earlier = earlier
+        self._recursive = recursive
+        self._loops: dict[FrameType, set[range]] = defaultdict(set)
+
+    def test(self, comparison: str, difference: Size) -> bool:
+        frame, compare = asking_frame(), getattr(operator, comparison)
+        if self.counters and self.counters.are_in(difference):
+            if not unbacked_symbols(difference):
+                return self.counters.answer(comparison, difference, self.sizes)
+            difference = self.without_counters(difference)
+        if counts := unbacked_symbols(difference):
+            if frame:
+                return self.ask(comparison, difference)
+            return compare(resolve(difference, {**self.sizes, **dict.fromkeys(counts, _SOME_COUNT)}), 0)
+        # Torch's operators take shortcuts for sizes of 1. Their general way is right for those too.
+        is_shortcut = frame is None and comparison in ("eq", "ne")
+        batch, length = 1 + is_shortcut, self.sizes[LENGTH]
+        if not has(difference, LENGTH):
+            return compare(resolve(difference, {BATCH: batch}), 0)
+        answers = outcomes(comparison, difference, batch, len(self.holds))
+        answer = bool(answers[length])
+        same = answers == answer
+        same[1] |= is_shortcut
+        if frame and not same[1:].all() and is_recursive(frame):
+            self._recursive.add(frame.f_code)
+        if frame and frame.f_code in self._recursive:
+            self._loops[frame].add(range(sys.maxsize))
+            self.count_turns(difference)
+        elif frame and (loop := loops_in(frame.f_code).get(frame.f_lineno)) and loop.is_while:
+            self.count_turns(difference, same)
+        elif not same[1:].all():
+            self.tested_in += [frame] if frame else []
+            self._narrow(same, (source_line(), comparison), difference, answer == (comparison == "eq"))
+        return answer
+
+    def _narrow(self, same: Lengths, test: tuple[str, str], difference: Size, equal: bool) -> None:
+        """After an escape, the length may be compared with a number that came from it. That is no other path."""
+        is_new = difference not in self._earlier.get(test, ())
+        pinned = test in self._earlier or (equal and test[1] in ("eq", "ne"))
+        self.tests[test].add(difference)
+        if self.escapes and (self.in_loop() or (is_new and pinned)):
+            self.exact &= same
+            self.loop_tests.add((*test, difference))
+        else:
+            self.require(same)
+
+    def same_answer(self, comparison: str, difference: Size) -> Lengths:
+        """The lengths at which this test comes out as it does here."""
+        answers = outcomes(comparison, difference, 1, len(self.holds))
+        return answers == answers[self.sizes[LENGTH]]
+
+    def require(self, same: Lengths) -> None:
+        if (self.holds & ~same).any():
+            self.lines.append(source_line())
+        self.holds &= same
+        self.exact &= same
+
+    def include(self, other: "Guards") -> None:
+        """Take in what another side of a branch on the ids asked, at the same length."""
+        self.holds &= other.holds
+        self.exact &= other.exact
+        self.same_turns &= other.same_turns
+        self.by_strides &= other.by_strides
+        self.loop_tests |= other.loop_tests
+        self.plain_at |= other.plain_at
+        self.lines += other.lines
+        self.escapes |= other.escapes
+
+    def escape(self, size: Size) -> Any:
+        """Give the plain number, which the code may do anything with."""
+        if self.counters and self.counters.are_in(size):
+            self.escaped_in.append(frame := user_frame())
+            self.counters.escape(size, frame)
+            if not is_symbolic(size := self.counters.resolve(size)):
+                return size
+        if asking_frame():
+            self.plain_at[source_line()] = None
+        return self.count_turns(size)
+
+    def count_turns(self, size: Size, same: Lengths | None = None) -> Any:
+        """Give the plain number for a loop or a recursion. `same` are the lengths at which it would go alike."""
+        frame = user_frame()
+        self.escaped_in.append(frame)
+        if unbacked_symbols(size):
+            raise Unsupported(f"{source_line()} needs a Python number that depends on the tokens")
+        loop = loops_in(frame.f_code).get(frame.f_lineno)
+        self._loops[frame].add(range(frame.f_lineno, (loop.last_line if loop else frame.f_lineno) + 1))
+        self.escapes.setdefault(source_line(), size)
+        self.last_escaped = size
+        if has(size, BATCH):
+            raise Unsupported(f"{source_line()} needs the batch size as a Python number")
+        same = self.same_answer("eq", size - resolve(size, self.sizes)) if same is None else same.copy()
+        same[self.sizes[LENGTH]] = True
+        self.exact &= same
+        self.same_turns &= same
+        return resolve(size, self.sizes)
+
+    def without_counters(self, size: Size) -> Size:
+        """Put in this turn's numbers, for a size that goes to torch."""
+        if not (self.counters and self.counters.are_in(size)):
+            return size
+        self.counters.record(size)
+        return self.counters.resolve(size)
+
+    def watch_variables(self) -> None:
+        """Note the plain numbers that the model's code holds, once a size has escaped."""
+        if self.counters and self.escapes:
+            for frame in model_frames():
+                self.counters.watch(frame.f_code, frame.f_locals)
+
+    def current_loop(self) -> tuple[CodeType, int] | None:
+        """The outermost running loop whose number of turns follows the length, as its code and its first line."""
+        frame: FrameType | None = sys._getframe(1) if self._loops else None
+        found = None
+        while frame:
+            if frame in self._loops:
+                starts = [lines.start for lines in self._loops[frame] if frame.f_lineno in lines]
+                found = (frame.f_code, min(starts)) if starts else found
+            frame = frame.f_back
+        return found
+
+    def in_loop(self) -> bool:
+        return self.current_loop() is not None
+
+
+GUARDS: ContextVar[Guards] = ContextVar("guards")
+"""Of the run that is being recorded."""
+
+
+@lru_cache(maxsize=64)
+def outcomes(comparison: str, difference: Size, batch: int, count: int) -> Lengths:
+    with np.errstate(all="ignore"):
+        values = values_of(difference, {BATCH: batch, LENGTH: np.arange(count, dtype=np.float64)})
+    return np.broadcast_to(getattr(operator, comparison)(values, 0), count)

@@ -1,0 +1,169 @@
+"""Keeping a size a formula through `len`, `int`, `float`, `range` and `math`, which would make it a plain number.
+
+Where a size escapes, the module of that code gets versions of those names that let formulas pass, for the next runs.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import sympy
+import torch
+from sympy.codegen.cfunctions import log2
+
+from kvport_exporter.capture.symbolic.frames import is_iterated_at_once
+from kvport_exporter.capture.symbolic.guards import GUARDS
+from kvport_exporter.capture.symbolic.sym_numbers import SYMBOLIC, unwrap, wrap
+from kvport_exporter.capture.symbolic.tensor import Traced
+from kvport_exporter.ir.node import leaves
+from kvport_exporter.ir.sizes import canonical, is_symbolic, quotient, resolve, unbacked_symbols
+
+
+class Shadows:
+    def __init__(self) -> None:
+        self._shadows: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+
+    def cover(self, frames: Iterable[FrameType], versions: dict[int, Any] | None = None) -> bool:
+        """Lend versions of the names that these frames use. Returns whether any name was new."""
+        versions = versions or _VERSIONS
+        before = len(self._shadows)
+        for frame in set(frames):
+            for name in frame.f_code.co_names:
+                value = frame.f_globals.get(name, frame.f_builtins.get(name))
+                if id(value) in versions:
+                    self._shadows.setdefault((id(frame.f_globals), name), (frame.f_globals, versions[id(value)]))
+        return len(self._shadows) > before
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        saved = [(names, name, names.get(name)) for (_, name), (names, _) in self._shadows.items()]
+        try:
+            for (_, name), (names, version) in self._shadows.items():
+                names[name] = version
+            yield
+        finally:
+            for names, name, value in saved:
+                names.pop(name) if value is None else names.update({name: value})
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, Traced) else value
+
+
+def _conversion(kind: type, symbolic: type, convert: Callable[[Any], Any]) -> type:
+    """It must also serve as a type, as in `isinstance(x, int)`."""
+
+    class Converting(type):
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, kind | symbolic)
+
+        def __call__(cls, *args: Any, **options: Any) -> Any:
+            numbers = list(map(_number, args))
+            return convert(*numbers) if numbers and isinstance(numbers[0], SYMBOLIC) else kind(*numbers, **options)
+
+    return Converting(kind.__name__, (kind,), {})
+
+
+def _function(of_numbers: Callable[..., float], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:
+        x, *others = map(_number, args)
+        if not isinstance(x, SYMBOLIC) or any(isinstance(other, SYMBOLIC) for other in others):
+            return of_numbers(x, *others)
+        return torch.SymFloat(x.node.apply(symbolic, float, *(x.node.wrap_float(other) for other in others)))
+
+    return function
+
+
+def _len(value: Any) -> Any:
+    if isinstance(value, Traced) and value.ndim:
+        return value.shape[0]
+    if (guards := GUARDS.get(None)) and guards.counters and guards.escapes:
+        guards.counters.lose(len(value))
+    return len(value)
+
+
+def _stand_in(kind: type, make: Callable[..., Any]) -> type:
+    """A class that is called as `make` is, with the calling frame first, and has the instances of `kind`."""
+
+    class Making(type):
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, kind)
+
+        def __call__(cls, *args: Any, **options: Any) -> Any:
+            return make(sys._getframe(1), *args, **options)
+
+    return Making(kind.__name__, (), {})
+
+
+def _range(frame: FrameType, *args: Any) -> Iterable[Any]:
+    """In a `for`, only the number of turns escapes. The counter is a symbol if the run asks for that."""
+    start, stop, step = map(unwrap, (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3])
+    guards, bounds = GUARDS.get(None), (start, stop, step)
+    if not (guards and any(map(is_symbolic, bounds)) and isinstance(step, int) and is_iterated_at_once(frame)):
+        return range(*args)
+    if not all(isinstance(bound, int) or is_symbolic(bound) for bound in bounds) or any(map(unbacked_symbols, bounds)):
+        return range(*args)
+    count = guards.without_counters(canonical(-quotient(start - stop, step)))
+    turns = range(guards.count_turns(count) if is_symbolic(count) else count)
+    if not guards.counters:
+        first = resolve(start, guards.sizes)
+        return range(first, first + len(turns) * step, step) if first == start else range(*args)
+    if guards.counters.are_in(start):  # An inner loop, over the positions of one chunk.
+        return (wrap(start + step * turn, guards) for turn in turns)
+    loop, counters = (frame.f_code, frame.f_lasti), guards.counters
+    return (wrap(start + step * counters.symbol(loop, count, turn), guards) for turn in turns)
+
+
+def _enumerate(frame: FrameType, iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[Any, Any]]:
+    """The counter is a symbol where the items are pieces of an activation, as many as the size that last escaped."""
+    guards = GUARDS.get(None)
+    items = iter(iterable)  # For a tensor, its length escapes here.
+    if not (guards and (counters := guards.counters) and guards.last_escaped is not None):
+        return enumerate(items, start)
+    loop, count = (frame.f_code, frame.f_lasti), guards.last_escaped
+
+    def counter(turn: int, item: Any) -> Any:
+        is_piece = any(isinstance(part, Traced) and part.node.data_dependent for part in leaves([item]))
+        return wrap(start + counters.symbol(loop, count, turn), guards) if is_piece else start + turn
+
+    return ((counter(turn, item), item) for turn, item in enumerate(items))
+
+
+def _extreme(plain_version: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def extreme(*args: Any, **options: Any) -> Any:
+        are_numbers = len(args) > 1 and not options and all(isinstance(x, (int, float, *SYMBOLIC)) for x in args)
+        return (
+            reduce(symbolic, args)
+            if are_numbers and any(isinstance(x, SYMBOLIC) for x in args)
+            else plain_version(*args, **options)
+        )
+
+    return extreme
+
+
+EXTREMES = {id(max): _extreme(max, torch.sym_max), id(min): _extreme(min, torch.sym_min)}
+"""With these, `max(length // 2, 4)` is one formula and no test on the length."""
+_MATH = {
+    name: _function(getattr(math, name), symbolic)
+    for name, symbolic in {
+        "sqrt": sympy.sqrt,
+        "log": sympy.log,
+        "log2": log2,
+        "log10": lambda x: sympy.log(x) / math.log(10),
+        "exp": sympy.exp,
+        "pow": sympy.Pow,
+    }.items()
+}
+_VERSIONS: dict[int, Any] = {
+    id(len): _len,
+    id(range): _stand_in(range, _range),
+    id(enumerate): _stand_in(enumerate, _enumerate),
+    id(int): _conversion(int, torch.SymInt, torch.sym_int),
+    id(float): _conversion(float, torch.SymFloat, torch.sym_float),
+    id(math): SimpleNamespace(**{**vars(math), **_MATH}),
+    **{id(getattr(math, name)): version for name, version in _MATH.items()},
+}

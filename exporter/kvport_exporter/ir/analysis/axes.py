@@ -1,0 +1,46 @@
+"""The axes that an operator works along, and what follows from their sizes alone."""
+
+from kvport_exporter.ir.layers import Conv, Linear, Norm
+from kvport_exporter.ir.node import Node
+from kvport_exporter.ir.ops import AlongAxis, Concat, GatherND, Matmul, NonZero, Opaque, Reshape, Scatter, ScatterND
+from kvport_exporter.ir.sizes import BATCH, LENGTH, Shape, axes_with, has, product, resolve
+from kvport_exporter.ir.stateful import RecurrentLayer, Scan
+
+
+def sizes_worked_along(node: Node) -> Shape:
+    """The sizes of the axes whose elements the node combines, moves or picks from."""
+    match node:
+        case Scatter():
+            return node.x.shape[node.axis], node.indices.shape[node.axis]
+        case AlongAxis():
+            return (node.x.shape[node.axis],)
+        case Concat():
+            return tuple(part.shape[node.axis] for part in node.parts)
+        case Linear() | Norm():
+            return node.x.shape[-1:]
+        case Matmul():
+            return node.a.shape[-1:]
+        case Conv():
+            return node.x.shape[1:]
+        case GatherND() | ScatterND():
+            return node.x.shape[: node.indices.shape[-1]]
+        case Scan():
+            return node.sequences[0].shape[:1]
+        case RecurrentLayer():
+            return node.x.shape[:1]
+        case NonZero() | Opaque():
+            return tuple(size for source in node.inputs for size in source.shape)
+    return ()
+
+
+def works_along_length(node: Node) -> bool:
+    return any(has(size, LENGTH) for size in sizes_worked_along(node))
+
+
+def keeps_places(node: Reshape) -> bool:
+    """Whether each element goes to the same place at every length, as in [T, 8] → [8 T] but not in [8, T] → [8 T]."""
+
+    def before_lengths(shape: Shape) -> Shape:
+        return tuple(resolve(product(shape[:axis]), {BATCH: 1}) for axis in axes_with(shape, LENGTH))
+
+    return before_lengths(node.shape) == before_lengths(node.x.shape)
