@@ -1,11 +1,13 @@
 """The files that the engines run, made once and kept in the work folder with what making them cost."""
 
+import configparser
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -65,8 +67,21 @@ class Artifacts:
         if entry.engine != BASELINE:
             return dict(os.environ)
         assert self._baseline
-        packages = (str(self._baseline.resolve() / name) for name in ("runtime", "models", "exporter"))
-        return {**os.environ, "PYTHONPATH": os.pathsep.join(packages)}
+        folders = [self._baseline.resolve() / name for name in ("common", "runtime", "models", "exporter", "cli")]
+        folders.append(self._entry_points_of(self._baseline))
+        return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+    def _entry_points_of(self, checkout: Path) -> Path:
+        """Declare a checkout's entry points in a folder for PYTHONPATH. Earlier releases find `export` through them."""
+        project = tomllib.loads((checkout / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+        declared = configparser.ConfigParser()
+        declared.read_dict(project.get("entry-points", {}))
+        metadata = self.work.resolve() / "baseline-metadata" / "baseline-0.dist-info"
+        metadata.mkdir(parents=True, exist_ok=True)
+        (metadata / "METADATA").write_text("Name: baseline\nVersion: 0\n", encoding="utf-8")
+        with (metadata / "entry_points.txt").open("w", encoding="utf-8") as stream:
+            declared.write(stream)
+        return metadata.parent
 
     def source(self, model: str) -> Path:
         return downloaded(model) if "/" in model else self._built(model)

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -26,3 +28,39 @@ def exported(tmp_path_factory):
         return path
 
     return export_once
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """A tiny trained transformers model, given a chat template and a longer context."""
+    from servers import TEMPLATE
+
+    folder = shutil.copytree(CASES / "gptq-int4" / "base", tmp_path_factory.mktemp("chat") / "source")
+    (folder / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8")
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(chat_folder):
+    import kvport_exporter
+
+    kvport_exporter.export(chat_folder, path := chat_folder.with_name("tiny.onnx"))
+    return path
+
+
+@pytest.fixture
+def toy():
+    """Makes a `Model` of a scoring function. Its `passes` are those of the session."""
+    import kvport.model
+    from kvport.decode.factory import EngineFactory
+    from toy import ToyCache, chaotic, toy_session
+
+    def make(scorer=chaotic, **facts):
+        session = toy_session(scorer, **facts)
+        model = kvport.model.Model(EngineFactory(session, ToyCache))
+        model.passes = session.passes
+        return model
+
+    return make

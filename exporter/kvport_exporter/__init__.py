@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvport_exporter.api import export
-    from kvport_exporter.report import Report
+    from kvport_exporter.api.export import export
+    from kvport_exporter.api.report import Report
 
 __all__ = ["Report", "export"]
 
 # Imported on first use, so that `kvport export --help` does not wait for torch.
-_HOMES = {"export": "api", "Report": "report"}
+_HOMES = {"export": "api.export", "Report": "api.report"}
 
 
 def __getattr__(name: str) -> Any:

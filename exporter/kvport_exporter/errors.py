@@ -4,16 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvport.errors import KvportError
-from kvport_models import LoadError, Remedy
+from kvport_common.errors import KvportError
 
 
 class ExportError(KvportError):
     """The model cannot be exported as asked."""
-
-    def __init__(self, message: str, remedy: Remedy | None = None) -> None:
-        super().__init__(message)
-        self.remedy = remedy
 
 
 class ParityError(ExportError):
@@ -52,12 +47,3 @@ def reporting_internal_errors() -> Iterator[None]:
         raise InternalError(
             f"it met a bug in kvport ({type(error).__name__}: {error}), which you may report"
         ) from error
-
-
-@contextmanager
-def as_export_errors() -> Iterator[None]:
-    """Loading knows nothing of the runtime, and so nothing of KvportError."""
-    try:
-        yield
-    except LoadError as error:
-        raise ExportError(str(error), error.remedy) from error

@@ -1,7 +1,6 @@
 """Turns files into a `torch.nn.Module`, its settings and its tokenizer."""
 
 from kvport_models.dump import quantization_data, write_dump
-from kvport_models.errors import LoadError, Remedy
 from kvport_models.inspection import describe
 from kvport_models.loading import load
 from kvport_models.options import LoadOptions
@@ -10,10 +9,8 @@ from kvport_models.user_code.custom_tokenizer import read_tokenizer
 from kvport_models.user_code.running.isolation import isolated, runs_user_code
 
 __all__ = [
-    "LoadError",
     "LoadOptions",
     "LoadedModel",
-    "Remedy",
     "Vocabulary",
     "describe",
     "isolated",

@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,17 +11,18 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from kvport_common.errors import KvportError, explained
+from kvport_common.files import written_whole
 from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.formats import read_file
 from kvport_models.checkpoints.unpickler import Unpickler
-from kvport_models.errors import LoadError, explained
 from kvport_models.loading import recognise
 from kvport_models.options import ABOUT_THE_FILE, LoadOptions
 
 _DUMPED = re.compile(r"_act|(quantized_\w+|_norm|zero_points?|\.g_idx|\.input_scale|\.codes|\.scales|\.block)$")
 _WRITERS: dict[str, Callable[[Any, Path], object]] = {
     ".pkl": lambda arrays, path: path.write_bytes(pickle.dumps(arrays)),
-    ".npz": lambda arrays, path: np.savez(path, **arrays),
+    ".npz": lambda arrays, path: _write_npz(arrays, path),
     ".safetensors": safetensors.numpy.save_file,
 }
 
@@ -34,7 +34,7 @@ def quantization_data(source: str | Path, options: LoadOptions | None = None) ->
     options.require_only(family.options | ABOUT_THE_FILE, f"a {family.name} checkpoint")
     tensors = family.quantized(checkpoint, options)
     if not tensors:
-        raise LoadError(f"{source} holds no quantized weights or activations, so there is nothing to dump.")
+        raise KvportError(f"{source} holds no quantized weights or activations, so there is nothing to dump.")
     widened = {name: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for name, tensor in tensors.items()}
     with explained(f"{source} holds a tensor that NumPy has no type for"):
         return OrderedDict((name, tensor.numpy().copy()) for name, tensor in widened.items())
@@ -43,7 +43,7 @@ def quantization_data(source: str | Path, options: LoadOptions | None = None) ->
 def dump_path(out: str | Path) -> Path:
     out = Path(out) if Path(out).suffix else Path(f"{out}.pkl")
     if out.suffix.lower() not in _WRITERS:
-        raise LoadError(f"{out} names no format for a dump. End the name with one of {', '.join(_WRITERS)}.")
+        raise KvportError(f"{out} names no format for a dump. End the name with one of {', '.join(_WRITERS)}.")
     return out
 
 
@@ -56,7 +56,7 @@ def is_dump(path: Path) -> bool:
             else:
                 names = list(np.load(file) if path.suffix.lower() == ".npz" else read_file(path))
             return bool(names) and all(_DUMPED.search(name) for name in names)
-    except LoadError:
+    except KvportError:
         return False
 
 
@@ -64,10 +64,11 @@ def write_dump(arrays: Mapping[str, np.ndarray], out: str | Path) -> Path:
     """Write `arrays` whole or not at all, in the format that the suffix names. With no suffix, that is .pkl."""
     out = dump_path(out)
     ordered = OrderedDict((name, np.asarray(array, order="C")) for name, array in arrays.items())
-    with explained(f"{out} cannot be written", "Check the folder and its free space."):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".kvport-", dir=out.parent) as folder:
-            partial = Path(folder, "dump" + out.suffix.lower())
-            _WRITERS[partial.suffix](ordered, partial)
-            partial.replace(out)
+    with written_whole(out) as draft, explained(f"{out} cannot be written", "Check the folder and its free space."):
+        _WRITERS[out.suffix.lower()](ordered, draft)
     return out
+
+
+def _write_npz(arrays: Any, path: Path) -> None:
+    with path.open("wb") as stream:  # Given a name, NumPy would add .npz to one that ends in .NPZ.
+        np.savez(stream, **arrays)

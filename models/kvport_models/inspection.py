@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvport_common.errors import KvportError
 from kvport_models import hub
 from kvport_models.adapters import adapter as lora
 from kvport_models.checkpoints.checkpoint import Checkpoint, identity
 from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.formats import read_settings
-from kvport_models.errors import LoadError
 from kvport_models.loading import recognise
 from kvport_models.options import LoadOptions
 from kvport_models.settings.stored import stored_settings
@@ -35,7 +35,7 @@ def describe(source: str | Path, options: LoadOptions | None = None) -> dict[str
             found, checkpoint = recognise(checkpoint, options)
             family = found.name
             settings = found.settings(checkpoint, options)
-    except LoadError as error:
+    except KvportError as error:
         problem = str(error)
     masks = [name for name, tensor in checkpoint.weights.items() if is_mask(name, tensor)]
     groups = _groups({name: tensor for name, tensor in checkpoint.weights.items() if name not in masks})

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from kvport_common.errors import KvportError, Remedy, explained, listed
 from kvport_models.adapters import adapter as lora
 from kvport_models.adapters import base_model as adapted
 from kvport_models.checkpoints.checkpoint import Checkpoint
@@ -14,7 +15,6 @@ from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.limits import MAX_SIZE
 from kvport_models.checkpoints.prefixes import shared_prefixes
 from kvport_models.checkpoints.state_dicts import WRAPPERS
-from kvport_models.errors import LoadError, Remedy, explained, listed
 from kvport_models.families import FAMILIES
 from kvport_models.families.huggingface import pretrained
 from kvport_models.families.interface import Family
@@ -32,7 +32,7 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
     """Load a checkpoint file, its folder, a transformers folder, a hub name, a script or a live module."""
     options = options or LoadOptions()
     if options.context is not None and not 0 < options.context <= MAX_SIZE:
-        raise LoadError(f"--context must lie between 1 and {MAX_SIZE:,}.", Remedy(context=None))
+        raise KvportError(f"--context must lie between 1 and {MAX_SIZE:,}.", Remedy(context=None))
     if options.tokenizer is not None:
         options = replace(options, tokenizer=read_tokenizer(options.tokenizer))
     # Whatever a model draws while it is built is the same each time, and the caller's generator does not move.
@@ -59,7 +59,7 @@ def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, s
         options.require_only(script.ALONE, "a script that loads its own weights")
         return script.FAMILY.name, str(source), script.build_alone(Path(source), options)
     if options.script_args and not options.script:
-        raise LoadError(
+        raise KvportError(
             "Arguments for a script were given, and no script. Name it with --script FILE.py.",
             Remedy(script="SCRIPT.py"),
         )
@@ -78,7 +78,7 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions, name: str) ->
     options.require_only(family.options | ABOUT_THE_FILE | {"family"}, f"a {family.name} checkpoint")
     stand_in = family.stands_in(checkpoint)
     if stand_in and not stand_in.marks and not options.family:
-        raise LoadError(
+        raise KvportError(
             f"{name} has the tensor names of {stand_in.original}, and none of its trainer's marks. Other code uses the "
             "same names for another forward pass. Name the code that trained it with --script FILE.py or "
             f"--model FILE.py:Name, or state that it is {stand_in.original} with --family {family.name}.",
@@ -98,15 +98,17 @@ def _width(module: nn.Module) -> int:
 def _context(built: Built, options: LoadOptions) -> int:
     context = options.context or built.context_length
     if context is None:
-        raise LoadError("No setting gives this model's context length. Give it with --context N.", Remedy(context="N"))
+        raise KvportError(
+            "No setting gives this model's context length. Give it with --context N.", Remedy(context="N")
+        )
     if built.context_length and context > built.context_length:
-        raise LoadError(
+        raise KvportError(
             f"--context {context:,} is more than the model's {built.context_length:,}. "
             "Where its positions allow more, raise the model's own setting with --set.",
             Remedy(context=built.context_length),
         )
     if not 0 < context <= MAX_SIZE:
-        raise LoadError(
+        raise KvportError(
             f"The model's context length is outside the limits, 1 to {MAX_SIZE:,}. Give --context N.",
             Remedy(context="N"),
         )
@@ -126,27 +128,27 @@ def recognise(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Family, Che
     """The user's own code if they name it, or else the first family that knows the tensors, behind any wrapper."""
     if not checkpoint.weights:
         keys = listed([str(key) for key in checkpoint.contents]) or "none"
-        raise LoadError(
+        raise KvportError(
             f"{checkpoint.path} holds no weights that can be found; its keys are: {keys}. "
             f"Save the state dict alone, or under one of {', '.join(WRAPPERS[:4])}."
         )
     if options.script or options.model:
         if options.family:
-            raise LoadError("--family does not apply to your own code. Leave it out.", Remedy(family=None))
+            raise KvportError("--family does not apply to your own code. Leave it out.", Remedy(family=None))
         return script.FAMILY if options.script else code.FAMILY, checkpoint
     for inner in map(checkpoint.without, shared_prefixes(checkpoint.weights)):
         for family in FAMILIES:
             if options.family in (None, family.name) and family.recognises(inner):
                 return family, inner
     if options.family:
-        raise LoadError(
+        raise KvportError(
             f"--family {options.family}: {checkpoint.path} does not have the tensors of such a family. The families "
             f"are {', '.join(family.name for family in FAMILIES)}.",
             Remedy(family=None),
         )
     if options.base_model:
         return pretrained.FAMILY, checkpoint
-    raise LoadError(
+    raise KvportError(
         f"{checkpoint.path} is of no known family; its tensors are {listed(list(checkpoint.weights), 3)}. Name the "
         "code that wrote it with --script FILE.py or --model FILE.py:Name, or, for a transformers model, give "
         "--base-model NAME_OR_FOLDER.",

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from kvport_models.errors import LoadError, Remedy
+from kvport_common.errors import KvportError, Remedy
 
 _FLAGS = {"overrides": "--set", "defaults": "--default", "script_args": "What follows --"}
 _FOR_EVERY_SOURCE = {"tokenizer", "context", "bos_token_id", "eos_token_id", "defaults", "chat_template"}
@@ -52,4 +52,4 @@ class LoadOptions:
         for name in (f.name for f in fields(self)):
             if getattr(self, name) and name not in accepted and name not in _FOR_EVERY_SOURCE:
                 flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
-                raise LoadError(f"{flag} does not apply to {source}. Leave it out.", Remedy(**dict.fromkeys([name])))
+                raise KvportError(f"{flag} does not apply to {source}. Leave it out.", Remedy(**dict.fromkeys([name])))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from kvport_models.mapped import on_disk
+from kvport_common.mapped import on_disk
 
 _WEIGHTS_AT_ONCE = 1 << 20
 

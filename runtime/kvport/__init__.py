@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kvport.errors import DeviceError, KvportError, ModelFileError
+from kvport_common.errors import DeviceError, KvportError, ModelFileError
 
 if TYPE_CHECKING:
     from kvport.loading import load

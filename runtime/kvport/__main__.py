@@ -1,6 +1,6 @@
 """`python -m kvport`."""
 
-from kvport.cli import main
+from kvport_cli import main
 
 if __name__ == "__main__":
     main(prog_name="kvport")

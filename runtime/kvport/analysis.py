@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvport.decode.sampling import score
-from kvport.errors import KvportError
 from kvport.perplexity import perplexity_of
 from kvport.text.prompts import Prompt, last_ids, prompt_ids
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.model import Model

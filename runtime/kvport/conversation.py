@@ -9,10 +9,10 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kvport.errors import KvportError
 from kvport.settings import Settings
 from kvport.text.chat.messages import ChatPrompt
 from kvport.text.prompts import EncodedPrompt, Prompt, PromptTooLongError, encode_prompt, last_ids, start_length
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.model import Model

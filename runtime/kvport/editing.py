@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvport.errors import KvportError
-from kvport.files import require_apart, require_onnx_output, written_whole
 from kvport.format.manifest import Manifest
 from kvport.format.model_file import open_model_file
 from kvport.format.sealing import seal
 from kvport.settings import file_defaults
 from kvport.text.chat.template import ChatTemplate
 from kvport.text_input import read_text
+from kvport_common.errors import KvportError
+from kvport_common.files import require_apart, require_onnx_output, written_whole
 
 
 def edit_file(

@@ -10,13 +10,13 @@ import numpy as np
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sampling import LogitsError
 from kvport.decode.scoring import ScoringWindows
-from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Settings
 from kvport.text.generation import Event, Generation, Result
 from kvport.text.prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt, prompt_ids, start_length
 from kvport.text.running import GenerationLoop, start_generations
 from kvport.text.tokenizers import Tokenizer, load_tokenizer
+from kvport_common.errors import KvportError
 
 
 class Model:

@@ -9,9 +9,9 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from kvport.decode.scoring import ScoringWindows
-from kvport.errors import KvportError
 from kvport.text.prompts import start_length
 from kvport.text.tokenizers.long_text import encode_in_pieces
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.model import Model

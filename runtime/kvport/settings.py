@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024

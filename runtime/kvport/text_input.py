@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 MAX_CHARACTERS = 16 << 20
 _PIECE = 1 << 14

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import psutil
 
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.model import Model

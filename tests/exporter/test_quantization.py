@@ -9,7 +9,7 @@ import torch
 
 import kvport
 from kvport_exporter import export
-from kvport_exporter.dump import packed_arrays
+from kvport_exporter.api.dump import packed_arrays
 from kvport_exporter.ir.packed import from_groups
 from kvport_exporter.passes.quantize.rounding import Compensation, to_nearest
 from parity import assert_close, in_pieces, logits_of

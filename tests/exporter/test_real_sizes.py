@@ -13,12 +13,13 @@ import pytest
 import torch
 
 import kvport
+from kvport_cli.output.progress import showing_progress
+from kvport_common import mapped
 from kvport_exporter import export
-from kvport_exporter.cli.commands import showing_progress
 from kvport_exporter.driver import float_file, pipeline
 from kvport_exporter.passes.quantize.dial import fewest_upgrades
 from kvport_exporter.progress import Counted, silent
-from kvport_models import LoadOptions, load, mapped
+from kvport_models import LoadOptions, load
 from parity import assert_close, in_pieces, logits_of
 from tiny_transformers import VOCABULARY, tiny_model
 
@@ -81,7 +82,7 @@ def test_a_terminal_shows_a_bar_and_the_time_left(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
-    with showing_progress(print) as progress:
+    with showing_progress() as progress:
         for stage in ("Loading [a]", *(Counted("Rounding weights", done, 4) for done in range(4))):
             progress(stage)
     assert all(part in screen.getvalue() for part in ("Loading [a]", "Rounding weights", "━", "75%", "0:00:0"))

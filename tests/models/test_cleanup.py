@@ -7,7 +7,8 @@ import shutil
 import pytest
 import torch
 
-from kvport_models import LoadError, LoadOptions, describe, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, describe, load
 
 
 @pytest.mark.parametrize(
@@ -37,13 +38,13 @@ def test_stale_masks_are_dropped_but_a_lookalike_is_not(nanogpt, save, assert_ma
     nanogpt["model"]["transformer.h.0.attn.masked_bias"] = torch.tensor(-1e4)
     assert_matches(save(nanogpt))
     nanogpt["model"]["transformer.h.0.attn.bias"] = torch.rand(1, 1, 32, 32).tril()
-    with pytest.raises(LoadError, match=r"Unused: transformer.h.0.attn.bias"):
+    with pytest.raises(KvportError, match=r"Unused: transformer.h.0.attn.bias"):
         load(save(nanogpt))
 
 
 def test_misnamed_key_stops_with_the_nearest_name(nanogpt, save):
     nanogpt["model"]["transformer.h.1.mlp.cfc.weight"] = nanogpt["model"].pop("transformer.h.1.mlp.c_fc.weight")
-    with pytest.raises(LoadError, match=r"Missing: \S+c_fc.weight \(nearest: transformer.h.1.mlp.cfc.weight"):
+    with pytest.raises(KvportError, match=r"Missing: \S+c_fc.weight \(nearest: transformer.h.1.mlp.cfc.weight"):
         load(save(nanogpt))
 
 
@@ -68,7 +69,7 @@ def test_a_head_that_really_differs_is_kept(nanogpt, save):
 
 def test_diverged_weights_are_named(nanogpt, save):
     nanogpt["model"]["transformer.ln_f.weight"][3] = torch.nan
-    with pytest.raises(LoadError, match=r"ln_f.weight holds NaN"):
+    with pytest.raises(KvportError, match=r"ln_f.weight holds NaN"):
         load(save(nanogpt))
 
 
@@ -88,18 +89,18 @@ def test_folder_order(tmp_path, save):
     for name in order:
         assert describe(tmp_path)["path"] == str(tmp_path / name)
         (tmp_path / name).unlink()
-    with pytest.raises(LoadError, match="holds no weights file"):
+    with pytest.raises(KvportError, match="holds no weights file"):
         load(tmp_path)
     save({}, "a.pt"), save({}, "b.pt")
-    with pytest.raises(LoadError, match=r"several weights files: a.pt, b.pt"):
+    with pytest.raises(KvportError, match=r"several weights files: a.pt, b.pt"):
         load(tmp_path)
-    with pytest.raises(LoadError, match="no file or folder"):
+    with pytest.raises(KvportError, match="no file or folder"):
         load(tmp_path / "c.pt")
 
 
 def test_tokenizer_is_found_where_the_script_looks(nanogpt, save, cases, tmp_path):
     path = save(nanogpt, "mon modèle/out/ckpt.pt")
-    with pytest.raises(LoadError, match="No tokenizer was found for this model of 37 symbols"):
+    with pytest.raises(KvportError, match="No tokenizer was found for this model of 37 symbols"):
         load(path)
     data = tmp_path / "mon modèle" / "data" / nanogpt["config"]["dataset"]
     data.mkdir(parents=True)
@@ -111,7 +112,7 @@ def test_tokenizer_is_found_where_the_script_looks(nanogpt, save, cases, tmp_pat
 def test_tokenizer_of_another_run_names_both_sizes(size, nanogpt, save, tmp_path):
     itos = {number: chr(65 + number) for number in range(size)}
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": itos, "stoi": {c: n for n, c in itos.items()}}))
-    with pytest.raises(LoadError, match=f"has {size} symbols and the model has 37"):
+    with pytest.raises(KvportError, match=f"has {size} symbols and the model has 37"):
         load(save(nanogpt))
 
 

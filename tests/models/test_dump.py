@@ -5,7 +5,8 @@ import pytest
 import safetensors.numpy
 import torch
 
-from kvport_models import LoadError, LoadOptions, quantization_data, write_dump
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, quantization_data, write_dump
 
 READERS = {
     "out": lambda path: pickle.loads(path.read_bytes()),
@@ -44,15 +45,15 @@ def test_neural_compressor_codes_round_the_base_weights(with_base, cases):
 
 
 def test_nothing_quantized(cases):
-    with pytest.raises(LoadError, match="nothing to dump"):
+    with pytest.raises(KvportError, match="nothing to dump"):
         quantization_data(cases / "reallm-default")
 
 
 def test_failed_write_keeps_the_previous_file(tmp_path):
     out = write_dump({"a": np.arange(3)}, tmp_path / "out.safetensors")
     before = out.read_bytes()
-    with pytest.raises(LoadError, match="cannot be written"):
+    with pytest.raises(KvportError, match="cannot be written"):
         write_dump({"a": np.array([torch], dtype=object)}, out)
-    with pytest.raises(LoadError, match="names no format"):
+    with pytest.raises(KvportError, match="names no format"):
         write_dump({"a": np.arange(3)}, tmp_path / "out.csv")
     assert list(tmp_path.iterdir()) == [out] and out.read_bytes() == before

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
-from kvport_models import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.hub import Repository
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -67,7 +67,7 @@ def test_all_files_come_from_one_commit(hub, is_mirror):
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_failure_is_not_a_missing_file(hub, status):
     hub.files["generation_config.json"] = status
-    with pytest.raises(LoadError, match=r"generation_config\.json cannot be downloaded"):
+    with pytest.raises(KvportError, match=r"generation_config\.json cannot be downloaded"):
         Repository("owner/model").download_config()
 
 
@@ -88,11 +88,11 @@ def test_a_model_that_was_cached_without_modules_json(hub, is_mirror, failure):
 
 def test_no_answer_is_not_a_missing_file_in_a_first_download(hub):
     hub.files["generation_config.json"] = None
-    with pytest.raises(LoadError, match=r"generation_config\.json cannot be downloaded"):
+    with pytest.raises(KvportError, match=r"generation_config\.json cannot be downloaded"):
         Repository("owner/model").download_config()
 
 
 def test_a_missing_shard_is_named(hub):
     hub.files = {"config.json": b"{}", "model.safetensors.index.json": INDEX}
-    with pytest.raises(LoadError, match="lacks model-00001-of-00002"):
+    with pytest.raises(KvportError, match="lacks model-00001-of-00002"):
         Repository("owner/model").download_weights()

@@ -9,7 +9,9 @@ import tokenizers
 import torch
 import transformers
 
-from kvport_models import LoadError, LoadOptions, describe, load, mapped
+from kvport_common import mapped
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, describe, load
 from quantizers import amend
 from tiny_transformers import tiny_model
 
@@ -161,7 +163,7 @@ def test_a_live_model_is_left_unmerged(tune):
 def test_a_state_dict_with_factors_needs_their_scale(whole, tune, save, tmp_path):
     tuned = tune(lora_alpha=5, rank_pattern={"v_proj": 3})
     path = save({name: tensor for name, tensor in tuned.state_dict().items() if whole or "lora_" in name})
-    with pytest.raises(LoadError, match="--set lora_alpha=N"):
+    with pytest.raises(KvportError, match="--set lora_alpha=N"):
         load(path, LoadOptions(base_model=tmp_path / "base"))
     assert_loads(path, tuned, base_model=tmp_path / "base", overrides={"lora_alpha": 5})
 
@@ -193,7 +195,7 @@ def test_an_adapter_that_does_not_fit(changes, reason, tune, tmp_path):
     config = tmp_path / "run/checkpoint-3/adapter_config.json"
     amend(config, **changes)
     assert describe(config.parent)["family"] == "lora"
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(config.parent)
 
 
@@ -211,5 +213,5 @@ def test_a_script_that_loads_an_adapter_or_trains_one(tune, tmp_path):
         "t.Trainer(model, t.TrainingArguments('.', use_cpu=True), train_dataset=data).train()"
     )
     assert_loads(tmp_path / "run", tuned, script=tmp_path / "train.py")
-    with pytest.raises(LoadError, match=r"initial values: \S+lora_A"):
+    with pytest.raises(KvportError, match=r"initial values: \S+lora_A"):
         load(tmp_path / "train.py")

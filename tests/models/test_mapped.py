@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvport_models import LoadOptions, load, mapped
-from kvport_models.mapped import Widened, on_disk, scratch_in
+from kvport_common import mapped
+from kvport_common.mapped import Widened, on_disk, scratch_in
+from kvport_models import LoadOptions, load
 from tiny_transformers import tiny_model
 
 

@@ -13,9 +13,11 @@ import torch
 import transformers
 
 import kvport
+from kvport_common import mapped
+from kvport_common.errors import KvportError
 from kvport_exporter import export
-from kvport_exporter.dump import packed_arrays
-from kvport_models import LoadError, LoadOptions, load, mapped, quantization_data
+from kvport_exporter.api.dump import packed_arrays
+from kvport_models import LoadOptions, load, quantization_data
 from kvport_models.packed import PackedLinear
 from quantizers import amend, by_bitsandbytes, by_compressed_tensors
 from tiny_transformers import tiny_model
@@ -148,7 +150,7 @@ def test_a_layout_with_no_writer_on_a_cpu_is_refused(method, name, reason, tmp_p
     model.config.save_pretrained(tmp_path)
     stored = model.state_dict() | {f"model.layers.0.mlp.{name}": torch.ones(1)}
     safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(tmp_path)
 
 
@@ -167,7 +169,7 @@ def test_qlora_matches_peft_on_the_layers_of_bitsandbytes(tmp_path):
     for layer in base.modules():
         layer.support_avx512bf16_for_cpu = False  # That kernel rounds to bfloat16.
     assert_loads(tmp_path / "adapter", running := tuned(base, tmp_path), kept=0)
-    with pytest.raises(LoadError, match="its adapter, with save_pretrained"):
+    with pytest.raises(KvportError, match="its adapter, with save_pretrained"):
         load(running)
 
 
@@ -178,7 +180,7 @@ def test_layers_that_an_adapter_leaves_alone_keep_their_codes(tmp_path):
     assert report.fused["attention"] == 1
     assert_alike(kvport.load(report.path).logits(IDS[0].tolist()), reference(IDS).logits[0])
     amend(tmp_path / "adapter" / "adapter_config.json", init_lora_weights="olora")
-    with pytest.raises(LoadError, match="rewrites the weights of its base model"):
+    with pytest.raises(KvportError, match="rewrites the weights of its base model"):
         load(tmp_path / "adapter")
 
 
@@ -197,7 +199,7 @@ def test_merged_float_weights_with_a_leftover_config(method, tmp_path):
 def test_an_unknown_method_may_change_float_weights_too(tmp_path):
     (model := tiny()).save_pretrained(tmp_path)
     amend(tmp_path / "config.json", quantization_config={"quant_method": "bitnet"})
-    with pytest.raises(LoadError, match="quant_method bitnet"):
+    with pytest.raises(KvportError, match="quant_method bitnet"):
         load(tmp_path)
     assert_loads(tmp_path, model, kept=0, overrides={"quantization_config": None})
 
@@ -217,12 +219,12 @@ def test_an_unknown_method_may_change_float_weights_too(tmp_path):
 def test_a_layout_that_is_not_read(name, changes, reason, tmp_path):
     config = Path(shutil.copytree(STORED / name, tmp_path / name), "config.json")
     amend(config, quantization_config=json.loads(config.read_text("utf-8"))["quantization_config"] | changes)
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(config.parent)
 
 
 def test_a_missing_library_names_its_extra(tmp_path, monkeypatch):
     by_bitsandbytes(tiny(), tmp_path, **NF4)
-    monkeypatch.setattr("kvport_models.errors.find_spec", lambda name: None if name == "bitsandbytes" else name)
-    with pytest.raises(LoadError, match=r"needs bitsandbytes.*\[quantized\]"):
+    monkeypatch.setattr("kvport_common.errors.find_spec", lambda name: None if name == "bitsandbytes" else name)
+    with pytest.raises(KvportError, match=r"needs bitsandbytes.*\[quantized\]"):
         load(tmp_path)

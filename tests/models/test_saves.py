@@ -14,7 +14,8 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 from kvport.text.tokenizers import load_tokenizer
-from kvport_models import LoadError, LoadOptions, describe, load, tokenizers
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, describe, load, tokenizers
 from tiny_transformers import tiny_model
 
 IDS = torch.tensor([[3, 9, 4, 11, 5], [9, 2, 6, 5, 3]])
@@ -60,7 +61,7 @@ def test_a_distributed_checkpoint(base, tuned, tmp_path):
     metadata.write_bytes(pickle.dumps(record))
     assert_loads(tmp_path / "run", tuned, base_model=base)
     assert not (tmp_path / "ran").exists()
-    with pytest.raises(LoadError, match=r"one shard.*folder that holds all"):
+    with pytest.raises(KvportError, match=r"one shard.*folder that holds all"):
         load(next(metadata.parent.glob("*.distcp")))
 
 
@@ -78,7 +79,7 @@ def test_a_distributed_tensor_is_joined_from_its_ranks(base, tuned, tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(record))
     assert_loads(tmp_path, tuned, base_model=base)
     (tmp_path / "__1_0.distcp").unlink()
-    with pytest.raises(LoadError, match=r"lacks __1_0.distcp"):
+    with pytest.raises(KvportError, match=r"lacks __1_0.distcp"):
         load(tmp_path)
 
 
@@ -103,7 +104,7 @@ def test_deepspeed(base, tuned, save, tmp_path):
 def test_one_ranks_shard_says_how_to_join(names, way_out, save, tmp_path):
     for name in names:
         save({"w": torch.ones(2, 2)}, name)
-    with pytest.raises(LoadError, match=way_out):
+    with pytest.raises(KvportError, match=way_out):
         load(tmp_path)
 
 
@@ -145,7 +146,7 @@ def test_plain_and_averaged_weights(both, base, tuned, save):
     path = save(both(plain.state_dict(), tuned.state_dict()))
     assert "ema, which --weights KEY chooses" in assert_loads(path, plain, base_model=base)
     assert "ema. The file also holds" in assert_loads(path, tuned, base_model=base, weights="ema")
-    with pytest.raises(LoadError, match=r"holds weights under .*ema"):
+    with pytest.raises(KvportError, match=r"holds weights under .*ema"):
         load(path, LoadOptions(weights="best"))
 
 
@@ -173,7 +174,7 @@ def test_a_plain_vocabulary(table, cases, tmp_path):
 
 def test_pieces_without_their_merges_are_refused(cases, tmp_path):
     (tmp_path / "vocab.json").write_text(json.dumps({"a": 0, "Ġthe": 1}))
-    with pytest.raises(LoadError, match="pieces of words"):
+    with pytest.raises(KvportError, match="pieces of words"):
         load(cases / "nanogpt-char", LoadOptions(tokenizer=tmp_path / "vocab.json"))
 
 
@@ -182,7 +183,7 @@ def test_quantized_weights_are_never_cast(dtype, base, tuned, nanogpt, save):
     for weights, options in ((tuned.state_dict(), {"base_model": base}), (nanogpt["model"], {})):
         name = next(name for name in weights if "mlp" in name)
         weights |= {name: (weights[name] * 100).to(dtype), f"{name}_scale": torch.tensor(0.01)}
-        with pytest.raises(LoadError, match=f"{dtype}.*quantized"):
+        with pytest.raises(KvportError, match=f"{dtype}.*quantized"):
             load(save(weights if options else nanogpt), LoadOptions(ignore_key=("*_scale",), **options))
 
 
@@ -194,7 +195,7 @@ def test_a_flipped_byte_counts_only_in_the_weights(nanogpt, save, assert_matches
         path.write_bytes(data)
         if len(tensor) == 99:
             assert_matches(path)
-    with pytest.raises(LoadError, match=r"damaged: the bytes of transformer.ln_f.weight"):
+    with pytest.raises(KvportError, match=r"damaged: the bytes of transformer.ln_f.weight"):
         load(path)
 
 
@@ -204,7 +205,7 @@ def test_a_flipped_byte_counts_only_in_the_weights(nanogpt, save, assert_matches
 def test_other_kinds_of_model_are_named(kind, reason, tmp_path):
     transformers.AutoConfig.for_model("t5" if "T5" in kind else "bert", architectures=[kind]).save_pretrained(tmp_path)
     safetensors.torch.save_file({"w": torch.ones(2, 2)}, tmp_path / "model.safetensors")
-    with pytest.raises(LoadError, match=f"is {reason}.*decoder-only"):
+    with pytest.raises(KvportError, match=f"is {reason}.*decoder-only"):
         load(tmp_path)
 
 
@@ -213,7 +214,7 @@ def test_only_transformers_models_need_the_library(base, cases, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     assert load(cases / "nanogpt-char").vocabulary.size == 37
     assert tokenizers.find([cases / "rtn-int8" / "base"]).spec["kind"] == "tokenizers"
-    with pytest.raises(LoadError, match=r'needs transformers.*pip install ".\[export\]"'):
+    with pytest.raises(KvportError, match=r'needs transformers.*pip install ".\[export\]"'):
         load(base)
 
 

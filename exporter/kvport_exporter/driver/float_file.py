@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvport.errors import ModelFileError
 from kvport.format.manifest import Manifest
 from kvport.format.versions import oldest_runtime
 from kvport.harness import Harness
 from kvport.kernels import instruction_set
+from kvport_common.errors import ModelFileError, Remedy
+from kvport_common.mapped import LARGE_MODEL
 from kvport_exporter.driver.candidate import PASSES, Candidate, run_passes
 from kvport_exporter.driver.plans import Planner
 from kvport_exporter.errors import (
@@ -30,8 +31,7 @@ from kvport_exporter.options import ExportOptions
 from kvport_exporter.progress import Progress
 from kvport_exporter.verify.parity import require_same_logits
 from kvport_exporter.verify.trials import Trial, Trials, long_length
-from kvport_models import LoadedModel, Remedy
-from kvport_models.mapped import LARGE_MODEL
+from kvport_models import LoadedModel
 from kvport_models.packed import PackedLinear
 
 _LOG = logging.getLogger(__name__)

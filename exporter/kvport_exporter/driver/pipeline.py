@@ -9,6 +9,8 @@ from kvport.format.manifest import Quality
 from kvport.format.versions import is_available
 from kvport.harness import Harness
 from kvport.settings import file_defaults
+from kvport_common.errors import Remedy
+from kvport_common.mapped import LARGE_MODEL
 from kvport_exporter.capture.reference.agreement import TOLERANCE
 from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.driver.candidate import with_weights_of
@@ -27,8 +29,7 @@ from kvport_exporter.verify.parity import require_same_predictions
 from kvport_exporter.verify.quality import Prediction, compare, predictions
 from kvport_exporter.verify.samples import Samples, as_batches, export_samples
 from kvport_exporter.verify.trials import Trials
-from kvport_models import LoadedModel, Remedy
-from kvport_models.mapped import LARGE_MODEL
+from kvport_models import LoadedModel
 
 _MORE_PRECISE = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
 _WINDOW_SLACK = 128  # A local layer's cache is moved down once in so many steps.

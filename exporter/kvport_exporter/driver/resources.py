@@ -5,9 +5,9 @@ from pathlib import Path
 
 import psutil
 
+from kvport_common.errors import Remedy
 from kvport_exporter.errors import ExportError
 from kvport_exporter.options import ExportOptions
-from kvport_models import Remedy
 
 _BYTES_A_WEIGHT = {"fp32": 2.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}  # fp32 keeps 16-bit weights as they are.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvport_models.mapped import on_disk
+from kvport_common.mapped import on_disk
 
 BLOCKS = (256, 128, 64, 32, 16)
 """The block sizes that ONNX Runtime's MatMulNBits takes."""

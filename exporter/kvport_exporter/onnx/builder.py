@@ -17,6 +17,7 @@ from torch import Tensor
 from kvport.format.manifest import State
 from kvport.format.versions import is_available
 from kvport.harness import runtime_version
+from kvport_common.mapped import Widened
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node
@@ -24,7 +25,6 @@ from kvport_exporter.ir.ops import Constant, Matmul, Take
 from kvport_exporter.ir.sizes import Shape, Size, is_symbolic
 from kvport_exporter.ir.stateful import Attention
 from kvport_exporter.onnx.limits import CPU, CUDA, KernelLimits
-from kvport_models.mapped import Widened
 
 MICROSOFT = "com.microsoft"
 _SMALLEST_NARROWED, _VALUES_AT_ONCE = 1024, 1 << 18

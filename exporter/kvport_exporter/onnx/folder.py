@@ -8,8 +8,8 @@ from kvport.format.manifest import Manifest
 from kvport.format.model_file import FOLDER_MODEL
 from kvport.harness import load_tokenizer
 from kvport.settings import Settings
+from kvport_common.errors import Remedy
 from kvport_exporter.errors import ExportError
-from kvport_models import Remedy
 
 _MARKER = "genai_config.json"
 

@@ -8,11 +8,11 @@ import torch
 
 from kvport.format.manifest import Quality
 from kvport.harness import Harness
+from kvport_common.mapped import on_disk
 from kvport_exporter.capture.reference.agreement import kl_by_position
 from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.progress import Progress, counting, silent
 from kvport_exporter.verify.samples import Samples, in_batches
-from kvport_models.mapped import on_disk
 
 Prediction = tuple[list[int], torch.Tensor]
 """A sample, and the original's logits for it."""

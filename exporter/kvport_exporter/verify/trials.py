@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from kvport.harness import Harness, Slot
+from kvport_common.mapped import on_disk
 from kvport_exporter.capture.reference.original import Original, OriginalFails
 from kvport_exporter.capture.trace import OtherPath
 from kvport_exporter.ir.graph import walk
@@ -20,7 +21,6 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH, product, resolve, unbacked_s
 from kvport_exporter.ir.stateful import Scan
 from kvport_exporter.progress import Counted, Progress, silent
 from kvport_exporter.verify.inputs import MAX_LENGTH, Chosen
-from kvport_models.mapped import on_disk
 
 _SHORT = 21
 _SHORT_WORK = 1200  # For the progress bar: the short trials take about as long as a prompt of so many tokens.

@@ -11,14 +11,15 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
-from kvport_models import hub, mapped
+from kvport_common import mapped
+from kvport_common.errors import KvportError, Remedy, explained, listed
+from kvport_models import hub
 from kvport_models.adapters.merging import import_peft, merge, quiet, require_mergeable
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.checkpoints.limits import MAX_UNSTORED_TOKENS
 from kvport_models.checkpoints.prefixes import aligned
-from kvport_models.errors import LoadError, Remedy, explained, listed
 from kvport_models.families.huggingface import tasks
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
@@ -81,7 +82,7 @@ def split(checkpoint: Checkpoint, options: LoadOptions) -> Lora:
     name = options.base_model or _base_name(checkpoint, config)
     base = open_source(name, LoadOptions() if Path(name).exists() else place)
     if is_adapter(base):
-        raise LoadError(
+        raise KvportError(
             f"The base model {name} is an adapter too. Name the model below it with --base-model.", _OTHER_BASE
         )
     return Lora(weights, config, base, replace(rest, base_model=None))
@@ -99,7 +100,9 @@ def adapter_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     for name, tensor in checkpoint.weights.items():
         name = re.sub(r"\.lora_[AB]$", r"\g<0>.weight", _ADAPTER_NAME.sub(r"\1", name.rpartition(_PEFT_PREFIX)[2]))
         if name in weights:
-            raise LoadError(f"{checkpoint.path} holds several adapters. Save one with save_pretrained, and give that.")
+            raise KvportError(
+                f"{checkpoint.path} holds several adapters. Save one with save_pretrained, and give that."
+            )
         weights[name] = tensor
     return weights
 
@@ -139,7 +142,7 @@ def load_into(wrapped: Any, weights: dict[str, Tensor]) -> None:
     unused = [name for name in result.unexpected_keys if not (name.startswith(wrappers) and "lora_" not in name)]
     if result.missing_keys or unused:
         problem = f"has no place for {listed(unused, 3)}" if unused else f"lacks {listed(result.missing_keys, 3)}"
-        raise LoadError(
+        raise KvportError(
             f"The adapter's weights do not fit its config on this base model: peft {problem}. "
             f"Either {hub.ADAPTER_CONFIG} belongs to another run, or the adapter was trained on another model."
         )
@@ -155,7 +158,7 @@ def _peft_config(config: dict[str, Any]) -> Any:
     unknown = [f"{name}={str(value)[:40]}" for name, value in stated.items() if name not in known]
     if unknown:
         what = f"the settings {listed(unknown)}" if kind else f"adapters of the type {str(config['peft_type'])[:40]}"
-        raise LoadError(
+        raise KvportError(
             f"peft {peft.__version__} does not know {what}. Install the peft that wrote the adapter"
             + (f", or remove from {hub.ADAPTER_CONFIG} what has no effect." if kind else ".")
         )
@@ -177,9 +180,9 @@ def _config(checkpoint: Checkpoint, factors: dict[str, Tensor], options: LoadOpt
     config = {"peft_type": "LORA", **stored, **{n: value for n, value in options.overrides.items() if n in SETTINGS}}
     tasks.require_generating_adapter(config, checkpoint.path)
     if config.get("megatron_config"):  # peft would import a module that the file names.
-        raise LoadError(f"{file} is for Megatron's parallel layers. Merge the adapter there, and export the result.")
+        raise KvportError(f"{file} is for Megatron's parallel layers. Merge the adapter there, and export the result.")
     if not file and "lora_alpha" not in config:
-        raise LoadError(
+        raise KvportError(
             f"{checkpoint.path} holds LoRA factors of rank {max(_ranks(factors).values(), default=0)}, but not their "
             f"scale. Put {hub.ADAPTER_CONFIG} beside it, or give the value it was trained with: --set lora_alpha=N.",
             Remedy(overrides={"lora_alpha": "N"}),
@@ -197,7 +200,7 @@ def _base_name(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
         if hub.name_of(name):
             return name
     stated = f"Its base model, {name}, is no folder here and no hub name" if name else "It names no base model"
-    raise LoadError(
+    raise KvportError(
         f"{checkpoint.path} is an adapter. {stated}. Give it with --base-model NAME_OR_FOLDER.", _OTHER_BASE
     )
 
@@ -232,7 +235,7 @@ def _grow_vocabulary(model: Any, weights: dict[str, Tensor], tokens: int) -> lis
     if rows == before:
         return []
     if stored is None and rows > before + MAX_UNSTORED_TOKENS:
-        raise LoadError(f"The adapter is for {rows:,} tokens, and its base model has {before:,}.", _OTHER_BASE)
+        raise KvportError(f"The adapter is for {rows:,} tokens, and its base model has {before:,}.", _OTHER_BASE)
     ends = nn.ModuleList([table, model.get_output_embeddings()])
     mapped.replace_parameters(ends, mapped.plain)
     model.resize_token_embeddings(rows, mean_resizing=False)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from kvport_common.errors import KvportError, Remedy
 from kvport_models.adapters import adapter as lora
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
-from kvport_models.errors import LoadError, Remedy
 from kvport_models.families.huggingface import model_config, pretrained
 from kvport_models.families.huggingface.generation import token_ids
 from kvport_models.options import LoadOptions
@@ -41,7 +41,7 @@ def _require_float_base_if_rewritten(adapter: lora.Lora) -> None:
     """peft would quantize the rewritten weights again, in a way that only each format's GPU layers define."""
     config = adapter.base.beside("config.json")
     if adapter.rewrites_base and config and model_config.quantization(config.parent, adapter.base_options):
-        raise LoadError(
+        raise KvportError(
             f"This adapter has init_lora_weights={adapter.config['init_lora_weights']}, which rewrites the weights of "
             "its base model, and these are quantized. Name the float original with --base-model.",
             Remedy(base_model="FLOAT_ORIGINAL"),

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvport_models import mapped
-from kvport_models.errors import LoadError, explained, require_library
+from kvport_common import mapped
+from kvport_common.errors import KvportError, explained, require_library
 from kvport_models.results import Built
 from kvport_models.weights.quantized.bnb import import_without_hub_kernels
 
@@ -55,7 +55,9 @@ def require_mergeable(config: Any) -> None:
     """Refuse the kinds of adapter that add tokens to the prompt, or that choose among other adapters."""
     kind = config.peft_type.value
     if config.is_prompt_learning or config.is_adaption_prompt or kind == "XLORA":
-        raise LoadError(f"A {kind} adapter has no weights to merge. kvport takes LoRA and others that peft can merge.")
+        raise KvportError(
+            f"A {kind} adapter has no weights to merge. kvport takes LoRA and others that peft can merge."
+        )
 
 
 def merge(wrapped: Any, built: Built) -> None:
@@ -73,7 +75,7 @@ def merge(wrapped: Any, built: Built) -> None:
         _merge_layers(wrapped)
         error = float((built.module(ids) - unmerged).abs().max() / unmerged.abs().max())
     if not error <= _TOLERANCE:
-        raise LoadError(f"Merging the adapter moves the logits by {error:.1e} of their size, so it cannot be merged.")
+        raise KvportError(f"Merging the adapter moves the logits by {error:.1e} of their size, so it cannot be merged.")
     built.unsimplified = Unmerged(built.unsimplified or built.module, dict(zip(places, layers, strict=True))).eval()
     built.notes.append(f"The {kind} adapter was merged by peft, which moves the logits by {error:.1e} of their size.")
 

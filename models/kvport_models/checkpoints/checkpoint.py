@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints.formats import read_file
 from kvport_models.checkpoints.limits import MAX_INFLATION, SPARE_ELEMENTS
 from kvport_models.checkpoints.prefixes import clean_name, dropped_prefixes, without_prefix
 from kvport_models.checkpoints.state_dicts import choose_state_dict
 from kvport_models.checkpoints.torch_file import Checksums
-from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.hub import Repository
 
 
@@ -53,7 +53,7 @@ class Checkpoint:
     def shape(self, name: str, rank: int = 2) -> tuple[int, ...]:
         """The shape of a tensor that a family reads its sizes from."""
         if name not in self.weights or self.weights[name].ndim != rank or not self.weights[name].numel():
-            raise LoadError(
+            raise KvportError(
                 f"{self.path} lacks the {rank}-dimensional tensor {name}. "
                 "If the model's code was changed, name it with --script FILE.py or --model FILE.py:Name.",
                 Remedy(script="SCRIPT.py"),
@@ -75,12 +75,12 @@ def read_checkpoint(path: Path, key: str | None = None, verify: bool = True) -> 
     if isinstance(contents, list | tuple):
         contents = {str(index): item for index, item in enumerate(contents)}
     if not isinstance(contents, dict):
-        raise LoadError(f"{path} holds a {type(contents).__name__}, not a dict of weights. Save model.state_dict().")
+        raise KvportError(f"{path} holds a {type(contents).__name__}, not a dict of weights. Save model.state_dict().")
     wrapper, stored, notes = choose_state_dict(contents, key, path)
     weights = {clean_name(name): tensor for name, tensor in stored.items()}
     if len(weights) < len(stored):
         twice = [name for name in stored if name != clean_name(name) and clean_name(name) in stored] or list(stored)
-        raise LoadError(f"{path} holds weights both with and without a prefix: {listed(twice)}. Save one set.")
+        raise KvportError(f"{path} holds weights both with and without a prefix: {listed(twice)}. Save one set.")
     _check_size(path, weights)
     if verify:
         checksums.verify(stored)
@@ -97,4 +97,4 @@ def _check_size(path: Path, weights: dict[str, Tensor]) -> None:
     claimed = sum({identity(tensor): tensor.numel() for tensor in weights.values()}.values())
     is_index = path.suffix == ".json" or path.name == ".metadata"
     if not is_index and claimed > max(SPARE_ELEMENTS, MAX_INFLATION * path.stat().st_size):
-        raise LoadError(f"{path} claims {claimed:,} weights, past the limit for a file of its size. It is damaged.")
+        raise KvportError(f"{path} claims {claimed:,} weights, past the limit for a file of its size. It is damaged.")

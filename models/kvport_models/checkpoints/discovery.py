@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models import hub
 from kvport_models.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from kvport_models.checkpoints.distributed import METADATA
 from kvport_models.checkpoints.state_dicts import JOIN_SHARDS
-from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.options import LoadOptions
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -49,11 +49,13 @@ def open_source(source: str | Path, options: LoadOptions | None = None, verify: 
     if not path.exists():
         name = None if path.suffix.lower() in (*_SUFFIXES, ".py") else hub.name_of(source)
         if name is None:
-            raise LoadError(f"There is no file or folder {source}. Check the path; a hub name has the form owner/name.")
+            raise KvportError(
+                f"There is no file or folder {source}. Check the path; a hub name has the form owner/name."
+            )
         repository = hub.Repository(name, options.revision, options.subfolder)
         return replace(read_checkpoint(repository.download_weights(), options.weights, verify), repository=repository)
     if (options.revision or options.subfolder) and not options.base_model:
-        raise LoadError(
+        raise KvportError(
             f"--{'revision' if options.revision else 'subfolder'} does not apply to a path. Leave it out.",
             Remedy(revision=None, subfolder=None),
         )
@@ -72,7 +74,9 @@ def find_weights(folder: Path) -> tuple[Path, list[str]]:
     if found is None and (gguf := next(folder.glob("*.gguf"), None)):
         return gguf, []  # Reading it names the format, and what to export in its place.
     if found is None:
-        raise LoadError(f"{folder} holds no weights file ({', '.join(_SUFFIXES)}). Name the checkpoint or its folder.")
+        raise KvportError(
+            f"{folder} holds no weights file ({', '.join(_SUFFIXES)}). Name the checkpoint or its folder."
+        )
     file, passed = found
     if not passed:
         return file, []
@@ -118,7 +122,7 @@ def _choose_file(folder: Path, files: list[Path]) -> Path | None:
             return _choose_file(folder, holding)
         names = listed([path.name for path in files])
         ranks = f" If each is one rank's shard: {JOIN_SHARDS}" if "rank" in names else ""
-        raise LoadError(
+        raise KvportError(
             f"{folder} holds several weights files: {names}. Name the one to use.{ranks}",
             Remedy(source=str(folder / "FILE")),
         )
@@ -129,7 +133,7 @@ def _holds_weights(file: Path) -> bool:
     """False for the state of an optimizer or a trainer. A file that cannot be read may be the one that is meant."""
     try:
         return bool(read_checkpoint(file, verify=False).weights)
-    except LoadError:
+    except KvportError:
         return True
 
 
@@ -150,4 +154,4 @@ def _refuse_one_shard(file: Path) -> None:
         ranks = re.compile(rf"{re.escape(match[1])}\d+{re.escape(match[2])}")
         way_out = _BY_TRAINER if sum(bool(ranks.fullmatch(path.name)) for path in file.parent.iterdir()) > 1 else None
     if way_out:
-        raise LoadError(f"{file} is one shard of a checkpoint, and holds only a part of the weights. {way_out}")
+        raise KvportError(f"{file} is one shard of a checkpoint, and holds only a part of the weights. {way_out}")

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvport_common.errors import KvportError
 from kvport_models.checkpoints.state_dicts import OPTIMIZER
 from kvport_models.checkpoints.torch_file import read_saved_bytes
 from kvport_models.checkpoints.unpickler import Unpickler
 from kvport_models.checkpoints.values import Restorer
-from kvport_models.errors import LoadError
 
 METADATA = ".metadata"
 Piece = tuple[Any, dict[str, Any]]
@@ -55,9 +55,9 @@ def _fields(state: Any) -> dict[str, Any]:
 def _piece(folder: Path, place: dict[str, Any]) -> Any:
     file = folder / Path(place["relative_path"]).name
     if not file.is_file():
-        raise LoadError(f"{folder} lacks {file.name}, one rank's shard. Copy every rank's file into the folder.")
+        raise KvportError(f"{folder} lacks {file.name}, one rank's shard. Copy every rank's file into the folder.")
     if place.get("transform_descriptors"):
-        raise LoadError(f"{file} is compressed or encrypted. Save the checkpoint without extensions.")
+        raise KvportError(f"{file} is compressed or encrypted. Save the checkpoint without extensions.")
     if not 0 <= place["offset"] <= place["offset"] + place["length"] <= file.stat().st_size:
         raise ValueError(f"{file.name} is cut short")
     with file.open("rb") as stream:

@@ -9,35 +9,26 @@ from typing import Any
 import safetensors
 import yaml
 
+from kvport_common.errors import KvportError, explained
+from kvport_common.signatures import FileType, file_type
 from kvport_models.checkpoints.distributed import METADATA, read_distributed
 from kvport_models.checkpoints.limits import MAX_JSON_BYTES
 from kvport_models.checkpoints.torch_file import Checksums, read_legacy, read_zip
 from kvport_models.checkpoints.values import Opaque, Restorer
-from kvport_models.errors import LoadError, explained
 
 _GIVE_A_CHECKPOINT = "Give a file written by torch.save, a .safetensors file or a transformers folder."
 _COPY_AGAIN = "Copy or download it again."
 _UNPACK = "Unpack it first."
-_LFS = "a Git LFS pointer, not the file that it stands for", "Fetch the file with `git lfs pull`."
-_LFS_START = rb"(\xef\xbb\xbf)?version https://git-lfs"
-_LEGACY_START = rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-_FOREIGN = {
-    rb"\Z": ("empty", _COPY_AGAIN),
-    _LFS_START: _LFS,
-    rb"GGUF": ("a GGUF file", "Give the checkpoint that it was made from."),
-    rb"\x08[\x01-\x20][\x12\x3a\x42]": ("an ONNX model", "Give the checkpoint that it was made from."),
-    rb"\x1f\x8b": ("a gzip archive", _UNPACK),
-    rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": ("a compressed archive", _UNPACK),
-    rb".{257}ustar": ("a tar archive", _UNPACK),
-    rb"\x89HDF": ("an HDF5 file", _GIVE_A_CHECKPOINT),
-    rb"\x93NUMPY": ("a NumPy array", _GIVE_A_CHECKPOINT),
-    rb"\x89PNG|\xff\xd8\xff|GIF8": ("an image", _GIVE_A_CHECKPOINT),
-    rb"%PDF": ("a PDF document", _GIVE_A_CHECKPOINT),
-    rb"\x80[\x02-\x05]": ("a plain pickle, not a PyTorch checkpoint", _GIVE_A_CHECKPOINT),
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html)": ("an HTML page, perhaps from a failed download", _COPY_AGAIN),
-    rb'(\xef\xbb\xbf)?\s*[{\[]\s*["{\[}\]\d]': ("a JSON file", _GIVE_A_CHECKPOINT),
-    rb"[^\x00-\x08\x0e-\x1f]+\Z": ("a text file", _GIVE_A_CHECKPOINT),
-    rb"": ("of an unknown format, not a PyTorch checkpoint", _GIVE_A_CHECKPOINT),
+_GIVE_THE_ORIGINAL = "Give the checkpoint that it was made from."
+_WAYS_OUT = {
+    FileType.EMPTY: _COPY_AGAIN,
+    FileType.LFS_POINTER: "Fetch the file that it stands for with `git lfs pull`.",
+    FileType.GGUF: _GIVE_THE_ORIGINAL,
+    FileType.ONNX: _GIVE_THE_ORIGINAL,
+    FileType.GZIP: _UNPACK,
+    FileType.COMPRESSED: _UNPACK,
+    FileType.TAR: _UNPACK,
+    FileType.HTML: f"A download may have failed. {_COPY_AGAIN}",
 }
 
 
@@ -60,43 +51,48 @@ def read_file(path: Path, checksums: Checksums | None = None) -> Any:
     checksums = checksums or Checksums()
     if path.name.lower().endswith(".index.json"):
         return _read_shards(path, checksums)
-    head = _head(path)
+    kind = _type_of(path)
     with explained(f"{path} is a truncated or damaged checkpoint", _COPY_AGAIN):
         if path.name == METADATA:
             return read_distributed(path)
-        if head.startswith(b"PK"):
+        if kind in (FileType.TORCH, FileType.ZIP):
             _check_archive(path)
             return read_zip(path, checksums)
-        if re.match(_LEGACY_START, head, re.DOTALL):
+        if kind is FileType.LEGACY_TORCH:
             return read_legacy(path)
-        if re.match(rb".{4}\0{4}\{", head, re.DOTALL):
+        if kind is FileType.SAFETENSORS:
             return _read_safetensors(path)
-    kind, way_out = next(found for start, found in _FOREIGN.items() if re.match(start, head, re.DOTALL))
-    raise LoadError(f"{path} is {kind}. {way_out}")
+    raise _wrong_type(path, kind)
+
+
+def _wrong_type(path: Path, kind: FileType) -> KvportError:
+    if kind in _WAYS_OUT:
+        return KvportError(f"{path} is {kind}. {_WAYS_OUT[kind]}")
+    return KvportError(f"{path} is {kind}, not a PyTorch checkpoint. {_GIVE_A_CHECKPOINT}")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The mapping in a JSON file or, if its suffix says so, a YAML file."""
-    if re.match(_LFS_START, _head(path)):
-        raise LoadError(f"{path} is {_LFS[0]}. {_LFS[1]}")
+    if _type_of(path) is FileType.LFS_POINTER:
+        raise _wrong_type(path, FileType.LFS_POINTER)
     if path.stat().st_size > MAX_JSON_BYTES:
-        raise LoadError(f"{path} is past the limit of {MAX_JSON_BYTES >> 20} MB for a settings file.")
+        raise KvportError(f"{path} is past the limit of {MAX_JSON_BYTES >> 20} MB for a settings file.")
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     with explained(f"{path} is not valid {'YAML' if is_yaml else 'JSON'}", "Correct it, and save it as UTF-8."):
         text = path.read_text(encoding="utf-8-sig")
         value = yaml.load(text, _Yaml) if is_yaml else json.loads(text)
     if not isinstance(value, dict):
-        raise LoadError(
+        raise KvportError(
             f"{path} must hold one {'YAML mapping' if is_yaml else 'JSON object'}, with a key for each setting."
         )
     return Restorer().restore(value)
 
 
-def _head(path: Path) -> bytes:
+def _type_of(path: Path) -> FileType:
     if not path.is_file():
-        raise LoadError(f"There is no file {path}. Check the path.")
-    with explained(f"{path} cannot be read"), path.open("rb") as file:
-        return file.read(512)
+        raise KvportError(f"There is no file {path}. Check the path.")
+    with explained(f"{path} cannot be read"):
+        return file_type(path)
 
 
 def _check_archive(path: Path) -> None:
@@ -104,11 +100,11 @@ def _check_archive(path: Path) -> None:
         names = archive.namelist()
     inner = {name.partition("/")[2] for name in names}
     if "constants.pkl" in inner:
-        raise LoadError(f"{path} is a TorchScript archive, which holds code. Save the model's state_dict() instead.")
+        raise KvportError(f"{path} is a TorchScript archive, which holds code. Save the model's state_dict() instead.")
     if names and all(name.endswith(".npy") for name in names):
-        raise LoadError(f"{path} is a NumPy .npz archive. {_GIVE_A_CHECKPOINT}")
+        raise KvportError(f"{path} is a NumPy .npz archive. {_GIVE_A_CHECKPOINT}")
     if "data.pkl" not in inner:
-        raise LoadError(f"{path} is a zip archive, but not one that torch.save wrote. {_UNPACK}")
+        raise KvportError(f"{path} is a zip archive, but not one that torch.save wrote. {_UNPACK}")
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
@@ -129,5 +125,5 @@ def shard_names(index: Path) -> list[str]:
     with explained(f"{index} is not an index of shards", _COPY_AGAIN):
         names = sorted(set(read_settings(index)["weight_map"].values()))
         if any(Path(name).name != name or name.endswith(".json") for name in names):
-            raise LoadError(f"{index} names something other than weights files beside it. {_COPY_AGAIN}")
+            raise KvportError(f"{index} names something other than weights files beside it. {_COPY_AGAIN}")
     return names

@@ -12,7 +12,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from kvport_models.errors import LoadError, Remedy
+from kvport_common.errors import KvportError, Remedy
 
 MAX_NESTING = 100
 MAX_VALUES = 1 << 24
@@ -45,7 +45,7 @@ def check_claims(settings: Mapping[str, Any]) -> None:
         elif isinstance(value, int | float):
             for pattern, limit in _CLAIMS.items():
                 if value > limit and re.fullmatch(pattern, str(name)[:100]):
-                    raise LoadError(
+                    raise KvportError(
                         f"The setting {name} is past the limit of {limit:,}. Correct it with --set.",
                         Remedy(overrides={str(name): "N"}),
                     )
@@ -68,7 +68,7 @@ def budget(weights: Mapping[str, Tensor], elements_per_value: int = 1) -> Iterat
         if isinstance(tensor, nn.Parameter):
             elements, tensors = elements - tensor.numel(), tensors - 1
         if elements < 0 or tensors < 0 or tensor.numel() > max(stored, MAX_BUFFER):
-            raise LoadError(
+            raise KvportError(
                 f"The settings describe a model far larger than the checkpoint's {stored:,} values: the limit was "
                 f"passed at {type(module).__name__}.{name}, of shape {list(tensor.shape)}. Correct them with --set."
             )

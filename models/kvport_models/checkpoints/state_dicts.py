@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints.values import Opaque
-from kvport_models.errors import LoadError, Remedy, listed
 
 StateDict = dict[str, Tensor]
 
@@ -95,7 +95,7 @@ def _apart(key: str, weights: StateDict) -> Iterator[tuple[str, StateDict]]:
 def _named(found: dict[str, StateDict], key: str, path: Path) -> str:
     matches = [key] if key in found else [name for name in found if f".{key}." in f".{name}."]
     if len(matches) != 1:
-        raise LoadError(
+        raise KvportError(
             f"{path} holds weights under {listed([*map(_shown, found)])}. Name one with --weights KEY.",
             Remedy(weights="KEY"),
         )
@@ -109,7 +109,7 @@ def _likeliest(found: dict[str, StateDict], path: Path) -> str:
     ranks = {name: (not _AVERAGED.search(name), _size(weights)) for name, weights in found.items()}
     best = [name for name in found if ranks[name] == max(ranks.values())]
     if len(best) > 1:
-        raise LoadError(
+        raise KvportError(
             f"{path} holds several sets of weights: {listed(best)}. Name one with --weights KEY.", Remedy(weights="KEY")
         )
     return best[0]
@@ -120,7 +120,7 @@ def _refuse_one_shard(values: dict[Any, Any], path: Path, depth: int = 0) -> Non
     for key, value in values.items():
         sharded = isinstance(value, Opaque) and re.search(r"_rebuild_wrapper_subclass|ShardedTensor|DTensor", value)
         if sharded or str(key).endswith("_flat_param"):
-            raise LoadError(f"{path} holds one rank's shard of the weights. {JOIN_SHARDS}")
+            raise KvportError(f"{path} holds one rank's shard of the weights. {JOIN_SHARDS}")
         if isinstance(value, dict) and key in WRAPPERS and depth < _DEPTH:
             _refuse_one_shard(value, path, depth + 1)
 

@@ -18,10 +18,10 @@ from typing import IO, Any, cast
 import torch
 from torch import Tensor
 
+from kvport_common.errors import KvportError
 from kvport_models.checkpoints.limits import MAX_INFLATION
 from kvport_models.checkpoints.unpickler import Pickled, Unpickler
 from kvport_models.checkpoints.values import Restorer
-from kvport_models.errors import LoadError
 
 _STORAGE_TYPES = {
     "DoubleStorage": torch.float64,
@@ -54,7 +54,7 @@ class Checksums:
         for name, tensor in tensors.items():
             path, data, crc = self._storages.pop(tensor.untyped_storage().data_ptr(), (None, b"", 0))
             if zlib.crc32(data) != crc:
-                raise LoadError(f"{path} is damaged: the bytes of {name} fail their checksum. Copy or save it again.")
+                raise KvportError(f"{path} is damaged: the bytes of {name} fail their checksum. Copy or save it again.")
 
 
 def read_zip(path: Path, checksums: Checksums) -> Any:
@@ -74,7 +74,7 @@ def read_saved_bytes(data: bytearray, path: Path) -> Any:
 def _read_archive(archive: zipfile.ZipFile, data: mmap.mmap | bytearray, path: Path, checksums: Checksums) -> Any:
     entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if sum(info.file_size for info in archive.infolist()) > MAX_INFLATION * len(data):
-        raise LoadError(f"{path} unpacks past the limit of {MAX_INFLATION} times its size. Save it uncompressed.")
+        raise KvportError(f"{path} unpacks past the limit of {MAX_INFLATION} times its size. Save it uncompressed.")
 
     @cache
     def read(name: str) -> memoryview:
@@ -82,7 +82,7 @@ def _read_archive(archive: zipfile.ZipFile, data: mmap.mmap | bytearray, path: P
         return contents
 
     if "byteorder" in entries and read("byteorder") != b"little":
-        raise LoadError(f"{path} is not in little-endian byte order. Load and save it again with PyTorch.")
+        raise KvportError(f"{path} is not in little-endian byte order. Load and save it again with PyTorch.")
     pickled = read("data.pkl")
     if entries["data.pkl"].CRC not in (0, zlib.crc32(pickled)):
         raise ValueError("its table of contents fails its checksum")
@@ -122,7 +122,7 @@ def _described(storage: Pickled) -> tuple[str, torch.dtype, int]:
     kind, key, _device, count, *_ = storage.args or ()
     name = kind.name.rpartition(".")[2]
     if name not in _STORAGE_TYPES:
-        raise LoadError(f"The checkpoint holds tensors of type {name}, which is not supported. Save float weights.")
+        raise KvportError(f"The checkpoint holds tensors of type {name}, which is not supported. Save float weights.")
     return key, _STORAGE_TYPES[name], int(count)
 
 

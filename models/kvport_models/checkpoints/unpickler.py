@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any, ClassVar
 
+from kvport_common.errors import KvportError
 from kvport_models.checkpoints.limits import MAX_NESTING, MAX_VALUES
-from kvport_models.errors import LoadError
 
 
 @dataclass(eq=False, repr=False)
@@ -32,9 +32,9 @@ class Pickled:
 def check_extent(depth: int, values: int) -> None:
     """Refuse a value that would overflow the stack, or take for ever, when it is hashed or printed."""
     if depth > MAX_NESTING:
-        raise LoadError(f"The checkpoint is nested past the limit of {MAX_NESTING} levels. Save its weights alone.")
+        raise KvportError(f"The checkpoint is nested past the limit of {MAX_NESTING} levels. Save its weights alone.")
     if values > MAX_VALUES:
-        raise LoadError(f"The checkpoint holds more than the limit of {MAX_VALUES:,} values. Save its weights alone.")
+        raise KvportError(f"The checkpoint holds more than the limit of {MAX_VALUES:,} values. Save its weights alone.")
 
 
 def _measured(build: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from kvport_common.errors import KvportError, Remedy
 from kvport_models import tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, Remedy
 from kvport_models.families.interface import Family, StandIn
 from kvport_models.families.layers import RMSNorm, linear, rotary_angles
 from kvport_models.options import LoadOptions
@@ -200,7 +200,7 @@ def _config(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Config, list[
     stated = [overrides.get(name, stored.get(name)) for name in _TIERS]
     if sum(count for count in stated if isinstance(count, int)) != slots or None in stated:
         if slots not in _PRESETS:
-            raise LoadError(
+            raise KvportError(
                 f"The checkpoint does not say how its {slots} memory slots are split, and no preset of CogNet has "
                 f"that many. Give {', '.join(_TIERS)} with --set.",
                 Remedy(overrides=dict.fromkeys(_TIERS, "N")),

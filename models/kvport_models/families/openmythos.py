@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from kvport_common.errors import KvportError, Remedy
 from kvport_models import tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, Remedy
 from kvport_models.families.interface import Family, StandIn
 from kvport_models.families.layers import (
     RMSNorm,
@@ -265,7 +265,7 @@ def _config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
     overrides = refuse_fork("OpenMythos", {*Config.model_fields, "max_output_tokens"}, {"cfg": stored}, options)
     given = {**_sizes(checkpoint), **stored}
     if lacking := {name: usual for name, usual in _NOT_IN_TENSORS.items() if name not in given | overrides}:
-        raise LoadError(
+        raise KvportError(
             f"{checkpoint.path} stores no {' and no '.join(lacking)}. Give what the model was trained with by --set. "
             f"OpenMythos's default is {' and '.join(map(str, lacking.values()))}.",
             Remedy(overrides=lacking),

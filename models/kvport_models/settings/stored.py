@@ -9,10 +9,10 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import is_tensor
 
+from kvport_common.errors import KvportError, Remedy, listed, nearest
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.checkpoints.limits import MAX_LAYERS, MAX_SIZE
-from kvport_models.errors import LoadError, Remedy, listed, nearest
 from kvport_models.options import LoadOptions
 from kvport_models.settings.names import concerns_model, is_on, meaning
 
@@ -57,7 +57,7 @@ def sections(checkpoint: Checkpoint, options: LoadOptions, beside: bool = False)
         found |= others if len(others) == 1 else {}  # A second one may be a teacher's.
     files = [checkpoint.folder / name for name in _FILES] if beside and not found else []
     for file in filter(Path.is_file, files):
-        with suppress(LoadError):
+        with suppress(KvportError):
             return {file.name: stored_settings(checkpoint, replace(options, config=file))}
     return found
 
@@ -109,7 +109,7 @@ def refuse_fork(
     cleared = {name for name, value in options.overrides.items() if name in unknown and not value}
     on = [name for name, value in unknown.items() if is_on(value) and name not in cleared and not options.ignores(name)]
     if on:
-        raise LoadError(
+        raise KvportError(
             f"{original} has no setting {listed(on)}, so this checkpoint comes from a fork or another version, whose "
             "forward pass kvport cannot know. Name the code that trained it with --script FILE.py or "
             "--model FILE.py:Name. If a setting changes no logit, give --ignore-setting NAME.",
@@ -131,20 +131,20 @@ def parse(kind: type[S], stored: dict[str, Any], overrides: dict[str, Any]) -> S
             for problem in error.errors()[:8]
         ]
         remedy = Remedy(overrides={str(problem["loc"][0]): "VALUE" for problem in error.errors()[:8]})
-        raise LoadError(f"The settings cannot work: {'; '.join(problems)}. Use --set KEY=VALUE.", remedy) from error
+        raise KvportError(f"The settings cannot work: {'; '.join(problems)}. Use --set KEY=VALUE.", remedy) from error
 
 
 def check_names(overrides: Collection[str], known: Collection[str]) -> None:
     """Refuse a --set that would change nothing."""
     for name in overrides:
         if name not in known:
-            raise LoadError(f"--set {name}: this model has no such setting{nearest(name, known)}.")
+            raise KvportError(f"--set {name}: this model has no such setting{nearest(name, known)}.")
 
 
 def require(condition: object, problem: str) -> None:
     """Refuse settings that contradict each other."""
     if not condition:
-        raise LoadError(f"The settings cannot work: {problem}.")
+        raise KvportError(f"The settings cannot work: {problem}.")
 
 
 def _at(values: Any, place: str) -> dict[str, Any]:

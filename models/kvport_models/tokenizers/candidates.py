@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kvport_models.errors import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, huggingface, plain
 from kvport_models.tokenizers.merges import (
@@ -47,7 +47,7 @@ def candidates(values: Named, patterns: Sequence[str]) -> Iterator[Vocabulary]:
     for name, table in tables:
         origin = f"the tokens in `{name}`"
         if all(isinstance(token, str) for token in table):
-            with suppress(LoadError):
+            with suppress(KvportError):
                 yield characters.from_tables(table, {number: token for token, number in table.items()}, origin)
             yield from _built(_whole_words(table, patterns), origin)
         if (pairs := ranked(table)).merges:

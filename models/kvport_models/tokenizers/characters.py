@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvport_models.errors import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.results import Vocabulary
 
 MAX_PIECES = 1 << 21
@@ -14,7 +14,7 @@ def from_tables(ids: Mapping[str, int], pieces: Mapping[int, str], origin: str, 
     """`ids` encodes and `pieces` decodes. Only what `pieces` does not imply is kept of `ids`."""
     numbers = [*pieces, *ids.values()]
     if not pieces or not all(type(number) is int and 0 <= number < MAX_PIECES for number in numbers):
-        raise LoadError(f"{origin} must list its symbols with whole-number ids from 0 to {MAX_PIECES - 1:,}.")
+        raise KvportError(f"{origin} must list its symbols with whole-number ids from 0 to {MAX_PIECES - 1:,}.")
     listed = [_storable(pieces.get(number, "")) for number in range(max(numbers) + 1)]
     implied = {piece: number for number, piece in enumerate(listed)}
     aliases = {
@@ -35,7 +35,7 @@ def code_points(size: int) -> Vocabulary:
 def from_list(symbols: object, origin: str) -> Vocabulary:
     """CogNet's older tokenizer_v3.json: an id is an index, and an unlisted character is a space."""
     if not isinstance(symbols, list) or not all(isinstance(symbol, str) for symbol in symbols):
-        raise LoadError(f"'chars' in {origin} must be a list of characters.")
+        raise KvportError(f"'chars' in {origin} must be a list of characters.")
     ids = {symbol: number for number, symbol in enumerate(symbols)}
     return from_tables(ids, dict(enumerate(symbols)), origin, unknown_id=ids.get(" "))
 
@@ -47,7 +47,7 @@ def from_code_point_table(table: Any, origin: str) -> Vocabulary:
         ids = {chr(int(code)): number for code, number in table.items()}
         pieces = {number: symbol for symbol, number in ids.items()}
     except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        raise LoadError(f"'char_to_id' in {origin} must map decimal code points to ids ({error}).") from error
+        raise KvportError(f"'char_to_id' in {origin} must map decimal code points to ids ({error}).") from error
     pieces |= {pad: "[PAD]", unknown: "\x01", start: "[BOS]", end: "[EOS]"}
     vocabulary = from_tables(ids, pieces, origin, unknown_id=unknown, prefix_ids=[start], silent_ids=[pad, start, end])
     vocabulary.start_ids, vocabulary.eos_ids = [start], [end]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError
 from kvport_models import tokenizers
-from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
 
@@ -21,7 +21,7 @@ def choose(built: Built, width: int, options: LoadOptions) -> tuple[Vocabulary, 
     named = options.tokenizer is not None
     found = tokenizers.resolve(options.tokenizer) if named else built.find_tokenizer()
     if found is None and built.needs_tokenizer:
-        raise LoadError(f"No tokenizer was found for this model of {width:,} symbols. {_WAY_OUT}", ANOTHER_TOKENIZER)
+        raise KvportError(f"No tokenizer was found for this model of {width:,} symbols. {_WAY_OUT}", ANOTHER_TOKENIZER)
     notes = [] if found else [NO_TOKENIZER]
     vocabulary = found or tokenizers.resolve("none")
     size = vocabulary.size and min(vocabulary.size, width)
@@ -31,7 +31,7 @@ def choose(built: Built, width: int, options: LoadOptions) -> tuple[Vocabulary, 
     eos = list(options.eos_token_id) or built.eos_ids(vocabulary)
     for flag, ids in {"--bos-token-id": [options.bos_token_id or 0], "--eos-token-id": options.eos_token_id}.items():
         if any(not 0 <= number < (size or width) for number in ids):
-            raise LoadError(f"{flag} must lie between 0 and {(size or width) - 1:,}, the model's last token id.")
+            raise KvportError(f"{flag} must lie between 0 and {(size or width) - 1:,}, the model's last token id.")
     start = [number for number in start if isinstance(number, int) and 0 <= number < (size or width)]
     eos, dropped = _usable_end_tokens(eos, vocabulary, size or width)
     notes += dropped
@@ -75,5 +75,5 @@ def compare_sizes(vocabulary: Vocabulary, width: int, exact: bool) -> list[str]:
     sizes = f"The tokenizer ({vocabulary.origin}) has {size:,} symbols and the model has {width:,}."
     # Some tokenizers end with a few added tokens that the model was never given.
     if size > width + width // 1000 or (size < width and exact):
-        raise LoadError(f"{sizes} {_WAY_OUT}", ANOTHER_TOKENIZER)
+        raise KvportError(f"{sizes} {_WAY_OUT}", ANOTHER_TOKENIZER)
     return [f"{sizes} Ids from {min(size, width):,} on are never used."]

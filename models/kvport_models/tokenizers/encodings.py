@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tiktoken
 
-from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import huggingface
 
@@ -16,11 +16,11 @@ ON_THE_HUB = {"gpt2": "openai-community/gpt2", "r50k_base": "openai-community/gp
 def from_name(name: str) -> Vocabulary:
     known = tiktoken.list_encoding_names()
     if name not in known:
-        raise LoadError(f"tiktoken has no encoding {name!r}. It has {', '.join(known)}.")
+        raise KvportError(f"tiktoken has no encoding {name!r}. It has {', '.join(known)}.")
     try:
         return _from_hub(name) if name in ON_THE_HUB else from_encoding(tiktoken.get_encoding(name))
     except (OSError, ValueError) as error:
-        raise LoadError(
+        raise KvportError(
             f"The {name} encoding could not be downloaded ({type(error).__name__}). "
             "Connect to the network once, or give --tokenizer its tokenizer.json.",
             ANOTHER_TOKENIZER,

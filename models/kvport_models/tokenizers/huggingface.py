@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, processors
 
-from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy, require_library
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError, Remedy, require_library
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import sentence_pieces
 from kvport_models.tokenizers.serialized import serialized
@@ -41,11 +41,11 @@ def from_pretrained(name: str, **place: str) -> Vocabulary:
             tokenizer = _as_saved(source, place)
             vocabulary = from_transformers(tokenizer, name)
             vocabulary.chat_template = vocabulary.chat_template or _processors_template(source, place)
-    except LoadError:
+    except KvportError:
         raise
     except Exception as error:  # transformers lets through whatever its file parsers and the network raise.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise LoadError(
+        raise KvportError(
             f"No tokenizer could be loaded from {name}: {cause} Name another with --tokenizer.",
             ANOTHER_TOKENIZER,
         ) from error
@@ -131,7 +131,7 @@ def _parse(text: str, origin: str) -> Tokenizer:
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The tokenizers library raises the base class.
-        raise LoadError(
+        raise KvportError(
             f"{origin} is not a valid tokenizer.json ({error}). Name another with --tokenizer.", ANOTHER_TOKENIZER
         ) from error
     tokenizer.no_truncation()
@@ -155,7 +155,9 @@ def _add_decoder(tokenizer: Tokenizer) -> None:
 def _stored(tokenizer: Tokenizer, origin: str) -> Vocabulary:
     ids = tokenizer.get_vocab().values()
     if not ids:
-        raise LoadError(f"The tokenizer from {origin} has no tokens. Name another with --tokenizer.", ANOTHER_TOKENIZER)
+        raise KvportError(
+            f"The tokenizer from {origin} has no tokens. Name another with --tokenizer.", ANOTHER_TOKENIZER
+        )
     return Vocabulary({"kind": "tokenizers", "json": serialized(tokenizer)}, max(ids) + 1, origin)
 
 
@@ -178,8 +180,8 @@ def _check_same_ids(tokenizer: Tokenizer, original: Any, origin: str) -> None:
         raise _written_in_python(origin)
 
 
-def _written_in_python(origin: str) -> LoadError:
-    return LoadError(
+def _written_in_python(origin: str) -> KvportError:
+    return KvportError(
         f"The tokenizer from {origin} does part of its work in Python code, which a model file cannot hold. "
         "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids.",
         Remedy(tokenizer="none"),

@@ -13,7 +13,7 @@ import tiktoken
 import tokenizers
 from tokenizers.implementations import BaseTokenizer
 
-from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError, Remedy
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, encodings, huggingface, merges, meta, plain, sentence_pieces
 
@@ -65,7 +65,7 @@ def resolve(source: object) -> Vocabulary:
         return plain.from_ids(ids, "a table of symbols")
     if hasattr(source, "special_tokens_map"):
         return huggingface.from_transformers(source, f"a {type(source).__name__}")
-    raise LoadError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}", ANOTHER_TOKENIZER)
+    raise KvportError(f"A {type(source).__name__} is not a tokenizer that kvport knows. {CHOICES}", ANOTHER_TOKENIZER)
 
 
 def find(folders: Sequence[Path]) -> Vocabulary | None:
@@ -79,7 +79,7 @@ def find(folders: Sequence[Path]) -> Vocabulary | None:
             )
             if len(paths) > 1:
                 names = ", ".join(path.name for path in paths)
-                raise LoadError(
+                raise KvportError(
                     f"{folder} holds several tokenizers ({names}). Choose one with --tokenizer.",
                     Remedy(tokenizer=paths[0]),
                 )
@@ -119,10 +119,10 @@ def _from_path(path: Path) -> Vocabulary:
     if os.path.isfile(path):
         return _from_file(path)
     if not os.path.isdir(path):
-        raise LoadError(f"There is no tokenizer at {path}. {CHOICES}", ANOTHER_TOKENIZER)
+        raise KvportError(f"There is no tokenizer at {path}. {CHOICES}", ANOTHER_TOKENIZER)
     if found := find([path]):
         return found
-    raise LoadError(f"The folder {path} holds no tokenizer file. {CHOICES}", ANOTHER_TOKENIZER)
+    raise KvportError(f"The folder {path} holds no tokenizer file. {CHOICES}", ANOTHER_TOKENIZER)
 
 
 def _from_file(path: Path) -> Vocabulary:
@@ -137,21 +137,23 @@ def _from_file(path: Path) -> Vocabulary:
     if suffix == ".model":
         return sentence_pieces.from_model(data, str(path))
     if suffix == ".py":
-        raise LoadError(f"Say which tokenizer in {path} to use: {path}:Name.", Remedy(tokenizer=f"{path}:NAME"))
-    raise LoadError(f"{path} is not named like a tokenizer file. {CHOICES}", ANOTHER_TOKENIZER)
+        raise KvportError(f"Say which tokenizer in {path} to use: {path}:Name.", Remedy(tokenizer=f"{path}:NAME"))
+    raise KvportError(f"{path} is not named like a tokenizer file. {CHOICES}", ANOTHER_TOKENIZER)
 
 
 def _read(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise LoadError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, the limit for a tokenizer. Is it another file?")
+            raise KvportError(
+                f"{path} is over {MAX_FILE_BYTES >> 20} MB, the limit for a tokenizer. Is it another file?"
+            )
         data = path.read_bytes()
     except OSError as error:
-        raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
+        raise KvportError(f"Cannot read {path}: {error.strerror}.") from error
     if not data:
-        raise LoadError(f"{path} is empty. Copy or download it again.")
+        raise KvportError(f"{path} is empty. Copy or download it again.")
     if data.startswith(b"version https://git-lfs"):
-        raise LoadError(f"{path} is a Git LFS pointer, not the tokenizer itself. Run `git lfs pull`.")
+        raise KvportError(f"{path} is a Git LFS pointer, not the tokenizer itself. Run `git lfs pull`.")
     return data
 
 
@@ -160,7 +162,7 @@ def _from_json(data: bytes, path: Path) -> Vocabulary:
         text = data.decode("utf-8-sig")
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise LoadError(f"{path} is not valid UTF-8 JSON ({error}). Copy or download it again.") from error
+        raise KvportError(f"{path} is not valid UTF-8 JSON ({error}). Copy or download it again.") from error
     keys = content if isinstance(content, dict) else {}
     if isinstance(keys.get("merges"), list | dict) or merges.is_bare(content):
         return merges.from_record(content, path)
@@ -172,7 +174,7 @@ def _from_json(data: bytes, path: Path) -> Vocabulary:
     if (ids := plain.ids_in(content)) is not None:
         return plain.from_ids(ids, str(path))
     if "model" not in keys:
-        raise LoadError(
+        raise KvportError(
             f"{path} is JSON, but no tokenizer, and no list or mapping of symbols. {CHOICES}", ANOTHER_TOKENIZER
         )
     if path.name == "tokenizer.json" and _is_transformers_folder(path.parent):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from kvport_models.errors import LoadError, Remedy, explained
+from kvport_common.errors import KvportError, Remedy, explained
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import huggingface
 from kvport_models.tokenizers.characters import MAX_PIECES
@@ -157,7 +157,7 @@ def from_record(content: Any, path: Path) -> Vocabulary:
     readings = (combined(merges, table) for table in (table, None)) if merges else ()
     pairs = next((reading for reading in readings if reading and reading.is_byte_level), None)
     if pairs is None:
-        raise LoadError(
+        raise KvportError(
             f"{path} does not hold the merges of a byte-level BPE, as pairs of ids or beside a vocab.json. "
             "For any other BPE, name the code that applies it: --tokenizer FILE.py:Name.",
             Remedy(tokenizer="FILE.py:Name"),
@@ -194,7 +194,7 @@ def _evident_pattern(pairs: BytePairs, path: Path, is_gpt2s_format: bool) -> str
         texts = [f"1{text * 3}a {text}\n" for text in _merged_texts(pairs)]
         one, other = ([found.ids for found in pairs.tokenizer(way).encode_batch(texts)] for way in (first, second))
         if one != other:
-            raise LoadError(
+            raise KvportError(
                 f"{path} does not say how text is split before merging, and GPT-2's and GPT-4's ways both fit. "
                 'Name your code with --tokenizer FILE.py:Name, or save {"merges": ..., "pattern": ...} as JSON.',
                 Remedy(tokenizer="FILE.py:Name"),

@@ -4,8 +4,8 @@ import io
 from pathlib import Path
 from typing import Any
 
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError
 from kvport_models.checkpoints.unpickler import Pickled, Unpickler
-from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, encodings, merges
 
@@ -16,7 +16,7 @@ def from_pickle(data: bytes, path: Path) -> Vocabulary:
     if merges.is_bare(meta) or (isinstance(meta, dict) and "merges" in meta):
         return merges.from_record(meta, path)
     if not isinstance(meta, dict):
-        raise LoadError(
+        raise KvportError(
             f"{origin} holds no dict, so it is not a meta.pkl. Choose another file with --tokenizer.", ANOTHER_TOKENIZER
         )
     if meta.get("tokenizer") == "tiktoken":
@@ -32,10 +32,10 @@ def from_pickle(data: bytes, path: Path) -> Vocabulary:
 def _unpickle(data: bytes, origin: str) -> object:
     try:
         return Unpickler(io.BytesIO(data)).load()
-    except LoadError as error:
-        raise LoadError(f"{origin} is nested past the limit for a pickle, as no meta.pkl is.") from error
+    except KvportError as error:
+        raise KvportError(f"{origin} is nested past the limit for a pickle, as no meta.pkl is.") from error
     except Exception as error:  # A damaged pickle can raise anything.
-        raise LoadError(f"{origin} is damaged or not a pickle. Copy or prepare it again.") from error
+        raise KvportError(f"{origin} is damaged or not a pickle. Copy or prepare it again.") from error
 
 
 def _plain(value: object) -> object:
@@ -45,7 +45,7 @@ def _plain(value: object) -> object:
 
 def _tiktoken(name: object, origin: str) -> Vocabulary:
     if not isinstance(name, str):
-        raise LoadError(
+        raise KvportError(
             f"{origin} says tiktoken but names no encoding. Name one with --tokenizer, such as gpt2.", ANOTHER_TOKENIZER
         )
     vocabulary = encodings.from_name(name)
@@ -58,11 +58,11 @@ def _tables(meta: dict[Any, Any], origin: str) -> tuple[dict[str, int], dict[int
     if isinstance(itos, list):
         itos = dict(enumerate(itos))
     if not isinstance(stoi, dict) or not isinstance(itos, dict):
-        raise LoadError(
+        raise KvportError(
             f"{origin} has no 'stoi' and 'itos' tables. Name the tokenizer with --tokenizer.", ANOTHER_TOKENIZER
         )
     if not all(isinstance(symbol, str | int) for symbol in [*stoi, *itos.values()]):
-        raise LoadError(
+        raise KvportError(
             f"The symbols in {origin} are not text. Name the tokenizer with --tokenizer.", ANOTHER_TOKENIZER
         )
     return {str(symbol): n for symbol, n in stoi.items()}, {n: str(symbol) for n, symbol in itos.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from kvport_models.errors import ANOTHER_TOKENIZER, LoadError
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, huggingface
 
@@ -45,13 +45,15 @@ def from_ids(ids: dict[str, int], origin: str) -> Vocabulary:
         fields = {} if unknown is None else {"unknown_id": ids[unknown]}
         return characters.from_tables(ids, {number: symbol for symbol, number in ids.items()}, origin, **fields)
     if any(_PIECE_OF_A_WORD.search(symbol) for symbol in ids):
-        raise LoadError(
+        raise KvportError(
             f"{origin} lists pieces of words, without the rules that join them. "
             "Give --tokenizer the whole tokenizer: its tokenizer.json, .model or folder, or FILE.py:Name.",
             ANOTHER_TOKENIZER,
         )
     if not all(0 <= number < characters.MAX_PIECES for number in ids.values()):
-        raise LoadError(f"{origin} must list its words with whole-number ids from 0 to {characters.MAX_PIECES - 1:,}.")
+        raise KvportError(
+            f"{origin} must list its words with whole-number ids from 0 to {characters.MAX_PIECES - 1:,}."
+        )
     words = Tokenizer(models.WordLevel(ids, unk_token=unknown or "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     vocabulary = huggingface.from_json(words.to_str(), f"{origin}, read as words with spaces between")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kvport_models.errors import ANOTHER_TOKENIZER, LoadError, Remedy, explained
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError, Remedy, explained
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers.serialized import serialized
 
@@ -39,14 +39,14 @@ def parse(data: bytes, origin: str) -> Any:
         SentencePieceProcessor(model_proto=data)
         return ModelProto.FromString(data)
     except Exception as error:  # Its C++ status codes become several classes, and protobuf has its own.
-        raise LoadError(
+        raise KvportError(
             f"{origin} is not a SentencePiece model. Name the tokenizer with --tokenizer.", ANOTHER_TOKENIZER
         ) from error
 
 
 def convert(model: Any, origin: str) -> Tokenizer:
     if model.trainer_spec.treat_whitespace_as_suffix or model.trainer_spec.model_type == WORD:
-        raise LoadError(
+        raise KvportError(
             f"{origin} was trained with model_type=word or treat_whitespace_as_suffix, which kvport cannot reproduce. "
             "Give --tokenizer an equivalent tokenizer.json, or 'none' to work in token ids.",
             Remedy(tokenizer="none"),

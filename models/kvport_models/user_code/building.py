@@ -7,13 +7,13 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
+from kvport_common.errors import KvportError, Remedy, explained
+from kvport_common.mapped import move_to_disk
 from kvport_models import hub
 from kvport_models.adapters import adapter as lora
 from kvport_models.adapters import merging
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.families.huggingface import pretrained, tasks
-from kvport_models.mapped import move_to_disk
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
 from kvport_models.user_code.calling import Adapter, FirstCall, adapt
@@ -56,7 +56,7 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, arou
     comparison = around.comparison
     try:
         notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)
-    except LoadError as misfit:
+    except KvportError as misfit:
         raise (comparison.explain(misfit) if comparison else misfit) from misfit.__cause__
     evidence = comparison.require_agreement() if comparison else [NOTHING_STORED] if around.call else []
     _prepare(module)
@@ -134,7 +134,7 @@ def _custom(model: nn.Module, options: LoadOptions, around: Surroundings) -> Bui
         limits.append(Found(longest, "all that the model's cache, or an argument from the script, has room for"))
         if (options.context or 0) > longest:
             message = f"--context {options.context:,} is more than {longest:,}, which is {limits[0].origin}."
-            raise LoadError(message, Remedy(context=longest))
+            raise KvportError(message, Remedy(context=longest))
     if trained := around.comparison and around.comparison.length():
         limits.append(Found(trained, "the length that the checkpoint stores"))
     found = stated if stated and not around.call else _context(adapter, named, around)

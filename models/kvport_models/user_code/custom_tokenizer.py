@@ -9,8 +9,8 @@ from itertools import chain
 from types import CodeType
 from typing import Any
 
+from kvport_common.errors import KvportError, Remedy, explained
 from kvport_models import tokenizers
-from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers.candidates import candidates
 from kvport_models.tokenizers.characters import MAX_PIECES
@@ -41,7 +41,7 @@ def _named_object(reference: str) -> object:
     with explained(f"--tokenizer {reference} cannot be made", way_out):
         made = found()
     if getattr(made, "merges", None) in ({}, []):
-        raise LoadError(f"--tokenizer {reference} makes a tokenizer that has no merges yet. {way_out}")
+        raise KvportError(f"--tokenizer {reference} makes a tokenizer that has no merges yet. {way_out}")
     return made
 
 
@@ -52,7 +52,9 @@ def _from_object(source: Any) -> Vocabulary:
     name = getattr(function, "__qualname__", "encode")
     encode = as_encode(function)
     if encode is None:
-        raise LoadError(f"`{name}` does not turn a text into token ids. It must take a str, and return whole numbers.")
+        raise KvportError(
+            f"`{name}` does not turn a text into token ids. It must take a str, and return whole numbers."
+        )
     held = holdings_of_function(function)
     return reproduce(encode, name, function, held, library_tokenizers(held))
 
@@ -68,7 +70,7 @@ def reproduce(
 
     if found := first_match(chain(known, guesses()), encode, name):
         return found
-    raise LoadError(
+    raise KvportError(
         f"kvport can store no tokenizer that gives the same ids as your `{name}`. It tried the tables, merges and "
         "patterns that your code holds, with an offset and start tokens. Give --tokenizer an equivalent "
         "tokenizer.json, or use --tokenizer none for token ids.",
@@ -80,7 +82,7 @@ def library_tokenizers(held: Holdings) -> Iterator[Vocabulary]:
     """The tiktoken, tokenizers, transformers and SentencePiece objects among the values."""
     for name, value in held:
         if tokenizers.is_library_object(value):
-            with suppress(LoadError):
+            with suppress(KvportError):
                 found = tokenizers.resolve(value)
                 yield replace(found, origin=f"`{name}`, {found.origin}")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from kvport_common.errors import explained
 from kvport_models.adapters import adapter as lora
-from kvport_models.errors import explained
 from kvport_models.families.huggingface import pretrained
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from kvport_common.errors import KvportError, Remedy
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, Remedy
 from kvport_models.options import LoadOptions
 from kvport_models.settings.names import words
 
@@ -83,7 +83,7 @@ def check(module: nn.Module, checkpoint: Checkpoint, batch: Batch | None, option
         if _is_overfitted(module, batch.training_text, expected):
             return [f"The model's {figures}. It has overfitted since: on its training data it does clearly better."]
         flags = " ".join(f"--ignore-setting {one.name}" for one in stored)
-        raise LoadError(
+        raise KvportError(
             f"This is not the model that was trained: its {figures}. Give the settings, the code and the script's "
             f"flags of the training run. If the data is what differs, give {flags}.",
             None if options.script or options.script_args else Remedy(script="SCRIPT.py"),

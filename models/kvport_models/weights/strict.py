@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from kvport_common.errors import KvportError, Remedy, listed, nearest
+from kvport_common.mapped import copy_on_disk, is_large
 from kvport_models.checkpoints.checkpoint import identity
 from kvport_models.checkpoints.limits import budget
 from kvport_models.checkpoints.prefixes import aligned, clean_name
-from kvport_models.errors import LoadError, Remedy, listed, nearest
-from kvport_models.mapped import copy_on_disk, is_large
 from kvport_models.options import LoadOptions
 
 M = TypeVar("M", bound=nn.Module)
@@ -77,7 +77,7 @@ def judge(
             lines.append("With your own code, --allow-missing GLOB keeps the initial values of missing tensors.")
         if unused:
             lines.append("--ignore-key GLOB skips unused tensors.")
-        raise LoadError("\n".join(lines), None if is_own_code or options.base_model else Remedy(script="SCRIPT.py"))
+        raise KvportError("\n".join(lines), None if is_own_code or options.base_model else Remedy(script="SCRIPT.py"))
     notes = {"--allow-missing left these at their initial values": allowed, "--ignore-key skipped": ignored}
     return [f"{what}: {listed(names, 200)}." for what, names in notes.items() if names]
 
@@ -89,7 +89,7 @@ def refuse_quantized(weights: Mapping[str, Tensor], expected: Mapping[str, Tenso
         coded = tensor.itemsize == 1 and scaled if tensor.is_floating_point() else not tensor.is_complex()
         wants_floats = expected[name].is_floating_point() if name in expected else name.endswith(".weight")
         if coded and wants_floats and tensor.ndim and not is_mask(name, tensor):
-            raise LoadError(
+            raise KvportError(
                 f"{name} is stored as {tensor.dtype}, where the model has floats, so the checkpoint is quantized. "
                 "Export the float original, with --precision int8 or int4 for a small file."
             )
@@ -101,7 +101,7 @@ def check_shapes(tensors: Iterable[tuple[str, Any, Any]], by_script: bool = Fals
     if wrong:
         way_out = "Give the script the flags of the training run, after --" if by_script else "Correct them with --set"
         remedy = Remedy(script_args=("--FLAG=VALUE",)) if by_script else Remedy(overrides={"KEY": "VALUE"})
-        raise LoadError(f"The checkpoint does not fit the settings: {listed(wrong, 3)}. {way_out}.", remedy)
+        raise KvportError(f"The checkpoint does not fit the settings: {listed(wrong, 3)}. {way_out}.", remedy)
 
 
 def tied(weights: dict[str, Tensor], *names: str) -> dict[str, Tensor]:
@@ -134,11 +134,13 @@ def as_parameters(weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
         if identity(tensor) in made:
             continue
         if not tensor.is_floating_point():
-            raise LoadError(f"{name} is stored as {tensor.dtype}, where the model has floats. Give float weights.")
+            raise KvportError(f"{name} is stored as {tensor.dtype}, where the model has floats. Give float weights.")
         copy = copy_on_disk(tensor) if large else tensor.to(torch.float32, copy=True).contiguous()
         value = nn.Parameter(copy, requires_grad=False)
         if not value.sum().isfinite():
-            raise LoadError(f"{name} holds NaN or infinite values. Use a checkpoint from before the training diverged.")
+            raise KvportError(
+                f"{name} holds NaN or infinite values. Use a checkpoint from before the training diverged."
+            )
         twins = alike.setdefault((value.shape, *value.flatten()[:8].tolist()), []) if value.ndim > 1 else []
         twins.append(value)
         made[identity(tensor)] = _first_equal(twins)
@@ -181,7 +183,7 @@ def _check_ties(expected: dict[str, Tensor], weights: dict[str, Tensor]) -> Coll
     for name in (name for name in expected if name in weights):
         other = first.setdefault(id(expected[name]), name)
         if identity(weights[other]) != identity(weights[name]) and not (weights[other] == weights[name]).all():
-            raise LoadError(f"The model ties {name} to {other}, but their stored values differ. Check its settings.")
+            raise KvportError(f"The model ties {name} to {other}, but their stored values differ. Check its settings.")
     return first
 
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from kvport.errors import DeviceError
 from kvport.format.versions import FLOOR, oldest_runtime_by_name, release
+from kvport_common.errors import DeviceError
 
 if TYPE_CHECKING:
     from kvport.format.manifest import Manifest

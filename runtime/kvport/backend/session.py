@@ -16,8 +16,8 @@ import numpy as np
 from kvport import kernels
 from kvport.backend.mapping import detached_afterwards, mapped_model
 from kvport.backend.providers import CPU, PROVIDERS, Placement, placements
-from kvport.errors import KvportError, ModelFileError
 from kvport.format.model_file import ModelFile, read_model_file
+from kvport_common.errors import KvportError, ModelFileError
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 

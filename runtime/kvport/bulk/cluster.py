@@ -15,7 +15,7 @@ from kvport.backend.session import has_cuda
 from kvport.bulk.crashes import Attempts, Worker
 from kvport.bulk.runner import JobSpec
 from kvport.bulk.source import InputBlock
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 LOCAL = "local"
 DEFAULT_THREADS = 4

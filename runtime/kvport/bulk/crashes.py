@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from kvport.bulk import output
 from kvport.bulk.runner import JobSpec, Runner
 from kvport.bulk.source import InputBlock, read_block, split_block
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 _RETRIES = 1  # A first death may be the machine's fault. Running the whole block again then gives the same bytes.
 _LOAD_RETRIES = 3

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvport.bulk.source import InputRecord, parse
-from kvport.errors import KvportError
 from kvport.settings import USES, Settings
 from kvport.text.chat.messages import ChatPrompt
 from kvport.text.prompts import Prompt
+from kvport_common.errors import KvportError
 
 _TOP_LEVEL = frozenset(name for name, use in USES.items() if use.beside_prompt)
 _REQUEST_FIELDS = frozenset("max_completion_tokens n response_format logprobs top_logprobs tools tool_choice".split())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from kvport.bulk.source import MAX_LINE_BYTES, InputRecord
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 _MAX_ANSWER_BYTES = 64 * MAX_LINE_BYTES
 

@@ -10,12 +10,12 @@ from kvport.bulk.fields import own_prompt, own_settings
 from kvport.bulk.source import InputBlock, InputRecord, read_block
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sampling import nth_seed
-from kvport.errors import KvportError
 from kvport.settings import Settings
 from kvport.text.generation import Generation, cut_notice
 from kvport.text.prompts import encode_prompt
 from kvport.text.running import GenerationLoop, start_generations
 from kvport.text.tokenizers import load_tokenizer
+from kvport_common.errors import KvportError
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pydantic_core import from_json
 
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 BLOCK_RECORDS = 64
 MAX_LINE_BYTES = 4 << 20

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvport.backend.session import Session
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 CHUNK = 256
 """The most tokens in one prefill pass over a cache, which keeps a long prompt's memory linear in its length."""

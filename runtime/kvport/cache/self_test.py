@@ -11,8 +11,8 @@ import numpy as np
 from kvport import kernels
 from kvport.backend.session import Session, ort
 from kvport.cache import open_cache
-from kvport.errors import KvportError, ModelFileError
 from kvport.format.manifest import SelfTest
+from kvport_common.errors import KvportError, ModelFileError
 
 _TOKENS, _CANDIDATES = 12, 5
 _EXACT, _ROUNDED = 2e-3, 5e-2  # What another processor may change, as a share of the largest logit.

@@ -8,8 +8,8 @@ import numpy as np
 
 from kvport.cache.base import Cache
 from kvport.cache.prefixes import common_length
-from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
+from kvport_common.errors import KvportError
 
 _RECENT = 32  # More tokens than a round of guesses leaves behind.
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvport.decode.processors import Processor
-from kvport.errors import KvportError
 from kvport.settings import Settings
+from kvport_common.errors import KvportError
 
 _GREEDY_BELOW = 1e-6  # A lower temperature would overflow float32.
 _BLOCK = 256

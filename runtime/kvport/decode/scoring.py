@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvport.decode.sampling import LogitsError, Scores, score
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.cache.base import Cache, Slot

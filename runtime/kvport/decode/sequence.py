@@ -13,9 +13,9 @@ from kvport.decode.processors import Processor, processors_for
 from kvport.decode.prompt_lookup import Lookup
 from kvport.decode.sampling import Sampler, Scores, generator_for, score
 from kvport.decode.scoring import score_next
-from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Overflow, Settings
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.cache.base import Cache, Slot

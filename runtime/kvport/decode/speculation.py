@@ -10,8 +10,8 @@ from time import perf_counter
 from kvport.decode.draft_model import DraftModel
 from kvport.decode.prompt_lookup import HitRate
 from kvport.decode.sequence import Sequence
-from kvport.errors import KvportError
 from kvport.format.manifest import Manifest, Precision
+from kvport_common.errors import KvportError
 
 MAX_GUESSES = 24
 

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import xxhash
 
-from kvport.errors import ModelFileError
+from kvport_common.errors import ModelFileError
+from kvport_common.signatures import HEAD_BYTES, FileType, identify
 
 if TYPE_CHECKING:
     from kvport.format.manifest import Manifest
@@ -39,13 +40,18 @@ UNHASHED_BYTES = 87  # From the hash of the whole file to the end.
 
 _WINDOW = 4 << 20  # Mapped at a time, for hashing.
 
-_FOREIGN = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model itself. Run `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Run `kvport export` on it first",
-    b"\x80": "a pickle, such as a PyTorch checkpoint. Run `kvport export` on it first",
-    b"GGUF": "a GGUF file, which kvport does not read",
-    b"<": "an HTML or XML page, perhaps a failed download",
-    b"\x08": "an ONNX file that is truncated, or that `kvport export` did not write. Copy or export it again",
+_EXPORT_FIRST = ". Run `kvport export` on it first"
+_WAYS_OUT = {
+    FileType.EMPTY: "",
+    FileType.LFS_POINTER: ", not the model itself. Run `git lfs pull`",
+    FileType.TORCH: _EXPORT_FIRST,
+    FileType.LEGACY_TORCH: _EXPORT_FIRST,
+    FileType.SAFETENSORS: _EXPORT_FIRST,
+    FileType.ZIP: f", such as a PyTorch checkpoint{_EXPORT_FIRST}",
+    FileType.PICKLE: f", such as a PyTorch checkpoint{_EXPORT_FIRST}",
+    FileType.GGUF: ", which kvport does not read",
+    FileType.HTML: ", perhaps from a failed download",
+    FileType.ONNX: " that is truncated, or that `kvport export` did not write. Copy or export it again",
 }
 
 
@@ -174,7 +180,7 @@ def _read(path: Path, stream: BinaryIO) -> ModelFile:
     trailer = _span(stream, max(size - TRAILER_BYTES, 0), size)
     marker = _VERSION.search(trailer)
     if not marker:
-        raise ModelFileError(f"{path} is {_identify(_span(stream, 0, 64))}.")
+        raise ModelFileError(f"{path} is {_identify(_span(stream, 0, HEAD_BYTES))}.")
     version = int(marker[1])
     if version > FORMAT_VERSION:
         raise ModelFileError(
@@ -224,12 +230,8 @@ def _check_external_data(path: Path, manifest: Manifest) -> None:
 
 
 def _identify(start: bytes) -> str:
-    if not start:
-        return "empty"
-    if start[8:10] == b'{"':
-        return "a safetensors file. Run `kvport export` on it first"
-    known = (meaning for magic, meaning in _FOREIGN.items() if start.startswith(magic))
-    return next(known, "not an ONNX file. Give a file that `kvport export` wrote")
+    kind = identify(start)
+    return kind + _WAYS_OUT[kind] if kind in _WAYS_OUT else "not an ONNX file. Give a file that `kvport export` wrote"
 
 
 def _damaged(path: Path, how: str) -> ModelFileError:

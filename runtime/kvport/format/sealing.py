@@ -4,11 +4,11 @@ import hashlib
 import os
 from pathlib import Path
 
-from kvport.errors import KvportError
 from kvport.format import model_file
 from kvport.format.manifest import Manifest
 from kvport.format.model_file import MANIFEST_KEY, TRAILER, TRAILER_KEY, UNHASHED_BYTES, digest, hash_weights
 from kvport.format.wire import ENTRY_KEY, ENTRY_VALUE, MODEL_METADATA, bytes_field
+from kvport_common.errors import KvportError
 
 
 def seal(path: Path, graph_end: int, weights_end: int, manifest: Manifest, checksums: bool = True) -> None:

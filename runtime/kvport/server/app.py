@@ -13,7 +13,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp
 
-from kvport.errors import KvportError
 from kvport.server.access import Access, Gate
 from kvport.server.bodies import ChatBody, CompletionBody, DetokenizeBody, SimpleBody, TokenizeBody
 from kvport.server.errors import Refusal, answer_error
@@ -27,6 +26,7 @@ from kvport.server.service import Service
 from kvport.server.tokenizing import detokenize, tokenize, tokenizer_info
 from kvport.text.chat.messages import ChatPrompt
 from kvport.text.generation import cut_notice
+from kvport_common.errors import KvportError
 
 _USAGE = (
     'POST / with {"prompt": "...", "max_tokens": 256, "temperature": 0.7}. '

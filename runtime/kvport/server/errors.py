@@ -8,9 +8,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from kvport.decode.sampling import LogitsError
-from kvport.errors import KvportError, ModelFileError
 from kvport.settings import SettingError
 from kvport.text.prompts import PromptTooLongError
+from kvport_common.errors import KvportError, ModelFileError
 
 CLIENT_GONE = 499  # Nobody receives it; it keeps hang-ups apart in the metrics.
 

@@ -11,9 +11,9 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from kvport.errors import KvportError
 from kvport.server import limits
 from kvport.server.limits import HEADER_BYTES, SHUTDOWN_SECONDS
+from kvport_common.errors import KvportError
 
 
 def resolve(host: str) -> str:

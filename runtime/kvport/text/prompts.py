@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvport.cache.prefixes import common_length
-from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import Overflow, Settings
 from kvport.text.answer import AnswerForm
 from kvport.text.chat.messages import ChatPrompt, template_messages
 from kvport.text.tokenizers.long_text import encode_in_pieces
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.text.tokenizers import Tokenizer

@@ -20,7 +20,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from kvport_models import LoadError, LoadOptions, describe, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, describe, load
 from kvport_models.checkpoints.formats import read_file
 
 FORMATS = [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 5}]
@@ -136,7 +137,7 @@ FOREIGN = {
     "HTML page": b"<!DOCTYPE html><title>404</title>",
     "JSON file": b'{"n_layer": 2}',
     "text file": "Première ligne\r\n".encode(),
-    "plain pickle": pickle.dumps({"stoi": {}}),
+    "a pickle, not": pickle.dumps({"stoi": {}}),
     "gzip archive": gzip.compress(b"x"),
     "GGUF": b"GGUF\x03\0\0\0",
     "ONNX model": b"\x08\x0a\x12\x07pytorch",
@@ -151,7 +152,7 @@ FOREIGN = {
 @pytest.mark.parametrize("kind", FOREIGN)
 def test_foreign_file_is_named(kind, tmp_path):
     (tmp_path / "ckpt.pt").write_bytes(FOREIGN[kind])
-    with pytest.raises(LoadError, match=f"ckpt.pt.*{kind}|ckpt.pt {kind}"):
+    with pytest.raises(KvportError, match=f"ckpt.pt.*{kind}|ckpt.pt {kind}"):
         load(tmp_path)
 
 
@@ -160,13 +161,13 @@ def test_foreign_file_is_named(kind, tmp_path):
 def test_truncated_file_is_named(share, how, nanogpt, save):
     path = save(nanogpt, **how)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
-    with pytest.raises(LoadError, match="truncated or damaged"):
+    with pytest.raises(KvportError, match="truncated or damaged"):
         load(path)
 
 
 @pytest.mark.parametrize("contents", [[1, 2], torch.ones(2, 2), {"step": 3}, {}])
 def test_saved_object_without_weights(contents, save):
-    with pytest.raises(LoadError, match=r"state.dict"):
+    with pytest.raises(KvportError, match=r"state.dict"):
         load(save(contents))
 
 
@@ -193,7 +194,7 @@ def test_corruptions_end_in_a_message_or_a_model(case, cases, tmp_path):
             json.dumps(describe(path), allow_nan=False)
             load(path, LoadOptions(tokenizer="none"))
             outcomes["loaded"] += 1
-        except LoadError:
+        except KvportError:
             outcomes["refused"] += 1
     assert outcomes["loaded"] and outcomes["refused"]
 
@@ -211,7 +212,7 @@ def test_corruptions_end_in_a_message_or_a_model(case, cases, tmp_path):
     ids=["lists", "tuples", "doubling key", "doubling lists", "shared chain", "bytearray"],
 )
 def test_pickle_limits(pickled, reason, tmp_path):
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(archive(tmp_path / "ckpt.pt", b"\x80\x02" + pickled + b"."))
 
 
@@ -221,9 +222,9 @@ def test_value_that_contains_itself(nanogpt, save, assert_matches):
 
 
 def test_files_that_inflate(tmp_path, save):
-    with pytest.raises(LoadError, match="unpacks past the limit"):
+    with pytest.raises(KvportError, match="unpacks past the limit"):
         load(archive(tmp_path / "zeros.pt", bytes(1 << 22), compression=zipfile.ZIP_DEFLATED))
-    with pytest.raises(LoadError, match="past the limit for a file of its size"):
+    with pytest.raises(KvportError, match="past the limit for a file of its size"):
         load(save({"w": torch.ones(1).expand(1 << 20, 1 << 20)}))
 
 
@@ -240,5 +241,5 @@ def test_files_that_inflate(tmp_path, save):
 def test_absurd_sizes_are_refused(case, claims, cases, save):
     contents = torch.load(cases / case / "ckpt.pt")
     contents["model_args"] |= claims
-    with pytest.raises(LoadError, match=r"less than or equal to|far larger than|exceeded maximum"):
+    with pytest.raises(KvportError, match=r"less than or equal to|far larger than|exceeded maximum"):
         load(save(contents))

@@ -10,7 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from kvport_models import LoadError, LoadOptions, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 
 CASES = Path(__file__).parents[2] / "data" / "checkpoints"
 NAMES = sorted(path.parent.name for path in CASES.glob("*/expected.npz") if path.parent.name != "reallm-gate")
@@ -63,7 +64,7 @@ def test_set_gives_the_original_overrides(name, setting, override, assert_matche
     ],
 )
 def test_impossible_setting_is_refused_with_the_reason(name, overrides, reason):
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(CASES / name, LoadOptions(overrides=overrides))
 
 
@@ -80,7 +81,7 @@ def test_impossible_setting_is_refused_with_the_reason(name, overrides, reason):
     ],
 )
 def test_option_that_cannot_apply_is_refused(options, reason):
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(CASES / "nanogpt-char", LoadOptions(**options))
 
 
@@ -106,7 +107,7 @@ def test_cognet_memory_of_no_preset_is_not_split_by_a_guess(save):
     contents = torch.load(CASES / "cognet-bpe" / "best.pt")
     weights = contents["model_state_dict"]
     weights |= {name: tensor[:70] for name, tensor in weights.items() if "memory.memory_" in name}
-    with pytest.raises(LoadError, match="70 memory slots"):
+    with pytest.raises(KvportError, match="70 memory slots"):
         load(save(contents))
 
 
@@ -127,7 +128,7 @@ def mythos_weights(name):
 @pytest.mark.parametrize(("name", "threshold"), [("rdt-gqa", 0.99), ("rdt-mla", 0.9)])
 def test_openmythos_bare_weights_give_all_settings_but_the_threshold(name, threshold, save, assert_matches):
     path = save(mythos_weights(name))
-    with pytest.raises(LoadError, match=r"stores no act_threshold\."):
+    with pytest.raises(KvportError, match=r"stores no act_threshold\."):
         load(path)
     assert_matches(path, name, overrides={"act_threshold": threshold})
 
@@ -145,11 +146,11 @@ def test_openmythos_extra_loops_reuse_the_last_scale(save):
 def test_neural_compressor_weights_under_any_name(tmp_path, assert_matches):
     case = CASES / "teq-int4-asym"
     weights = shutil.copy(case / "quantized_weight.pt", tmp_path / "teq.weights")
-    with pytest.raises(LoadError, match="--qconfig"):
+    with pytest.raises(KvportError, match="--qconfig"):
         load(weights, LoadOptions(base_model=case / "base"))
-    with pytest.raises(LoadError, match="--base-model"):
+    with pytest.raises(KvportError, match="--base-model"):
         load(case)
-    with pytest.raises(LoadError, match="no linear layer"):
+    with pytest.raises(KvportError, match="no linear layer"):
         load(case, LoadOptions(base_model=CASES / "rtn-int8" / "base"))
     model = assert_matches(weights, case.name, base_model=case / "base", qconfig=case / "qconfig.json")
     assert sum(hasattr(module, "codes") for module in model.module.modules()) == 14
@@ -161,14 +162,14 @@ def test_neural_compressor_weights_under_any_name(tmp_path, assert_matches):
 def test_neural_compressor_settings_that_do_not_fit(old, new, reason, tmp_path):
     case = CASES / "gptq-int4"
     (tmp_path / "q.json").write_text((case / "qconfig.json").read_text("utf-8").replace(old, new), "utf-8")
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(case, LoadOptions(base_model=case / "base", qconfig=tmp_path / "q.json"))
 
 
 def test_safetensors_with_one_of_the_tied_names(nanogpt, tmp_path, assert_matches):
     del nanogpt["model"]["transformer.wte.weight"]
     safetensors.torch.save_file(nanogpt["model"], tmp_path / "w.safetensors")
-    with pytest.raises(LoadError, match="n_head is not stored"):
+    with pytest.raises(KvportError, match="n_head is not stored"):
         load(tmp_path, LoadOptions(family="nanogpt"))
     (tmp_path / "args.json").write_text(json.dumps(nanogpt["model_args"]), "utf-8-sig")
     module = assert_matches(tmp_path, config=tmp_path / "args.json", family="nanogpt").module

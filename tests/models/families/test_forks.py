@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvport_models import LoadError, LoadOptions, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 
 IDS_ONLY = LoadOptions(tokenizer="none")
 
@@ -15,7 +16,7 @@ IDS_ONLY = LoadOptions(tokenizer="none")
 )
 def test_a_setting_that_the_family_lacks_means_a_fork(place, name, value, nanogpt, save, assert_matches):
     nanogpt[place][name] = value
-    with pytest.raises(LoadError, match=f"no setting {name}, so .* fork") as refusal:
+    with pytest.raises(KvportError, match=f"no setting {name}, so .* fork") as refusal:
         load(save(nanogpt), IDS_ONLY)
     assert "script" in refusal.value.remedy.options
     assert_matches(save(nanogpt), ignore_setting=(name,))
@@ -30,14 +31,14 @@ def test_settings_that_are_off_or_concern_training_are_no_obstacle(nanogpt, save
 def test_a_fork_of_cognet(cases, save):
     contents = torch.load(cases / "cognet-char" / next((cases / "cognet-char").glob("*.pt")).name)
     contents["config"]["residual_scale"] = 0.5
-    with pytest.raises(LoadError, match="CogNet has no setting residual_scale"):
+    with pytest.raises(KvportError, match="CogNet has no setting residual_scale"):
         load(save(contents), IDS_ONLY)
 
 
 def test_nanogpts_names_without_its_marks(nanogpt, save, assert_matches):
     """As build-nanogpt saves them, whose GELU is another."""
     path = save({"model": nanogpt["model"], "config": nanogpt["model_args"]})
-    with pytest.raises(LoadError, match=r"none of its trainer's marks.*--script.*--family nanogpt"):
+    with pytest.raises(KvportError, match=r"none of its trainer's marks.*--script.*--family nanogpt"):
         load(path, IDS_ONLY)
     assert "--family" in assert_matches(path, family="nanogpt").stand_in
 
@@ -54,6 +55,6 @@ def test_the_stored_loss_is_measured_on_the_validation_data(cases, nanogpt, save
     path = save(nanogpt, "out/ckpt.pt")
     assert "val.bin, and the checkpoint's best_val_loss gives 0.32" in load(path, IDS_ONLY).evidence[0]
     wrong = {"tokenizer": "none", "overrides": {"n_head": 1}}
-    with pytest.raises(LoadError, match=r"not the model that was trained.*--ignore-setting best_val_loss"):
+    with pytest.raises(KvportError, match=r"not the model that was trained.*--ignore-setting best_val_loss"):
         load(path, LoadOptions(**wrong))
     load(path, LoadOptions(**wrong, ignore_setting=("best_val_loss",)))

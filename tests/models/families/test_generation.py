@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import kvport
+from kvport_common.errors import KvportError
 from kvport_exporter import export
-from kvport_models import LoadError, LoadOptions, load
+from kvport_models import LoadOptions, load
 from tiny_transformers import tiny_model
 
 PROMPT = [5, 9, 9, 9]
@@ -64,5 +65,5 @@ def test_settings_as_people_type_them(config, defaults, ends, tmp_path):
 def test_an_end_token_that_is_no_id_is_refused(typed, tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": typed}))
-    with pytest.raises(LoadError, match="give eos_token_id as"):
+    with pytest.raises(KvportError, match="give eos_token_id as"):
         load(tmp_path)

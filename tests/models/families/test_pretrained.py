@@ -8,7 +8,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvport_models import LoadError, LoadOptions, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 from tiny_transformers import tiny_model
 
 IDS = torch.tensor([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
@@ -75,7 +76,7 @@ def test_loading_is_strict(folder):
     }
     weights["model.nrom.weight"] = weights.pop("model.norm.weight")
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    with pytest.raises(LoadError, match=r"Missing: model.norm.weight \(nearest: model.nrom.weight"):
+    with pytest.raises(KvportError, match=r"Missing: model.norm.weight \(nearest: model.nrom.weight"):
         load(folder)
     notes = load(folder, LoadOptions(allow_missing=("*.norm.*",), ignore_key=("*nrom*",))).notes
     assert "model.norm.weight" in notes[0] and "model.nrom.weight" in notes[1]
@@ -83,7 +84,7 @@ def test_loading_is_strict(folder):
 
 def test_set_changes_the_config(folder):
     assert load(folder, LoadOptions(overrides={"max_position_embeddings": 99})).context_length == 99
-    with pytest.raises(LoadError, match="nearest: rms_norm_eps"):
+    with pytest.raises(KvportError, match="nearest: rms_norm_eps"):
         load(folder, LoadOptions(overrides={"rms_eps": 1}))
 
 
@@ -99,7 +100,7 @@ def test_set_changes_the_config(folder):
 )
 def test_config_that_cannot_work(changes, reason, folder):
     edit(folder / "config.json", **changes)
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(folder)
 
 
@@ -133,19 +134,19 @@ def test_longrope_ends_the_context_where_it_starts_to_matter(tmp_path):
 def test_a_model_for_another_task_is_named(saved_as, what, tmp_path):
     (model := saved_as.from_config(tiny().config)).save_pretrained(tmp_path)
     for source in (tmp_path, model):
-        with pytest.raises(LoadError, match=what):
+        with pytest.raises(KvportError, match=what):
             load(source)
 
 
 def test_a_classifiers_weights_over_a_base_model_are_named(folder, save):
     weights = transformers.AutoModelForSequenceClassification.from_config(tiny().config).state_dict()
-    with pytest.raises(LoadError, match=r"reward model: score\.weight is its head"):
+    with pytest.raises(KvportError, match=r"reward model: score\.weight is its head"):
         load(save(weights, "run/weights.pt"), LoadOptions(base_model=folder))
 
 
 def test_an_embedder_exports_only_if_the_user_says_that_it_writes(folder):
     (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]', "utf-8")
-    with pytest.raises(LoadError, match="is an embedding model"):
+    with pytest.raises(KvportError, match="is an embedding model"):
         load(folder)
     loaded = load(folder, LoadOptions(overrides={"architectures": ["LlamaForCausalLM"]}))
     torch.testing.assert_close(loaded.module(IDS), tiny()(IDS).logits)
@@ -163,7 +164,7 @@ def test_own_code_runs_only_when_trusted(folder, monkeypatch):
     )
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     edit(folder / "config.json", model_type="own", auto_map=classes)
-    with pytest.raises(LoadError, match="--trust-remote-code"):
+    with pytest.raises(KvportError, match="--trust-remote-code"):
         load(folder)
     assert not (folder / "ran").exists()
     torch.testing.assert_close(load(folder, LoadOptions(trust_remote_code=True)).module(IDS), tiny()(IDS).logits)

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvport_models import LoadError, LoadOptions, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 
 VARIANTS = [json.loads(line) for line in Path(__file__).with_name("reallm_variants.jsonl").read_bytes().splitlines()]
 IDS = torch.tensor([[1, 4, 0, 6, 2, 2], [5, 3, 3, 1, 0, 4]])
@@ -57,12 +58,12 @@ def test_variant_gives_the_original_logits(variant, save):
     ],
 )
 def test_option_that_fails_in_the_original_is_refused_by_name(overrides, reason, cases):
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(cases / "reallm-moe", LoadOptions(overrides=overrides))
 
 
 def test_gate_case_is_refused_as_random(cases):
-    with pytest.raises(LoadError, match="gate is random"):
+    with pytest.raises(KvportError, match="gate is random"):
         load(cases / "reallm-gate")
 
 
@@ -85,6 +86,6 @@ def test_shared_layers_stay_shared_when_quantized(cases):
 def test_option_of_another_version_is_refused_until_dropped(cases, save, assert_matches):
     contents = torch.load(cases / "reallm-default" / "ckpt.pt")
     contents["model_args"] |= {"use_qk_norm": True, "use_lsv": False}
-    with pytest.raises(LoadError, match=r"no setting use_qk_norm, so .* another version"):
+    with pytest.raises(KvportError, match=r"no setting use_qk_norm, so .* another version"):
         load(save(contents))
     assert_matches(save(contents), "reallm-default", overrides={"use_qk_norm": None})

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 import kvport
+from kvport_common.errors import KvportError
 from kvport_exporter import export
-from kvport_models import LoadError, LoadOptions, load
+from kvport_models import LoadOptions, load
 from parity import assert_close
 
 IDS = torch.randint(50, (3, 21), generator=torch.Generator().manual_seed(0))
@@ -283,7 +284,7 @@ def test_the_file_is_judged_by_the_call_that_was_not_simplified(tmp_path):
 def test_padding_that_would_change_the_text_is_refused():
     model = made(WholeChunks)
     model.plain = lambda ids: model.head(model.embed(ids) + model.embed(ids).mean(1, keepdim=True))
-    with pytest.raises(LoadError, match=r"(?s)AssertionError.*--script"):
+    with pytest.raises(KvportError, match=r"(?s)AssertionError.*--script"):
         load(model, LoadOptions(context=CONTEXT))
 
 
@@ -295,7 +296,7 @@ def test_single_positions_are_not_mistaken_for_a_batch():
 
     model = made(OnePosition)
     model.keys, model.values = torch.zeros(2, 99, CONTEXT, 2, 8)
-    with pytest.raises(LoadError, match="one token at a time"):
+    with pytest.raises(KvportError, match="one token at a time"):
         load(model, LoadOptions(context=CONTEXT))
 
 

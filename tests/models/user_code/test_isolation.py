@@ -17,8 +17,9 @@ import tokenizers
 import torch
 
 import kvport
+from kvport_common.errors import KvportError, Remedy
 from kvport_exporter import export
-from kvport_models import LoadError, Remedy, isolated
+from kvport_models import isolated
 from kvport_models.user_code.running import guarded, isolation
 
 HEAD = """
@@ -205,14 +206,14 @@ def test_messages_errors_and_named_folders_come_through():
     def job(tell):
         tell("half way")
         Path("out/a.txt").write_text("kept")
-        raise LoadError("No.", Remedy(context="N"))
+        raise KvportError("No.", Remedy(context="N"))
 
     heard = []
-    with pytest.raises(LoadError, match=r"No\.") as refusal:
+    with pytest.raises(KvportError, match=r"No\.") as refusal:
         isolated(job, heard.append, [Path("out").absolute()])
     assert (heard, Path("out/a.txt").read_text()) == (["half way"], "kept")
     assert refusal.value.remedy.options == {"context": "N"}
-    with pytest.raises(LoadError, match="exit status 3"):
+    with pytest.raises(KvportError, match="exit status 3"):
         isolated(lambda _: os._exit(3), print)
     with pytest.raises(KeyboardInterrupt):
         isolated(lambda tell: tell(signal.SIGINT) or time.sleep(600), signal.raise_signal)

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from kvport_models import LoadError, LoadOptions, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 
 IDS = torch.tensor([[3, 1, 4, 1], [5, 9, 2, 6]])
 
@@ -77,5 +78,5 @@ def test_module_on_a_gpu_stays_there():
 
 
 def test_checkpoint_options_do_not_apply():
-    with pytest.raises(LoadError, match="--set does not apply to a live module"):
+    with pytest.raises(KvportError, match="--set does not apply to a live module"):
         load(Trained(), LoadOptions(overrides={"width": 1}))

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvport_models import LoadError, LoadOptions, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 
 pytestmark = pytest.mark.usefixtures("own_imports")
 
@@ -129,10 +130,10 @@ def test_where_settings_are_stored(contents, own):
 
 def test_settings_from_a_file_then_set(own, tmp_path):
     loader, expected = own(contents=lambda weights: weights)
-    with pytest.raises(LoadError, match="Core needs width"):
+    with pytest.raises(KvportError, match="Core needs width"):
         loader("Core")
     (tmp_path / "c.json").write_text(json.dumps({"width": 6, "gain": 7}), "utf-8-sig")
-    with pytest.raises(LoadError, match="--context"):
+    with pytest.raises(KvportError, match="--context"):
         loader("Core", config="c.json")
     torch.testing.assert_close(loader("Core", config="c.json", overrides={"gain": 2}, context=9).module(IDS), expected)
 
@@ -172,13 +173,13 @@ class Model(Core):
     ],
 )
 def test_mistakes_are_explained(code, options, reason, own):
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         own(code)[0](**options)
 
 
 def test_pickled_class_among_the_settings_is_not_guessed(own):
     loader, _ = own(contents=lambda weights: {"model": weights, "config": {**SETTINGS, "gain": torch.nn.GELU}})
-    with pytest.raises(LoadError, match=r"gain is a pickled torch.nn.modules.activation.GELU"):
+    with pytest.raises(KvportError, match=r"gain is a pickled torch.nn.modules.activation.GELU"):
         loader("Core")
 
 
@@ -186,7 +187,7 @@ def test_pickled_class_among_the_settings_is_not_guessed(own):
     ("model", "reason"), [("model.py", "FILE.py:Name"), ("absent.py:A", "no file"), ("absent.module:A", "be imported")]
 )
 def test_code_that_cannot_be_found(model, reason, cases):
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(cases / "nanogpt-char", LoadOptions(model=model))
 
 
@@ -210,7 +211,7 @@ def test_mythos_rdt_recipe(save):
     assert (model.context_length, model.vocabulary.start_ids) == (48, [1])
 
     older = save({name: tensor for name, tensor in original.state_dict().items() if "faith" not in name}, "older.pt")
-    with pytest.raises(LoadError, match=r"Missing: faith\."):
+    with pytest.raises(KvportError, match=r"Missing: faith\."):
         load(older, LoadOptions(**recipe))
     first, second = (load(older, LoadOptions(**recipe, allow_missing=("*faith*",))) for _ in range(2))
     assert "faith.strength" in first.notes[0]

@@ -12,10 +12,11 @@ import torch
 from click.testing import CliRunner
 
 import kvport
-from kvport.cli import main
 from kvport.text.tokenizers import load_tokenizer
+from kvport_cli import main
+from kvport_common.errors import KvportError
 from kvport_exporter import export
-from kvport_models import LoadError, LoadOptions, Vocabulary, load, read_tokenizer
+from kvport_models import LoadOptions, Vocabulary, load, read_tokenizer
 from kvport_models.results import Built
 from kvport_models.tokenizers.choosing import choose
 
@@ -125,7 +126,7 @@ def test_an_offset_and_a_start_token_are_kept():
 )
 def test_what_cannot_be_stored_is_refused(name, reason):
     own("def backwards(text): return instance.encode(text[::-1])")
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         read_tokenizer(f"own.py:{name}")
 
 
@@ -151,7 +152,7 @@ def test_a_file_of_merges(name, written):
 
 def test_merges_that_leave_the_split_in_doubt_are_refused():
     Path("merges.txt").write_text(lines([b"th", b"12"]))  # GPT-4 cuts numbers after three digits, and GPT-2 does not.
-    with pytest.raises(LoadError, match="both fit"):
+    with pytest.raises(KvportError, match="both fit"):
         read_tokenizer("merges.txt")
 
 
@@ -161,7 +162,7 @@ def test_merges_beside_their_table_of_tokens():
     original.save_model(".")
     assert ids_of(read_tokenizer("merges.txt")) == original.encode(UNSEEN).ids
     Path("vocab.json").unlink()
-    with pytest.raises(LoadError, match="beside a vocab"):
+    with pytest.raises(KvportError, match="beside a vocab"):
         read_tokenizer("merges.txt")
 
 
@@ -213,7 +214,7 @@ def test_a_scripts_encode_that_cannot_be_stored_is_refused():
     _, vocabulary = script(
         "stoi = {c: n for n, c in enumerate(chars)}\nencode = lambda s: [stoi[c] ^ 1 for c in s]", 24
     )
-    with pytest.raises(LoadError, match="same ids as your `encode`") as refusal:
+    with pytest.raises(KvportError, match="same ids as your `encode`") as refusal:
         vocabulary()
     assert refusal.value.remedy.options == {"tokenizer": "none"}
 

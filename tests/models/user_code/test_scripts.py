@@ -9,9 +9,10 @@ import torch
 from click.testing import CliRunner
 
 import kvport
-from kvport.cli import main
 from kvport.text.tokenizers import load_tokenizer
-from kvport_models import LoadError, LoadOptions, load
+from kvport_cli import main
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 from parity import assert_close
 
 pytestmark = pytest.mark.usefixtures("own_imports")
@@ -90,7 +91,7 @@ def test_flags_go_before_what_the_script_holds(trained):
 
 
 def test_arguments_reach_the_script(trained):
-    with pytest.raises(LoadError, match=r"should be \[\d+, 4\]"):
+    with pytest.raises(KvportError, match=r"should be \[\d+, 4\]"):
         load("net.pt", LoadOptions(script="train.py", script_args=("--width", "4")))
 
 
@@ -134,7 +135,7 @@ def test_a_script_that_loads_its_weights(loading, trained):
     ],
 )
 def test_weights_that_were_never_loaded_are_refused(code, names, trained):
-    with pytest.raises(LoadError, match=f"(?s)initial values: {names}") as refusal:
+    with pytest.raises(KvportError, match=f"(?s)initial values: {names}") as refusal:
         load(script(code + SAMPLE))
     assert (refusal.value.remedy.source, refusal.value.remedy.options) == ("CHECKPOINT", {"script": "script.py"})
 
@@ -155,7 +156,7 @@ def test_the_first_call_shows_the_arguments(trained):
 
 def test_an_argument_that_cannot_be_made_for_other_ids_is_refused(trained):
     code = "net(data[:, :12], times=torch.rand(1, 12, 1))"
-    with pytest.raises(LoadError, match="other logits without the times"):
+    with pytest.raises(KvportError, match="other logits without the times"):
         load("net.pt", LoadOptions(script=script(code)))
 
 
@@ -205,7 +206,7 @@ Net()(data[:, :3])
     ],
 )
 def test_a_script_that_never_gets_there(code, reason):
-    with pytest.raises(LoadError, match=reason):
+    with pytest.raises(KvportError, match=reason):
         load(script(code))
     assert not Path("trained").exists()
 

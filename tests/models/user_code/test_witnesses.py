@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from kvport_models import LoadError, LoadOptions, load
+from kvport_common.errors import KvportError
+from kvport_models import LoadOptions, load
 
 pytestmark = pytest.mark.usefixtures("own_imports")
 
@@ -99,7 +100,7 @@ def assert_gives(loaded, expected):
     "stored", [{"args": {"heads": 2}}, {"config": {"model": {"n_head": 2}}}, {"num_attention_heads": 2}]
 )
 def test_a_flag_that_was_left_out_is_named(stored, loading, net):
-    with pytest.raises(LoadError, match="=2, where the code has heads=4") as refusal:
+    with pytest.raises(KvportError, match="=2, where the code has heads=4") as refusal:
         loading(TRAIN + "net(x)", stored=stored)
     flags = refusal.value.remedy.options["script_args"]
     loaded = loading(TRAIN + STEP, *flags, stored=stored)
@@ -115,14 +116,14 @@ def test_settings_of_the_training_are_no_obstacle(loading, net):
 
 @pytest.mark.parametrize("stored", [{"args": {"width": 32}}, {}])
 def test_a_shape_that_does_not_fit_names_the_scripts_flag(stored, loading):
-    with pytest.raises(LoadError, match=r"(?s)should be.*has width=32.*--model-width=32 after --"):
+    with pytest.raises(KvportError, match=r"(?s)should be.*has width=32.*--model-width=32 after --"):
         loading(TRAIN.replace("default=32", "default=16") + STEP, stored=stored)
 
 
 def test_a_script_that_loads_the_weights_and_not_the_settings(net):
     torch.save({"model": net.state_dict(), "args": {"heads": 2}}, "ckpt.pt")
     Path("sample.py").write_text(MODEL + TRAIN + "net.load_state_dict(torch.load('ckpt.pt')['model']); net(x)")
-    with pytest.raises(LoadError, match="--heads=2"):
+    with pytest.raises(KvportError, match="--heads=2"):
         load("sample.py")
     load("sample.py", LoadOptions(ignore_setting=("*heads", "gain")))
 
@@ -131,14 +132,14 @@ def test_a_module_that_was_pickled_whole_stores_its_layers_settings():
     torch.save(nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8), nn.Linear(8, 9)), "whole.pt")
     code = "nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, args.heads, 8), nn.Linear(8, 9))(x % 9)"
     Path("train.py").write_text(MODEL + TRAIN + code)
-    with pytest.raises(LoadError, match=r"has num_heads=2, .* --heads=2"):
+    with pytest.raises(KvportError, match=r"has num_heads=2, .* --heads=2"):
         load("whole.pt", LoadOptions(script="train.py"))
 
 
 def test_settings_in_a_file_beside_the_weights(loading, net):
     Path("config.json").write_text(json.dumps({"n_head": 2}))
     assert_gives(loading("", model="Net"), net(IDS))
-    with pytest.raises(LoadError, match="n_head=2"):
+    with pytest.raises(KvportError, match="n_head=2"):
         loading(TRAIN + "net(x)")
 
 
@@ -155,19 +156,19 @@ def test_a_class_gets_a_setting_that_is_stored_under_another_name(code, loading,
 
 
 def test_a_class_that_keeps_its_default(loading):
-    with pytest.raises(LoadError, match="n_head=2, where the code has num_heads=4"):
+    with pytest.raises(KvportError, match="n_head=2, where the code has num_heads=4"):
         loading("def Model(): return Net()", model="Model", stored={"args": {"n_head": 2}})
 
 
 def test_a_setting_of_the_model_that_the_code_lacks(loading):
-    with pytest.raises(LoadError, match="logit_softcap, and this code has none such"):
+    with pytest.raises(KvportError, match="logit_softcap, and this code has none such"):
         loading("", model="Net", stored={"model_args": {"n_head": 2, "logit_softcap": 30.0}})
 
 
 @pytest.mark.parametrize("stored", [{"net_setup": {"n_head": 2}}, {"meta": {"run": 3, "arch": {"n_head": 2}}}])
 def test_settings_under_a_key_of_any_name(stored, loading, net):
     assert_gives(loading("", model="Net", stored=stored), net(IDS))
-    with pytest.raises(LoadError, match="n_head=2"):
+    with pytest.raises(KvportError, match="n_head=2"):
         loading(TRAIN + "net(x)", stored=stored)
 
 
@@ -181,7 +182,7 @@ class Model(nn.Module):
     heads, hidden, forward = Net.heads, Net.hidden, Net.forward
 """
     stored = {"config": {"n_head": 2, "n_layer": 2}}
-    with pytest.raises(LoadError, match="n_head, and this code has none such"):
+    with pytest.raises(KvportError, match="n_head, and this code has none such"):
         loading(code, model="Model", stored=stored)
     assert_gives(loading(code, model="Model", stored=stored, overrides={"h": 2}), net(IDS))
 
@@ -192,7 +193,7 @@ class Model(nn.Module):
 )
 def test_a_switch_that_the_trainer_passed_on_under_another_name(stored, name, default, right, loading):
     code = f"class Model(Net):\n def __init__(self, {name}={default!r}): super().__init__(2)"
-    with pytest.raises(LoadError, match=f"where the code has {name}={default!r}") as refusal:
+    with pytest.raises(KvportError, match=f"where the code has {name}={default!r}") as refusal:
         loading(code, model="Model", stored={"args": stored})
     assert refusal.value.remedy.options == {"overrides": {name: "VALUE"}}
     loading(code, model="Model", stored={"args": stored}, overrides={name: right})
@@ -205,7 +206,7 @@ def test_a_word_that_is_stored_beside_the_weights(loading, net):
 
 def test_a_global_that_the_forward_pass_of_a_class_reads(loading):
     code = "SHARPNESS = 2\nclass Model(Net):\n def forward(self, ids): return super().forward(ids) * SHARPNESS"
-    with pytest.raises(LoadError, match="sharpness=1, where the code has SHARPNESS=2"):
+    with pytest.raises(KvportError, match="sharpness=1, where the code has SHARPNESS=2"):
         loading(code, model="Model", stored={"config": {"n_head": 2, "sharpness": 1}})
 
 
@@ -215,7 +216,7 @@ def test_a_global_that_the_forward_pass_of_a_class_reads(loading):
 @pytest.mark.parametrize("name", ["best_val_loss", "loss"])
 def test_the_stored_loss_is_measured_again(name, loading, trained):
     stored = {name: trained[1]}
-    with pytest.raises(LoadError, match=f"its loss is .* first batch, and the checkpoint's {name}"):
+    with pytest.raises(KvportError, match=f"its loss is .* first batch, and the checkpoint's {name}"):
         loading(TRAIN + STEP, "--heads=2", "--gain=0.1", stored=stored)
     assert any(name in line for line in loading(TRAIN + STEP, "--heads=2", stored=stored).evidence)
 
@@ -226,7 +227,7 @@ def test_last_weights_that_have_overfitted_since_the_best_loss(loading):
     folder.mkdir(parents=True)
     names["data"][0].flip(0).numpy().astype("uint16").tofile(folder / "val.bin")
     stored = {"config": {"n_head": 2, "dataset": "tide"}, "best_val_loss": 1.0}
-    with pytest.raises(LoadError, match="not the model that was trained"):
+    with pytest.raises(KvportError, match="not the model that was trained"):
         loading("", model="Net", stored=stored, context=24)
     names["data"][0].numpy().astype("uint16").tofile(folder / "train.bin")
     assert any("overfitted" in line for line in loading("", model="Net", stored=stored, context=24).evidence)
@@ -262,7 +263,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--{flag}", {kind})
 net = Model(parser.parse_args().{flag})
 """
-    with pytest.raises(LoadError, match=f"--{flag}={right} after --"):
+    with pytest.raises(KvportError, match=f"--{flag}={right} after --"):
         loading(code + STEP)
     assert_gives(loading(code + STEP, f"--{flag}={right}"), net(IDS))
 
@@ -273,7 +274,7 @@ def test_a_warm_up_on_random_ids_says_nothing_of_the_loss(loading, trained):
 
 
 def test_the_scripts_batch_tells_a_setting_that_nothing_stores(loading, net):
-    with pytest.raises(LoadError, match="with num_heads=2") as refusal:
+    with pytest.raises(KvportError, match="with num_heads=2") as refusal:
         loading(TRAIN + STEP)
     assert refusal.value.remedy.options == {"script_args": ("--heads=2",)}
     assert_gives(loading(TRAIN + STEP, "--heads=2"), net(IDS))
@@ -281,13 +282,13 @@ def test_the_scripts_batch_tells_a_setting_that_nothing_stores(loading, net):
 
 def test_a_head_count_that_is_a_global_of_the_script(loading):
     code = "n_head = 4\nclass Model(Net):\n def __init__(self): super().__init__(n_head)\nnet = Model()\n"
-    with pytest.raises(LoadError, match="with n_head=2"):
+    with pytest.raises(KvportError, match="with n_head=2"):
         loading(code + STEP)
 
 
 def test_a_flag_that_nothing_stores_and_no_batch_tests_must_be_given(loading, net):
     code = TRAIN + "(net(x[:1, :3])[:, -1] / 0.5).softmax(-1).multinomial(1)"
-    with pytest.raises(LoadError, match=r"--heads \(4\), --gain \(1.0\)\. That changes") as refusal:
+    with pytest.raises(KvportError, match=r"--heads \(4\), --gain \(1.0\)\. That changes") as refusal:
         loading(code)
     assert refusal.value.remedy.options == {"script_args": ("--heads", "VALUE", "--gain", "VALUE")}
     assert_gives(loading(code, "--heads", "2", "--gain=1.0"), net(IDS))
@@ -334,10 +335,10 @@ def test_of_a_large_batch_only_a_corner_is_run(loading, trained, monkeypatch, ca
 
 
 def test_of_two_outputs_the_one_that_the_flag_names(loading, net):
-    with pytest.raises(LoadError, match=r"several tensors that could be the logits.*--logits KEY"):
+    with pytest.raises(KvportError, match=r"several tensors that could be the logits.*--logits KEY"):
         loading(TWO, model="Model")
     assert_gives(loading(TWO, model="Model", overrides={"num_heads": 2}, logits="1"), net(IDS))
-    with pytest.raises(LoadError, match="--logits 2"):
+    with pytest.raises(KvportError, match="--logits 2"):
         loading(TWO, model="Model", logits="2")
 
 
@@ -348,13 +349,13 @@ def test_what_the_script_does_on_the_way_to_the_logits(taken, loading, net):
 
 
 def test_a_head_that_the_model_does_not_hold(loading):
-    with pytest.raises(LoadError, match="linear with a tensor that the model does not hold"):
+    with pytest.raises(KvportError, match="linear with a tensor that the model does not hold"):
         loading(HIDDEN + "F.cross_entropy(nn.Linear(32, size)(Model(2)(x)).mT, y)")
 
 
 def test_a_head_is_not_applied_to_what_some_weights_do_not_reach(loading, net):
     code = "class Model(Net):\n def forward(self, ids): return self.hidden(ids).sum(), self.embed(ids)"
-    with pytest.raises(LoadError, match=r"no part in it: place\.weight, qkv\.weight"):
+    with pytest.raises(KvportError, match=r"no part in it: place\.weight, qkv\.weight"):
         loading(code, model="Model")
     loaded = loading(code, model="Model", ignore_key=("place.*", "qkv.*"), context=8)
     assert_gives(loaded, net.head(net.embed(IDS)))
@@ -367,7 +368,7 @@ def test_probabilities_are_not_taken_for_logits(loading, net):
 
 def test_a_second_sequence_that_is_no_target(loading):
     code = "class Model(Net):\n def forward(self, src, tgt): return self.head(self.hidden(src) + self.embed(tgt))"
-    with pytest.raises(LoadError, match="computes its logits from tgt too"):
+    with pytest.raises(KvportError, match="computes its logits from tgt too"):
         loading(code, model="Model")
 
 
@@ -405,7 +406,7 @@ def test_the_scripts_call_shows_each_argument(kind, loading, net):
 
 def test_an_argument_that_the_untrained_weights_gave(loading):
     code = "class Model(Net):\n def forward(self, ids, shift): return super().forward(ids) + shift\n"
-    with pytest.raises(LoadError, match="needs shift"):
+    with pytest.raises(KvportError, match="needs shift"):
         loading(code + "net = Model(2); net(x, net.head.bias * 2)")
 
 

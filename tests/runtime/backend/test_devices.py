@@ -15,7 +15,7 @@ from kvport.backend.providers import PROVIDERS, placements
 from kvport.bulk import cluster
 from kvport.cache import open_cache
 from kvport.cache.self_test import require_self_test
-from kvport.cli import extras
+from kvport_cli import extras
 from parity import assert_close
 from state_files import FIXED, write_state_file
 

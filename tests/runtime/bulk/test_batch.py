@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import kvport
 from kvport.bulk.output import Output, open_output
 from kvport.bulk.source import MAX_LINE_BYTES
-from kvport.cli import main
+from kvport_cli import main
 from servers import wait_until
 
 FLAGS = ["--seed", "7", "--temperature", "1.5", "--max-new-tokens", "24", "--threads", "1"]

@@ -8,8 +8,8 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
-from kvport.cli import main
 from kvport.server import limits
+from kvport_cli import main
 from servers import served_toy, wait_until
 from toy import chaotic, toy_session
 

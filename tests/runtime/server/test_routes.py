@@ -15,9 +15,9 @@ import torch
 import transformers
 from click.testing import CliRunner
 
-from kvport.cli import main
 from kvport.format.model_file import open_model_file
 from kvport.format.sealing import seal
+from kvport_cli import main
 from servers import served, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Said of /v1/completions.

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from kvport import KvportError, ModelFileError
 from kvport.text.tokenizers import load_tokenizer, stored
-from kvport_models.errors import LoadError
 from kvport_models.tokenizers import find, lookup, resolve
 
 CASES = Path(__file__).parents[2] / "data" / "checkpoints"
@@ -54,21 +53,21 @@ def test_pickled_code_is_not_run(tmp_path):
 )
 def test_foreign_files(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(LoadError, match=message):
+    with pytest.raises(KvportError, match=message):
         resolve(tmp_path / name)
 
 
 def test_nothing_there(tmp_path):
     assert find([tmp_path]) is None
     for source, message in [(tmp_path, "holds no tokenizer"), ("missing.json", "no tokenizer at"), (3, "int is not")]:
-        with pytest.raises(LoadError, match=message):
+        with pytest.raises(KvportError, match=message):
             resolve(source)
 
 
 def test_several_models_in_a_folder_are_not_guessed_between(tmp_path):
     for name in ("a.model", "b.model"):
         (tmp_path / name).write_bytes(b"x")
-    with pytest.raises(LoadError, match=r"a\.model, b\.model"):
+    with pytest.raises(KvportError, match=r"a\.model, b\.model"):
         find([tmp_path])
 
 
@@ -82,7 +81,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
 def test_size_limits(tmp_path):
     with (tmp_path / "tokenizer.json").open("wb") as stream:
         stream.truncate(lookup.MAX_FILE_BYTES + 1)
-    with pytest.raises(LoadError, match="over 128 MB"):
+    with pytest.raises(KvportError, match="over 128 MB"):
         resolve(tmp_path)
     with pytest.raises(ModelFileError, match="pieces"):
         load_tokenizer({"kind": "characters", "pieces": ["a"] * (stored.MAX_PIECES + 1)})
@@ -100,7 +99,7 @@ def test_corrupted_files_are_refused_or_work(name, sentencepiece_file, tmp_path)
         try:
             tokenizer = load_tokenizer(json.loads(json.dumps(resolve(path).spec)))
             assert isinstance(tokenizer.decode(tokenizer.encode("a b")), str)
-        except (LoadError, KvportError):
+        except KvportError:
             refused += 1
     assert refused > 30
 

@@ -12,7 +12,6 @@ import tokenizers
 
 from kvport import KvportError
 from kvport.text.tokenizers import load_tokenizer
-from kvport_models.errors import LoadError
 from kvport_models.tokenizers import code_points, find, resolve
 
 CASES = Path(__file__).parents[2] / "data" / "checkpoints"
@@ -208,5 +207,5 @@ def test_transformers_tokenizers_written_in_python(sentencepiece_file, texts):
     original = BertGenerationTokenizer(str(sentencepiece_file("unigram")))
     ours, plain = stored(original), [text for text in texts if "<" not in text]
     assert [ours.encode(text) for text in plain] == [original.encode(text) for text in plain]
-    with pytest.raises(LoadError, match="Python code"):
+    with pytest.raises(KvportError, match="Python code"):
         resolve(ByT5Tokenizer())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvport_common.mapped import on_disk
 from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.graph import users, walk, walk_outside_bodies
@@ -19,7 +20,6 @@ from kvport_exporter.ir.packed import Matrix
 from kvport_exporter.passes.quantize.rounding import in_rows
 from kvport_exporter.passes.quantize.selection import packable
 from kvport_exporter.progress import Progress, counting
-from kvport_models.mapped import on_disk
 
 _LIMIT = 32.0
 _BATCHES = 4

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from kvport_common.errors import Remedy
 from kvport_exporter.errors import ExportError
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, Values
-from kvport_models import Remedy
 
 LARGEST = torch.finfo(torch.float16).max
 _MASKED = -1e8  # At or below this a score is a mask's stand-in for −∞, and may saturate.

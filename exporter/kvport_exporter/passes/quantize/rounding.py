@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvport_common.mapped import on_disk
 from kvport_exporter.ir.packed import BLOCKS, Packed
-from kvport_models.mapped import on_disk
 
 BLOCK = 64
 _WIDE_BLOCKS = {4: (128,), 8: (256, 128)}

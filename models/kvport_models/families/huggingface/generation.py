@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from kvport_common.errors import KvportError
 from kvport_models.checkpoints.formats import read_settings
-from kvport_models.errors import LoadError
 
 _LIBRARY_TOP_K = 50  # What transformers samples with where a generation config is silent.
 _APPLIED = (
@@ -67,7 +67,7 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        raise LoadError(
+        raise KvportError(
             f"The model's generation settings give {name} as {reprlib.repr(value)}. {error.errors()[0]['msg']}. "
             "Correct it in generation_config.json or config.json."
         ) from None

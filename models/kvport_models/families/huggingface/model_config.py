@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from kvport_common.errors import KvportError, Remedy
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.checkpoints.limits import check_claims
-from kvport_models.errors import LoadError, Remedy
 from kvport_models.options import LoadOptions
 from kvport_models.settings.stored import check_names
 
@@ -28,7 +28,7 @@ def load(folder: Path, name: str, revision: dict[str, str], options: LoadOptions
     check_claims(stated | overrides)
     own_code = stated.get("auto_map") or {}
     if own_code and not options.trust_remote_code and str(stated.get("model_type")) not in CONFIG_MAPPING:
-        raise LoadError(
+        raise KvportError(
             f"{name} comes with its own Python code. If you trust it, pass --trust-remote-code.",
             Remedy(trust_remote_code=True),
         )
@@ -62,7 +62,9 @@ def quantization(folder: Path, options: LoadOptions) -> dict[str, Any]:
     places = [place for place in (options.overrides, stated, stated.get("text_config")) if isinstance(place, dict)]
     if found := [place[name] for place in places for name in _QUANTIZATION if name in place]:
         if not isinstance(found[0], dict | None):
-            raise LoadError(f"The quantization_config of {folder} must be a JSON object, with a key for each setting.")
+            raise KvportError(
+                f"The quantization_config of {folder} must be a JSON object, with a key for each setting."
+            )
         return found[0] or {}
     older = folder / "quantize_config.json"  # AutoGPTQ's, from before transformers knew the format.
     return {"quant_method": "gptq", **read_settings(older)} if older.is_file() else {}
@@ -105,12 +107,12 @@ def _change_rope(text: Any, overrides: dict[str, Any]) -> None:
     for name, value in overrides.items():
         given = {name: value} if name == "rope_theta" else value or {"rope_type": "default"}
         if not isinstance(given, dict):
-            raise LoadError(f'--set {name} takes a JSON object, such as {{"rope_type": "yarn", "factor": 4.0}}.')
+            raise KvportError(f'--set {name} takes a JSON object, such as {{"rope_type": "yarn", "factor": 4.0}}.')
         by_type = {kind: inner for kind, inner in given.items() if isinstance(inner, dict)}
         # As in a config.json, settings that name no type of layer are for the layers that see the whole text.
         for kind, changes in (by_type or {None if None in current else "full_attention": given}).items():
             if kind not in current:
-                raise LoadError(f"--set {name}: this model has no rotary settings for layers of the type {kind}.")
+                raise KvportError(f"--set {name}: this model has no rotary settings for layers of the type {kind}.")
             rope = current[kind]
             rope_type = changes.get("rope_type", changes.get("type", rope["rope_type"]))
             for key in [key for key in rope if rope_type != rope["rope_type"] and key not in _OF_EVERY_ROPE_TYPE]:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvport_common.errors import KvportError, Remedy, explained, nearest
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
-from kvport_models.errors import LoadError, Remedy, explained, nearest
 from kvport_models.families.huggingface import model_config, pretrained
 from kvport_models.families.huggingface.generation import read_generation_config
 from kvport_models.families.interface import Family
@@ -54,7 +54,7 @@ def _schemes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Scheme]:
     """Each module's entry in qconfig.json, whose keys are tuples written as strings."""
     path = Path(options.qconfig or checkpoint.folder / "qconfig.json")
     if not path.is_file():
-        raise LoadError(
+        raise KvportError(
             f"These Neural Compressor weights need their settings, and there is no {path}. Give --qconfig.",
             _OTHER_QCONFIG,
         )
@@ -82,11 +82,11 @@ def _plain_names(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[st
 
 def _check_scheme(name: str, scheme: Scheme | None) -> Scheme:
     if scheme is None or scheme.dtype == "fp32":
-        raise LoadError(
+        raise KvportError(
             f"{name} is packed, but qconfig.json does not say how. Give this run's file with --qconfig.", _OTHER_QCONFIG
         )
     if not re.fullmatch(r"int\d?", scheme.dtype) or not 1 <= scheme.bits <= 8:
-        raise LoadError(
+        raise KvportError(
             f"{name} is quantized as {scheme.dtype} with {scheme.bits} bits. Only integers of up to 8 bits are "
             "supported: quantize with dtype='int'."
         )
@@ -105,7 +105,7 @@ def _unpack(name: str, stored: dict[str, Tensor], scheme: Scheme, inputs: int, o
         **({"g_idx": (inputs,)} if "g_idx" in stored else {}),
     }
     if stored["qweight"].dtype != torch.int32 or any(stored[part].shape != shape for part, shape in shapes.items()):
-        raise LoadError(
+        raise KvportError(
             f"The packed tensors of {name} do not fit a {inputs} × {outputs} layer of {scheme.bits} bits in groups of "
             f"{size}. Check --base-model and --qconfig; the weights must be saved with use_optimum_format=True."
         )
@@ -130,7 +130,7 @@ def _widths(base: nn.Module, name: str) -> tuple[int, int]:
         name: module for name, module in base.named_modules() if isinstance(module, nn.Linear) or hasattr(module, "nx")
     }
     if name not in linears:
-        raise LoadError(
+        raise KvportError(
             f"The base model has no linear layer {name}{nearest(name, linears)}. Check --base-model.",
             Remedy(base_model="NAME_OR_FOLDER"),
         )
@@ -149,7 +149,7 @@ def _stored_widths(stored: dict[str, Tensor], scheme: Scheme) -> tuple[int, int]
 
 def _skeleton(checkpoint: Checkpoint, options: LoadOptions) -> tuple[pretrained.Base, Any]:
     if not options.base_model and not (checkpoint.folder / "config.json").is_file():
-        raise LoadError(
+        raise KvportError(
             f"{checkpoint.path} holds Neural Compressor weights, which do not describe their architecture. "
             "Name the model that was quantized with --base-model NAME_OR_FOLDER.",
             Remedy(base_model="NAME_OR_FOLDER"),

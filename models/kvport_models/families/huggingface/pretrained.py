@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvport_common.errors import KvportError, explained, require_library
+from kvport_common.mapped import widened_on_use
 from kvport_models import hub, tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.checkpoints.limits import budget
 from kvport_models.checkpoints.prefixes import shared_prefixes, without_prefix
-from kvport_models.errors import LoadError, explained, require_library
 from kvport_models.families.huggingface import model_config, tasks
 from kvport_models.families.huggingface.generation import (
     read_generation_config,
@@ -24,7 +25,6 @@ from kvport_models.families.huggingface.generation import (
     unapplied,
 )
 from kvport_models.families.interface import Family
-from kvport_models.mapped import widened_on_use
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
 from kvport_models.weights import quantized
@@ -91,7 +91,7 @@ def base_of(checkpoint: Checkpoint, options: LoadOptions) -> Base:
         place = () if checkpoint.repository else (options.revision, options.subfolder)
         repository = hub.Repository(name, *place)
         return Base(repository.download_config(), repository)
-    raise LoadError(f"--base-model {options.base_model} is no folder, and a hub name has the form owner/name.")
+    raise KvportError(f"--base-model {options.base_model} is no folder, and a hub name has the form owner/name.")
 
 
 def skeleton(base: Base, weights: dict[str, Tensor], options: LoadOptions, packing: int = 1) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from kvport_models.errors import LoadError, explained
+from kvport_common.errors import KvportError, explained
 
 _TAKEN = "kvport exports decoder-only (causal) language models, such as GPT-2 and Llama."
 _GENERATES = re.compile("CausalLM|LMHead|DoubleHeads|ConditionalGeneration")
@@ -34,10 +34,12 @@ def require_decoder(config: Any, name: str) -> None:
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
     if getattr(config, "is_encoder_decoder", False):
-        raise LoadError(f"{name} is an encoder-decoder model ({config.model_type}). {_TAKEN}")
+        raise KvportError(f"{name} is an encoder-decoder model ({config.model_type}). {_TAKEN}")
     decodes = any(re.search("CausalLM|LMHead", kind) for kind in config.architectures or ())
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not (decodes or getattr(config, "is_decoder", False)):
-        raise LoadError(f"{name} is an encoder ({config.model_type}), which does not predict the next token. {_TAKEN}")
+        raise KvportError(
+            f"{name} is an encoder ({config.model_type}), which does not predict the next token. {_TAKEN}"
+        )
 
 
 def require_saved_as_generator(model: Any, weights: Collection[str], folder: Path, name: str) -> None:
@@ -54,14 +56,14 @@ def require_saved_as_generator(model: Any, weights: Collection[str], folder: Pat
         kind = _task_of(classes) or (None if has_head else _HEADLESS)
     if kind:
         flag = f"--set 'architectures={json.dumps([type(model).__name__])}'"
-        raise LoadError(f"{name} is {kind} ({sign}). {_TAKEN} If it was trained to write text too, say so: {flag}")
+        raise KvportError(f"{name} is {kind} ({sign}). {_TAKEN} If it was trained to write text too, say so: {flag}")
 
 
 def require_generating_class(module: object) -> None:
     """Refuse an object whose class is one of transformers' models for another task."""
     kind = type(module)
     if task := _library_task(kind.__module__, kind.__name__):
-        raise LoadError(f"This {kind.__name__} is {task}. {_TAKEN}")
+        raise KvportError(f"This {kind.__name__} is {task}. {_TAKEN}")
 
 
 def require_generating_adapter(config: dict[str, Any], name: object) -> None:
@@ -70,13 +72,13 @@ def require_generating_adapter(config: dict[str, Any], name: object) -> None:
     library, kind = (str((trained_on or {}).get(key)) for key in ("parent_library", "base_model_class"))
     task = str(config.get("task_type"))
     if found := _PEFT_TASKS.get(task) or _library_task(library, kind):
-        raise LoadError(f"{name} is the adapter of {found} ({task if task in _PEFT_TASKS else kind}). {_TAKEN}")
+        raise KvportError(f"{name} is the adapter of {found} ({task if task in _PEFT_TASKS else kind}). {_TAKEN}")
 
 
 def require_no_other_head(unused: Iterable[str]) -> None:
     """Refuse weights whose unused tensors are the head of a classifier."""
     if head := next(filter(_OTHER_HEADS.match, unused), None):
-        raise LoadError(f"These are the weights of {_CLASSIFIER}: {head} is its head. {_TAKEN}")
+        raise KvportError(f"These are the weights of {_CLASSIFIER}: {head} is its head. {_TAKEN}")
 
 
 def _task_of(classes: Iterable[str]) -> str | None:

@@ -4,8 +4,8 @@ import re
 
 from torch import Tensor
 
+from kvport_common.errors import KvportError
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.errors import LoadError
 from kvport_models.families import nanogpt
 from kvport_models.families.interface import Family, StandIn
 from kvport_models.families.reallm.attention import Fire
@@ -39,7 +39,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
         options,
     )
     if any(isinstance(layer, Fire) and layer.c < 0 for layer in module.modules()):
-        raise LoadError("use_fire_embeddings has learned a negative c, which gives NaN. Use an earlier checkpoint.")
+        raise KvportError("use_fire_embeddings has learned a negative c, which gives NaN. Use an earlier checkpoint.")
     return nanogpt.with_conventions(module, checkpoint, options, config.block_size, notes + settle_weights(module))
 
 

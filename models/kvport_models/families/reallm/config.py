@@ -4,8 +4,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from kvport_common.errors import KvportError, Remedy
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.errors import LoadError, Remedy
 from kvport_models.families import nanogpt
 from kvport_models.options import LoadOptions
 from kvport_models.settings.stored import Layers, Settings, Size, parse, refuse_fork, stored_settings
@@ -214,7 +214,7 @@ POINTS = [name.removeprefix("quantize_") for name in Config.model_fields if "_ac
 def read_config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
     stored = stored_settings(checkpoint, options)
     if not stored and not options.overrides:
-        raise LoadError(
+        raise KvportError(
             f"{checkpoint.path} has no model_args, and the tensors do not show them. Give --config FILE.json.",
             Remedy(config="FILE.json"),
         )

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from kvport_models.errors import listed
+from kvport_common.errors import listed
 from kvport_models.families.reallm.config import Rounding
 
 

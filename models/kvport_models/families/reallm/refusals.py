@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from kvport_models.errors import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.families.reallm.config import POINTS, PROJECTIONS, Config
 from kvport_models.families.reallm.modules import ACTIVATIONS
 from kvport_models.families.reallm.softmax_variants import WEIGHTINGS
@@ -20,7 +20,7 @@ def check_options(config: Config, has_experts: bool, overridden: Collection[str]
         *_roundings(config),
     ]
     if problems:
-        raise LoadError(
+        raise KvportError(
             f"This model cannot be exported: {'; '.join(dict.fromkeys(problems))}. "
             "--set KEY=VALUE changes an option, though the result may no longer be the model that was trained."
         )

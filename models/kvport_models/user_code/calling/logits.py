@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from kvport_models.errors import LoadError, Remedy, listed
+from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.options import LoadOptions
 from kvport_models.user_code.calling.arguments import FirstCall, targets_like_ids
 from kvport_models.user_code.calling.dataflow import Reach
@@ -62,7 +62,7 @@ class _Outputs:
         if named := self.options.logits:
             if named not in self.axes:
                 message = f"--logits {named}: the outputs of {self.name} that could be logits are {self._shown()}."
-                raise LoadError(message, Remedy(logits="KEY"))
+                raise KvportError(message, Remedy(logits="KEY"))
             uses = tuple(use for use in uses if use.key == named)
         if use := self._the_scripts(uses):
             return self._as_used(use)
@@ -90,7 +90,7 @@ class _Outputs:
     def _as_used(self, use: Use) -> Choice:
         taker = "its loss" if use.is_loss else use.function
         if unknown := [step.description for step in use.steps if step.apply is None]:
-            raise LoadError(
+            raise KvportError(
                 f"On the way from {self.name} to {taker}, the script applies {unknown[0]} with a tensor that the "
                 "model does not hold. Put both in a module whose forward(ids) returns the logits, for --model to name.",
                 Remedy(model="FILE.py:Name"),
@@ -114,7 +114,7 @@ class _Outputs:
         if could_be_hidden:
             keys = [key for key in keys if not self._not_let_go(self.reach.missing_from(self.all[key]))] or keys[:1]
         if len(keys) > 1:
-            raise LoadError(
+            raise KvportError(
                 f"{self.name} returns several tensors that could be the logits: {self._shown(keys)}. Name the one "
                 "that predicts the next token with --logits KEY.",
                 Remedy(logits="KEY"),
@@ -153,7 +153,7 @@ class _Outputs:
 
     def _require_reach(self, key: str, what: str, also: list[str] | None = None) -> None:
         if missing := self._not_let_go([*self.reach.missing_from(self.all[key]), *(also or [])]):
-            raise LoadError(
+            raise KvportError(
                 f"The only candidate for the logits is {what}, and these weights have no part in it: "
                 f"{listed(missing, 4)}. Let a script that uses the logits show them, with --script FILE.py, or wrap "
                 "the model in a module that returns them. If the weights serve only training, give --ignore-key GLOB.",

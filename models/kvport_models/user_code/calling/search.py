@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kvport_models.errors import LoadError, Remedy, explained
+from kvport_common.errors import KvportError, Remedy, explained
 from kvport_models.options import LoadOptions
 from kvport_models.user_code.calling import arguments
 from kvport_models.user_code.calling.arguments import MASK, STATE, TARGETS, Choices, FirstCall, Fixed, Fresh, ones
@@ -70,7 +70,7 @@ class _Search:
     seen: FirstCall | None
     options: LoadOptions
     problems: list[str] = field(default_factory=list)
-    refusal: LoadError | None = None
+    refusal: KvportError | None = None
     """Why the first call that ran has no output with evidence for it."""
     repeated: list[str] = field(default_factory=list)
     """The script's arguments with which its call was repeated."""
@@ -98,7 +98,7 @@ class _Search:
                 continue
             try:
                 choice = self._fitted(convention)
-            except LoadError as refusal:
+            except KvportError as refusal:
                 self.refusal, settled = self.refusal or refusal, shape
                 if refusal.remedy and "logits" in refusal.remedy.options and self.options.logits:
                     return None
@@ -112,7 +112,7 @@ class _Search:
                 last_resort = choice
         return last_resort
 
-    def failure(self) -> LoadError:
+    def failure(self) -> KvportError:
         if self.refusal:
             return self.refusal
         name = type(self.model).__name__
@@ -120,9 +120,9 @@ class _Search:
         needs = f"{name}.forward needs {', '.join(needed)} beside the ids. " if needed else ""
         problem = f"{name} {self.problems[0]}. " if self.problems else ""
         if self.seen:
-            return LoadError(f"{needs}{problem}{_WAY_OUT}", Remedy(model="FILE.py:Name"))
+            return KvportError(f"{needs}{problem}{_WAY_OUT}", Remedy(model="FILE.py:Name"))
         script = "Or show how it is called, with --script FILE.py."
-        return LoadError(f"{needs}{problem}{_WAY_OUT} {script}", Remedy(script="SCRIPT.py"))
+        return KvportError(f"{needs}{problem}{_WAY_OUT} {script}", Remedy(script="SCRIPT.py"))
 
     def about_arguments(self, convention: Convention) -> list[str]:
         """The evidence for the arguments beside the ids."""
@@ -191,7 +191,7 @@ class _Search:
                 except Unfit as unfit:
                     self.problems.append(str(unfit))
                     return None
-                except LoadError:
+                except KvportError:
                     raise
                 except Exception as error:  # The model's own code may raise anything.
                     cause = f"{type(error).__name__}: {str(error).strip()[:500]}".rstrip(": .")
@@ -293,7 +293,7 @@ def _require_unread_targets(model: nn.Module, convention: Convention, ids: Tenso
     if names and not close(
         Adapter(model, replace(convention, keywords=others))(ids), Adapter(model, convention)(ids), 1e-5
     ):
-        raise LoadError(
+        raise KvportError(
             f"{type(model).__name__} computes its logits from {', '.join(names)} too, as an encoder-decoder does. "
             "kvport takes models that predict the next token from one sequence."
         )

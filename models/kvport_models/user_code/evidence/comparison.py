@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.prefixes import aligned, clean_name
 from kvport_models.checkpoints.values import Opaque
-from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.options import LoadOptions
 from kvport_models.settings.names import concerns_model, is_on, meaning, subject, synonym, words
 from kvport_models.settings.stored import is_about_the_model, sections, top_level_settings
@@ -73,7 +73,7 @@ class Comparison:
         if differences := list(filter(None, map(self._difference, relevant))) or self._in_pickle():
             raise self._error("The model is not built as it was trained.", differences)
         if unknown := [one.name for one in relevant if self._is_unknown(one)]:
-            raise LoadError(
+            raise KvportError(
                 f"The checkpoint's model has the setting {listed(unknown)}, and this code has none such, so other "
                 "code may have trained it. Name that code, give the value under the name that this code has for it, "
                 "or give --ignore-setting NAME if it changes no logit.",
@@ -86,7 +86,7 @@ class Comparison:
             return ["The model's settings are those of the module that the checkpoint holds."]
         return [NOTHING_STORED]
 
-    def explain(self, misfit: LoadError) -> LoadError:
+    def explain(self, misfit: KvportError) -> KvportError:
         """The refusal of weights that do not fit, with the stored settings that are the likely cause."""
         likely = [
             one
@@ -180,7 +180,7 @@ class Comparison:
             any(_equal(one.value, value) for value in held) or (type(one.value) is int and one.value in self.sizes)
         )
 
-    def _error(self, start: str, differences: list[_Difference], can_be_ignored: bool = True) -> LoadError:
+    def _error(self, start: str, differences: list[_Difference], can_be_ignored: bool = True) -> KvportError:
         said = [
             f"{one.stored.name}={one.stored.value!r}, where the code has {one.name}={one.value!r}"
             for one in differences
@@ -197,7 +197,7 @@ class Comparison:
             way_out = f"Give the script {' '.join(flags)} after --" if flags else "Give the script the stored values"
         ignoring = ", or give --ignore-setting NAME for one that changes no logit" if can_be_ignored else ""
         gap = "" if start.endswith("\n") else " "
-        return LoadError(f"{start}{gap}The checkpoint has {'; '.join(said[:8])}. {way_out}{ignoring}.", remedy)
+        return KvportError(f"{start}{gap}The checkpoint has {'; '.join(said[:8])}. {way_out}{ignoring}.", remedy)
 
 
 def stored_names(checkpoint: Checkpoint, options: LoadOptions) -> Collection[str]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from kvport_common.errors import KvportError, explained
 from kvport_models import tokenizers
 from kvport_models.adapters import adapter as lora
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.limits import budget, check_claims
-from kvport_models.errors import LoadError, explained
 from kvport_models.families.interface import OWN_SETTINGS, Family
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
@@ -48,7 +48,7 @@ def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module,
     ):
         module = construction.model(make, config, _stored(checkpoint, options))
     if not isinstance(module, nn.Module):
-        raise LoadError(f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.")
+        raise KvportError(f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.")
     call = set(list(forward_parameters(module))[1:]) - construction.taken
     check_names(
         options.overrides,
@@ -84,7 +84,7 @@ def _with_storage(module: nn.Module, options: LoadOptions) -> nn.Module:
         for held in (layer._parameters, layer._buffers):
             for name, tensor in [(name, one) for name, one in held.items() if one is not None and one.is_meta]:
                 if id(tensor) not in stored or options.allow_missing:
-                    raise LoadError(
+                    raise KvportError(
                         f"{options.model} builds {owner}.{name} on the meta device, so it has no initial value. "
                         "Let --model name a function that builds the model on the CPU."
                     )

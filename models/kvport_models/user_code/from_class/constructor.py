@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from kvport_common.errors import KvportError, Remedy, explained
 from kvport_models.checkpoints.values import Opaque, Record
-from kvport_models.errors import LoadError, Remedy, explained
 from kvport_models.settings.names import concerns_model, meaning, synonym
 
 _CONFIG_NAMES = ("config", "cfg", "conf", "args", "params", "hparams", "model_config", "model_args")
@@ -34,7 +34,7 @@ class Construction:
         holder = _config_parameter(parameters, settings, named=config is not None)
         if holder is None:
             if config is not None:
-                raise LoadError(
+                raise KvportError(
                     f"{_name(make)} takes no config, so --model-config does not apply. Leave it out.",
                     Remedy(model_config=None),
                 )
@@ -77,7 +77,7 @@ class Construction:
                 self.taken.add(stored)
         self.taken.update(parameters, arguments)
         if missing := [name for name, p in parameters.items() if p.default is p.empty and name not in arguments]:
-            raise LoadError(
+            raise KvportError(
                 f"{_name(make)} needs {', '.join(missing)}, which the checkpoint's settings do not give. "
                 "Use --set KEY=VALUE or --config FILE.json, or name a config class with --model-config.",
                 Remedy(overrides=dict.fromkeys(missing, "VALUE")),
@@ -89,7 +89,7 @@ class Construction:
     def _converted(self, name: str, value: Any, annotation: Any) -> Any:
         """Restore, from the annotation, the class that a setting had before it was stored."""
         if isinstance(value, Opaque):
-            raise LoadError(
+            raise KvportError(
                 f"The setting {name} is a pickled {value}, and a checkpoint's code is never run. "
                 "Replace it with --set, or let --model name a function that supplies it.",
                 Remedy(overrides={name: "VALUE"}),

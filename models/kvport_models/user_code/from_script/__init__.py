@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models import tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.families.interface import Family
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
@@ -39,7 +39,7 @@ def build_alone(script: Path, options: LoadOptions) -> Built:
     initial = never_loaded(caught.module)
     refused = [name for name in initial if not any(fnmatchcase(name, glob) for glob in options.allow_missing)]
     if refused:
-        raise LoadError(
+        raise KvportError(
             f"At its first forward pass ({caught.place}), {script} has not loaded these weights, which still hold "
             f"their initial values: {listed(refused, 3)}. If they are meant to, give --allow-missing GLOB. Else name "
             "the checkpoint too, and the script with --script.",
@@ -100,7 +100,7 @@ def _loaded_by_script(caught: Caught) -> Checkpoint | None:
     """The last checkpoint that the script read with the shapes of its model's weights, for what else it stores."""
     shapes = {weight.shape for weight in caught.module.parameters()}
     for path in reversed(caught.files_loaded):
-        with suppress(LoadError, OSError):
+        with suppress(KvportError, OSError):
             checkpoint = read_checkpoint(path, verify=False)
             if shapes <= {tensor.shape for tensor in checkpoint.weights.values()}:
                 return checkpoint

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from kvport_models.errors import LoadError, Remedy
+from kvport_common.errors import KvportError, Remedy
 from kvport_models.user_code.calling import FirstCall
 from kvport_models.user_code.calling.arguments import is_ids
 from kvport_models.user_code.evidence.module_settings import Constructors
@@ -51,7 +51,7 @@ class Caught:
 def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
     """With `watch_weights`, `provenance.never_loaded` can be asked about the module."""
     if not script.is_file():
-        raise LoadError(f"There is no file {script}. Check the path.")
+        raise KvportError(f"There is no file {script}. Check the path.")
     catcher, ending = _Catcher(sys._getframe()), "ended"
     try:
         with (
@@ -61,7 +61,7 @@ def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
             catcher.watching(watch_weights),
         ):
             exec(compile(script.read_bytes(), main.__file__ or "", "exec", dont_inherit=True), vars(main))
-    except LoadError:
+    except KvportError:
         if not catcher.caught:
             raise
     except SystemExit as exit:
@@ -69,9 +69,9 @@ def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
     except Exception as error:  # The user's code may raise anything. After the forward pass, that loses nothing.
         if not catcher.caught:
             message = f"{script} failed before its first forward pass.\n{_traceback(error)}{_ARGUMENTS}"
-            raise LoadError(message) from error
+            raise KvportError(message) from error
     if not catcher.caught:
-        raise LoadError(
+        raise KvportError(
             f"{script} {'began to train' if catcher.trained else ending} with no forward pass of a torch.nn.Module on "
             f"token ids. {_ARGUMENTS} For a file that only defines the model, use --model FILE.py:Name.",
             Remedy(source=None if not watch_weights else "CHECKPOINT", model=f"{script}:Name")

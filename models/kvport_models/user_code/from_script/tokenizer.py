@@ -12,8 +12,8 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 from torch import nn
 
+from kvport_common.errors import KvportError
 from kvport_models import tokenizers
-from kvport_models.errors import LoadError
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import plain
 from kvport_models.tokenizers.choosing import GPT2_SIZES
@@ -46,7 +46,7 @@ def script_tokenizer(holdings: Holdings, first_ids: list[int], width: int, elsew
     held = _held_tokenizer(holdings, width)
     if functions := dict(_named_like_encode(holdings)):
         known = [*filter(None, [held]), *library_tokenizers(holdings)]
-        with suppress(LoadError):
+        with suppress(KvportError):
             known += filter(None, [] if known else [_outside_the_script(width, elsewhere)])
         with guarded(["encode"]):
             if name_and_encode := _outermost_encode(functions, width, first_ids):
@@ -75,7 +75,7 @@ def _held_tokenizer(holdings: Holdings, width: int) -> Vocabulary | None:
 def _tables(holdings: Holdings, width: int) -> Iterator[Vocabulary]:
     for name, value in sorted(holdings, key=lambda holding: not isinstance(holding[1], dict)):
         if ids := _table(name, value, width):
-            with suppress(LoadError):
+            with suppress(KvportError):
                 yield plain.from_ids(ids, f"`{name}`, a table of symbols")
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints.limits import budget
-from kvport_models.errors import LoadError, Remedy, listed
 from kvport_models.options import LoadOptions
 from kvport_models.settings.names import concerns_model, meaning, words
 from kvport_models.user_code.calling import Adapter
@@ -114,7 +114,7 @@ class Rivals:
             (name, own, flag), value, gains = max(better, key=lambda trial: float(trial.gains.mean()))
             given = self.flags.that_give(flag or name, value)
             way_out = f"{' '.join(given)} after --" if given else "the settings of the training run"
-            raise LoadError(
+            raise KvportError(
                 f"The model is not built as it was trained: on the script's first batch its loss is {loss:.2f} with "
                 f"{name}={own!r}, and {loss - gains.mean():.2f} with {name}={value!r}. Give the script {way_out}, or "
                 f"give --ignore-setting {name} if {own!r} is meant.",
@@ -133,7 +133,7 @@ class Rivals:
             if one.name not in switches
             for word in (flag, "VALUE")
         )
-        raise LoadError(
+        raise KvportError(
             f"Left at the script's default: {shown}. That changes the logits and no tensor's shape, and nothing shows "
             "that the model was trained so. Give the script the value of the training run after --, even if that is "
             f"the default{', or keep a switch as it is with --ignore-setting ' + switches[0] if switches else ''}.",

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from kvport_models.errors import LoadError, Remedy, explained, nearest
+from kvport_common.errors import KvportError, Remedy, explained, nearest
 from kvport_models.user_code.running.stopping import stopping
 
 
@@ -19,7 +19,7 @@ def import_named(reference: str, flag: str) -> Callable[..., Any]:
     """The class or function that FILE.py:Name or package.module:Name refers to."""
     found = import_defined(reference, flag)
     if not callable(found):
-        raise LoadError(f"{flag} {reference} is a {type(found).__name__}, and not a class or function.")
+        raise KvportError(f"{flag} {reference} is a {type(found).__name__}, and not a class or function.")
     return found
 
 
@@ -27,7 +27,7 @@ def import_defined(reference: str, flag: str) -> Any:
     """Whatever FILE.py:Name or package.module:Name refers to."""
     place, _, name = reference.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
-        raise LoadError(f"{flag} {reference} must have the form FILE.py:Name or package.module:Name.")
+        raise KvportError(f"{flag} {reference} must have the form FILE.py:Name or package.module:Name.")
     _put_first(Path.cwd())
     with explained(f"{flag}: {place} cannot be imported", "What it imports must be installed, or on PYTHONPATH."):
         module = _import_until_training(place, name.partition(".")[0])
@@ -35,7 +35,7 @@ def import_defined(reference: str, flag: str) -> Any:
     for part in name.split("."):
         found = getattr(found, part, None)
     if found is None:
-        raise LoadError(f"{flag}: {place} has no class or function {name}{nearest(name, vars(module))}.")
+        raise KvportError(f"{flag}: {place} has no class or function {name}{nearest(name, vars(module))}.")
     return found
 
 
@@ -70,7 +70,7 @@ def _import_until_training(place: str, name: str) -> ModuleType:
     for module in unfinished.values():
         if name in vars(module):
             return module
-    raise LoadError(
+    raise KvportError(
         f"{place} trains when it is imported, before it defines {name}. Use --script FILE.py.",
         Remedy(script=place) if place.endswith(".py") else None,
     )
@@ -93,7 +93,7 @@ def _put_first(folder: Path) -> None:
 def _import_file(given: Path) -> ModuleType:
     path = given.expanduser().resolve()
     if not path.is_file():
-        raise LoadError(f"There is no file {given}. Check the path.")
+        raise KvportError(f"There is no file {given}. Check the path.")
     root = make_importable(path)
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     if "." not in path.stem:

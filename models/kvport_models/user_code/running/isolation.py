@@ -20,7 +20,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from kvport_models.errors import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.options import LoadOptions
 from kvport_models.tokenizers import names_code
 from kvport_models.user_code.running.audit_hook import run_guarded
@@ -59,7 +59,7 @@ def isolated(job: Callable[[Listener], Result], listener: Listener, writable: Se
             if kind == "raised":
                 raise value[0] from ChildProcessError(value[1])
             if kind == "started":
-                raise LoadError(_sudden_end(exit_code.result()))
+                raise KvportError(_sudden_end(exit_code.result()))
     return job(listener) if overlays else run_guarded(job, listener, writable)
 
 

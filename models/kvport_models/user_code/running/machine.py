@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from kvport_models.errors import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.user_code.cpu import OnCpu
 from kvport_models.user_code.running.patching import nothing, replaced
 
@@ -45,7 +45,7 @@ def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs:
     if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
         with zipfile.ZipFile(f) as archive:
             if all(entry.CRC or not entry.file_size for entry in archive.infolist()) and archive.testzip():
-                raise LoadError(f"{os.fspath(f)} is damaged: it fails its checksum. Copy or save it again.")
+                raise KvportError(f"{os.fspath(f)} is damaged: it fails its checksum. Copy or save it again.")
     needs_gpu = not torch.cuda.is_available() and str(map_location) != "meta"
     return original(f, "cpu" if needs_gpu else map_location, *args, **kwargs)
 

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from kvport_common.errors import KvportError
 from kvport_models.adapters import adapter as lora
-from kvport_models.errors import LoadError
 from kvport_models.user_code.calling import FirstCall
 from kvport_models.user_code.calling.arguments import is_ids
 from kvport_models.user_code.running.patching import replaced
@@ -178,7 +178,7 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
     parameters = inspect.signature(called.forward).parameters.values()
     names = [p.name for p in parameters if p.kind not in _VARIADIC] or ["ids"]
     if any(value is not None and not is_ids(value) for value in args[len(names) :]):
-        raise LoadError(
+        raise KvportError(
             f"The script passes {type(module).__name__}.forward more than token ids through *args. Give those "
             "parameters names, or wrap the model in a module whose forward(ids) returns the logits."
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kvport_models.errors import LoadError, require_library
+from kvport_common.errors import KvportError, require_library
 from kvport_models.packed import PackedLinear
 from kvport_models.weights.quantized.reader import Found, Weights, owners, take, unsupported
 
@@ -46,7 +46,7 @@ def read(weights: Weights, config: dict[str, Any]) -> Found:
 def require_no_live_layers(module: torch.nn.Module) -> None:
     """Refuse a running model with bitsandbytes' layers, whose state lies outside their tensors."""
     if any(type(layer).__module__.startswith("bitsandbytes.") for layer in module.modules()):
-        raise LoadError(
+        raise KvportError(
             f"This {type(module).__name__} runs on layers of bitsandbytes, which kvport reads from a folder. "
             "Save the model, or its adapter, with save_pretrained, and export that folder."
         )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvport_models.errors import require_library
+from kvport_common.errors import require_library
 from kvport_models.packed import PackedLinear
 from kvport_models.weights.quantized.reader import Found, Weights, drop_activation_scales, owners, take, unsupported
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvport_models.errors import LoadError, Remedy, explained
-from kvport_models.mapped import Widened, is_large, on_disk
+from kvport_common.errors import KvportError, Remedy, explained
+from kvport_common.mapped import Widened, is_large, on_disk
 from kvport_models.packed import PackedLinear
 from kvport_models.weights.quantized import bnb, compressed, gptq
 from kvport_models.weights.quantized import fp8 as floats
@@ -54,7 +54,7 @@ def read(weights: Weights, config: dict[str, Any]) -> Unpacked:
     method = str(config.get("quant_method", older)).lower()
     reader = _READERS.get(method) or _REFUSED_IF_PACKED.get(method)
     if reader is None:
-        raise LoadError(
+        raise KvportError(
             f"This model's quantization_config has the quant_method {method[:40]}, and kvport reads "
             f"{', '.join(_READERS)}. Export its float original. If it is the base of an adapter, name that with "
             "--base-model. If the weights are floats and the setting is a leftover, --set quantization_config=null.",
@@ -69,7 +69,7 @@ def dumped(unpacked: Unpacked) -> Weights:
     """Return the codes, scales, zero points and groups of each layer, under the names that `kvport dump` writes."""
     layers = {name: layer for name, layer in unpacked.quantized.items() if isinstance(layer, PackedLinear)}
     if unpacked.quantized and not layers:
-        raise LoadError(f"These {unpacked.method} weights are no integer codes, so there is nothing to dump.")
+        raise KvportError(f"These {unpacked.method} weights are no integer codes, so there is nothing to dump.")
     parts = {"quantized_weight": "codes", "weight_norm": "scales", "weight_zero_point": "zeros", "g_idx": "groups"}
     return {
         f"{name.removesuffix('.weight')}.{part}": getattr(layer, buffer)

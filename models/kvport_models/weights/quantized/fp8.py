@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvport_models.errors import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.weights.quantized.reader import Found, Weights, drop_activation_scales, owners, unsupported
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
@@ -35,7 +35,7 @@ def read_fp8(weights: Weights, config: dict[str, Any]) -> Found:
 def refuse_mxfp4(weights: Weights, config: dict[str, Any]) -> Found:
     """Refuse experts that are stored as `_blocks` of 4-bit floats. After a merge, the weights are plain floats."""
     if packed := owners(weights, "_blocks"):
-        raise LoadError(
+        raise KvportError(
             f"This model is quantized with the mxfp4 layout ({packed[0]}_blocks), which kvport does not read. "
             "Load it with quantization_config=Mxfp4Config(dequantize=True), and export that model or a saved copy."
         )

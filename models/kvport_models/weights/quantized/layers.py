@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from kvport_models import mapped
+from kvport_common import mapped
 from kvport_models.packed import PackedLinear
 from kvport_models.weights.quantized.formats import Unpacked
 

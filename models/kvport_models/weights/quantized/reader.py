@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvport_models.errors import LoadError
+from kvport_common.errors import KvportError
 from kvport_models.packed import PackedLinear
 
 Weights = dict[str, Tensor]
@@ -37,5 +37,5 @@ def drop_activation_scales(weights: Weights) -> None:
         del weights[name]
 
 
-def unsupported(what: str) -> LoadError:
-    return LoadError(f"This model is quantized with {what}, which kvport does not read. Export its float original.")
+def unsupported(what: str) -> KvportError:
+    return KvportError(f"This model is quantized with {what}, which kvport does not read. Export its float original.")

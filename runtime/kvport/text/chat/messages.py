@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 Json = dict[str, Any]
 

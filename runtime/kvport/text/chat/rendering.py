@@ -14,8 +14,8 @@ from collections.abc import Iterator, Mapping
 from itertools import filterfalse, takewhile
 from typing import Any
 
-from kvport.errors import KvportError
 from kvport.text.chat.template import ChatTemplate
+from kvport_common.errors import KvportError
 
 Json = dict[str, Any]
 

@@ -11,9 +11,9 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.text.chat.sandbox import BoundedEnvironment, render
+from kvport_common.errors import KvportError
 
 # Samples show how a template writes things. Their words are in no template.
 QUESTION, ANSWER = "Qzuestion", "Azwer"

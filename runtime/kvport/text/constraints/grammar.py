@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 
-from kvport.errors import KvportError
 from kvport.settings import MAX_GRAMMAR_CHARACTERS, Settings
 from kvport.text.constraints.limits import OverLimitError, check_limits, on_large_stack
 from kvport.text.constraints.schemas import Schema, make_enforceable, subschemas
 from kvport.text.tokenizers.base import checked_text
+from kvport_common.errors import KvportError
 
 # Forcing would need the tokenizer's own encoding, and a token that is forced has to be run all the same.
 HEADER = '%llguidance {"no_forcing": true}\n'

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from kvport.errors import KvportError
 from kvport.text.constraints.grammar import HEADER, Grammar
 from kvport.text.constraints.limits import MAX_OPTIONAL_PROPERTIES, on_large_stack
 from kvport.text.tokenizers import Tokenizer
+from kvport_common.errors import KvportError
 
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can match.
 _POSITION = re.compile(r"^(?:at )?(\d+)\((\d+)\): ")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from types import MappingProxyType
 
-from kvport.errors import KvportError
+from kvport_common.errors import KvportError
 
 LONGEST_CHARACTER = 4  # In UTF-8 bytes, and so in tokens.
 

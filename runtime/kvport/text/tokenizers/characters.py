@@ -3,8 +3,8 @@
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from kvport.errors import KvportError
 from kvport.text.tokenizers.base import Tokenizer
+from kvport_common.errors import KvportError
 
 SUFFIX = "\ue000"  # A private-use character. With the id after it, it makes a repeated piece's name unique.
 

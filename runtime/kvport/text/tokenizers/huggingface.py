@@ -8,9 +8,9 @@ from itertools import takewhile
 
 import tokenizers
 
-from kvport.errors import KvportError
 from kvport.text.tokenizers.base import Tokenizer, checked_text
 from kvport.text.tokenizers.byte_level import spell, unspell
+from kvport_common.errors import KvportError
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ANCHORS = ("\n", ".", "0", "a")  # Any text will do that the tokenizer keeps, and does not join to what follows.

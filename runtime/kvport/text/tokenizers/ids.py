@@ -2,8 +2,8 @@
 
 import re
 
-from kvport.errors import KvportError
 from kvport.text.tokenizers.base import Tokenizer
+from kvport_common.errors import KvportError
 
 
 class IdTokenizer(Tokenizer):

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from kvport.errors import ModelFileError
 from kvport.format.manifest import MAX_VOCABULARY, Frozen
 from kvport.text.tokenizers.base import Tokenizer
 from kvport.text.tokenizers.characters import CharacterTokenizer
@@ -12,6 +11,7 @@ from kvport.text.tokenizers.huggingface import HuggingFaceTokenizer
 from kvport.text.tokenizers.ids import IdTokenizer
 from kvport.text.tokenizers.ranks import RankTokenizer
 from kvport.text.tokenizers.utf8 import ByteTokenizer
+from kvport_common.errors import ModelFileError
 
 MAX_CHARACTERS = 128 << 20
 MAX_PIECES = 1 << 21

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kvport.errors import KvportError
 from kvport.text.constraints.grammar import json_rule, regex_rule
 from kvport.text.constraints.schemas import (
     Schema,
@@ -20,6 +19,7 @@ from kvport.text.constraints.schemas import (
 )
 from kvport.text.tools.lark_rules import ANY_TEXT, LarkRules, Piece, Rule, quoted, without
 from kvport.text.tools.syntax import KEY, QuotedArguments, TaggedArguments
+from kvport_common.errors import KvportError
 
 _ANY_KEY = Rule(r"/[a-zA-Z0-9_$@.\-]{1,64}/")
 _COMMA = Rule("/, ?/")

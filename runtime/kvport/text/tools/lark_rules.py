@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from kvport.errors import KvportError
 from kvport.settings import MAX_GRAMMAR_CHARACTERS
 from kvport.text.chat.markers import Markers
+from kvport_common.errors import KvportError
 
 ANY_TEXT = "/(?s:.*)/"
 SOME_TEXT = "/(?s:.+)/"

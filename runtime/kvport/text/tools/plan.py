@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvport.errors import KvportError
 from kvport.format.manifest import Manifest
 from kvport.settings import CONSTRAINTS, Settings
 from kvport.text.answer import AnswerForm
@@ -18,6 +17,7 @@ from kvport.text.chat.thinking import thinking_marks
 from kvport.text.tools.learning import conventions_of
 from kvport.text.tools.prompting import with_tools
 from kvport.text.tools.samples import CallStyle, framing_of
+from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.text.tokenizers import Tokenizer

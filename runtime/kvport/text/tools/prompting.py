@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from kvport.errors import KvportError
 from kvport.text.chat.template import ANSWER, ASKED, ChatTemplate
 from kvport.text.constraints.schemas import inlined
 from kvport.text.tools.call_format import PLAIN, CallFormat
 from kvport.text.tools.learning import ToolConventions, conventions_of
+from kvport_common.errors import KvportError
 
 Json = dict[str, Any]
 

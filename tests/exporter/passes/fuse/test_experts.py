@@ -10,7 +10,7 @@ from torch.nn import functional
 import kvport
 from kvport.harness import Harness
 from kvport_exporter import export
-from kvport_exporter.dump import packed_arrays
+from kvport_exporter.api.dump import packed_arrays
 from parity import assert_close, in_pieces, logits_of
 
 pytestmark = pytest.mark.slow

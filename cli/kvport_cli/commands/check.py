@@ -1,0 +1,74 @@
+"""`kvport check`."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvport_cli.extras import require
+from kvport_cli.flags.shared import model_options
+from kvport_cli.flags.source import script_options
+from kvport_cli.output.report import aligned, quality
+from kvport_cli.output.terminal import as_json, note, write
+from kvport_common.errors import KvportError
+
+
+@click.command()
+@click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+@click.argument("source", required=False)
+@click.option("--text", type=click.Path(path_type=Path), help="Measure on this text, and not on the model's own.")
+@click.option("--max-kl", type=click.FloatRange(0), help="Fail past this divergence.  [default: the export's limit]")
+@click.option("--json", "json_output", is_flag=True, help="Print a record.")
+@model_options
+@script_options
+def check(
+    path: Path,
+    source: str | None,
+    text: Path | None,
+    max_kl: float | None,
+    json_output: bool,
+    placement: dict[str, Any],
+    loading: dict[str, Any],
+) -> None:
+    """Check MODEL's checksum and self-test and, given SOURCE, its parity with the original.
+
+    The exit status is the verdict. SOURCE takes the loading flags of `export`.
+    """
+    from kvport.format.model_file import open_model_file
+    from kvport.harness import Harness
+
+    if source is not None:
+        require("export", "Checking against a source")
+    elif text or loading or max_kl is not None:
+        raise click.UsageError("These flags compare MODEL with its source. Give SOURCE too.")
+    open_model_file(path).verify_checksum()
+    open_file = partial(Harness, path, **placement)
+    # The source's code may be run in a fork, which must come before this process starts a GPU's driver.
+    found = None
+    if source is not None:
+        from kvport_exporter.api.compare import compare
+
+        found = compare(open_file, source, loading, text, max_kl)
+    harness = open_file()
+    for notice in harness.notices:
+        note(notice)
+    error = harness.require_self_test()
+    record: dict[str, Any] = {"model": str(path), "device": harness.device, "checksum": "ok", "self_test_error": error}
+    rows = [("Checksum", "ok"), ("Self-test", f"ok on {harness.device} (logits off by {error:.1e})")]
+    failures: list[str] = []
+    if found:
+        failures = found.failures
+        record |= {**asdict(found), "quality": found.quality.model_dump()}
+        limit = "quantized, so judged by KL" if found.tolerance is None else f"limit {found.tolerance:.0e}"
+        rows[:0] = [("Rests on", found.stand_in)] if found.stand_in else []
+        rows += [
+            ("Parity", f"largest log-probability error {found.logit_error:.1e} ({limit})"),
+            ("Quality", quality(found.quality, found.max_kl, str(text or "the model's own samples"))),
+            ("Greedy", f"the same for {found.greedy_agreed} of {found.greedy_steps} tokens"),
+        ]
+    verdict = "failed" if failures else "passed"
+    write(as_json({**record, "passed": not failures}) if json_output else f"{path} {verdict}\n{aligned(rows)}")
+    if failures:
+        raise KvportError(f"{path} does not match {source}: {', and '.join(failures)}.")
