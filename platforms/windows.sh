@@ -19,11 +19,7 @@ wine() {
 mkdir -p "$home"
 unpack_debian "$home/debian" wine,wine64 --variant=essential
 [[ -d $home/prefix ]] || wine reg add 'HKCU\Software\Wine\Drivers' /v Graphics /d null /f > /dev/null
-if [[ ! -d $python ]]; then
-    require micromamba
-    MAMBA_ROOT_PREFIX=$WORK/mamba micromamba create --quiet --yes --prefix "$python" --channel conda-forge \
-        --platform win-64 python=3.12 > /dev/null
-fi
+conda_python "$python" win-64 python=3.12
 # PyPI's torch for Windows is the CPU build.
 install_kvport "$site" "[export-core,serve]" --python-platform windows --python-version 3.12
 add_kernels x86_64-w64-mingw32-gcc "$site/kvport/kernels/kernels.dll"

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Run a Python that has this checkout and the oldest or the newest versions of its dependencies.
+# Usage: versions.sh oldest|newest PYTHON_ARGUMENT...
+source "$(dirname "$0")/common.sh"
+
+home=$WORK/${1:?Say oldest or newest.}
+case $1 in
+oldest)
+    # The floors of pyproject.toml go in front of the usual environment, which supplies pytest and the oldest torch.
+    python=$HOST_PYTHON
+    floors=$("$python" - "$PROJECT/pyproject.toml" <<'PYTHON'
+import re, sys, tomllib
+
+with open(sys.argv[1], "rb") as file:
+    project = tomllib.load(file)["project"]
+extras = [project["optional-dependencies"][name] for name in ("export-core", "export", "serve", "charts")]
+for requirement in sum(extras, project["dependencies"]):
+    if found := re.match(r"([\w-]+)>=([\d.]+)", requirement):
+        print(f"{found[1]}=={found[2]}.*")
+PYTHON
+    )
+    mkdir -p "$home"
+    echo "$floors" > "$home/floors.txt"
+    echo torch > "$home/excluded.txt"
+    install_kvport "$home/site" "" --resolution lowest-direct --requirements "$home/floors.txt" \
+        --excludes "$home/excluded.txt"
+    ;;
+newest)
+    python=$home/python/bin/python
+    conda_python "$home/python" linux-64 'python=3.14.*=*_cp314'
+    install_kvport "$home/site" "[serve]" --python-version 3.14 --upgrade
+    ;;
+*)
+    echo "Say oldest or newest." >&2
+    exit 2
+    ;;
+esac
+add_kernels cc "$home/site/kvport/kernels/kernels.so"
+PYTHONPATH=$home/site exec "$python" "${@:2}"
