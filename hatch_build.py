@@ -1,12 +1,13 @@
-"""Compiles the CPU kernels when a wheel is built. Without a C compiler the wheel is made without them.
+"""Compile the CPU kernels when a wheel is built. Without a C compiler the wheel is made without them.
 
-`python hatch_build.py` compiles them in place, for a checkout. CC names the compiler, and CFLAGS adds flags.
+`python hatch_build.py [LIBRARY]` compiles them alone, by default in place. CC names the compiler; CFLAGS adds flags.
 """
 
 import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -18,21 +19,21 @@ SOURCES = Path(__file__).parent / "runtime" / "kvport" / "kernels"
 LIBRARY = "kernels.dll" if os.name == "nt" else "kernels.so"
 # No contraction, so that a loop's vectorized part and its remainder round alike.
 _FLAGS = ["-std=gnu11", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
-_INSTRUCTION_SETS = {
-    "x86_64": [["-mavx2", "-mfma", "-mf16c"], ["-mavx512f", "-mfma", "-mf16c"]],
-    "aarch64": [[]],
-    "arm64": [[]],
-}
+# GCC for Windows spills AVX registers to a stack that it has not aligned for them, and links to DLLs of its own.
+_MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move", "-static"]
+_X86_INSTRUCTION_SETS = [["-mavx2", "-mfma", "-mf16c"], ["-mavx512f", "-mfma", "-mf16c"]]
 
 
 def compile_kernels(library: Path) -> None:
     """Build the library, with the kernels once for each instruction set of the compiler's target."""
     found = next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
-    compiler = [*shlex.split(os.environ.get("CC", found)), *_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
-    machine = subprocess.check_output([*compiler, "-dumpmachine"], text=True).partition("-")[0]
+    compiler = [*shlex.split(os.environ.get("CC") or found), *_FLAGS, *shlex.split(os.environ.get("CFLAGS", ""))]
+    target = subprocess.check_output([*compiler, "-dumpmachine"], text=True)
+    if "mingw" in target:
+        compiler += _MINGW_FLAGS
     with tempfile.TemporaryDirectory() as folder:
         objects = []
-        for flags in _INSTRUCTION_SETS.get(machine, [[]]):
+        for flags in _X86_INSTRUCTION_SETS if target.startswith("x86_64") else [[]]:
             objects.append(Path(folder, f"compute{len(objects)}.o"))
             subprocess.check_call([*compiler, *flags, "-c", SOURCES / "compute.c", "-o", objects[-1]])
         library.unlink(missing_ok=True)  # A running process may have it mapped.
@@ -40,6 +41,8 @@ def compile_kernels(library: Path) -> None:
 
 
 class KernelsHook(BuildHookInterface):
+    """Adds the library to a wheel, or builds it in place for an editable install."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory()
         library = (SOURCES if version == "editable" else Path(self._folder.name)) / LIBRARY
@@ -58,4 +61,4 @@ class KernelsHook(BuildHookInterface):
 
 
 if __name__ == "__main__":
-    compile_kernels(SOURCES / LIBRARY)
+    compile_kernels(Path(sys.argv[1]) if sys.argv[1:] else SOURCES / LIBRARY)

@@ -75,6 +75,13 @@ class DeltaRule(Mixed):
         return torch.cat(outputs, 2).transpose(1, 2).flatten(2)
 
 
+class RunningSum(Mixed):
+    """Its state is float64."""
+
+    def mix(self, x: Tensor) -> Tensor:
+        return x + x.double().cumsum(1).sin().float()
+
+
 def transformer(kind: str, dtype: torch.dtype = torch.float32, **settings: Any) -> nn.Module:
     """Build a transformers model with random weights, which are exact in `dtype`."""
     tiny_model = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "tiny_transformers.py"))["tiny_model"]
@@ -107,11 +114,13 @@ FILES: dict[str, tuple[Callable[[], nn.Module], dict[str, Any]]] = {
     "llama-standard-ops": (llama, {"standard_ops": True}),
     "llama-no-cache": (llama, {"cache": "none"}),
     "sliding-window": (sliding_window, {}),
+    "sliding-window-cache-int8": (sliding_window, {"kv_cache": "int8", "max_kl": 10}),
     "mixture-int4": (mixture, INT4),
     "convolution": (Convolution, {}),
     "lstm": (Lstm, {}),
     "cell-loop": (CellLoop, {}),
     "delta-rule": (DeltaRule, {}),
+    "running-sum": (RunningSum, {}),
     "llama-cuda-fp32": (llama, {**CUDA, "precision": "fp32"}),
     "llama-cuda-fp16": (llama, CUDA),
     "llama-cuda-int8": (llama, CUDA | INT8),

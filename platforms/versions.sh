@@ -7,13 +7,14 @@ home=$WORK/${1:?Say oldest or newest.}
 case $1 in
 oldest)
     # The floors of pyproject.toml go in front of the usual environment, which supplies pytest and the oldest torch.
+    # transformers asks for newer libraries than kvport does, so it does not work here.
     python=$HOST_PYTHON
     floors=$("$python" - "$PROJECT/pyproject.toml" <<'PYTHON'
 import re, sys, tomllib
 
 with open(sys.argv[1], "rb") as file:
     project = tomllib.load(file)["project"]
-extras = [project["optional-dependencies"][name] for name in ("export-core", "export", "serve", "charts")]
+extras = [project["optional-dependencies"][name] for name in ("export-core", "serve", "charts")]
 for requirement in sum(extras, project["dependencies"]):
     if found := re.match(r"([\w-]+)>=([\d.]+)", requirement):
         print(f"{found[1]}=={found[2]}.*")
