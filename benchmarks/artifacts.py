@@ -19,6 +19,7 @@ from sources import GPT2, LSTM, WITH_VISION, downloaded
 HERE = Path(__file__).parent
 BASELINE = "baseline"
 """The engine that is another checkout of kvport."""
+NO_KERNELS = "kvport without its kernels"
 _SUFFIXES = {"kvport": ".onnx", BASELINE: ".onnx", "genai": "", "llama.cpp": ".gguf"}
 _MEMORY_INTERVAL = 0.02  # Seconds.
 
@@ -64,6 +65,8 @@ class Artifacts:
         return {"llama.cpp": self._llama_cpp, BASELINE: self._baseline}.get(entry.engine, True) is not None
 
     def environment(self, entry: Entry) -> dict[str, str]:
+        if entry.engine == NO_KERNELS:
+            return {**os.environ, "KVPORT_KERNELS": "off"}
         if entry.engine != BASELINE:
             return dict(os.environ)
         assert self._baseline
@@ -94,7 +97,7 @@ class Artifacts:
     def path(self, entry: Entry) -> Path:
         if entry.engine.startswith("torch"):
             return self.source(entry.model)
-        entry = replace(entry, engine="kvport") if entry.engine == "unchecked" else entry
+        entry = replace(entry, engine="kvport") if entry.engine in ("unchecked", NO_KERNELS) else entry
         path = self.work / (entry.file_name + _SUFFIXES[entry.engine])
         if not self._record(entry.file_name).exists():
             self._made(entry.file_name, self._command(entry, path), self.environment(entry))
@@ -135,7 +138,8 @@ class Artifacts:
             return [__file__, self.path(Entry(entry.model, entry.engine, whole)), path, entry.precision]
         assert self._llama_cpp
         source = self._built(GPT2) if entry.model == GPT2 else source
-        flags = ["--outfile", path, "--outtype", whole.lower(), *["--no-mtp"] * entry.model.startswith("Qwen")]
+        flags = ["--outfile", path, "--outtype", whole.lower()]
+        flags += ["--no-mtp"] if entry.model.startswith("Qwen") else []
         return [self._llama_cpp / "convert_hf_to_gguf.py", source, *flags]
 
 

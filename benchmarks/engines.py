@@ -154,6 +154,7 @@ class TorchLstm:
 ENGINES: dict[str, type[Engine]] = {
     "kvport": Kvport,
     "baseline": Kvport,
+    "kvport without its kernels": Kvport,
     "unchecked": Unchecked,
     "torch with its state": TorchLstm,
     "genai": Genai,

@@ -9,30 +9,37 @@ import os
 from dataclasses import asdict
 from pathlib import Path
 
-from artifacts import HERE, Artifacts
+from artifacts import HERE, Artifacts, Entry
 from measuring import Measurement
 from report import draw_chart, print_machine, print_table
+from serving import print_serving
+from sources import SMALL
 from tables import TABLES
 
 _CHARTED = ("135M", "gpt2", "360M")
+_SERVER = "server"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--table", action="append", choices=list(TABLES), help="default: all")
+    parser.add_argument("--table", action="append", choices=[*TABLES, _SERVER], help="default: all")
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's source, for its converter; needs llama-cpp-python")
+    parser.add_argument("--llama-server", type=Path, help="llama.cpp's server, compiled for this machine")
     parser.add_argument("--text", type=Path, help="the text on which KL is measured")
-    parser.add_argument("--baseline", type=Path, help="another checkout of kvport, for the table of that name")
+    parser.add_argument("--baseline", type=Path, help="another checkout of kvport, to compare with")
     parser.add_argument("--rounds", type=int, default=9, help="0 only makes the files, and measures their KL")
     parser.add_argument("--work", type=Path, default=HERE / "work", help="keeps the models' files")
     parser.add_argument("--chart", type=Path, help="a PNG of speed against quality; needs --text")
     arguments = parser.parse_args()
+    if arguments.llama_server and not arguments.llama_cpp:
+        parser.error("--llama-server needs --llama-cpp, to convert the model")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE"):
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE", "KVPORT_API_KEY"):
         os.environ.pop(name, None)
     artifacts, measured = Artifacts(arguments.work, arguments.llama_cpp, arguments.baseline), {}
     print_machine()
-    for name in arguments.table or [name for name in TABLES if name != "baseline" or arguments.baseline]:
+    names = arguments.table or [*TABLES, _SERVER]
+    for name in filter(TABLES.__contains__, names):
         measurement = Measurement(TABLES[name], artifacts)
         measurement.prepare()
         if arguments.text:
@@ -43,6 +50,9 @@ def main() -> None:
             measured[name] = TABLES[name], measurement.results
             text = json.dumps(asdict(measurement.results))
             (arguments.work / f"{name}.results.json").write_text(text, encoding="utf-8")
+    if _SERVER in names and arguments.rounds:
+        gguf = artifacts.path(Entry(SMALL, "llama.cpp", "Q8_0")) if arguments.llama_server else None
+        print_serving(artifacts.path(Entry(SMALL, "kvport", "int8")), arguments.llama_server, gguf, arguments.rounds)
     charted = {name: found for name, found in measured.items() if name in _CHARTED}
     if arguments.chart and arguments.text and charted:
         draw_chart(charted, arguments.chart)

@@ -71,7 +71,7 @@ def _ratio(figure: Figure, results: Results) -> list[str] | None:
         return None
     peer = max(measured, key=lambda one: float(np.median(measured[one])))
     ratios = [ours / theirs for ours, theirs in zip(above, measured[peer], strict=False)]
-    return [figure.label + f" ({peer.engine})" * (len(figure.peers) > 1), spread(ratios, 2)]
+    return [f"{figure.label} ({peer.engine})" if len(figure.peers) > 1 else figure.label, spread(ratios, 2)]
 
 
 def draw_chart(measured: dict[str, tuple[Table, Results]], path: Path) -> None:

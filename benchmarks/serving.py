@@ -1,14 +1,8 @@
-"""Measure `kvport serve` beside the library and, if given, llama.cpp's server. Prints a Markdown table.
+"""The table `server`: `kvport serve` beside the library and, if it is given, llama.cpp's server."""
 
-python benchmarks/serving.py smol-int8.onnx --llama-server build/bin/llama-server --gguf smol-q8_0.gguf
-"""
-
-import argparse
 import json
-import os
 import random
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,9 +15,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
+from engines import THREADS
+from report import print_markdown, spread
+
 import kvport
 
-CLIENTS = 8
+CLIENTS = 16
+TOKENS = 128
 SHORT_PROMPT = 16
 PREFIX = 500
 SUFFIX = 8
@@ -122,68 +120,51 @@ def is_healthy(port: int) -> bool:
     return False
 
 
-def commands(options: argparse.Namespace) -> dict[str, list[str]]:
-    threads = ["--threads", str(options.threads)]
-    found = {"kvport": [sys.executable, "-m", "kvport", "serve", str(options.model), "--no-speculate", *threads]}
-    if options.llama_server:
+def commands(path: Path, llama_server: Path | None, gguf: Path | None) -> dict[str, list[str]]:
+    threads = ["--threads", str(THREADS)]
+    found = {"kvport": [sys.executable, "-m", "kvport", "serve", str(path), "--no-speculate", *threads]}
+    if llama_server:
         slots = ["--parallel", str(CLIENTS), "--ctx-size", str(CLIENTS * 1024)]
-        found["llama.cpp"] = [str(options.llama_server), "--model", str(options.gguf), *slots, *threads]
+        found["llama.cpp"] = [str(llama_server), "--model", str(gguf), *slots, *threads]
     return found
 
 
-def table(rounds: dict[str, list[dict[str, float]]]) -> str:
-    """Medians, with the lowest and highest. A ratio is taken within each round."""
+def rows_of(measured: dict[str, list[dict[str, float]]]) -> list[list[str]]:
+    """Give a row for each figure and a column for each server. A ratio is taken within each round."""
 
-    def cell(values: list[float], form: str) -> str:
-        return f"{statistics.median(values):{form}} ({min(values):{form}}–{max(values):{form}})" if values else ""
+    def cell(values: list[float], digits: int = 0) -> str:
+        return spread(values, digits) if values else ""
 
-    rows = [["", *rounds], ["---"] * (len(rounds) + 1)]
-    for name in (LIBRARY, ONE, ONE_TOTAL, MANY, COLD, WARM):
-        rows.append([name, *(cell([one[name] for one in own if name in one], ",.0f") for own in rounds.values())])
+    rows = [
+        [name, *(cell([one[name] for one in own if name in one]) for own in measured.values())]
+        for name in (LIBRARY, ONE, ONE_TOTAL, MANY, COLD, WARM)
+    ]
     for name, (over, under) in RATIOS.items():
-        ratios = ([one[over] / one[under] for one in own if under in one] for own in rounds.values())
-        rows.append([name, *(cell(values, ".2f") for values in ratios)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        ratios = ([one[over] / one[under] for one in own if under in one] for own in measured.values())
+        rows.append([name, *(cell(values, 2) for values in ratios)])
+    if "llama.cpp" in measured:
+        ratios = [ours[MANY] / theirs[MANY] for ours, theirs in zip(*measured.values(), strict=True)]
+        rows.append([f"{CLIENTS} clients, over llama.cpp", cell(ratios, 2), ""])
+    return rows
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path, help="an exported file")
-    parser.add_argument("--llama-server", type=Path, help="llama.cpp's server, compiled for this machine")
-    parser.add_argument("--gguf", type=Path, help="the same model, for llama.cpp")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=128, help="new tokens per request")
-    options = parser.parse_args()
-    if bool(options.llama_server) != bool(options.gguf):
-        parser.error("give --llama-server and --gguf together")
-    if options.tokens < 2 or options.rounds < 1:
-        parser.error("give at least 2 tokens and 1 round")
-    return options
-
-
-def main() -> None:
-    options = parse_options()
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "KVPORT_API_KEY"):
-        os.environ.pop(name, None)
-    model = kvport.load(options.model, device="cpu", threads=options.threads)
+def print_serving(path: Path, llama_server: Path | None, gguf: Path | None, rounds: int) -> None:
+    """Measure the servers in turn, and print their table."""
+    model = kvport.load(path, device="cpu", threads=THREADS)
     prompts = Prompts(model)
-    rounds: dict[str, list[dict[str, float]]] = defaultdict(list)
+    measured: dict[str, list[dict[str, float]]] = defaultdict(list)
     with ExitStack() as stack:
-        ports = {name: stack.enter_context(running(command)) for name, command in commands(options).items()}
+        started = commands(path, llama_server, gguf).items()
+        ports = {name: stack.enter_context(running(command)) for name, command in started}
         measure_library(model, prompts, 8)
         for port in ports.values():
             request(port, prompts.new(SHORT_PROMPT), 8)
-        for number in range(options.rounds):
-            print(f"Round {number + 1} of {options.rounds}", file=sys.stderr)
-            library = measure_library(model, prompts, options.tokens)
+        for number in range(rounds):
+            print(f"Round {number + 1} of {rounds}", file=sys.stderr)
+            library = measure_library(model, prompts, TOKENS)
             for name, port in ports.items():
                 time.sleep(0.5)  # The threads of whatever ran last spin for a moment.
-                figures = measure_server(port, prompts, options.tokens)
-                rounds[name].append(figures | library if name == "kvport" else figures)
-    print(f"{options.model.name}, {options.threads} threads, {options.rounds} interleaved rounds, speculation off.\n")
-    print(table(rounds))
-
-
-if __name__ == "__main__":
-    main()
+                figures = measure_server(port, prompts, TOKENS)
+                measured[name].append(figures | library if name == "kvport" else figures)
+    print("\n### server")
+    print_markdown(["", *measured], rows_of(measured))

@@ -21,9 +21,15 @@ _FOUR_LAYERS = {"vocab_size": 49152, "hidden_size": 1024, "num_hidden_layers": 4
 _FOUR_LAYERS |= {"num_attention_heads": 16, "num_key_value_heads": 8}
 _MAMBA = {"hidden_size": 768, "num_hidden_layers": 24}
 SIZES: dict[str, dict[str, Any]] = {
-    # Llama-3.2, but for the vocabulary.
+    # Llama 3, but for the vocabulary.
     "1B": {**_LLAMA, "hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32},
-    "3B": {**_LLAMA, "hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24},
+    "8B": {
+        **_LLAMA,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
     "Mixture": {
         **_FOUR_LAYERS,
         "model_type": "mixtral",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from artifacts import BASELINE, Entry
+from artifacts import BASELINE, NO_KERNELS, Entry
 from sources import GPT2, LARGER, LSTM, SMALL
 
 PROMPT, STEPS, LONG_PROMPT, BATCH = 128, 64, 4096, 8
@@ -76,7 +76,11 @@ def _both(label: str, entry: Entry, *peers: Entry) -> list[Figure]:
 
 
 def _each_peer(model: str, precisions: tuple[str, ...], engines: slice = slice(None)) -> Table:
-    groups = [(_ours(model, precision), *_peers(model, precision)[engines]) for precision in precisions]
+    return _side_by_side([(_ours(model, precision), *_peers(model, precision)[engines]) for precision in precisions])
+
+
+def _side_by_side(groups: list[tuple[Entry, ...]]) -> Table:
+    """Compare the first entry of each group with each of the others."""
     figures = [
         figure
         for ours, *peers in groups
@@ -110,7 +114,10 @@ def _one_long_and_many_short(ids: list[int], _: int) -> dict[str, tuple]:
 
 
 def small() -> Table:
-    table = _each_peer(SMALL, OURS)
+    return _each_peer(SMALL, OURS[1:])
+
+
+def equal_quality() -> Table:
     genai, llama_cpp = _peers(SMALL, "int4")
     # The targets are on the model's own text. The KL column shows what they give on the evaluation text.
     fast, close = (_ours(SMALL, "int4", f"--target-kl {target}") for target in (0.2, 0.05))
@@ -118,7 +125,7 @@ def small() -> Table:
         *_both("At genai int4's KL or better, over it", fast, genai),
         *_both("At Q4_K_M's KL or better, over it", close, llama_cpp),
     ]
-    return replace(table, entries=[*table.entries, fast, close], figures=table.figures + figures)
+    return Table([fast, genai, close, llama_cpp], figures, quality=True)
 
 
 def default() -> Table:
@@ -131,7 +138,7 @@ def default() -> Table:
         Figure("Running memory over BF16's", ours, "peak_mib", (peer,)),
         Figure("With its int8 draft on sampled text, over BF16", drafted, "free decode", (peer,), over="decode"),
     ]
-    return Table([ours, peer], figures, {drafted: lambda *_: {"free": _free_text(96)}})
+    return Table([ours, peer], figures, {drafted: lambda *_: {"free": _free_text(96)}}, quality=True)
 
 
 def small_long() -> Table:
@@ -181,14 +188,17 @@ def larger() -> Table:
 
 
 def billion() -> Table:
-    table = _each_peer("1B", OURS)
-    builder = _peers("1B", "int8")[:1]
-    export = Figure("Export to int8: time over genai's builder", _ours("1B", "int8"), "make_seconds", builder)
+    """Its int4 is rounded to nearest: calibration means nothing on random weights."""
+    plain, int8, int4 = _ours("1B", "fp32"), _ours("1B", "int8"), _ours("1B", "int4", ROUNDED_TO_NEAREST)
+    table = _side_by_side(
+        [(plain, _peers("1B", "fp32")[1]), (int8, *_peers("1B", "int8")), (int4, *_peers("1B", "int4"))]
+    )
+    export = Figure("Export to int8: time over genai's builder", int8, "make_seconds", _peers("1B", "int8")[:1])
     return Table(table.entries, [*table.figures, export], steps=32)
 
 
 def billion_long() -> Table:
-    files = _ours("1B", "int4"), _ours("1B", "int4", f"{ROUNDED_TO_NEAREST} --kv-cache int8")
+    files = _ours("1B", "int4", ROUNDED_TO_NEAREST), _ours("1B", "int4", f"{ROUNDED_TO_NEAREST} --kv-cache int8")
     peers = _peers("1B", "int4")
     figures = [
         Figure(f"{ours.label} at 4,096 tokens, over {peer.label}: {quantity}", ours, f"long {quantity}", (peer,))
@@ -200,7 +210,7 @@ def billion_long() -> Table:
 
 
 def largest() -> Table:
-    return Table([_ours("3B", "int4", ROUNDED_TO_NEAREST)], steps=8)
+    return Table([_ours("8B", "int4", ROUNDED_TO_NEAREST)], steps=8)
 
 
 def draft() -> Table:
@@ -241,18 +251,22 @@ def lstm() -> Table:
     return Table([ours, torch], [*_both("Over torch", ours, torch), flat], long=[ours])
 
 
-def baseline() -> Table:
-    pairs = [(_ours(SMALL, precision), Entry(SMALL, BASELINE, precision)) for precision in OURS[:2]]
-    figures = []
-    for ours, before in pairs:
-        figures += _both(f"{ours.precision} over the baseline", ours, before)
-        figures += [Figure(f"{ours.precision} over the baseline: export time", ours, "make_seconds", (before,))]
-    return Table([entry for pair in pairs for entry in pair], figures)
+def baseline(model: str, precisions: tuple[str, ...], steps: int = STEPS) -> Table:
+    """This checkout, with and without its kernels, beside another."""
+    entries, figures = [], []
+    for precision in precisions:
+        ours, stock, before = (Entry(model, engine, precision) for engine in ("kvport", NO_KERNELS, BASELINE))
+        entries += [ours, stock, before]
+        figures += _both(f"{precision} over the baseline", ours, before)
+        figures += _both(f"{precision} without the kernels, over the baseline", stock, before)
+        figures += [Figure(f"{precision} over the baseline: export time", ours, "make_seconds", (before,))]
+    return Table(entries, figures, steps=steps)
 
 
 TABLES = {
     "default": default(),
     "135M": small(),
+    "equal-quality": equal_quality(),
     "135M-long": small_long(),
     "start": start(),
     "alone": alone(),
@@ -261,12 +275,14 @@ TABLES = {
     "360M": larger(),
     "1B": billion(),
     "1B-long": billion_long(),
-    "3B": largest(),
+    "8B": largest(),
     "draft": draft(),
     "mixture": mixture(),
     "state-space": state_space(),
     "lfm2": hybrid("LFM2-350M"),
     "qwen3.5": hybrid("Qwen3.5-0.8B"),
     "lstm": lstm(),
-    "baseline": baseline(),
+    "baseline": baseline(SMALL, OURS[:2]),
+    "1B-baseline": baseline("1B", OURS[:1], steps=32),
+    "1B-calibration": baseline("1B", OURS[2:], steps=32),
 }
