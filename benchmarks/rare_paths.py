@@ -7,6 +7,7 @@ file already has are skipped, so a run can be continued, and several can share a
 was wrong, or any export crashed.
 """
 
+import logging
 import signal
 import sys
 import tempfile
@@ -24,13 +25,26 @@ class OutOfTime(BaseException):
     """Not an `Exception`, which the exporter would take for a failure of the model's code."""
 
 
+class Bugs(logging.Handler):
+    """Counts the bugs that an export steps down past, so that they do not pass for a slower file."""
+
+    count = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.count += 1
+        print(self.format(record), file=sys.stderr)
+
+
 def stop(*_: object) -> None:
     raise OutOfTime
 
 
 def try_model(seed: int, folder: Path) -> list[str]:
     model, start = Rare(seed), time.process_time()
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    logger = logging.getLogger("kvport_exporter.errors")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(bugs := Bugs())
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS, 1)  # It repeats, since Python drops what a finalizer raises.
     try:
         result = verdict(model, seed, folder / "model.onnx")
     except OutOfTime:
@@ -39,6 +53,8 @@ def try_model(seed: int, folder: Path) -> list[str]:
         result = f"crashed: {type(error).__name__}"
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+        logger.removeHandler(bugs)
+    result = f"crashed, and then {result}" if bugs.count else result
     seconds = time.process_time() - start
     return [str(seed), result, f"{seconds:.1f}", str(model.case.context), "; ".join(model.description)]
 

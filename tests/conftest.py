@@ -1,15 +1,43 @@
 import json
+import logging
 import os
 import shutil
+import tempfile
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["KVPORT_STRICT"] = "1"
 
 CASES = Path(__file__).parent / "data" / "checkpoints"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bugs_logged():
+    """Gives the tracebacks that the exporter has logged since the last call. A file also collects a forked child's."""
+    logger = logging.getLogger("kvport_exporter.errors")
+    with tempfile.TemporaryFile("a+", encoding="utf-8") as log:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler := logging.StreamHandler(log))
+
+        def take():
+            log.seek(0)
+            text = log.read()
+            log.seek(0)
+            log.truncate()
+            return text
+
+        yield take
+        logger.removeHandler(handler)
+
+
+@pytest.fixture(autouse=True)
+def no_bug_was_hidden(bugs_logged):
+    """An export steps down past a bug of ours, in the tests as for a user. The test then fails here."""
+    yield
+    if tracebacks := bugs_logged():
+        pytest.fail(tracebacks, pytrace=False)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,12 @@
-"""Why an export stops, or steps down."""
+"""Defines the errors that stop an export, or make it step down to a slower plan."""
 
-import os
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kvport_common.errors import KvportError
+
+_LOG = logging.getLogger(__name__)
 
 
 class ExportError(KvportError):
@@ -32,18 +34,19 @@ class LooksAhead(Unsupported):
 
 
 def bugs_are_fatal() -> bool:
-    """Under the tests, a mistake of kvport's own must not turn into a slower file."""
-    return bool(os.environ.get("KVPORT_STRICT"))
+    return False
 
 
 @contextmanager
 def reporting_internal_errors() -> Iterator[None]:
-    """Turn the exceptions that only a bug raises into an InternalError, after which the export can step down."""
+    """Turn the exceptions that only a bug raises into an InternalError, after which the export can step down.
+
+    Each is logged with its traceback. The tests fail on any such record.
+    """
     try:
         yield
     except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
-        if bugs_are_fatal():
-            raise
+        _LOG.info("An export met a bug in kvport", exc_info=True)
         raise InternalError(
             f"it met a bug in kvport ({type(error).__name__}: {error}), which you may report"
         ) from error

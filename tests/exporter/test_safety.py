@@ -66,14 +66,12 @@ def test_a_damaged_fusion_is_switched_off_alone_and_says_so(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("step", ["fuse_attention", "add_kv_cache"])
-def test_a_bug_of_ours_is_loud_and_never_blames_the_model(step, tmp_path, monkeypatch):
+def test_a_bug_of_ours_is_loud_and_never_blames_the_model(step, tmp_path, monkeypatch, bugs_logged):
     monkeypatch.setattr(candidate, step, lambda *_: len(5))
-    with pytest.raises(TypeError):
-        export(CASE, tmp_path / "model.onnx")
-    monkeypatch.delenv("KVPORT_STRICT")
     report = export(CASE, tmp_path / "model.onnx")
     assert report.cache == ("kv" if step == "fuse_attention" else "none")
     assert "a bug in kvport (TypeError" in " ".join([*report.notes, report.cache_reason or ""])
+    assert "TypeError" in bugs_logged()
 
 
 @pytest.mark.parametrize(

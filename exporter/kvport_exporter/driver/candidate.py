@@ -28,6 +28,7 @@ from kvport_exporter.passes.fuse.recurrences import simplify_recurrences
 from kvport_exporter.verify.inputs import Chosen
 
 Method = Literal["with a cache", "with steps that run again", "without a cache", "as a fixed window"]
+CACHED: tuple[Method, ...] = ("with a cache", "with steps that run again")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Candidate:
 
     @property
     def cached(self) -> bool:
-        return self.method in ("with a cache", "with steps that run again")
+        return self.method in CACHED
 
     @property
     def cache(self) -> Literal["kv", "state", "none"]:

@@ -1,4 +1,4 @@
-"""The first, float32, file of an export: the fastest way of writing the model that agrees with the original."""
+"""Writes the float32 file of an export, by the fastest plan that passes verification against the original."""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from kvport.kernels import instruction_set
 from kvport_common.errors import ModelFileError, Remedy
 from kvport_common.mapped import LARGE_MODEL
 from kvport_exporter.driver.candidate import PASSES, Candidate, run_passes
-from kvport_exporter.driver.plans import Planner
+from kvport_exporter.driver.plans import Plan, Planner
 from kvport_exporter.errors import (
     ExportError,
     InternalError,
@@ -36,7 +36,7 @@ from kvport_models.packed import PackedLinear
 
 _LOG = logging.getLogger(__name__)
 _WRONG_FILE = (ParityError, ModelFileError, InternalError)
-"""Failures that may be a fusion's fault."""
+"""The failures that a fusion may have caused."""
 
 
 @dataclass
@@ -52,16 +52,18 @@ class Written:
     def write(
         cls, candidate: Candidate, lowered: Lowered, manifest: Manifest, path: Path, threads: int | None
     ) -> "Written":
+        """Write the lowered graph to `path`, and seal it with the manifest."""
         written = cls(candidate, manifest, write(lowered, path, len(manifest.model_dump_json().encode())), threads)
         written.record()
         return written
 
     def record(self, **facts: object) -> None:
+        """Set these fields of the manifest, and seal the file again."""
         self.manifest = self.manifest.model_copy(update=facts)
         self.draft.seal(self.manifest)
 
     def open(self) -> Harness:
-        """Load the file. Prepacking would copy a large float32 file's weights into memory."""
+        """Load the file. A large float32 file is not prepacked, which would copy its weights into memory."""
         mapped = self.manifest.precision == "fp32" and self.manifest.parameters >= LARGE_MODEL
         return Harness(self.draft.path, device="cpu", threads=self.threads, prepack=not mapped)
 
@@ -102,17 +104,20 @@ class FloatFile:
     ) -> None:
         self._loaded, self._trials, self._path = loaded, trials, path
         self._target, self._options, self._progress = target, options, progress
-        self._reasons: dict[str, str] = {}
-        """Why plans failed, each with the first plan that failed so."""
+        self._why_not_faster: str | None = None
 
     def write(self) -> tuple[Written, Harness]:
+        """Return the verified file and its open session, or raise ExportError with the reason against each plan."""
         vocabulary = self._loaded.vocabulary
         special = [*vocabulary.start_ids, *vocabulary.eos_ids]
         planner = Planner(self._trials.original, special, self._options.cache == "auto")
+        reasons: dict[str, Plan] = {}  # Each with the first plan that failed for it.
         self._progress("Tracing")
         for plan in planner.plans():
             if not planner.is_promising(plan):
                 continue
+            failure = planner.why_not_faster(plan)
+            self._why_not_faster = self._worded(failure) if failure else None
             try:
                 with reporting_internal_errors():
                     traced = planner.build(plan)
@@ -120,15 +125,18 @@ class FloatFile:
             except (Unsupported, *_WRONG_FILE) as error:
                 _LOG.debug("%s: %s", plan, error)
                 planner.failures[plan] = error.with_traceback(None)  # It would keep the file's session open.
-                self._reasons.setdefault(self._worded(error), str(plan))
-        reasons = "".join(f"\n  {plan}: {reason}" for reason, plan in self._reasons.items())
+                reasons.setdefault(self._worded(error), plan)
+        listing = "".join(f"\n  {plan}: {reason}" for reason, plan in reasons.items())
+        remedy = planner.remedy()
+        shorter = ", or give a smaller --context" if remedy and "context" in remedy.options else ""
+        advice = f"Change the model's code where a line is named{shorter}."
         raise ExportError(
-            f"No way of exporting this model agrees with the original, so nothing was written.{reasons}\n"
-            "Change the line that is named, or try the same command with a smaller --context."
+            f"No way of exporting this model agrees with the original, so nothing was written.{listing}\n{advice}",
+            remedy,
         )
 
     def _with_most_fusions(self, traced: Candidate) -> tuple[Written, Harness]:
-        """If the file is wrong with all optional passes and right with none, switch off the one that is at fault."""
+        """Verify the file with all optional passes. If it fails only with them, switch off the one that is at fault."""
         suspects = tuple(step.name for step in PASSES if step.optional)
         try:
             candidate = self._after_passes(traced)
@@ -143,7 +151,7 @@ class FloatFile:
             return self._verified(self._after_passes(replace(traced, switched_off=dict.fromkeys(names, reason))))
 
         if len(suspects) > 1:
-            without(*suspects)
+            without(*suspects)  # Raises if the fault is not in the optional passes.
             for name in suspects:
                 with suppress(Unsupported, *_WRONG_FILE):
                     return without(name)
@@ -170,7 +178,7 @@ class FloatFile:
 
     def _manifest(self, candidate: Candidate) -> Manifest:
         loaded, vocabulary = self._loaded, self._loaded.vocabulary
-        reason = next(iter(self._reasons), None)
+        reason = "--cache none was given" if self._options.cache == "none" else self._why_not_faster
         notes = [*loaded.notes, *candidate.notes]
         if candidate.cached and not candidate.batched and reason:
             notes.append(f"Sequences run one at a time. With several, {reason}.")
@@ -184,7 +192,7 @@ class FloatFile:
             context_length=candidate.context,
             vocab_size=self._trials.original.vocab_size,
             cache=candidate.cache,
-            cache_reason=None if candidate.cached else reason or "--cache none was given",
+            cache_reason=None if candidate.cached else reason,
             unbounded=candidate.unbounded,
             fixed_window=candidate.method == "as a fixed window",
             batched=candidate.batched,
@@ -203,7 +211,7 @@ class FloatFile:
 
 
 def _require_options_met(manifest: Manifest, options: ExportOptions) -> None:
-    """Refuse, before it is verified, a file that cannot be what was asked for. Any later plan is only slower."""
+    """Refuse a file that cannot be what was asked for, before verifying it. No later plan could be, either."""
     if options.layout == "folder":
         require_plain_cache(manifest)
     if options.kv_cache and not manifest.fused["attention"]:
@@ -214,5 +222,6 @@ def _require_options_met(manifest: Manifest, options: ExportOptions) -> None:
 
 
 def count_parameters(loaded: LoadedModel) -> int:
+    """Count the model's weights, packed ones included, and tied ones once."""
     codes = [part.codes for part in loaded.module.modules() if isinstance(part, PackedLinear)]
     return sum({tensor.data_ptr(): tensor.numel() for tensor in [*loaded.module.parameters(), *codes]}.values())
