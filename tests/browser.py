@@ -127,4 +127,4 @@ def open_browser():
                 finally:
                     client.delete(session)
         finally:
-            process.terminate()
+            process.kill()  # Leaving the block waits for it, with no time limit.

@@ -82,12 +82,11 @@ def chat_model(chat_folder):
 def toy():
     """Makes a `Model` of a scoring function. Its `passes` are those of the session."""
     import kvport.model
-    from kvport.decode.factory import EngineFactory
-    from toy import ToyCache, chaotic, toy_session
+    from toy import ToyEngines, chaotic, toy_session
 
     def make(scorer=chaotic, **facts):
         session = toy_session(scorer, **facts)
-        model = kvport.model.Model(EngineFactory(session, ToyCache))
+        model = kvport.model.Model(ToyEngines(session))
         model.passes = session.passes
         return model
 

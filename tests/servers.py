@@ -12,13 +12,12 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvport.decode.factory import EngineFactory
 from kvport.server import listener
 from kvport.server.access import Access
 from kvport.server.app import create_app
 from kvport.server.limits import Limits
 from kvport.server.service import Service
-from toy import ToyCache
+from toy import ToyEngines
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'The' if add_generation_prompt }}"
 
@@ -72,7 +71,7 @@ def served(model, log, *flags, env=None):
 
 @contextmanager
 def served_toy(session, api_key=None, *, origins=(), hosts=(), proxies=(), reasoning=False, defaults=None, **limits):
-    service = Service("toy", EngineFactory(session, ToyCache), Limits(**limits), defaults or {}, reasoning)
+    service = Service("toy", ToyEngines(session), Limits(**limits), defaults or {}, reasoning)
     access = Access(api_key.split() if api_key else (), origins, hosts, proxies)
     runner = listener.create_server(create_app(service, access))
     with listener.listen("127.0.0.1", 0) as bound:

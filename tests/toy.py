@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from kvport.cache.base import Cache, Snapshot
+from kvport.decode.factory import EngineFactory
 from kvport.format.manifest import Findings, Manifest
 
 VOCABULARY = 256
@@ -98,3 +99,8 @@ class ToyCache(Cache):
             ends = range(len(slot.tokens) - (keep or len(new)) + 1, len(slot.tokens) + 1)
             logits.append(np.stack([self.session.scorer(slot.tokens[:end]) for end in ends]))
         return logits
+
+
+class ToyEngines(EngineFactory):
+    def new_cache(self, session=None):
+        return ToyCache(session or self.session)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvport.decode.sampling import score
+from kvport.decode.sampling import LogitsError, score
+from kvport.decode.scoring import score_next
 from kvport.perplexity import perplexity_of
 from kvport.text.prompts import Prompt, last_ids, prompt_ids
 from kvport_common.errors import KvportError
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prediction:
+    """One of the most likely next tokens."""
+
     token_id: int
     token: str
     probability: float
@@ -26,6 +29,8 @@ class Prediction:
 
 @dataclass(frozen=True)
 class ScoredToken:
+    """One of the prompt's tokens, and how unexpected it was."""
+
     token_id: int
     token: str
     surprise: float | None
@@ -34,11 +39,13 @@ class ScoredToken:
 
 @dataclass(frozen=True)
 class Analysis:
+    """What `analyze` found."""
+
     prompt_tokens: int
     analyzed_tokens: int
     """Fewer than `prompt_tokens` when only the prompt's end fits the context."""
     entropy: float
-    """Of the next token, in nats."""
+    """The entropy of the next token's distribution, in nats."""
     top_predictions: list[Prediction]
     perplexity: float | None
     tokens: list[ScoredToken] | None
@@ -46,19 +53,27 @@ class Analysis:
 
 
 def analyze(model: Model, prompt: Prompt, top: int = 10) -> Analysis:
-    """All figures are the model's own, before any temperature or filter."""
+    """Find the `top` most likely tokens after the prompt, and score the prompt's own tokens.
+
+    All figures are the model's own, before any temperature or filter.
+    """
     if not isinstance(top, int) or top < 1:
         raise KvportError(f"top cannot be {top!r}: it should be a number of predictions, from 1.")
     whole = prompt_ids(prompt, model.tokenizer, model.info)
     ids = last_ids(whole, model.info.context_length, model.tokenizer, model.info)
-    logits, label = model.logits(ids), model.tokenizer.label
-    best = [Prediction(token, label(token), math.exp(logprob)) for token, logprob in score(logits[-1], 0, top).top]
+    cache, label = model.new_cache(), model.tokenizer.label
+    slot, surprises = cache.add(), list[float]()
+    while model.info.findings.incremental and len(surprises) < len(ids) - 1:  # All logits at once could take gigabytes.
+        surprises += [-scores.chosen for scores in score_next(cache, slot, ids, len(surprises) + 1)]
+    logits = cache.extend([slot], [ids[len(slot.tokens) :]])[0][-1]
+    if not np.isfinite(logits.max()):
+        raise LogitsError
+    best = [Prediction(token, label(token), math.exp(logprob)) for token, logprob in score(logits, 0, top).top]
     tokens = perplexity = None
     if model.info.findings.incremental:
-        surprises = [-score(own, token, 0).chosen for own, token in zip(logits, ids[1:], strict=False)]
         tokens = [ScoredToken(token, label(token), own) for token, own in zip(ids, [None, *surprises], strict=True)]
         perplexity = perplexity_of(sum(surprises), len(surprises)) if surprises else None
-    return Analysis(len(whole), len(ids), _entropy(logits[-1]), best, perplexity, tokens)
+    return Analysis(len(whole), len(ids), _entropy(logits), best, perplexity, tokens)
 
 
 def _entropy(logits: np.ndarray) -> float:

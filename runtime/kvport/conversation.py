@@ -1,4 +1,4 @@
-"""Turn-taking with a model. The cache is kept between turns, so each turn reads only its new tokens."""
+"""Conversations with a model. The cache is kept between turns, so each turn prefills only its new tokens."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FORGOT = "The context is full, so the oldest text was forgotten."
 
 
 def converse(model: Model, system: str | None = None, **settings: Any) -> Conversation:
-    """A chat if the model has a chat template, and otherwise one text that both sides add to."""
+    """Start a chat if the model has a chat template, and otherwise one text that both sides add to."""
     if model.info.chat_template is not None:
         return Chat(model, system, settings)
     if system is not None:
@@ -37,7 +37,7 @@ def chat_prompt(messages: list[dict[str, str]], system: str | None) -> ChatPromp
 
 
 class Conversation(ABC):
-    """For one thread at a time."""
+    """Keeps the history of turns, and drops the oldest once the context is full. It is for one thread at a time."""
 
     def __init__(self, model: Model, settings: dict[str, Any]) -> None:
         self._model = model
@@ -50,7 +50,10 @@ class Conversation(ABC):
         """Whether the latest turn pushed older ones out of the context."""
 
     def reply(self, text: str) -> Generator[Event, None, None]:
-        """The answer's events. One that is cut short is remembered as far as it got; a refused turn, not at all."""
+        """Add the user's turn, and yield the events of the model's answer.
+
+        An answer that is cut short is remembered as far as it got. A turn that is refused is not remembered.
+        """
         prompt = self._prompt(text)
         seen: list[Event] = []
         try:
@@ -67,7 +70,8 @@ class Conversation(ABC):
         """Forget every turn."""
 
     @abstractmethod
-    def _prompt(self, text: str) -> EncodedPrompt: ...
+    def _prompt(self, text: str) -> EncodedPrompt:
+        """Encode the history and the new text, with room left for the answer."""
 
     @abstractmethod
     def _remember(self, events: list[Event]) -> None:
@@ -75,6 +79,8 @@ class Conversation(ABC):
 
 
 class Chat(Conversation):
+    """A conversation in messages, for a model with a chat template."""
+
     def __init__(self, model: Model, system: str | None, settings: dict[str, Any]) -> None:
         super().__init__(model, settings)
         self._system = system
@@ -105,6 +111,8 @@ class Chat(Conversation):
 
 
 class Continuation(Conversation):
+    """A conversation as one growing text, for a model without a chat template."""
+
     def __init__(self, model: Model, settings: dict[str, Any]) -> None:
         super().__init__(model, settings)
         if self._settings.overflow == "slide":  # It makes its own room, token by token.

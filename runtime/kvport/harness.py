@@ -1,4 +1,4 @@
-"""The one way in which the exporter runs a file: through the same code that users' text goes through."""
+"""How the exporter runs a file that it wrote: through the same code that generates users' text."""
 
 import os
 from collections.abc import Iterator
@@ -20,10 +20,11 @@ from kvport.text.tokenizers import load_tokenizer
 
 __all__ = ["Cache", "Harness", "Slot", "Snapshot", "load_tokenizer", "require_chat_template", "runtime_version"]
 
-_WRITING_BYTES = 1 << 29
+_SAMPLING_CACHE_BYTES = 1 << 29
 
 
 def runtime_version() -> str:
+    """Return the version of the installed ONNX Runtime."""
     return ort.__version__
 
 
@@ -36,28 +37,29 @@ class Harness:
     saved = cache.save(slot)
     cache.checkpoint_state(slot)
     cache.extend([slot], [[8, 9]])
-    cache.trim(slot, 3)  # Fixed-size state comes back from the mark,
+    cache.trim(slot, 3)  # Fixed-size state comes back from the checkpoint,
     cache.trim(slot, 1)  # or else is computed again.
     cache.restore(slot, saved, 3)
     cache.remove(slot)
     """
 
     def __init__(self, path: str | os.PathLike[str], **placement: Any) -> None:
-        """`placement` takes the arguments of `kvport.load` that say where to run, and `Session`'s `prepack`."""
+        """Load the file. `placement` takes the arguments of `kvport.load` that say where to run, and `Session`'s."""
         self._session = Session(path, guarded=False, **placement)
         self.manifest = self._session.manifest
         self.device = self._session.device
         self.notices = self._session.notices
 
     def open_cache(self) -> Cache:
+        """Open an empty cache."""
         return open_cache(self._session)
 
     def sample_text(self, prompts: list[list[int]], new_tokens: int, seed: int) -> Iterator[Event]:
         """Continue the prompts from the model's own distribution, whatever the file's defaults are.
 
-        Each step reads the whole model, so as many sequences share it as there is room for.
+        Each decode pass reads all the weights, so as many sequences share it as there is memory for.
         """
-        room = _WRITING_BYTES // max(self.manifest.state_bytes(max(map(len, prompts)) + new_tokens), 1)
+        room = _SAMPLING_CACHE_BYTES // max(self.manifest.state_bytes(max(map(len, prompts)) + new_tokens), 1)
         engines = EngineFactory(self._session, batch_size=max(room, BATCH_SIZE))
         settings = Settings(max_new_tokens=new_tokens, seed=seed, ignore_eos=True, speculate=False)
         model = Model(engines)
@@ -65,9 +67,12 @@ class Harness:
         return model.events_of(encoded, keep_batches=True)
 
     def record_self_test(self, text: list[int], rounds: bool) -> SelfTest:
-        """`rounds` says that activations are rounded somewhere, so that kernels differ by more than a last bit."""
+        """Record the logits that the self-test will expect after the start of `text`.
+
+        `rounds` says that activations are rounded somewhere, so that kernels differ by more than a last bit.
+        """
         return record_self_test(self._session, text, rounds)
 
     def require_self_test(self) -> float:
-        """Gives the largest difference from the recorded logits."""
+        """Run the self-test, and return the largest difference from the recorded logits."""
         return require_self_test(self._session)

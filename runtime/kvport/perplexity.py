@@ -1,4 +1,4 @@
-"""How well a model predicts a text of any length."""
+"""Perplexity: how well a model predicts a text of any length."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ _LARGEST_EXPONENT = 700  # e to a higher power is past float64.
 
 @dataclass(frozen=True)
 class Perplexity:
+    """The outcome of scoring a text, with the window and the stride that were used."""
+
     perplexity: float
     bits_per_byte: float
     tokens: int
-    """Those that were scored."""
+    """How many tokens were scored."""
     bytes: int
     """The text's length in UTF-8, less the tokens that were not scored."""
     window: int
@@ -33,14 +35,14 @@ class Perplexity:
 
 
 def perplexity_of(surprise: float, tokens: int) -> float:
-    """`surprise` is the sum over the tokens, in nats."""
+    """Return the perplexity of `tokens` tokens whose negative log-probabilities sum to `surprise` nats."""
     return math.exp(min(surprise / tokens, _LARGEST_EXPONENT))
 
 
 def measure_perplexity(
     model: Model, pieces: Iterable[str], window: int | None, stride: int | None, advance: Callable[[int], None]
 ) -> Perplexity:
-    """`advance` is told how many bytes each token has."""
+    """Score a text that arrives in pieces. `advance` is called with each token's length in bytes, for progress."""
     tokenizer, windows = model.tokenizer, ScoringWindows.within(model.info.context_length, window, stride)
     surprise, tokens, size = 0.0, 0, 0
 
@@ -54,7 +56,7 @@ def measure_perplexity(
     opening = list(islice(ids, windows.size - 1))
     windows = windows._replace(start_length=start_length(opening, tokenizer, model.info))
     previous = None
-    for token, logprob in model._score(chain(opening, ids), windows):
+    for token, logprob in windows.logprobs(model.new_cache(), chain(opening, ids)):
         added = previous is None and logprob is None and token in tokenizer.prefix_ids
         length = 0 if added else len(tokenizer.bytes_after(previous, token))
         previous = token
@@ -73,7 +75,7 @@ def measure_perplexity(
 
 
 def _framed(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[int]:
-    """The text's ids, between those that the tokenizer adds to every text."""
+    """Encode the text, between the special tokens that the tokenizer adds to every text."""
     ids, prefix = encode_in_pieces(pieces, tokenizer), tokenizer.prefix_ids
     if (first := next(ids, None)) is None:
         return iter(())

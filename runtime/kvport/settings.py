@@ -14,10 +14,10 @@ from kvport_common.errors import KvportError
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED = 1 << 18
-"""Token ids in one setting, such as all banned words together."""
+"""The most token ids in one setting, such as all banned words together."""
 MAX_WORD_TOKENS = 64
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-"""In a schema, a grammar, or all choices together."""
+"""The most characters in a schema, a grammar, or all choices together."""
 MAX_REGEX_CHARACTERS = 1 << 15
 MAX_CHOICES = 1 << 14
 
@@ -87,10 +87,10 @@ class Settings(BaseModel):
         default=1.0, ge=0.01, le=100, description="Above 1, discourages tokens seen so far."
     )
     presence_penalty: Annotated[float, _BESIDE_PROMPT] = Field(
-        default=0.0, ge=-2, le=2, description="Taken from the logit of a token already generated."
+        default=0.0, ge=-2, le=2, description="Subtracted from the logit of a token already generated."
     )
     frequency_penalty: Annotated[float, _BESIDE_PROMPT] = Field(
-        default=0.0, ge=-2, le=2, description="Taken from it once for each time it was generated."
+        default=0.0, ge=-2, le=2, description="Subtracted from a token's logit each time it is generated."
     )
     seed: Annotated[int | None, Use(in_file=False, beside_prompt=True)] = Field(
         default=None, ge=0, lt=1 << 64, description="Makes the output repeatable."
@@ -104,7 +104,7 @@ class Settings(BaseModel):
         description="Past the context: rerun the last window, drop its older half, end, or go on if the model can.",
     )
     speculate: Annotated[bool, _BESIDE_PROMPT] = Field(
-        default=True, description="Speculative decoding: check repeated text several tokens at a time."
+        default=True, description="Speculative decoding: verify several draft tokens in one pass."
     )
     json_schema: Annotated[dict[str, Any] | None, Use(in_file=False, beside_prompt=True, metavar="FILE")] = Field(
         default=None, description="Write JSON that fits this schema."
@@ -149,22 +149,13 @@ class Settings(BaseModel):
 
     @property
     def constrained(self) -> bool:
+        """Whether the output is held to a schema, a regex, choices or a grammar."""
         return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any], /, **given: Any) -> Self:
-        """Take `given`, and `defaults` for what it leaves out or sets to None."""
-        for name in given:
-            if name not in cls.model_fields:
-                raise SettingError(_describe_unknown(name), name)
-        # A newer exporter may have stored a default that this version has no use for.
-        known = {name: value for name, value in defaults.items() if name in cls.model_fields}
-        if any(given.get(name) is not None for name in CONSTRAINTS):
-            known |= dict.fromkeys(CONSTRAINTS)
-        values = {name: value for source in (known, given) for name, value in source.items() if value is not None}
-        switches = known.get("chat_template_kwargs"), given.get("chat_template_kwargs")
-        if isinstance(switches[0], dict) and isinstance(switches[1], dict):
-            values["chat_template_kwargs"] = switches[0] | switches[1]
+        """Check and return the `given` settings, with `defaults` for those that are left out or None."""
+        values = overridden(defaults, given)
         try:
             return cls(**values)
         except ValidationError as error:
@@ -215,6 +206,25 @@ USES: dict[str, Use] = {
     name: next((item for item in field.metadata if isinstance(item, Use)), Use())
     for name, field in Settings.model_fields.items()
 }
+
+
+def overridden(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay the given settings over defaults, without checking their values. None counts as not given.
+
+    A given constraint replaces a default one of any kind, and the chat template's switches add to the default ones.
+    """
+    for name in given:
+        if name not in USES:
+            raise SettingError(_describe_unknown(name), name)
+    # A newer exporter may have stored a default that this version has no use for.
+    known = {name: value for name, value in defaults.items() if name in USES}
+    if any(given.get(name) is not None for name in CONSTRAINTS):
+        known |= dict.fromkeys(CONSTRAINTS)
+    values = {name: value for source in (known, given) for name, value in source.items() if value is not None}
+    switches = known.get("chat_template_kwargs"), given.get("chat_template_kwargs")
+    if isinstance(switches[0], dict) and isinstance(switches[1], dict):
+        values["chat_template_kwargs"] = switches[0] | switches[1]
+    return values
 
 
 def file_defaults(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

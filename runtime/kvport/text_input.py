@@ -1,4 +1,4 @@
-"""Text from a file or from standard input."""
+"""Reads a user's text from a file or from standard input."""
 
 import io
 import sys
@@ -16,7 +16,7 @@ _PIECE = 1 << 14
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file's text, with no byte-order mark and with \\n for every line end. `-` is standard input."""
+    """Read a UTF-8 file, with no byte-order mark and with \\n for every line end. `-` is standard input."""
     with opened_text(path) as pieces:
         text = "".join(islice(pieces, MAX_CHARACTERS // _PIECE + 1))
     if len(text) > MAX_CHARACTERS:
@@ -26,7 +26,7 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def opened_text(path: Path) -> Iterator[Iterator[str]]:
-    """The same text in pieces, at any length."""
+    """Give what `read_text` would read as an iterator of pieces, with no limit on its length."""
     with ExitStack() as stack:
         try:
             stream = standard_input() if str(path) == "-" else stack.enter_context(path.open(encoding="utf-8-sig"))
@@ -44,7 +44,7 @@ def piped_lines() -> Iterator[str]:
 
 
 def standard_input() -> TextIO:
-    """Standard input, read like a file unless it is a terminal."""
+    """Return standard input, set to be decoded like a file unless it is a terminal."""
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty() and sys.stdin.encoding != "utf-8-sig":
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     return sys.stdin

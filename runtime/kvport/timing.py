@@ -1,4 +1,4 @@
-"""A model's speed and memory at given prompt lengths, through the same path that generation takes."""
+"""Measures a model's speed and memory at given prompt lengths, through the same code that generates text."""
 
 from __future__ import annotations
 
@@ -24,25 +24,29 @@ _MEMORY_INTERVAL = 0.002  # Seconds.
 
 @dataclass(frozen=True)
 class Timing:
-    """The figures are None where `error` says why."""
+    """The measurements at one prompt length. The figures are None where `error` says why."""
 
     length: int
     tokens_per_second: float | None = None
-    """Of the prompt pass."""
+    """The speed of the prefill."""
     latency_ms: float | None = None
-    """From the start of the prompt pass to the first new token."""
+    """The time from the start of the prefill to the first new token."""
     decode_tokens_per_second: float | None = None
     peak_memory_mb: float | None = None
-    """Resident memory of the whole process. A GPU's is not counted."""
+    """The resident memory of the whole process. A GPU's is not counted."""
     error: str | None = None
 
 
 def default_lengths(context_length: int) -> list[int]:
+    """Return the usual prompt lengths that fit a context."""
     return [length for length in LENGTHS if length <= context_length] or [context_length]
 
 
 def measure(model: Model, length: int, repeats: int = 3) -> Timing:
-    """The medians of `repeats` runs. Memory is watched during a warm-up run, so that watching slows nothing."""
+    """Time the prefill of `length` tokens and the decoding after it, as the medians of `repeats` runs.
+
+    Memory is watched during a warm-up run, so that watching slows nothing.
+    """
     if not 0 < length <= model.info.context_length:
         raise KvportError(f"The length {length:,} is outside this model's context, 1 to {model.info.context_length:,}.")
     if repeats < 1:
@@ -57,14 +61,15 @@ def measure(model: Model, length: int, repeats: int = 3) -> Timing:
 
 
 def _trial(model: Model, length: int) -> tuple[float, float]:
-    """Seconds for the prompt pass, and tokens decoded per second. Decoding starts earlier if it would not fit."""
+    """Return the prefill's seconds, and the tokens decoded per second. Decoding starts earlier if it would not fit."""
     context = model.info.context_length
     new = min(DECODE_STEPS + 1, max(1, context // 2))
     start = min(length, max(1, context - new))
     decoded = _generate(model, start, new)
-    read = decoded if start == length else _generate(model, length, 1)
+    prefilled = decoded if start == length else _generate(model, length, 1)
     steps = len(decoded.token_ids) - 1
-    return read.first_token_seconds, steps / (decoded.seconds - decoded.first_token_seconds) if steps > 0 else 0.0
+    speed = steps / (decoded.seconds - decoded.first_token_seconds) if steps > 0 else 0.0
+    return prefilled.first_token_seconds, speed
 
 
 def _generate(model: Model, length: int, new: int) -> Result:
@@ -73,6 +78,7 @@ def _generate(model: Model, length: int, new: int) -> Result:
 
 
 def _peak_bytes(work: Callable[[], object]) -> int:
+    """Do the work, and return the most resident memory that was seen meanwhile."""
     process, done = psutil.Process(), threading.Event()
     sizes = []
 

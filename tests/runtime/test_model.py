@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -133,6 +134,13 @@ def test_nan_logits_are_an_error_and_the_model_stays_usable(toy):
         with pytest.raises(KvportError, match="NaN"):
             call([1])
     assert model.generate([2], temperature=0, max_new_tokens=3).token_ids == plain_greedy(chaotic, [2], 3)
+
+
+@pytest.mark.parametrize(("prompt", "message"), [([1], "NaN"), ([1] * 17, "has 17 tokens")])
+def test_an_error_keeps_its_message_between_processes(toy, prompt, message):
+    with pytest.raises(KvportError) as raised:
+        toy(lambda tokens: chaotic(tokens) * np.nan, context_length=16).generate(prompt, overflow="stop")
+    assert message in str(pickle.loads(pickle.dumps(raised.value)))
 
 
 @pytest.mark.parametrize("seed", range(5))

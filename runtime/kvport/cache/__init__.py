@@ -1,4 +1,4 @@
-"""The state that sequences carry from pass to pass."""
+"""The KV cache, and every other state that sequences carry from one forward pass to the next."""
 
 from kvport.backend.session import Session
 from kvport.cache.base import Cache
@@ -7,4 +7,5 @@ from kvport.cache.state_cache import StateCache
 
 
 def open_cache(session: Session) -> Cache:
+    """Open an empty cache of the kind that the session's file needs."""
     return StateCache(session) if session.manifest.cached else NoCache(session)

@@ -1,4 +1,4 @@
-"""The kinds of state. Each knows how to reset, grow, save, restore and go back."""
+"""The memory behind a cache: one set of buffers for the states that grow, and one for those of fixed size."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -12,8 +12,8 @@ from kvport.cache.base import Slot
 from kvport.format.manifest import State
 
 
-class Kind(ABC):
-    """A file's states of one kind, for every slot. A slot's share of them stands for its `computed` tokens."""
+class StateBuffers(ABC):
+    """The buffers of a file's states of one kind, for all slots. A slot's part holds its `computed` tokens."""
 
     def __init__(self, session: Session, states: list[State]) -> None:
         self._session = session
@@ -22,7 +22,10 @@ class Kind(ABC):
         self.buffers: list[Buffer] = []
 
     def grow(self, slots: int, capacity: int, held: Collection[Slot]) -> None:
-        """Nothing is replaced until all is allocated and copied, so running out of memory loses nothing."""
+        """Make room for `slots` slots of `capacity` positions, and keep the contents of the `held` ones.
+
+        Nothing is replaced until all is allocated, so running out of memory loses nothing.
+        """
         if (layout := self._lay_out(slots, capacity)) == self._layout:
             return
         larger = [allocate(self._session, shape, dtype) for shape, dtype in layout]
@@ -34,9 +37,11 @@ class Kind(ABC):
         self.buffers, self._layout = larger, layout
 
     def release(self) -> None:
+        """Free all the memory."""
         self.buffers, self._layout = [], []
 
     def move(self, targets: Mapping[Slot, int]) -> None:
+        """Move each slot's values to its target index. The caller then updates `Slot.index`."""
         for buffer in self.buffers:
             held = {slot: buffer.read(slot.index, self._length(slot)).copy() for slot in targets if slot.computed}
             for slot in held:
@@ -45,48 +50,52 @@ class Kind(ABC):
                 buffer.write(targets[slot], values)
 
     def save(self, slot: Slot) -> list[np.ndarray]:
-        return [buffer.read(slot.index, self._length(slot)).copy() for buffer in self._current(slot.side)]
+        """Copy out a slot's values, one array for each state."""
+        return [buffer.read(slot.index, self._length(slot)).copy() for buffer in self._current(slot.past_buffer)]
 
     def restore(self, slot: Slot, saved: Sequence[np.ndarray]) -> None:
-        for buffer, values in zip(self._current(slot.side), saved, strict=True):
+        """Write back what `save` returned, up to the slot's `computed` length."""
+        for buffer, values in zip(self._current(slot.past_buffer), saved, strict=True):
             buffer.write(slot.index, values[:, : self._length(slot)])
 
     @abstractmethod
     def reset(self, slot: Slot) -> None:
-        """Make it ready for the first token of a sequence."""
+        """Make the slot ready for the first token of a sequence."""
 
     @abstractmethod
-    def go_back(self, slot: Slot, length: int) -> int:
-        """Go back to `length` tokens, or as little further as can be. Gives the length reached."""
+    def trim(self, slot: Slot, length: int) -> int:
+        """Return the states to `length` tokens, or the nearest possible length below. Return that length."""
 
     @abstractmethod
-    def bind(self, binding: Binding, side: int) -> None: ...
+    def bind(self, binding: Binding, past_buffer: int) -> None:
+        """Bind the buffers as the past and the present of a pass."""
 
     @abstractmethod
-    def _lay_out(self, slots: int, capacity: int) -> list[tuple[Shape, str]]: ...
+    def _lay_out(self, slots: int, capacity: int) -> list[tuple[Shape, str]]:
+        """Return the shape and the dtype of each buffer."""
 
     @abstractmethod
     def _length(self, slot: Slot) -> int:
-        """How much of a buffer's third axis the slot fills."""
+        """Return how much of a buffer's third axis the slot fills."""
 
     @abstractmethod
-    def _current(self, side: int) -> list[Buffer]:
-        """For each state, the buffer that a pass reads."""
+    def _current(self, past_buffer: int) -> list[Buffer]:
+        """Return the buffer that a pass reads, for each state."""
 
 
-class Growing(Kind):
-    """An entry for each position, such as keys and values. Past and present are the same memory."""
+class GrowingBuffers(StateBuffers):
+    """States with an entry for each position, such as the KV cache. Past and present share one buffer."""
 
     def reset(self, slot: Slot) -> None:
-        """No pass reads past a sequence's length, so old values do no harm. Their memory is worth giving back."""
+        """Give back the slot's memory. Its old values would do no harm: no pass reads past a sequence's length."""
         for buffer in self.buffers:
             if buffer.shape[0] > 1 and slot.index < buffer.shape[0]:
                 buffer.discard(slot.index)
 
-    def go_back(self, slot: Slot, length: int) -> int:
+    def trim(self, slot: Slot, length: int) -> int:
         return length
 
-    def bind(self, binding: Binding, side: int) -> None:
+    def bind(self, binding: Binding, past_buffer: int) -> None:
         for state, buffer in zip(self._states, self.buffers, strict=True):
             binding.bind_state((state.input, state.output), buffer.shape[1:], buffer, buffer)
 
@@ -96,43 +105,45 @@ class Growing(Kind):
     def _length(self, slot: Slot) -> int:
         return slot.computed
 
-    def _current(self, side: int) -> list[Buffer]:
+    def _current(self, past_buffer: int) -> list[Buffer]:
         return self.buffers
 
 
-class Fixed(Kind):
-    """Windows and recurrent states, which every pass overwrites. They go back only to a mark.
+class FixedBuffers(StateBuffers):
+    """Windows and recurrent states. Every pass overwrites them, so they can be trimmed only to a checkpoint.
 
-    One that cannot be updated in place has two buffers, which swap roles at each pass: `Slot.side` says which is past.
+    A state that cannot be updated in place is double-buffered: its two buffers swap roles after each pass.
     """
 
     def __init__(self, session: Session, states: list[State]) -> None:
         super().__init__(session, states)
         self._doubled = [state for state in states if not state.in_place]
-        self.alternates = bool(self._doubled)
+        self.double_buffered = bool(self._doubled)
 
     def reset(self, slot: Slot) -> None:
-        for buffer in self._current(slot.side):
+        for buffer in self._current(slot.past_buffer):
             buffer.write(slot.index, np.zeros(buffer.shape[1:], buffer.dtype))
 
-    def go_back(self, slot: Slot, length: int) -> int:
+    def trim(self, slot: Slot, length: int) -> int:
         if not self._states:
             return length
-        slot.marks = [mark for mark in slot.marks if mark.length <= length]
-        if not slot.marks:
+        slot.checkpoints = [saved for saved in slot.checkpoints if saved.length <= length]
+        if not slot.checkpoints:
             return 0
-        self.restore(slot, slot.marks[-1].states)
-        return slot.marks[-1].length
+        self.restore(slot, slot.checkpoints[-1].states)
+        return slot.checkpoints[-1].length
 
-    def turn(self, slot: Slot, side: int) -> None:
-        """Slots that share a pass must have their pasts on one side."""
-        for old, new in zip(self._current(slot.side), self._current(side), strict=True):
+    def switch_buffer(self, slot: Slot, past_buffer: int) -> None:
+        """Copy the slot's past into its other buffer. Slots that share a pass must all read the same one."""
+        for old, new in zip(self._current(slot.past_buffer), self._current(past_buffer), strict=True):
             if old is not new:
                 new.write(slot.index, old.read(slot.index, 1))
-        slot.side = side
+        slot.past_buffer = past_buffer
 
-    def bind(self, binding: Binding, side: int) -> None:
-        for state, past, present in zip(self._states, self._current(side), self._current(1 - side), strict=True):
+    def bind(self, binding: Binding, past_buffer: int) -> None:
+        for state, past, present in zip(
+            self._states, self._current(past_buffer), self._current(1 - past_buffer), strict=True
+        ):
             binding.bind_state((state.input, state.output), state.shape, past, present)
 
     def _lay_out(self, slots: int, capacity: int) -> list[tuple[Shape, str]]:
@@ -141,7 +152,7 @@ class Fixed(Kind):
     def _length(self, slot: Slot) -> int:
         return 1
 
-    def _current(self, side: int) -> list[Buffer]:
+    def _current(self, past_buffer: int) -> list[Buffer]:
         seconds = iter(self.buffers[len(self._states) :])
         pairs = zip(self._states, self.buffers, strict=False)
-        return [next(seconds) if side and not state.in_place else first for state, first in pairs]
+        return [next(seconds) if past_buffer and not state.in_place else first for state, first in pairs]

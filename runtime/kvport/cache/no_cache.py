@@ -1,4 +1,4 @@
-"""Running a file that has no cache."""
+"""The cache interface for a file that has no cache."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,7 +9,7 @@ from kvport.cache.base import Cache, Slot
 
 
 class NoCache(Cache):
-    """No state: every pass reads the whole sequence again."""
+    """Keeps only the tokens: every pass computes the whole sequence again."""
 
     def _extend(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]], keep: int) -> list[np.ndarray]:
         wanted = {slot: min(keep or len(new), len(new)) for slot, new in zip(slots, tokens, strict=True)}
@@ -22,7 +22,7 @@ class NoCache(Cache):
         return [logits[slot] for slot in slots]
 
     def _groups(self, slots: Sequence[Slot]) -> list[list[Slot]]:
-        """Slots share a pass only at equal length, so no model ever sees another slot's padding."""
+        """Group the slots that share a pass. Only equal lengths do, so that no model ever sees padding."""
         if not self.manifest.batched:
             return [[slot] for slot in slots]
         ordered = sorted(slots, key=lambda slot: len(slot.tokens))

@@ -1,1 +1,1 @@
-"""The decode loop: token ids in, token ids out."""
+"""The decode loop, which turns the token ids of prompts into new token ids."""

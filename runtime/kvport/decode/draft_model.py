@@ -1,4 +1,4 @@
-"""Guesses at the next tokens, from a faster model."""
+"""A faster model that proposes the draft tokens for speculative decoding."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from kvport.cache.prefixes import common_length
 from kvport.format.manifest import Manifest
 from kvport_common.errors import KvportError
 
-_RECENT = 32  # More tokens than a round of guesses leaves behind.
+_RECENT = 32  # More than the draft tokens of one round, so all before these is settled.
 
 
 class DraftModel:
@@ -22,11 +22,11 @@ class DraftModel:
         self._slot = cache.add()
 
     def room(self, length: int) -> float:
-        """How many guesses its context allows after `length` tokens."""
+        """Return how many draft tokens its context allows after `length` tokens."""
         return self._cache.manifest.max_length + 1 - length
 
     def follow(self, tokens: list[int]) -> int:
-        """Drop what the draft has read beyond `tokens`. Gives how many of them it has yet to read."""
+        """Trim its cache to a prefix of `tokens`, and return how many of them it still has to compute."""
         held = self._slot.tokens
         settled = max(len(held) - _RECENT, 0)
         if held[:settled] != tokens[:settled]:
@@ -35,8 +35,8 @@ class DraftModel:
         self._cache.trim(self._slot, shared)
         return len(tokens) - self._cache.reachable(self._slot, shared)
 
-    def guesses(self, tokens: list[int], choose: Callable[[np.ndarray], int]) -> Iterator[int]:
-        """What may come after the `tokens` that it follows. Each takes a pass."""
+    def propose(self, tokens: list[int], choose: Callable[[np.ndarray], int]) -> Iterator[int]:
+        """Yield draft tokens after the `tokens` that were given to `follow`. Each takes one pass."""
         logits = self._cache.extend([self._slot], [tokens[len(self._slot.tokens) :]])[0]
         self._cache.checkpoint_state(self._slot)
         while True:
@@ -45,18 +45,20 @@ class DraftModel:
             logits = self._cache.extend([self._slot], [[token]])[0]
 
     def forget(self) -> None:
+        """Empty its cache."""
         self._cache.remove(self._slot)
         self._slot = self._cache.add()
 
 
 def require_compatible_draft(model: Manifest, draft: Manifest, name: str) -> None:
+    """Refuse a draft model whose tokens the model cannot verify cheaply. `name` is for the message."""
     if not model.can_speculate:
-        reason = "the model has no cache, so checking a guess costs as much as making the token"
+        reason = "the model has no cache, so verifying a draft token costs as much as decoding one"
     elif not draft.can_speculate:
-        reason = "it has no cache, so each guess would read the whole text again"
+        reason = "it has no cache, so each draft token would compute the whole text again"
     elif draft.vocab_size != model.vocab_size:
         reason = f"its vocabulary has {draft.vocab_size:,} tokens, and the model's {model.vocab_size:,}"
-    elif draft.tokenizer != model.tokenizer and _pieces(draft.tokenizer) != _pieces(model.tokenizer):
+    elif draft.tokenizer != model.tokenizer and _vocabulary(draft.tokenizer) != _vocabulary(model.tokenizer):
         reason = "its vocabulary is of the same size, but the ids stand for other text"
     else:
         return
@@ -66,8 +68,8 @@ def require_compatible_draft(model: Manifest, draft: Manifest, name: str) -> Non
     )
 
 
-def _pieces(tokenizer: dict[str, Any]) -> object:
-    """What the ids stand for. A chat model may differ from its base in all else."""
+def _vocabulary(tokenizer: dict[str, Any]) -> object:
+    """Return what the ids stand for. A chat model's tokenizer may differ from its base's in all else."""
     if "json" in tokenizer:
         return json.loads(tokenizer["json"])["model"]["vocab"]
     return tokenizer.get("pieces") or tokenizer.get("tokens") or tokenizer.get("kind")

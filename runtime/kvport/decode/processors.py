@@ -1,4 +1,4 @@
-"""The settings that change logits according to the tokens so far."""
+"""Logits processors: the settings that change logits according to the tokens so far."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -11,10 +11,13 @@ from kvport.settings import Settings
 
 
 class Processor(Protocol):
-    def mask(self, logits: np.ndarray) -> np.ndarray | None:
-        """May write to `logits`."""
+    """Changes one sequence's logits before each of its tokens is sampled."""
 
-    def accept(self, token: int, /) -> None: ...
+    def mask(self, logits: np.ndarray) -> None:
+        """Change the logits of the next token, in place."""
+
+    def accept(self, token: int, /) -> None:
+        """Take note of the token that was sampled."""
 
 
 ProcessorFactory = Callable[[list[int]], Processor]
@@ -44,7 +47,10 @@ def processors_for(settings: Settings, end_ids: Collection[int]) -> Iterator[Pro
 
 
 class Penalties:
-    """Repetition counts the prompt too, as in transformers. Presence and frequency count output only, as at OpenAI."""
+    """Applies the repetition, presence and frequency penalties.
+
+    Repetition counts the prompt too, as in transformers. Presence and frequency count only the output, as at OpenAI.
+    """
 
     def __init__(self, settings: Settings, prompt: list[int]) -> None:
         self._settings = settings
@@ -69,6 +75,8 @@ class Penalties:
 
 
 class Bias:
+    """Adds a fixed offset to the logits of some tokens."""
+
     def __init__(self, ids: np.ndarray, offsets: np.ndarray, prompt: list[int]) -> None:
         self._ids = ids
         self._offsets = offsets
@@ -81,18 +89,18 @@ class Bias:
 
 
 class Suppression:
-    """Bans some tokens for the first `steps` steps."""
+    """Bans some tokens until `count` have been generated."""
 
-    def __init__(self, ids: np.ndarray, steps: int, prompt: list[int]) -> None:
+    def __init__(self, ids: np.ndarray, count: int, prompt: list[int]) -> None:
         self._ids = ids
-        self._steps = steps
+        self._remaining = count
 
     def mask(self, logits: np.ndarray) -> None:
-        if self._steps > 0:
+        if self._remaining > 0:
             _ban(logits, self._ids)
 
     def accept(self, token: int) -> None:
-        self._steps -= 1
+        self._remaining -= 1
 
 
 class Words:
@@ -105,6 +113,7 @@ class Words:
             self.add(word)
 
     def add(self, word: tuple[int, ...]) -> None:
+        """Add a word of one or more tokens."""
         self._endings[word[:-1]].add(word[-1])
         self._lengths.add(len(word) - 1)
 
@@ -129,7 +138,7 @@ class BadWords:
 
 
 class NoRepeats(BadWords):
-    """Each run of `size` tokens becomes a bad word once it has occurred."""
+    """Bans each n-gram of `size` tokens once it has occurred."""
 
     def __init__(self, size: int, prompt: list[int]) -> None:
         super().__init__(Words(), [])
@@ -148,5 +157,5 @@ def _array(ids: Iterable[int]) -> np.ndarray:
 
 
 def _ban(logits: np.ndarray, ids: np.ndarray) -> None:
-    """A generation config may name the ids of a padded head, which are never drawn anyway."""
+    """Rule out the ids. A generation config may name ids of a padded head, which are never sampled anyway."""
     logits[ids[ids < len(logits)]] = -np.inf

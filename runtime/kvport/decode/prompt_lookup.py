@@ -1,17 +1,17 @@
-"""Guesses at the next tokens, from where the last few occurred before."""
+"""Prompt lookup: draft tokens that are copied from where the last few tokens occurred before."""
 
 from collections.abc import Iterator
 
-_KEY_LENGTHS = (6, 3, 2)
+_NGRAM_SIZES = (6, 3, 2)
 _LONG_MATCH = 16
 # Before any evidence: the chance that a match goes on, by the bit length of its length (2-3, 4-7, 8-15, 16 or more).
 _PRIOR = (0.0, 0.0, 0.2, 0.5, 0.75, 0.93)
 _PRIOR_WEIGHT = 6.0
-_MEMORY = 0.97
+_DECAY = 0.97
 
 
-class HitRate:
-    """The share of recent guesses that were right."""
+class AcceptanceRate:
+    """A moving average of how many draft tokens are accepted. It starts at `prior`, worth `weight` trials."""
 
     def __init__(self, prior: float, weight: float) -> None:
         self._hits = prior * weight
@@ -22,14 +22,15 @@ class HitRate:
         return self._hits / self._trials
 
     def record(self, hit: bool) -> None:
-        self._hits = self._hits * _MEMORY + hit
-        self._trials = self._trials * _MEMORY + 1
+        """Count one draft token as accepted or rejected."""
+        self._hits = self._hits * _DECAY + hit
+        self._trials = self._trials * _DECAY + 1
 
 
-class Lookup:
+class PromptLookup:
     """Follows an earlier occurrence of a sequence's last tokens, and learns how far such matches tend to go on.
 
-    Every new token shows whether the match went on, guessed or not, so learning costs no pass.
+    Every new token shows whether the match went on, drafted or not, so learning costs no pass.
     """
 
     def __init__(self, prompt: list[int]) -> None:
@@ -38,9 +39,15 @@ class Lookup:
         self._indexed = 0
         self._source = 0  # Where the match continues.
         self._matched = 0
-        self._rates = [HitRate(chance, _PRIOR_WEIGHT) for chance in _PRIOR]
+        self._rates = [AcceptanceRate(chance, _PRIOR_WEIGHT) for chance in _PRIOR]
+
+    @property
+    def has_match(self) -> bool:
+        """Whether the last tokens occurred before, so that there is something to propose."""
+        return self._matched > 0
 
     def push(self, token: int) -> None:
+        """Add the sequence's next token."""
         hit = self._matched > 0 and self._tokens[self._source] == token
         if self._matched:
             self._rate(self._matched).record(hit)
@@ -52,25 +59,27 @@ class Lookup:
             self._find_match()
 
     def chances(self, limit: int) -> Iterator[float]:
-        """For each guess, the chance that it is right if those before it are."""
+        """Yield, for up to `limit` draft tokens, the chance that each is accepted if those before it are."""
         return (self._rate(self._matched + ahead).chance for ahead in range(limit if self._matched else 0))
 
-    def guess(self, count: int) -> list[int]:
+    def propose(self, count: int) -> list[int]:
+        """Return the `count` tokens that would continue the present match."""
         period = len(self._tokens) - self._source  # A match that runs into the end repeats itself.
         return [self._tokens[self._source + ahead % period] for ahead in range(count)]
 
-    def _rate(self, matched: int) -> HitRate:
+    def _rate(self, matched: int) -> AcceptanceRate:
         return self._rates[min(matched, _LONG_MATCH).bit_length()]
 
     def _find_match(self) -> None:
+        """Index the n-grams that are new, and find the latest earlier occurrence of the longest last one."""
         tokens = self._tokens
         for end in range(self._indexed, len(tokens)):
-            for length in _KEY_LENGTHS:
+            for length in _NGRAM_SIZES:
                 if length <= end:
                     self._followers[tuple(tokens[end - length : end])] = end
         self._indexed = len(tokens)
         self._matched = 0
-        for length in _KEY_LENGTHS:
+        for length in _NGRAM_SIZES:
             if source := self._followers.get(tuple(tokens[-length:])):
                 self._source = source
                 while self._matched < min(source, _LONG_MATCH) and (

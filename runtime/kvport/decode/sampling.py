@@ -1,4 +1,4 @@
-"""From one position's logits to one token."""
+"""Sampling one token from one position's logits, and the seeds of the random generators that do so."""
 
 import copy
 import hashlib
@@ -16,19 +16,25 @@ from kvport_common.errors import KvportError
 
 _GREEDY_BELOW = 1e-6  # A lower temperature would overflow float32.
 _BLOCK = 256
+_SEED_BITS = 53  # What survives a trip through any JSON parser.
 
 
 class LogitsError(KvportError):
     """The model's output is not usable as scores."""
 
-    def __str__(self) -> str:
-        return (
+    def __init__(self) -> None:
+        super().__init__(
             "The model's logits are NaN or infinite. If the file is fp16 or quantized, export it again with "
             "--precision fp32; `kvport check MODEL` tells whether the file is damaged."
         )
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # So that it can leave a worker of a process pool.
+
 
 class TokenCandidate(NamedTuple):
+    """One of the most likely tokens at a position."""
+
     token_id: int
     logprob: float
 
@@ -58,16 +64,17 @@ class Sampler:
             self._processors.append(constraint)
 
     def choose(self, logits: np.ndarray) -> int:
+        """Sample the next token, and tell the processors of it."""
         token = self._pick(logits)
         for processor in self._processors:
             processor.accept(token)
         return token
 
-    def rehearse(self) -> Callable[[np.ndarray], int]:
-        """Chooses with the random numbers that the next calls of `choose` will use, and changes nothing here.
+    def preview(self) -> Callable[[np.ndarray], int]:
+        """Return a function that samples with the random numbers that `choose` will use next, and changes nothing here.
 
-        So a model with nearly the same logits draws nearly always the same tokens. Processors do not follow the
-        rehearsed tokens, so a constraint applies to the first alone.
+        So a draft model with nearly the same logits nearly always proposes the tokens that will be accepted. Processors
+        are not told of draft tokens, so a constraint applies to the first alone.
         """
         twin = copy.copy(self)
         twin._generator = copy.deepcopy(self._generator)
@@ -108,7 +115,7 @@ def _best(logits: np.ndarray) -> int:
 
 
 def weigh(logits: np.ndarray, peak: float, settings: Settings) -> np.ndarray:
-    """Each token's probability over the best one's, after temperature, top-k, top-p and min-p, in that order."""
+    """Return each token's probability over the best one's, after temperature, top-k, top-p and min-p in that order."""
     if not 0 < settings.top_k < len(logits):
         return _weigh_candidates(logits, peak, settings)
     ids = top_ids(logits, settings.top_k)
@@ -129,7 +136,7 @@ def _weigh_candidates(logits: np.ndarray, peak: float, settings: Settings) -> np
 
 
 def top_ids(logits: np.ndarray, k: int) -> np.ndarray:
-    """The ids of the `k` largest logits and of any that tie with the last, in order of id."""
+    """Return the ids of the `k` largest logits and of any that tie with the last, in order of id."""
     # The k-th largest of a subset is a floor, which leaves few values to partition.
     subset = logits[:: max(1, math.isqrt(len(logits) // k))]
     ids = np.flatnonzero(logits >= np.partition(subset, -k)[-k])
@@ -138,7 +145,7 @@ def top_ids(logits: np.ndarray, k: int) -> np.ndarray:
 
 
 def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
-    """The smallest weight among the fewest tokens that hold `top_p` of the total."""
+    """Return the smallest weight among the fewest tokens that hold `top_p` of the total."""
     total = float(weights.sum())
     # Tokens lighter than this cannot hold the remaining share even together, so they need no sorting.
     negligible = min(1.0, (1 - top_p) * total / len(weights))
@@ -161,6 +168,7 @@ def draw(weights: np.ndarray, generator: np.random.Generator) -> int:
 
 
 def score(logits: np.ndarray, token: int, top: int) -> Scores:
+    """Return the log-probability of `token`, and the `top` most likely tokens with theirs."""
     peak = float(logits.max())
     norm = peak + math.log(np.exp(logits - peak).sum())
     ids = top_ids(logits, min(top, len(logits))) if top else np.empty(0, np.intp)
@@ -168,20 +176,18 @@ def score(logits: np.ndarray, token: int, top: int) -> Scores:
     return Scores(float(logits[token]) - norm, tuple(TokenCandidate(int(i), float(logits[i]) - norm) for i in best))
 
 
-_BITS = 53  # What survives a trip through any JSON parser.
-
-
 def fresh_seed() -> int:
-    return secrets.randbits(_BITS)
+    """Draw a seed for a request that names none."""
+    return secrets.randbits(_SEED_BITS)
 
 
 def nth_seed(seed: int, n: int) -> int:
-    """The seed of sample `n` in a series. Sample 0 has `seed` itself."""
+    """Derive the seed of sample `n` in a series. Sample 0 has `seed` itself."""
     if n == 0:
         return seed
-    return int.from_bytes(hashlib.sha256(f"{seed}/{n}".encode()).digest()) % (1 << _BITS)
+    return int.from_bytes(hashlib.sha256(f"{seed}/{n}".encode()).digest()) % (1 << _SEED_BITS)
 
 
 def generator_for(seed: int, prompt: list[int]) -> np.random.Generator:
-    """The prompt is mixed in, so that different prompts under one seed draw independently."""
+    """Make a sequence's random generator. The prompt is mixed in, so prompts under one seed draw independently."""
     return np.random.default_rng([zlib.crc32(np.array(prompt, "<u4").tobytes()), seed])

@@ -1,4 +1,4 @@
-"""The log-probabilities of tokens that are given, a few positions at a time."""
+"""Scoring: the log-probabilities of given tokens, a few positions at a time, for a text of any length."""
 
 from __future__ import annotations
 
@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 SCORED_CHUNK = 128
 """The most positions whose logits are held at once, for a model with a cache."""
+DEFAULT_WINDOW = 2048
 
 
 def score_next(cache: Cache, slot: Slot, tokens: list[int], first: int, top: int = 0) -> list[Scores]:
-    """The scores of one or more of `tokens`, from number `first` on. The slot must end before `first - 1`."""
+    """Score one or more of `tokens`, from number `first` on, and append those before them to the slot.
+
+    The slot must hold fewer than `first` of the tokens.
+    """
     info = cache.manifest
     if not info.findings.incremental:  # A position's logits would see the token that they are to predict.
         count = 1
@@ -31,10 +35,17 @@ def score_next(cache: Cache, slot: Slot, tokens: list[int], first: int, top: int
     return scores
 
 
-DEFAULT_WINDOW = 2048
-
-
 class ScoringWindows(NamedTuple):
+    """The overlapping windows in which a long text is scored, as in transformers' guide to perplexity.
+
+    With a size of 4 and a stride of 2, the tokens in capitals are scored. If the text opens with start tokens, as on
+    the right, they stand in for the first tokens of every later window.
+
+        a B C D            ^ B C D
+            c d E F            ^ d E F
+                e f G              ^ f G
+    """
+
     size: int
     stride: int
     start_length: int = 0
@@ -42,6 +53,7 @@ class ScoringWindows(NamedTuple):
 
     @classmethod
     def within(cls, context: int, size: int | None, stride: int | None, start_length: int = 0) -> ScoringWindows:
+        """Check a size and a stride against a model's context, and fill in those that are None."""
         size = min(context, DEFAULT_WINDOW) if size is None else size
         if not isinstance(size, int) or not 2 <= size <= context:
             raise KvportError(f"The window cannot be {size!r}: give 2 to {context:,} tokens, this model's context.")
@@ -51,7 +63,7 @@ class ScoringWindows(NamedTuple):
         return cls(size, stride, min(start_length, size - 1))
 
     def logprobs(self, cache: Cache, tokens: Iterable[int]) -> Iterator[tuple[int, float | None]]:
-        """Each token with its log-probability, which is None where its window has nothing before it."""
+        """Yield each token with its log-probability, which is None where its window has nothing before it."""
         unread = iter(tokens)
         window: list[int] = []
         while new := list(islice(unread, self.size - len(window))):

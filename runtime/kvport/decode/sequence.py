@@ -1,4 +1,4 @@
-"""One sequence of token ids, from its prompt to its end."""
+"""The state of one sequence of token ids, from its prompt to its end."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 import numpy as np
 
 from kvport.decode.processors import Processor, processors_for
-from kvport.decode.prompt_lookup import Lookup
+from kvport.decode.prompt_lookup import PromptLookup
 from kvport.decode.sampling import Sampler, Scores, generator_for, score
 from kvport.decode.scoring import score_next
 from kvport.format.manifest import Manifest
@@ -24,14 +24,15 @@ FinishReason = Literal["length", "stop"]
 
 
 class Constraint(Processor, Protocol):
-    """A processor that can end the text, as a schema does."""
+    """A processor that can also end the text, as a JSON schema does."""
 
     @property
-    def finished(self) -> bool: ...
+    def finished(self) -> bool:
+        """Whether the text is complete, and no token may follow."""
 
     @property
     def dropped_last(self) -> bool:
-        """The latest token ended the text and is no part of it, like an end token."""
+        """Whether the latest token ended the text and is no part of it, like an end token."""
 
 
 class SequenceGroup:
@@ -93,7 +94,7 @@ class Output(NamedTuple):
 
 
 class Sequence:
-    """The tokens so far, the part of them that the model sees, and the choice of the next."""
+    """Holds the tokens so far and the window of them that the model sees, and samples the next."""
 
     _sampler: Sampler
 
@@ -106,25 +107,27 @@ class Sequence:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.window_start = 0
-        """Where the tokens that the model sees begin, but for any start tokens."""
+        """Where the tokens that the model sees begin. Under `shift`, it sees the start tokens in front of them."""
         self.scores: list[Scores] = []
         self.end_token: tuple[int, Scores] | None = None
         self.prompt_scores: list[Scores] = []
-        """Of each token after the first."""
+        """The scores of the prompt's tokens after the first."""
         self.unscored = len(prompt) - 1 if group.score_prompt else 0
+        """How many of the prompt's tokens are still to be scored."""
         self.reused = 0
+        """How many of the prompt's tokens came from the prefix cache."""
         self.started = self.first_token_at = 0.0
         self.finish_reason: FinishReason | None = None if settings.max_new_tokens else "length"
         self.error: Exception | None = None
 
         self._context = sys.maxsize if settings.overflow == "continue" else group.info.context_length
         self._start_length = start_length
-        self._head: list[int] = []
+        self._start_tokens: list[int] = []
         self._end = len(prompt) + settings.max_new_tokens
         if settings.overflow == "stop":
             self._end = min(self._end, max(self._context, len(prompt) + 1))
         self._constraint = constraint
-        self.lookup: Lookup | None = None
+        self.lookup: PromptLookup | None = None
         """None where no draft tokens may be proposed."""
         self._fit_window()
 
@@ -134,7 +137,7 @@ class Sequence:
         processors = [make(self.tokens) for make in self.group.processors]
         self._sampler = Sampler(self.settings, generator_for(self.seed, self.tokens), processors, self._constraint)
         if self.settings.speculate and self.group.info.can_speculate:
-            self.lookup = Lookup(self.tokens[self.window_start :])
+            self.lookup = PromptLookup(self.tokens[self.window_start :])
 
     def release(self) -> None:
         """Free what `begin` built."""
@@ -143,26 +146,28 @@ class Sequence:
 
     def output(self, since: int = 0) -> Output:
         """Report the generated tokens after the first `since`, and how the sequence stands."""
-        return Output(
-            tokens=self.tokens[self.prompt_length + since :],
-            scores=self.scores[since:],
-            prompt_scores=self.prompt_scores,
-            end_token=self.end_token,
-            finish_reason=None if self.unscored else self.finish_reason,
-            error=self.error,
-            overflowed=self.window_start > 0,
-            reused=self.reused,
-            started=self.started,
-            first_token_at=self.first_token_at,
+        return Output(  # By position, which takes half the time, on every token.
+            self.tokens[self.prompt_length + since :],
+            self.scores[since:],
+            self.prompt_scores,
+            self.end_token,
+            None if self.unscored else self.finish_reason,
+            self.error,
+            self.window_start > 0,
+            self.reused,
+            self.started,
+            self.first_token_at,
         )
 
     @property
     def done(self) -> bool:
+        """Whether it has finished or failed."""
         return (self.finish_reason is not None and not self.unscored) or self.error is not None
 
     @property
     def window_length(self) -> int:
-        return len(self._head) + len(self.tokens) - self.window_start
+        """How many tokens the model sees."""
+        return len(self._start_tokens) + len(self.tokens) - self.window_start
 
     @property
     def remaining(self) -> int:
@@ -170,26 +175,32 @@ class Sequence:
         return self._end - len(self.tokens)
 
     @property
-    def room(self) -> int:
-        """How many guesses the context and the token limit allow."""
+    def draft_room(self) -> int:
+        """How many draft tokens the context and the token limit allow."""
         return min(self.remaining - 1, self._context - self.window_length)
 
     def window(self, position: int = 0) -> list[int]:
-        """The tokens that the model sees, from `position` on."""
-        return self._head[position:] + self.tokens[self.window_start + max(position - len(self._head), 0) :]
+        """Return the tokens that the model sees, from `position` on."""
+        if not self._start_tokens:
+            return self.tokens[self.window_start + position :]
+        return (
+            self._start_tokens[position:]
+            + self.tokens[self.window_start + max(position - len(self._start_tokens), 0) :]
+        )
 
-    def rehearse(self) -> Callable[[np.ndarray], int]:
-        return self._sampler.rehearse()
+    def preview_sampler(self) -> Callable[[np.ndarray], int]:
+        """Return a function that samples draft tokens with this sequence's next random numbers."""
+        return self._sampler.preview()
 
     def score_prompt(self, cache: Cache, slot: Slot) -> int:
-        """Read and score some more of the prompt. Gives how many tokens that was."""
+        """Prefill and score some more of the prompt. Return how many tokens that was."""
         scores = score_next(cache, slot, self.tokens, len(self.prompt_scores) + 1, self.group.top or 0)
         self.prompt_scores += scores
         self.unscored -= len(scores)
         return len(scores)
 
     def advance(self, logits: np.ndarray) -> int:
-        """Choose the next token from the logits at the last one. An end token is not kept."""
+        """Sample the next token from the logits at the last one, and append it unless it is an end token."""
         token = self._sampler.choose(logits)
         self.first_token_at = self.first_token_at or time.perf_counter()
         if token in self.group.end_ids or (self._constraint is not None and self._constraint.dropped_last):
@@ -210,16 +221,18 @@ class Sequence:
         return token
 
     def _fit_window(self) -> None:
+        """Move the window forward once it has outgrown the context, as the `overflow` setting says."""
         if self.window_length <= self._context:
             return
         kept = self._context
         if self.settings.overflow != "slide":
             kept = (self._context + 1) // 2
-            self._head = self.tokens[: min(self._start_length, kept - 1)]
-        self.window_start = len(self.tokens) - kept + len(self._head)
+            self._start_tokens = self.tokens[: min(self._start_length, kept - 1)]
+        self.window_start = len(self.tokens) - kept + len(self._start_tokens)
 
 
 def require_overflow(overflow: Overflow, info: Manifest) -> None:
+    """Refuse an `overflow` setting that the model cannot follow."""
     if overflow == "continue" and not info.unbounded:
         raise KvportError(
             "overflow cannot be 'continue' for this model: that takes one with no limit on positions and only "

@@ -1,4 +1,4 @@
-"""The facts that an exported file carries about itself."""
+"""The manifest: the facts that an exported file carries about itself."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -15,13 +15,13 @@ _VALUE_BYTES = {"float64": 8, "float32": 4, "float16": 2, "int8": 1, "int64": 8}
 
 
 class Frozen(BaseModel):
-    """Immutable. Unknown fields are skipped, so that adding one needs no new format version."""
+    """An immutable record. Unknown fields are skipped, so that adding one needs no new format version."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", defer_build=True)
 
 
 class Findings(Frozen):
-    """What running the original module showed."""
+    """What running the original module showed about how its logits depend on the input."""
 
     causal: bool
     length_independent: bool
@@ -29,15 +29,15 @@ class Findings(Frozen):
 
     @property
     def incremental(self) -> bool:
-        """A position's logits stay the same whatever follows it, as padding, speculation and token scores need."""
+        """Whether a position's logits stay the same whatever follows, as padding, speculation and scoring need."""
         return self.causal and self.length_independent
 
 
 class State(Frozen):
-    """A tensor that a sequence carries from pass to pass.
+    """A tensor that a sequence carries from one forward pass to the next.
 
-    A growing one is [batch, heads, length, width], with an entry for each position. A window (the last few positions)
-    and a recurrent one (what a scan carries) are [batch, *shape], and start as zeros.
+    A growing one, such as attention's keys, is [batch, heads, length, width], with an entry for each position. A window
+    (the last few positions) and a recurrent one (what a scan carries) are [batch, *shape], and start as zeros.
     """
 
     input: str
@@ -48,12 +48,13 @@ class State(Frozen):
     shape: tuple[PositiveInt, ...] = ()
     dtype: Literal["float64", "float32", "float16", "int8", "int64"] = "float32"
     in_place: bool = False
-    """A fixed-size past and its present may be one buffer, as a growing one's always may."""
+    """Whether a fixed-size past and its present may be one buffer, as a growing state's always may."""
     origin: str | None = None
     """The line of the model's code that needs it."""
 
     @property
     def grows(self) -> bool:
+        """Whether it has an entry for each position."""
         return self.kind == "growing"
 
     @property
@@ -62,7 +63,7 @@ class State(Frozen):
         return self.heads * self.width if self.grows else math.prod(self.shape)
 
     def nbytes(self, length: int) -> int:
-        """For one sequence of `length` tokens."""
+        """Return its size for one sequence of `length` tokens."""
         return self.size * (length if self.grows else 1) * _VALUE_BYTES[self.dtype]
 
 
@@ -112,6 +113,8 @@ class StoredTensor(Frozen):
 
 
 class PackedMatrix(Frozen):
+    """How a quantized weight is stored: codes of `bits` bits, with one scale for each `block` of them."""
+
     bits: int
     block: int
     rows: int
@@ -129,24 +132,24 @@ class Facts(Frozen):
     vocab_size: int = Field(gt=0, le=MAX_VOCABULARY)
     """The ids that may be fed or sampled. The graph's logits may be wider."""
     cache: Literal["kv", "state", "none"]
-    """`kv` is attention's keys and values alone, and `state` has any other state."""
+    """`kv` is a KV cache alone, and `state` is a cache that has any other state."""
     cache_reason: str | None = None
     states: list[State] = Field(default=[], repr=False)
     unbounded: bool = False
-    """No position is too high and no state grows, so a sequence may go on past `context_length`."""
+    """Whether no position is too high and no state grows, so a sequence may go on past `context_length`."""
     fixed_window: bool = False
-    """The graph takes exactly `context_length` ids, padded on the right."""
+    """Whether the graph takes exactly `context_length` ids, padded on the right."""
     batched: bool = True
-    """Several sequences may share a pass."""
+    """Whether several sequences may share a pass."""
     findings: Findings
     fused: dict[str, int] = {}
     parity: Parity | None = None
-    """Of the float32 graph, before any quantization."""
+    """That of the float32 graph, before any quantization."""
     quality: Quality | None = None
     max_kl: float = 0.01
     notes: list[str] = []
     evidence: list[str] = []
-    """What each choice rests on that was made in loading the model: its settings, call, output and tokenizer."""
+    """The evidence for each choice that was made in loading the model: its settings, call, output and tokenizer."""
     proven: list[str] = []
     """What holds on every input, since the export showed it from the model's code."""
     assumed: list[str] = []
@@ -154,11 +157,12 @@ class Facts(Frozen):
 
     @property
     def cached(self) -> bool:
+        """Whether the file has a cache of any kind."""
         return self.cache != "none"
 
     @property
     def can_speculate(self) -> bool:
-        """A text may be read in parts, guessed at and shared, with the same logits."""
+        """Whether chunked prefill, speculative decoding and prefix caching all leave the logits unchanged."""
         return self.cached and self.findings.incremental
 
     @property
@@ -168,11 +172,11 @@ class Facts(Frozen):
 
     @property
     def has_fixed_state(self) -> bool:
-        """Going back then takes a saved copy, or computing again."""
+        """Whether it has a window or a recurrent state, which can be trimmed only to a saved copy."""
         return not all(state.grows for state in self.states)
 
     def state_bytes(self, length: int) -> int:
-        """The size of one sequence's cache when it holds `length` tokens."""
+        """Return the size of one sequence's cache when it holds `length` tokens."""
         return sum(state.nbytes(length) for state in self.states)
 
 
@@ -193,6 +197,8 @@ class Manifest(Facts):
     activations: Literal["float32", "float16"] = "float32"
     oldest_runtime: dict[str, Annotated[str, Field(pattern=r"^\d{1,4}\.\d{1,4}$")]] = {}
     """The oldest ONNX Runtime for each provider. The CPU's also holds for those that are not named."""
+    cuda_capability: NonNegativeInt = 0
+    """The lowest CUDA compute capability whose kernels compute this file, such as 80."""
     packed: dict[str, PackedMatrix] = Field(default={}, repr=False)
     weights: list[StoredTensor] = Field(default=[], repr=False)
     external_data: ExternalData | None = None

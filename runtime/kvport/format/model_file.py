@@ -1,6 +1,6 @@
-"""The layout of an exported file, readable without protobuf.
+"""Reading an exported file, without protobuf, and checking that it is intact.
 
-Protobuf merges fields that are appended to a message, so the file is one valid ONNX model made of four runs:
+Protobuf merges fields that are appended to a message, so the file is one valid ONNX model made of four sections:
 the graph, the weights, the manifest (a metadata entry) and a trailer (a last metadata entry of fixed size).
 """
 
@@ -38,7 +38,7 @@ _VERSION = re.compile(rb" kvport format (\d{8})\Z")
 TRAILER_BYTES = 203
 UNHASHED_BYTES = 87  # From the hash of the whole file to the end.
 
-_WINDOW = 4 << 20  # Mapped at a time, for hashing.
+_MAPPED_BYTES = 4 << 20  # Bytes that are mapped at a time, for hashing.
 
 _EXPORT_FIRST = ". Run `kvport export` on it first"
 _WAYS_OUT = {
@@ -65,10 +65,11 @@ class ModelFile:
     graph_end: int
     checksum: str
     stamp: tuple[int, ...]
-    """Changes when the file is written to or replaced."""
+    """Its inode, size and time, which change when the file is written to or replaced."""
 
     @cached_property
     def manifest(self) -> Manifest:
+        """The validated manifest."""
         manifest = _parse(self.path, self.manifest_text)
         _check_external_data(self.path, manifest)
         return manifest
@@ -80,21 +81,23 @@ class ModelFile:
 
     @property
     def weights_path(self) -> Path:
+        """The file that holds the weights: this one, or the external data beside it."""
         return _weights_path(self.path, self.manifest)
 
     def verify_weights(self) -> None:
-        """The quickest check of every weight that the file allows."""
+        """Check every weight, by the quickest checksum that the file has."""
         if self.manifest.weights_hash is None:
             self.verify_checksum()
         elif hash_weights(self.path, self.manifest) != self.manifest.weights_hash:
             raise _damaged(self.weights_path, "the checksum of its weights does not match")
 
     def require_unchanged(self) -> None:
+        """Raise if the file has been written to or replaced since it was read."""
         if not self.path.exists() or _stamp(self.path) != self.stamp:
             raise ModelFileError(f"{self.path} changed while it was being loaded. Load it again.")
 
     def verify_checksum(self) -> None:
-        """Read every byte of the weights, which opening the file does not."""
+        """Check the SHA-256 of the whole file, and of any external data."""
         if digest(self.path, self.path.stat().st_size - UNHASHED_BYTES) != self.checksum:
             raise _damaged(self.path, "its checksum does not match")
         data = self.manifest.external_data
@@ -103,7 +106,7 @@ class ModelFile:
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    """The ONNX file itself, given it or a folder that export wrote."""
+    """Return the path of the ONNX file, given that or a folder that export wrote."""
     given = Path(path)
     return given / FOLDER_MODEL if (given / FOLDER_MODEL).is_file() else given
 
@@ -121,13 +124,14 @@ def is_exported(path: str | os.PathLike[str]) -> bool:
 
 
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
+    """Read a file and validate its manifest. The weights are not checked."""
     file = read_model_file(path)
     _ = file.manifest
     return file
 
 
 def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
-    """Without validating the manifest, which then happens on its first use."""
+    """Read a file, and leave the validation of its manifest to the first use."""
     file = locate(path)
     if file.is_dir():
         raise ModelFileError(f"{file} is a folder with no exported model. Run `kvport export` on it first.")
@@ -139,7 +143,7 @@ def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
 
 
 def digest(path: Path, size: int) -> str:
-    """SHA-256 of the first `size` bytes."""
+    """Return the SHA-256 of the first `size` bytes."""
     state = hashlib.sha256()
     with path.open("rb") as stream:
         while block := stream.read(min(size, 1 << 20)):
@@ -149,7 +153,7 @@ def digest(path: Path, size: int) -> str:
 
 
 def hash_weights(path: Path, manifest: Manifest) -> str:
-    """Of the data beside the file or else of the file itself, from its first weight to the end of its last."""
+    """Return the XXH3-128 of the external data, or else of the file from its first weight to the end of its last."""
     if manifest.external_data:
         start, end = 0, manifest.external_data.size
     else:
@@ -158,9 +162,9 @@ def hash_weights(path: Path, manifest: Manifest) -> str:
     state = xxhash.xxh3_128()
     with _weights_path(path, manifest).open("rb") as stream:
         end = min(end, stream.seek(0, os.SEEK_END))
-        for offset in range(start - start % _WINDOW, end, _WINDOW):
-            window = mmap.mmap(stream.fileno(), min(_WINDOW, end - offset), access=mmap.ACCESS_READ, offset=offset)
-            with window, memoryview(window) as view:
+        for offset in range(start - start % _MAPPED_BYTES, end, _MAPPED_BYTES):
+            part = mmap.mmap(stream.fileno(), min(_MAPPED_BYTES, end - offset), access=mmap.ACCESS_READ, offset=offset)
+            with part, memoryview(part) as view:
                 state.update(view[max(start - offset, 0) :])
     return state.hexdigest()
 
@@ -230,6 +234,7 @@ def _check_external_data(path: Path, manifest: Manifest) -> None:
 
 
 def _identify(start: bytes) -> str:
+    """Say what a file without a trailer is, by its first bytes, and what to do about it."""
     kind = identify(start)
     return kind + _WAYS_OUT[kind] if kind in _WAYS_OUT else "not an ONNX file. Give a file that `kvport export` wrote"
 

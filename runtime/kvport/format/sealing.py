@@ -12,7 +12,10 @@ from kvport_common.errors import KvportError
 
 
 def seal(path: Path, graph_end: int, weights_end: int, manifest: Manifest, checksums: bool = True) -> None:
-    """Replace all that follows the weights. It vouches for them as they are, so check any that were copied."""
+    """Write the manifest and the trailer, in place of all that follows the weights.
+
+    The checksums vouch for the weights as they are, so check any that were copied first.
+    """
     weights_hash = hash_weights(path, manifest) if checksums else None
     text = manifest.model_copy(update={"weights_hash": weights_hash}).model_dump_json().encode()
     if len(text) > (limit := model_file.MAX_MANIFEST_BYTES):

@@ -1,12 +1,14 @@
-"""The oldest ONNX Runtime that computes a graph rightly, on each provider."""
+"""The oldest ONNX Runtime that computes a graph correctly, on each provider."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 FLOOR = "1.24"
-"""What kvport itself needs."""
+"""The oldest release that kvport itself runs on."""
 EXPERTS = "1.32"
-"""The first release on which each activation of the kernels for mixtures was checked."""
+"""The first release on which each activation of the mixture-of-experts kernels was checked."""
+CUDA_KERNELS = "1.32"
+"""The first release on which CUDA's kernels for recurrences, attention biases and sinks were checked."""
 
 
 class Need(NamedTuple):
@@ -19,10 +21,12 @@ class Need(NamedTuple):
     attribute: str | None = None
     given: int | None = None
     omitted: int | None = None
-    """`given` and `omitted` are the numbers of optional inputs."""
+    """`given` and `omitted` are the indices of optional inputs that the node has, and that it lacks."""
     activations: str | None = None
+    """It holds only for graphs with activations of this type."""
 
     def applies_to(self, node: Any) -> bool:
+        """Whether an `onnx.NodeProto` uses the operator in this way."""
         inputs = {number for number, name in enumerate(node.input) if name}
         return (
             node.op_type == self.operator
@@ -35,17 +39,15 @@ class Need(NamedTuple):
 NEEDS = (
     # From the operator schemas and the CPU's kernel lists of the releases 1.24 to 1.32.
     Need("1.26", "LinearAttention"),
-    Need("1.26", "CausalConvWithState"),
-    Need("1.30", "CausalConvWithState", attribute="dilation"),
-    Need("1.30", "CausalConvWithState", attribute="channels_last"),
-    Need("1.32", "CausalConvWithState", attribute="state_channels_last"),
+    Need("1.30", "CausalConvWithState"),  # The exporter always sets `channels_last`, which came with this release.
     Need("1.27", "GroupQueryAttention", attribute="k_quant_type"),
-    Need("1.28", "GroupQueryAttention", given=14),  # Norms of the queries and keys.
     Need("1.29", "GroupQueryAttention", attribute="sliding_window_cache"),
-    Need("1.32", "GroupQueryAttention", given=16),  # query_seqlens
-    Need("1.25", "QMoE", given=14),  # Weights for mixing, apart from those for choosing.
     Need(EXPERTS, "MoE"),
     Need(EXPERTS, "QMoE"),
+    Need(CUDA_KERNELS, "LinearAttention", "cuda"),
+    Need(CUDA_KERNELS, "CausalConvWithState", "cuda"),
+    Need(CUDA_KERNELS, "GroupQueryAttention", "cuda", given=10, activations="float16"),  # A bias.
+    Need(CUDA_KERNELS, "GroupQueryAttention", "cuda", given=11, activations="float16"),  # Sinks.
     # From ONNX Runtime's source and issue tracker. Before these versions:
     # the variance was summed in float16, and overflowed;
     Need("1.27", "SkipSimplifiedLayerNormalization", "cuda", activations="float16"),
@@ -58,23 +60,27 @@ NEEDS = (
 
 
 def oldest_runtime(nodes: Sequence[Any], activations: str) -> dict[str, str]:
-    """The manifest's `oldest_runtime`, for all of a file's `onnx.NodeProto`s."""
+    """Work out the manifest's `oldest_runtime` from all of a file's `onnx.NodeProto`s."""
     return _newest([need for need in NEEDS if any(map(need.applies_to, nodes))], activations)
 
 
 def oldest_runtime_by_name(operators: Iterable[str], activations: str) -> dict[str, str]:
-    """For a file that does not state it. Such files use no later feature, but may meet any fault of a provider."""
-    return _newest([need for need in NEEDS if need.provider and need.operator in operators], activations)
+    """Work it out from the operators' names, for a file of format 1, which does not state it.
+
+    Such files use no later feature, but may meet any fault that a provider has in one of their operators.
+    """
+    faults = [need for need in NEEDS if need.provider and need.version != CUDA_KERNELS]
+    return _newest([need for need in faults if need.operator in operators], activations)
 
 
 def is_available(version: str, operator: str, *attributes: str) -> bool:
     """Whether this release of ONNX Runtime computes the operator on a CPU, with these attributes."""
-    needs = [need for need in NEEDS if need.operator == operator and need.provider is None and need.given is None]
+    needs = [need for need in NEEDS if need.operator == operator and need.provider is None]
     return all(release(version) >= release(need.version) for need in needs if need.attribute in (None, *attributes))
 
 
 def release(version: str) -> tuple[int, int]:
-    """(1, 32) for 1.32.1."""
+    """Parse a version into numbers that compare: (1, 32) for 1.32.1."""
     major, minor = version.split(".")[:2]
     return int(major), int(minor)
 

@@ -26,14 +26,15 @@ _PIECE = 1 << 16
 
 
 class PromptTooLongError(KvportError):
-    """Its arguments are the prompt's length, in words for a person, and the context's."""
+    """A prompt does not fit the context. `length` is written for a person, such as "more than 1,000"."""
 
-    @property
-    def fact(self) -> str:
-        return f"The prompt has {self.args[0]} tokens and this model holds {self.args[1]:,}."
+    def __init__(self, length: str, context: int) -> None:
+        self.fact = f"The prompt has {length} tokens and this model holds {context:,}."
+        super().__init__(f"{self.fact} Shorten it, or set overflow to slide or shift to use only its end.")
+        self._given = length, context
 
-    def __str__(self) -> str:
-        return f"{self.fact} Shorten it, or set overflow to slide or shift to use only its end."
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), self._given  # So that it can leave a worker of a process pool.
 
 
 class EncodedPrompt(NamedTuple):

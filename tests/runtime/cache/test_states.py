@@ -76,7 +76,7 @@ def do_anything(cache, parts, steps):
 
 
 @pytest.mark.parametrize("parts", KINDS, ids="+".join)
-def test_sequences_that_come_go_and_go_back_at_random(cache_of, parts):
+def test_sequences_that_come_go_and_are_trimmed_at_random(cache_of, parts):
     do_anything(cache_of(parts), parts, 150)
 
 
@@ -97,7 +97,7 @@ def test_a_long_prompt_goes_in_chunks_while_the_buffers_grow(cache_of, tokens_co
     assert (max(tokens_computed), sum(tokens_computed)) == (256, 806)
 
 
-def test_going_back_computes_only_from_the_last_mark(cache_of, tokens_computed):
+def test_a_trim_computes_only_from_the_last_checkpoint(cache_of, tokens_computed):
     cache = cache_of(HYBRID)
     slot = cache.add()
     cache.plan_checkpoint(slot, 20)
@@ -121,10 +121,13 @@ def test_a_slot_keeps_no_trace_of_a_sequence_that_overflowed(cache_of):
     extend_and_check(cache, [other, cache.add()], [[1], [2]], HYBRID)
 
 
-def test_a_pass_that_fails_after_writing_its_state_changes_nothing(cache_of, monkeypatch):
+@pytest.mark.parametrize("trimmed", [False, True], ids=["on new tokens", "on tokens that are computed again"])
+def test_a_pass_that_fails_after_writing_its_state_changes_nothing(cache_of, monkeypatch, trimmed):
     cache = cache_of(HYBRID)
     slots = [cache.add(), cache.add()]
-    cache.extend(slots, [text(9), text(4)])
+    cache.extend(slots, [text(300), text(300, 1)])
+    for slot in slots if trimmed else ():
+        cache.trim(slot, 299)
     run = cache.session.graph.run_with_iobinding
 
     def failing(bound):
@@ -181,7 +184,7 @@ def test_saving_a_prefix_takes_only_that_prefix_from_the_device(cache_of, on_a_d
 @pytest.mark.skipif(not psutil.LINUX, reason="counts Linux's resident pages")
 def test_one_long_sequence_beside_short_ones_takes_what_they_need(cache_of):
     state = State(input="past", output="present", heads=4, width=512)
-    growing, process = buffers.Growing(cache_of(FIXED).session, [state] * 2), psutil.Process()
+    growing, process = buffers.GrowingBuffers(cache_of(FIXED).session, [state] * 2), psutil.Process()
     slots = [Slot(index=index, computed=1000 if index == 0 else 20) for index in range(16)]
     values, before = [np.ones((4, 1000, 512), np.float32)] * 2, process.memory_info().rss
     growing.grow(16, 1024, [])

@@ -40,10 +40,14 @@ def drafted(monkeypatch):
             clock.now += self.session.cost * (1 + (0.1 if count < 32 else 0.04) * (count - 1))
             return super()._extend(slots, tokens, keep)
 
-    def make(guesser, cost=0.3, draft_facts=None, **facts):
-        session, draft = toy_session(**facts), toy_session(guesser, **draft_facts or facts)
+    class TimedEngines(EngineFactory):
+        def new_cache(self, session=None):
+            return TimedCache(session or self.session)
+
+    def make(draft_scorer, cost=0.3, draft_facts=None, **facts):
+        session, draft = toy_session(**facts), toy_session(draft_scorer, **draft_facts or facts)
         session.cost, draft.cost = 1, cost
-        model = kvport.Model(EngineFactory(session, TimedCache, draft))
+        model = kvport.Model(TimedEngines(session, draft=draft))
         model.passes, model.clock = session.passes, clock
         return model
 
@@ -105,7 +109,7 @@ def test_a_close_draft_draws_the_same_tokens_and_saves_time(drafted):
 
 
 @pytest.mark.parametrize(
-    ("guesser", "cost"),
+    ("draft_scorer", "cost"),
     [
         (unrelated, 0.02),
         (unrelated, 0.3),
@@ -115,8 +119,8 @@ def test_a_close_draft_draws_the_same_tokens_and_saves_time(drafted):
     ],
     ids=["tiny and wrong", "wrong", "middling", "no faster", "NaN"],
 )
-def test_a_bad_draft_costs_little_at_first_and_less_later(drafted, guesser, cost):
-    model = drafted(guesser, cost)
+def test_a_bad_draft_costs_little_at_first_and_less_later(drafted, draft_scorer, cost):
+    model = drafted(draft_scorer, cost)
     assert speedup(model) > 0.93
     assert speedup(model, 400) > 0.97
 

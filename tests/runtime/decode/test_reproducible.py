@@ -9,7 +9,7 @@ from kvport.decode import speculation
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sequence import SequenceGroup
 from state_files import HYBRID, write_state_file
-from toy import ToyCache, toy_session
+from toy import ToyEngines, toy_session
 
 
 def add(engines, engine, prompt, count=24, seed=1, **options):
@@ -68,7 +68,7 @@ def test_with_fixed_size_state(tmp_path, seed):
 
 
 def test_the_others_share_a_pass_and_wait_for_one_more():
-    engines = EngineFactory(toy_session(), ToyCache)
+    engines = ToyEngines(toy_session())
     engine = engines.new_engine()
     sequences = [add(engines, engine, [token], reproducible=token < 4) for token in range(7)]
     engine.step()

@@ -29,12 +29,12 @@ def cost(passes):
 def test_output_for_a_seed_is_the_same_with_and_without(toy, strength, settings):
     model = toy(copying(strength), context_length=300, eos_ids=[ord("Q")])
     for seed in range(3):
-        guessed, plain = (model.generate(PARAGRAPH, seed=seed, speculate=on, **settings) for on in (True, False))
-        assert (guessed.token_ids, guessed.text) == (plain.token_ids, plain.text)
-        assert guessed.finish_reason == plain.finish_reason
+        drafted, plain = (model.generate(PARAGRAPH, seed=seed, speculate=on, **settings) for on in (True, False))
+        assert (drafted.token_ids, drafted.text) == (plain.token_ids, plain.text)
+        assert drafted.finish_reason == plain.finish_reason
 
 
-def test_guesses_right_and_wrong_give_the_plain_loops_tokens(toy):
+def test_accepted_and_rejected_drafts_give_the_plain_loops_tokens(toy):
     model = toy(copying(7))
     result = model.generate(PARAGRAPH, temperature=0, max_new_tokens=300)
     assert result.token_ids == plain_greedy(copying(7), PARAGRAPH.encode(), 300)
@@ -55,7 +55,7 @@ def test_misses_cost_little(toy, top_k):
     assert cost(model.passes[1:]) < 1000 * 1.02
 
 
-def test_a_guess_past_the_end_token_is_dropped(toy):
+def test_a_draft_token_past_the_end_token_is_dropped(toy):
     model = toy(copying(50), eos_ids=[ord("!")])
     result = model.generate("abcdefghijklmnopqrstuvwxyz! abc", temperature=0)
     assert (result.text, result.finish_reason) == ("defghijklmnopqrstuvwxyz", "stop")
@@ -64,7 +64,7 @@ def test_a_guess_past_the_end_token_is_dropped(toy):
 @pytest.mark.parametrize(
     "facts", [{"cache": "none"}, {"findings": Findings(causal=True, length_independent=False, row_independent=True)}]
 )
-def test_no_guesses_where_later_tokens_could_change_a_position(toy, facts):
+def test_no_draft_tokens_where_later_tokens_could_change_a_position(toy, facts):
     model = toy(copying(50), **facts)
     model.generate("abcabcabc", max_new_tokens=30)
     assert model.passes[1:] == [[1]] * 29

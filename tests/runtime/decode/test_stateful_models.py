@@ -73,14 +73,16 @@ def test_samples_of_one_prompt_read_it_once(model_of):
     assert {tuple(result.token_ids) for result in results} == {tuple(greedy(text(700), 10, HYBRID))}
 
 
-def test_wrong_guesses_are_taken_back(model_of, monkeypatch):
+def test_rejected_draft_tokens_are_trimmed(model_of, monkeypatch):
     answer, rounds = greedy([1], 80, HYBRID), []
 
-    def guess(self, sequence):
+    def propose(self, sequence):
         rounds.append(start := len(sequence.tokens) - 1)
-        return [token ^ (position % 7 == 0) for position, token in enumerate(answer)][start:][: min(sequence.room, 4)]
+        return [token ^ (position % 7 == 0) for position, token in enumerate(answer)][start:][
+            : min(sequence.draft_room, 4)
+        ]
 
-    monkeypatch.setattr(speculation.Speculator, "guess", guess)
+    monkeypatch.setattr(speculation.Speculator, "propose", propose)
     assert model_of(HYBRID).generate([1], temperature=0, max_new_tokens=80).token_ids == answer
     assert len(rounds) < 30
 

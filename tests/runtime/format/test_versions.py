@@ -16,7 +16,8 @@ def node(operator, inputs=1, **attributes):
         ([node("MatMulNBits", ["x", "w", "s", "", "", ""])], "float16", "1.24", "1.24"),
         ([node("MatMulNBits", ["x", "w", "s", "", "", "bias"])], "float16", "1.24", "1.28"),
         ([node("GatherBlockQuantized", 4)], "float16", "1.24", "1.24"),
-        ([node("GatherBlockQuantized", 3), node("LinearAttention")], "float16", "1.26", "1.30"),
+        ([node("GatherBlockQuantized", 3), node("GroupQueryAttention", 9)], "float16", "1.24", "1.30"),
+        ([node("LinearAttention")], "float16", "1.26", "1.32"),
         ([node("GroupQueryAttention", sliding_window_cache=1)], "float32", "1.29", "1.29"),
     ],
 )
