@@ -1,17 +1,14 @@
-"""The `kvport` command."""
+"""The `kvport` command. It stands above the runtime and the exporter, and imports each only when it needs it."""
 
-import io
-import sys
 from importlib import import_module
 from typing import Any, cast
 
 import click
 
-from kvport_cli.output.terminal import harmless
+from kvport_cli.output.terminal import harmless, set_up_streams
 from kvport_common.errors import KvportError
 
 INTERRUPTED = 130  # What a shell reports for Ctrl-C.
-
 
 COMMANDS = {
     "export": "Turn a checkpoint into one verified ONNX file.",
@@ -19,21 +16,23 @@ COMMANDS = {
     "chat": "Talk with a model, turn by turn.",
     "batch": "Continue every prompt in a file.",
     "serve": "Serve a model over an OpenAI-compatible API.",
-    "analyze": "Show what a model expects after a prompt.",
+    "analyze": "Show what a model predicts after a prompt.",
     "score": "Measure a model's perplexity on a text.",
     "bench": "Measure a model's speed and memory.",
     "check": "Check a file by itself, or against its source.",
     "inspect": "Describe a checkpoint or an exported file.",
-    "edit": "Change a file's defaults, special tokens or chat template.",
+    "edit": "Change a file's defaults, chat template or tokenizer.",
     "dump": "Write out quantized weights, scales and zero points.",
 }
+"""Each command is the function of that name in the module of that name in `commands/`."""
 
 
 class Commands(click.Group):
     """Imports a command only when it is asked for, and turns a user's mistake into a message."""
 
     def main(self, *args: Any, **settings: Any) -> Any:
-        """On Windows click would expand ~, $ and * in every argument, in prompts too."""
+        set_up_streams()
+        # On Windows click would expand ~, $ and * in every argument, in prompts too.
         return super().main(*args, windows_expand_args=False, **settings)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -49,7 +48,6 @@ class Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        _set_up_output()
         try:
             return super().invoke(ctx)
         except KvportError as error:
@@ -65,13 +63,16 @@ class Commands(click.Group):
             raise click.ClickException(harmless(str(error))) from error
 
 
-def _set_up_output() -> None:
-    """Files and pipes get UTF-8 in any locale. A terminal keeps its encoding, and escapes what it cannot show."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-
-
-@click.group(name="kvport", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    name="kvport",
+    cls=Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 120,
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),  # sample.py spells --top_k. Values are untouched.
+    },
+    epilog="`kvport COMMAND --help` shows a command's options and examples.",
+)
 @click.version_option(package_name="kvport")
 def main() -> None:
     """Turn a PyTorch language model into one verified ONNX file with a KV cache, and run it without PyTorch."""

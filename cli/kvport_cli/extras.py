@@ -1,4 +1,4 @@
-"""The optional parts of the installation."""
+"""Checks that an optional extra is installed, and says how to install it."""
 
 import re
 from contextlib import suppress
@@ -16,6 +16,7 @@ _OTHER_BUILDS = ("onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvin
 
 
 def require(extra: str, purpose: str) -> None:
+    """Refuse to go on without an extra. `purpose` is the subject of the message."""
     if missing := [module for module in MODULES[extra] if find_spec(module) is None]:
         lighter = "\nThe extra `export-core` is lighter, without transformers and peft." if extra == "export" else ""
         raise KvportError(
@@ -25,7 +26,7 @@ def require(extra: str, purpose: str) -> None:
 
 
 def packages_command(extra: str) -> str:
-    """Names the extra's own packages, which works wherever kvport came from, and leaves ONNX Runtime alone."""
+    """Return a command that installs the extra's own packages. It works wherever kvport came from."""
     from importlib.metadata import requires
 
     listed = (requirement.partition(";") for requirement in requires("kvport") or ())
@@ -34,7 +35,10 @@ def packages_command(extra: str) -> str:
 
 
 def install_command(extra: str) -> str:
-    """Installing kvport brings `onnxruntime`, which overwrites the files of another build. So that one is put back."""
+    """Return a command that installs the extra from a clone.
+
+    That brings `onnxruntime`, which overwrites the files of any other build, so the command puts that build back.
+    """
     from importlib.metadata import PackageNotFoundError, version
 
     command = f'pip install ".[{extra}]"'

@@ -1,4 +1,4 @@
-"""The files that a command has read, which its output must not replace."""
+"""Keeps track of the files that a command reads, which its output must not replace."""
 
 import os
 import sys
@@ -20,6 +20,7 @@ def _inputs() -> list[Path]:
 
 
 def read_input(path: Path) -> str:
+    """Read a text file, and remember it as an input of this command."""
     _inputs().append(path)
     return read_text(path)
 
@@ -28,6 +29,6 @@ def require_own_output(output: Path, *inputs: Path | None) -> None:
     """Refuse an output that is a checkpoint, a model, or any input."""
     given = [path for path in (*inputs, *_inputs()) if path is not None]
     require_safe_output(output, *given, *(file for path in given for name in _FOLDER_FILES for file in path.glob(name)))
-    with suppress(OSError, ValueError, AttributeError):  # No such file yet, or no standard input.
+    with suppress(OSError, ValueError):  # No such file yet, or no standard input.
         if output.is_file() and os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno())):
             raise KvportError(f"Cannot write {output}: it is the standard input. Give the output a name of its own.")

@@ -1,7 +1,6 @@
-"""Loading a model for a command."""
+"""Loads a model for a command."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import kvport
@@ -11,9 +10,9 @@ if TYPE_CHECKING:
     from kvport.model import Model
 
 
-def load_model(path: Path, placement: Mapping[str, Any]) -> "Model":
-    """Load it, and tell the user where it runs if they left that open."""
-    model = kvport.load(path, **placement)
+def load_model(name: str, placement: Mapping[str, Any]) -> "Model":
+    """Load a model by its path or hub name, and say where it runs if the user left that open."""
+    model = kvport.load(name, **placement)
     if placement.get("device", "auto") == "auto" and "provider" not in placement:
         note(f"Device: {model.device}")
     for notice in model.notices:

@@ -51,13 +51,13 @@ def explained(what: str, way_out: str = "", remedy: Remedy | None = None) -> Ite
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A remark that offers the known names closest to `name`, or nothing."""
+    """Return a remark that offers the known names closest to `name`, or an empty string."""
     matches = difflib.get_close_matches(name[:200], list(known), n=2)
     return f" (nearest: {', '.join(matches)})" if matches else ""
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
-    """The first few names, and a count of the others."""
+    """Join the first few names, and count the others."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 

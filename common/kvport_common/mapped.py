@@ -1,9 +1,10 @@
-"""Weights that stay in files, which the system reads in and drops as it needs, so that a model may outgrow memory."""
+"""Keeps weights in memory-mapped files, which the system pages in and out, so a model may be larger than memory."""
 
+import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 LARGE_MODEL = 200_000_000
-"""From this many weights on, a checkpoint in 16 bits is not widened as a whole."""
+"""From this many weights on, a 16-bit checkpoint is not converted to float32 as a whole."""
 LARGE_TENSOR = 1 << 18
+"""A tensor with fewer elements stays in memory."""
 _ELEMENTS_AT_ONCE = 1 << 20  # A widened piece is still in the processor's cache when it is multiplied.
 _MANY_ROWS = 128  # From here on, reading the rows again for each piece costs more, so pieces are twice as large.
 _SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
@@ -28,7 +30,7 @@ _MOVES = (*_JOINS, aten.index, aten.index_select)
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[None]:
-    """Where `on_disk` keeps tensors. The system's own folder for temporary files is often held in memory."""
+    """Make `on_disk` keep its tensors in `folder`. The system's own temporary folder is often held in memory."""
     token = _SCRATCH.set(folder)
     try:
         yield
@@ -42,41 +44,45 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def on_disk(tensor: Tensor) -> Tensor:
-    """The same values, mapped from a nameless file that lasts as long as they do."""
+    """Return a large tensor's values mapped from a file that lasts as long as they do. Needs `scratch_in`."""
     folder = _SCRATCH.get()
     if folder is None or tensor.numel() < LARGE_TENSOR:
         return tensor
     if isinstance(tensor, Widened):
         return Widened.of(on_disk(tensor.stored))
-    descriptor, name = tempfile.mkstemp(dir=folder)
-    try:
-        with open(descriptor, "wb") as stream:
-            stream.write(tensor.detach().contiguous().view(torch.uint8).numpy().data)
-        return torch.from_file(name, False, tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
-    finally:
-        with suppress(PermissionError):  # Windows keeps the name of a mapped file.
-            os.unlink(name)
+    data = tensor.detach().contiguous().view(torch.uint8).numpy().data
+    if os.name == "nt":  # A mapped file cannot be deleted there, but this one deletes itself with its last mapping.
+        with tempfile.TemporaryFile(dir=folder) as stream:
+            stream.write(data)
+            stream.flush()
+            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(mapping, dtype=tensor.dtype).view(tensor.shape)
+    with tempfile.NamedTemporaryFile(dir=folder) as stream:  # Unlike mmap, torch keeps no descriptor for each mapping.
+        stream.write(data)
+        stream.flush()
+        return torch.from_file(stream.name, False, tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
 
 def widened_on_use(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A large model's large 16-bit tensors as `Widened`, and the others as they are."""
+    """Wrap a large model's large 16-bit tensors as `Widened`, and leave the others as they are."""
     large = is_large(weights.values())
     return {name: Widened.of(tensor) if large and _is_narrow(tensor) else tensor for name, tensor in weights.items()}
 
 
 def is_large(tensors: Iterable[Tensor]) -> bool:
+    """Return whether the tensors together make a large model."""
     return sum(tensor.numel() for tensor in tensors) >= LARGE_MODEL
 
 
 def copy_on_disk(tensor: Tensor) -> Tensor:
-    """As float32, and independent of any file that the tensor came from."""
+    """Return a float32 copy that is independent of any file that the tensor came from."""
     if _is_narrow(tensor):
         return Widened.of(on_disk(tensor.clone()))
     return on_disk(tensor.to(torch.float32, copy=True).contiguous())
 
 
 def move_to_disk(module: torch.nn.Module) -> None:
-    """For a large module whose own code has made its weights in memory."""
+    """Move a large module's parameters to mapped files, for code that has made them in memory."""
     for parameter in module.parameters() if is_large(module.parameters()) else ():
         parameter.data = on_disk(parameter.data)
 
@@ -128,11 +134,13 @@ class Widened(Tensor):
 
     @classmethod
     def of(cls, stored: Tensor) -> "Widened":
+        """Wrap a 16-bit tensor."""
         stored = stored.contiguous()
         return cls(_Storage(stored), stored)
 
     @property
     def stored(self) -> Tensor:
+        """The values in the type in which they are kept."""
         values = self._storage.values
         return values.as_strided(self.shape, self.stride(), values.storage_offset() + self._offset)
 
@@ -194,15 +202,15 @@ def _wide(value: Any) -> Any:
 
 
 def _product(x: Tensor, matrix: Tensor) -> Tensor:
-    """A few columns at a time, so that the matrix is read once and its float32 form never exists.
+    """Compute x @ matrix a few columns at a time, so that the whole matrix never exists in float32.
 
     With a linear layer's weight, oneDNN is up to four times as fast as `mm` on AMD's processors.
     """
     result = x.new_empty(len(x), matrix.shape[1])
     count = max(_ELEMENTS_AT_ONCE // len(matrix), 1) * (2 if len(x) >= _MANY_ROWS else 1)
-    room = torch.empty_like(matrix[:, :count], dtype=torch.float32)
-    if torch.backends.mkldnn.is_available() and room.T.is_contiguous() and len(x):
+    buffer = torch.empty_like(matrix[:, :count], dtype=torch.float32)
+    if torch.backends.mkldnn.is_available() and buffer.T.is_contiguous() and len(x):
         x = x.to_mkldnn()
     for columns, part in zip(matrix.split(count, 1), result.split(count, 1), strict=True):
-        part.copy_(functional.linear(x, room[:, : columns.shape[1]].copy_(columns).T).to_dense())
+        part.copy_(functional.linear(x, buffer[:, : columns.shape[1]].copy_(columns).T).to_dense())
     return result

@@ -9,11 +9,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Report", "export"]
 
-# Imported on first use, so that `kvport export --help` does not wait for torch.
-_HOMES = {"export": "api.export", "Report": "api.report"}
+# Imported on first use, so that importing a light module of this package does not wait for torch.
+_MODULES = {"export": "api.export", "Report": "api.report"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'kvport_exporter' has no attribute {name!r}")
-    return getattr(import_module(f"kvport_exporter.{_HOMES[name]}"), name)
+    return getattr(import_module(f"kvport_exporter.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Telling the caller what an export is doing."""
+"""Tells the caller what an export is doing."""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
@@ -8,7 +8,7 @@ Item = TypeVar("Item")
 
 
 class Counted(str):
-    """A stage that knows how far it is. As text: `Rounding weights (3 of 120)`."""
+    """A stage's name with its progress. As text: `Rounding weights (3 of 120)`."""
 
     stage: str
     done: int
@@ -36,10 +36,12 @@ def in_phase(progress: Progress, number: int, total: int) -> Progress:
 
 
 def counting(items: Collection[Item], stage: str, progress: Progress) -> Iterator[Item]:
+    """Yield the items, and report before each how many are done."""
     for done, item in enumerate(items):
         progress(Counted(stage, done, len(items)))
         yield item
 
 
 def silent(stage: str) -> None:
+    """Report nothing."""
     pass

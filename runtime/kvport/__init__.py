@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["DeviceError", "Event", "KvportError", "Model", "ModelFileError", "Result", "Settings", "load"]
 
 # Imported on first use, so that `kvport --help` does not wait for ONNX Runtime.
-_HOMES = {
+_MODULES = {
     "Event": "text.generation",
     "Result": "text.generation",
     "Model": "model",
@@ -26,6 +26,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'kvport' has no attribute {name!r}")
-    return getattr(import_module(f"kvport.{_HOMES[name]}"), name)
+    return getattr(import_module(f"kvport.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""A copy of an exported file with other text conventions, and the same graph and weights."""
+"""Copies an exported file with other defaults, special tokens, chat template or tokenizer."""
 
 import filecmp
 import os
@@ -26,7 +26,10 @@ def edit_file(
     chat_template: Path | None = None,
     new_tokenizer: Callable[[Manifest], Mapping[str, Any]] | None = None,
 ) -> Manifest:
-    """Write the copy, and return its manifest. `new_tokenizer` gives the fields that come with another tokenizer."""
+    """Write the copy, with the same graph and weights, and return its manifest.
+
+    `new_tokenizer` returns the manifest's fields that change with another tokenizer.
+    """
     file = open_model_file(path)
     require_apart(out, file.path)
     require_onnx_output(out)
@@ -41,11 +44,11 @@ def edit_file(
         require_chat_template(changes["chat_template"], old.special_tokens)
     manifest = old.model_copy(update=changes)
     file.verify_checksum()  # Sealing would vouch for damaged weights.
-    with written_whole(out) as draft:
-        shutil.copyfile(file.path, draft)
+    with written_whole(out) as staged:
+        shutil.copyfile(file.path, staged)
         if old.external_data:
-            _bring(file.path.with_name(old.external_data.name), draft.parent, out.parent)
-        seal(draft, file.graph_end, max((t.offset + t.length for t in old.weights), default=file.graph_end), manifest)
+            _link_weights(file.path.with_name(old.external_data.name), staged.parent, out.parent)
+        seal(staged, file.graph_end, max((t.offset + t.length for t in old.weights), default=file.graph_end), manifest)
     return manifest
 
 
@@ -68,12 +71,12 @@ def _token_ids(flag: str, ids: Sequence[int], manifest: Manifest) -> list[int]:
     return list(dict.fromkeys(ids))
 
 
-def _bring(data: Path, staging: Path, destination: Path) -> None:
-    """The graph names the file that holds a large model's weights, so that file keeps its name."""
+def _link_weights(data: Path, staging: Path, destination: Path) -> None:
+    """Put a large model's weights file beside the copy. The graph refers to it by name, so it keeps its name."""
     there = destination / data.name
     if there.exists() and not (there.samefile(data) or filecmp.cmp(there, data, shallow=False)):
         raise KvportError(f"{there} holds another model's weights, which would be lost. Write to another folder.")
     try:
-        os.link(data, staging / data.name)
+        os.link(data.resolve(), staging / data.name)
     except OSError:  # Another disk, or one without links.
         shutil.copyfile(data, staging / data.name)

@@ -115,3 +115,10 @@ def test_switches_reach_the_template_and_the_answer_ends_with_its_turn(cli, toy,
     toy(script, **dict(chat_session(None, "qwen 3").manifest))
     assert cli.text(*command, "m", "--prompt", "When?", "--template-var", "ponder=false") == "Noon.\n"
     assert script.prompt.endswith("</ponder>\n\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--top-p 2", "top_p cannot be"), ("--prompt a --prompt b", "one prompt")]
+)
+def test_a_bad_flag_is_refused_before_the_model_is_loaded(cli, flags, message):
+    assert message in cli.error("chat", "missing.onnx", *flags.split())

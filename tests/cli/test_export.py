@@ -1,7 +1,10 @@
 """export, check, inspect and dump."""
 
 import pickle
+import re
+import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +16,30 @@ CHARACTERS = CASES / "nanogpt-char"
 def test_export_reports_on_stdout_and_shows_progress_on_stderr(cli):
     result = cli.result("export", CHARACTERS / "ckpt.pt", "new folder/modèle.onnx")
     assert "Verifying" in result.stderr
-    for fact in ("Wrote new folder/modèle.onnx", "kv", "2 of 2 attentions", "largest log-probability error"):
+    for fact in (
+        f"Wrote {Path('new folder/modèle.onnx')}",
+        "kv",
+        "2 of 2 attention layers",
+        "largest log-probability error",
+    ):
         assert fact in result.stdout
+    assert re.search(r"perplexity .* of the model's own samples", result.stdout)
+
+
+def test_export_puts_the_signal_handlers_back(cli):
+    previous = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        cli.error("export", "missing.pt", "model.onnx")
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def test_nan_never_passes_a_check(cli):
+    from kvport_exporter.api.compare import Verdict
+
+    assert "must be a number" in cli.error("check", "model.onnx", "ckpt.pt", "--max-kl", "nan")
+    assert len(Verdict(np.nan, 1e-4, SimpleNamespace(kl=np.nan), 0.01, 0, 0, None).failures) == 2
 
 
 def test_flags_reach_the_file(cli):

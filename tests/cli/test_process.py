@@ -1,38 +1,76 @@
 """The command as a process: imports, pipes, signals and terminals."""
 
+import errno
+import io
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
 
+import click
 import pytest
 
-from kvport_cli import COMMANDS, extras
-from kvport_cli.output.terminal import as_json, write
+from kvport_cli import COMMANDS, extras, main
+from kvport_cli.output.terminal import as_json, set_up_streams, write
 
 KVPORT = [sys.executable, "-m", "kvport"]
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and pipes")
+MODEL = Path(__file__).parents[1] / "data" / "formats" / "version-1.onnx"
+SECONDS = 120
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and devices")
 
 
-def endless_run(path):
-    command = [*KVPORT, "run", path, "--prompt", "3 ", "--max-new-tokens", "1000000000", "--device", "cpu"]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    assert b"\x1b" not in process.stdout.read(20)
-    return process
+def finished(command, **settings):
+    return subprocess.run(command, capture_output=True, timeout=SECONDS, **settings)
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["chat"], ["analyze"], ["bench"]])
+@contextmanager
+def endless_run():
+    """A run that has begun to write. It is killed after a while, so that no read or wait can block for ever."""
+    command = [*KVPORT, "run", MODEL, "--prompt", "3 ", "--max-new-tokens", "1000000000", "--device", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        (watchdog := threading.Timer(SECONDS, process.kill)).start()
+        try:
+            start = process.stdout.read(20)
+            assert len(start) == 20 and b"\x1b" not in start
+            yield process
+        finally:
+            watchdog.cancel()
+            process.kill()
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["chat"], ["analyze"], ["bench"], ["export"], ["serve"]])
 def test_help_loads_no_heavy_library(command):
-    line = [sys.executable, "-X", "importtime", "-m", "kvport", *command, "--help"]
-    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    done = finished([sys.executable, "-X", "importtime", "-m", "kvport", *command, "--help"], text=True, check=True)
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert imported.isdisjoint({"onnxruntime", "torch", "numpy", "matplotlib"})
+    assert imported.isdisjoint({"onnxruntime", "torch", "numpy", "matplotlib", "fastapi", "huggingface_hub"})
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_listed_command_exists(cli, name):
-    assert cli.text(name, "--help").startswith(f"Usage: kvport {name} ")
+def test_every_help_needs_no_extra_and_has_examples_with_real_flags(cli, monkeypatch, name):
+    for modules in extras.MODULES.values():
+        monkeypatch.setitem(sys.modules, modules[0], None)
+    text = cli.text(name, "--help")
+    assert text.startswith(f"Usage: kvport {name} ")
+    examples = text.partition("\nExamples:\n")[2].splitlines()
+    assert examples
+    command = main.get_command(click.Context(main), name)
+    for example in examples:
+        program, own_name, *arguments = shlex.split(example)
+        assert (program, own_name) == ("kvport", name)
+        command.make_context(name, arguments)  # Raises for a flag or a value that the command does not take.
+
+
+def test_the_export_help_is_grouped(cli):
+    sections = re.findall(r"^(\w.*):\n((?:  .*\n)+)", cli.text("export", "--help"), re.MULTILINE)
+    flags = {title: re.findall(r"^  (?:-h, )?(--[\w-]+)", body, re.MULTILINE) for title, body in sections}
+    assert "--precision" in flags["Size and accuracy"] and "--script" in flags["Your own model code"]
+    assert max(map(len, flags.values())) <= 8
 
 
 @pytest.mark.parametrize(
@@ -45,37 +83,72 @@ def test_a_missing_extra_is_named(cli, monkeypatch, command, extra):
 
 
 def test_a_mistake_is_one_line():
-    done = subprocess.run([*KVPORT, "run", "missing.onnx", "--prompt", "a"], capture_output=True, text=True)
+    done = finished([*KVPORT, "run", "missing.onnx", "--prompt", "a"], text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "missing.onnx" in done.stderr
 
 
-@posix_only
-def test_a_closed_pipe_ends_it_quietly(exported):
-    with endless_run(exported("nanogpt-char")) as process:
+def test_a_closed_pipe_ends_it_quietly():
+    with endless_run() as process:
         process.stdout.close()
-        errors = process.stderr.read()
-    assert process.returncode == 1
-    assert b"Error" not in errors
+        assert b"Error" not in process.stderr.read()
+        assert process.wait(SECONDS) == 1
+
+
+def test_what_windows_raises_for_a_closed_pipe_counts_as_one(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with monkeypatch.context() as patch, pytest.raises(BrokenPipeError):
+        patch.setattr(sys, "stdout", Closed())
+        patch.setattr(sys, "platform", "win32")
+        write("text")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_under_stdout_is_one_error():
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with open("/dev/full", "wb") as full:
+        command = [*KVPORT, "inspect", MODEL]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment, timeout=SECONDS)
+    assert (done.returncode, done.stderr.count(b"No space left")) == (1, 1)
 
 
 @posix_only
-def test_an_interrupt_ends_it_quietly(exported):
+def test_an_interrupt_ends_it_quietly():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job hands on "ignore".
     try:
-        process = endless_run(exported("nanogpt-char"))
+        with endless_run() as process:
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=SECONDS)
     finally:
         signal.signal(signal.SIGINT, previous)
-    process.send_signal(signal.SIGINT)
-    _, errors = process.communicate()
     assert process.returncode == 130
     assert b"Traceback" not in errors
 
 
 def test_pipes_are_utf8_in_any_locale(exported):
     command, prompt = [*KVPORT, "run", exported("cognet-char"), "--max-new-tokens", "0"], "é漢".encode()
-    done = subprocess.run(command, input=prompt, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
-    assert done.stdout.rstrip() == prompt
+    assert finished(command, input=prompt, env=os.environ | {"PYTHONIOENCODING": "cp1252"}).stdout == prompt + b"\n"
+
+
+@pytest.mark.parametrize("name", ["stdout", "stderr"])
+def test_a_redirected_stream_loses_the_code_page_and_line_ends_of_windows(monkeypatch, name):
+    for each in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, each, io.TextIOWrapper(io.BytesIO(), "cp1252", newline="\r\n"))
+    set_up_streams()
+    print("é漢", file=getattr(sys, name), flush=True)
+    assert getattr(sys, name).buffer.getvalue() == "é漢\n".encode()
+
+
+def test_arguments_arrive_as_typed_on_windows_too(toy, monkeypatch, capsys):
+    toy()
+    prompt = "~ costs $$5, $PATH or *_?"
+    monkeypatch.setattr(sys, "argv", ["kvport", "run", "m", "--max-new-tokens", "0", "--prompt", prompt])
+    monkeypatch.setattr(click.core, "os", type("Windows", (), {**vars(os), "name": "nt"}))
+    main(standalone_mode=False)
+    assert capsys.readouterr().out == prompt + "\n"
 
 
 def test_a_terminal_is_not_sent_control_characters(capsys, monkeypatch):

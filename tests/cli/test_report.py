@@ -50,6 +50,6 @@ def test_which_state_grows(tmp_path):
 
     report = export(Hybrid(), tmp_path / "model.onnx", context=16)
     lines = [" ".join(line.split()) for line in summary(report).splitlines()]
-    assert any(line.startswith("State recurrent, fixed at 1.0 KiB (1 tensor, test_report.py:") for line in lines)
-    assert any(line.startswith("State grows by 2.0 KiB a token (2 tensors") for line in lines)
-    assert report.proven and all(f"Proven {line}" in lines for line in report.proven)
+    assert any("recurrent, fixed at 1.0 KiB (1 tensor, test_report.py:" in line for line in lines)
+    assert any("grows by 2.0 KiB per token (2 tensors" in line for line in lines)
+    assert f"Proven {report.proven[0]}" in lines and set(report.proven[1:]) <= set(lines)

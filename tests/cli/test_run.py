@@ -1,6 +1,7 @@
 """`kvport run`."""
 
 import json
+import re
 from pathlib import Path
 
 import jsonschema
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import kvport
+from kvport.settings import USES
 from toy import chaotic, plain_greedy, reciting
 
 CASES = Path(__file__).parents[1] / "data" / "checkpoints"
@@ -43,7 +45,8 @@ def test_the_record(cli, toy):
 
 def test_every_setting_has_a_flag(cli):
     text = cli.text("run", "--help")
-    assert [name for name in kvport.Settings.model_fields if f"--{name.replace('_', '-')} " not in text] == []
+    flags = [USES[name].flag or f"--{name.replace('_', '-')}" for name in kvport.Settings.model_fields]
+    assert [flag for flag in flags if not re.search(f"^  {flag}[ ,]", text, re.MULTILINE)] == []
 
 
 def test_samples_are_a_batch_and_each_can_be_repeated(cli, toy):

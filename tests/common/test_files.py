@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -46,36 +47,52 @@ def test_an_input_is_refused_and_an_earlier_output_is_not(tmp_path):
         require_safe_output(tmp_path / "same.txt", None, tmp_path / "in.txt")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps a killed writer's folder")
 def test_a_killed_writers_folder_goes_and_a_live_ones_stays(tmp_path):
     code = (
-        "import sys\nfrom kvport_common.files import written_whole\nwith written_whole(sys.argv[1]) as draft:\n"
-        " draft.write_text('half'); print(flush=True); sys.stdin.read()"
+        "import sys, time\nfrom kvport_common.files import written_whole\n"
+        "with written_whole(sys.argv[1]) as staged:\n"
+        " staged.write_text('half'); print(flush=True); time.sleep(120)"
     )
     (tmp_path / ".kvport-notes").mkdir()
 
     def write():
-        with written_whole(tmp_path / "other") as draft:
-            draft.write_text("whole")
+        with written_whole(tmp_path / "other") as staged:
+            staged.write_text("whole")
         return len(list(tmp_path.glob(".kvport-*")))
 
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "model.onnx"], **pipes) as writer:
-        writer.stdout.readline()
-        assert write() == 2
-        writer.kill()
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "model.onnx"], stdout=subprocess.PIPE) as writer:
+        try:
+            writer.stdout.readline()
+            assert write() == 2
+        finally:
+            writer.kill()
     assert write() == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == [".kvport-notes", "other"]
+
+
+def test_a_mapping_that_only_a_traceback_holds_does_not_keep_the_hidden_folder(tmp_path, monkeypatch):
+    """Windows deletes no file that is mapped."""
+    mappings, remove = weakref.WeakSet(), shutil.rmtree
+    monkeypatch.setattr(shutil, "rmtree", lambda *args, **more: None if mappings else remove(*args, **more))
+
+    def fail():
+        mappings.add(mapping := type("Mapping", (), {})())
+        mapping.cycle = mapping
+        raise KvportError("It failed.")
+
+    with pytest.raises(KvportError, match="It failed"), written_whole(tmp_path / "model.onnx"):
+        fail()
+    assert not list(tmp_path.iterdir())
 
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links, pipes and modes")
 
 
 def write(path, beside=None):
-    with written_whole(path) as draft:
-        draft.write_text("new")
+    with written_whole(path) as staged:
+        staged.write_text("new")
         if beside:
-            draft.with_name(beside).write_text("more")
+            staged.with_name(beside).write_text("more")
 
 
 @posix
@@ -93,9 +110,9 @@ def test_a_link_stays_and_its_file_is_written(tmp_path, exists):
 def test_a_folder_is_written_through_a_link(tmp_path):
     (tmp_path / "real").mkdir()
     (tmp_path / "link").symlink_to("real")
-    with written_whole(tmp_path / "link", folder=True) as draft:
-        (draft / "onnx").mkdir(parents=True)
-        (draft / "onnx" / "model.onnx").write_text("new")
+    with written_whole(tmp_path / "link", folder=True) as staged:
+        (staged / "onnx").mkdir(parents=True)
+        (staged / "onnx" / "model.onnx").write_text("new")
     assert ((tmp_path / "link").is_symlink(), (tmp_path / "real/onnx/model.onnx").read_text()) == (True, "new")
 
 
@@ -139,6 +156,6 @@ def test_two_dots_after_a_link_lead_where_the_system_leads(tmp_path):
     (tmp_path / "far/inner").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "far/inner")
     (tmp_path / "out").write_bytes(b"another file")
-    with written_whole(tmp_path / "link/../out") as draft:
-        draft.write_bytes(b"new")
+    with written_whole(tmp_path / "link/../out") as staged:
+        staged.write_bytes(b"new")
     assert [(tmp_path / name).read_bytes() for name in ("link/../out", "out")] == [b"new", b"another file"]

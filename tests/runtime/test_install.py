@@ -12,18 +12,28 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+SECONDS = 300
 PACKAGES = {"export": "torch", "serve": "fastapi", "charts": "matplotlib", "ray": "ray"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HTTP_PROXY": "http://127.0.0.1:9", "HTTPS_PROXY": "http://127.0.0.1:9"}
+
+
+def environment():
+    """Without PYTHONPATH, which could supply a package that the wheel lacks."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
 @pytest.fixture(scope="module")
 def scripts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True, timeout=SECONDS
+    )
     venv.create(folder / "env")
     scripts = folder / "env" / ("Scripts" if os.name == "nt" else "bin")
     pip = [sys.executable, "-m", "pip", "--python", shutil.which("python", path=scripts)]
-    subprocess.run([*pip, "install", "-q", "--no-compile", *folder.glob("*.whl")], check=True)
+    subprocess.run(
+        [*pip, "install", "-q", "--no-compile", *folder.glob("*.whl")], env=environment(), check=True, timeout=SECONDS
+    )
     return scripts
 
 
@@ -35,7 +45,13 @@ def run(scripts, exported, tmp_path):
     def run(program, *arguments):
         command = [shutil.which(program, path=scripts), *map(str, arguments)]
         return subprocess.run(
-            command, cwd=tmp_path, env=os.environ | OFFLINE, input="Hi\n", capture_output=True, text=True
+            command,
+            cwd=tmp_path,
+            env=environment() | OFFLINE,
+            input="Hi\n",
+            capture_output=True,
+            text=True,
+            timeout=SECONDS,
         )
 
     return run
@@ -49,6 +65,10 @@ def test_it_generates_without_the_export_libraries(run):
     assert result.stdout.startswith(facts["greedy_text"])
 
 
+def test_it_runs_as_a_module_and_has_the_hubs_client(run):
+    assert "HF_HUB_OFFLINE forbids" in run("python", "-m", "kvport", "run", "owner/model").stderr
+
+
 def test_the_wheel_has_the_kernels(run):
     result = run("python", "-c", "from kvport import kernels; print(kernels.instruction_set())")
     assert result.stdout.strip() in ("avx512", "avx2", "neon")
@@ -57,6 +77,8 @@ def test_the_wheel_has_the_kernels(run):
 @pytest.mark.parametrize(
     "command",
     [
+        "export --help",
+        "serve --help",
         "check model.onnx",
         "inspect model.onnx",
         "edit model.onnx new.onnx --default top_k=5",

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from bisect import bisect
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvport_cli.flags.placement import model_options
 from kvport_cli.flags.prompts import at_most_one, or_piped, prompt_options
-from kvport_cli.flags.shared import model_options, option
+from kvport_cli.flags.shared import command, model_argument, option
 from kvport_cli.loading import load_model
-from kvport_cli.output.labels import visible
-from kvport_cli.output.terminal import as_json, console, harmless, note, write
+from kvport_cli.output.terminal import as_json, console, harmless, note, visible, write
 
 if TYPE_CHECKING:
     from kvport.analysis import Analysis, Prediction, ScoredToken
@@ -26,29 +26,36 @@ SURPRISE_STYLES = ("black on #b7e4c7", "black on #fff3b0", "black on #ffc078", "
 BAR_WIDTH = 24
 
 
-@click.command()
-@click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+@command('kvport analyze model.onnx --prompt "The capital of France is" --top 5')
+@model_argument
 @prompt_options
-@option("--top", type=click.IntRange(min=1), metavar="N", default=10, show_default=True, help="Predictions to list.")
-@option("--json", is_flag=True, help="Print a record in place of the table.")
+@option(
+    "--top",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=10,
+    show_default=True,
+    help="How many predictions to list.",
+)
+@option("--json", is_flag=True, help="Print JSON in place of the table.")
 @model_options
-def analyze(path: Path, prompts: list[str], top: int, json: bool, placement: dict[str, Any]) -> None:
-    """Show the next token that MODEL expects after a prompt, and how much each of the prompt's tokens surprised it."""
+def analyze(name: str, prompts: list[str], top: int, json: bool, placement: dict[str, Any]) -> None:
+    """Show MODEL's most likely next tokens after a prompt, and the surprise of each token of the prompt."""
     from kvport import analysis
 
     prompt = at_most_one(or_piped(prompts)) or ""
-    model = load_model(path, placement)
+    model = load_model(name, placement)
     found = analysis.analyze(model, prompt, top)
     if found.analyzed_tokens < found.prompt_tokens:
         note(f"The prompt has {found.prompt_tokens:,} tokens. Only the last {found.analyzed_tokens:,} fit the context.")
     if json:
-        write(as_json({"model": str(path), "prompt": prompt, **asdict(found)}))
+        write(as_json({"model": name, "prompt": prompt, **asdict(found)}))
     else:
-        _show(found, model.tokenizer)
+        with console() as out:
+            _show(out, found, model.tokenizer)
 
 
-def _show(found: Analysis, tokenizer: Tokenizer) -> None:
-    out = console()
+def _show(out: Console, found: Analysis, tokenizer: Tokenizer) -> None:
     if found.tokens is None:
         note("The prompt's own tokens get no scores: in this model they depend on what follows them.")
     elif found.perplexity is not None:

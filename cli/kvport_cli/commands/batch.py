@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from kvport_cli.extras import require
+from kvport_cli.flags.placement import generating_model_options
 from kvport_cli.flags.sampling import note_unused_draft, sampling_options
-from kvport_cli.flags.shared import generating_model_options
+from kvport_cli.flags.shared import command, model_argument, option
 from kvport_cli.inputs import require_own_output
 from kvport_cli.output.progress import progress
 from kvport_cli.output.terminal import note
@@ -17,14 +18,24 @@ from kvport_common.errors import KvportError
 _PATH = click.Path(path_type=Path)
 
 
-@click.command()
-@click.argument("model", type=_PATH)
+@command(
+    "kvport batch model.onnx prompts.jsonl answers.jsonl --max-new-tokens 64",
+    "kvport batch model.onnx prompts.jsonl answers.jsonl --max-new-tokens 64 --resume",
+)
+@model_argument
 @click.argument("source", metavar="IN.jsonl", type=_PATH)
 @click.argument("target", metavar="OUT.jsonl", type=_PATH)
-@click.option("--resume", is_flag=True, help="Continue after the lines that OUT.jsonl has.")
-@click.option("--overwrite", is_flag=True, help="Replace OUT.jsonl.")
-@click.option("--batch-size", type=click.IntRange(1, 64), default=16, show_default=True, help="Lines run together.")
-@click.option(
+@option("--resume", is_flag=True, help="Continue after the lines that OUT.jsonl already has.")
+@option("--overwrite", is_flag=True, help="Replace OUT.jsonl.")
+@option(
+    "--batch-size",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    default=16,
+    show_default=True,
+    help="Lines that are decoded together.",
+)
+@option(
     "--ray",
     "address",
     is_flag=False,
@@ -32,11 +43,11 @@ _PATH = click.Path(path_type=Path)
     metavar="[ADDRESS]",
     help="Run on Ray Data: on the cluster at ADDRESS, or on one started here.",
 )
-@click.option("--workers", type=click.IntRange(1, 4096), metavar="N", help="Ray workers.  [default: as many as fit]")
-@generating_model_options
+@option("--workers", type=click.IntRange(1, 4096), metavar="N", help="Ray workers.  [default: as many as fit]")
 @sampling_options
+@generating_model_options
 def batch(
-    model: Path,
+    name: str,
     source: Path,
     target: Path,
     resume: bool,
@@ -54,11 +65,13 @@ def batch(
     """
     from kvport.bulk.job import BatchJob
     from kvport.bulk.output import open_output
+    from kvport.hub import local_path
 
     if address is not None:
         require("ray", "`--ray`")
     elif workers is not None:
         raise click.UsageError("--workers is for --ray.")
+    model = local_path(name)
     _check_paths(model, source, target, resume=resume, overwrite=overwrite)
     note_unused_draft(settings, placement)
     job = BatchJob(model, source, placement, settings, batch_size=batch_size, address=address, workers=workers)

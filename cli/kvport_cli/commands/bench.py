@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from rich.table import Column, Table
 
-from kvport_cli.flags.shared import model_options, option
+from kvport_cli.flags.placement import model_options
+from kvport_cli.flags.shared import command, model_argument, option
 from kvport_cli.loading import load_model
 from kvport_cli.output.terminal import as_json, console, note, write
 from kvport_common.errors import KvportError
@@ -26,22 +26,24 @@ def _read_lengths(ctx: click.Context, parameter: click.Parameter, text: str | No
     return [int(word) for word in words]
 
 
-@click.command()
-@click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+@command("kvport bench model.onnx --lengths 128,512")
+@model_argument
 @option(
     "--lengths",
     metavar="N,N,...",
     callback=_read_lengths,
     help="Prompt lengths in tokens.  [default: those of 128,256,512,1024,2048 that fit the context]",
 )
-@option("--repeats", type=click.IntRange(min=1), metavar="N", default=3, show_default=True, help="Timed runs of each.")
-@option("--json", is_flag=True, help="Print a record in place of the table.")
+@option(
+    "--repeats", type=click.IntRange(min=1), metavar="N", default=3, show_default=True, help="Timed runs per length."
+)
+@option("--json", is_flag=True, help="Print JSON in place of the table.")
 @model_options
-def bench(path: Path, lengths: list[int], repeats: int, json: bool, placement: dict[str, Any]) -> None:
-    """Measure MODEL's prompt pass, decode speed and memory at several prompt lengths, each after a warm-up."""
+def bench(name: str, lengths: list[int], repeats: int, json: bool, placement: dict[str, Any]) -> None:
+    """Measure MODEL's prefill speed, decode speed and memory at several prompt lengths, each after a warm-up."""
     from kvport.timing import default_lengths, measure
 
-    model = load_model(path, placement)
+    model = load_model(name, placement)
     info = model.info
     lengths = _within(lengths, info.context_length) if lengths else default_lengths(info.context_length)
     timings = []
@@ -55,10 +57,11 @@ def bench(path: Path, lengths: list[int], repeats: int, json: bool, placement: d
             "precision": info.precision,
             "cache": info.cache,
         }
-        write(as_json({"model": str(path), **facts, "results": [asdict(timing) for timing in timings]}))
+        write(as_json({"model": name, **facts, "results": [asdict(timing) for timing in timings]}))
     else:
         write(f"{info.parameters:,} parameters, {info.precision}, cache: {info.cache}, on {model.device}\n")
-        console().print(_table(timings))
+        with console() as out:
+            out.print(_table(timings))
 
 
 def _within(lengths: list[int], context: int) -> list[int]:
@@ -70,7 +73,7 @@ def _within(lengths: list[int], context: int) -> list[int]:
 
 
 def _table(timings: list[Timing]) -> Table:
-    headings = ("length", "prompt tokens/s", "latency ms", "decode tokens/s", "peak memory MB")
+    headings = ("length", "prefill tokens/s", "latency ms", "decode tokens/s", "peak memory MB")
     table = Table(*(Column(heading, justify="right") for heading in headings), box=None)
     for timing in timings:
         figures = (timing.tokens_per_second, timing.latency_ms, timing.decode_tokens_per_second, timing.peak_memory_mb)

@@ -5,44 +5,52 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from kvport.settings import Settings
 from kvport.text_input import piped_lines
+from kvport_cli.flags.placement import generating_model_options
 from kvport_cli.flags.prompts import at_most_one, prompt_options
 from kvport_cli.flags.sampling import note_unused_draft, sampling_options
-from kvport_cli.flags.shared import generating_model_options, option
+from kvport_cli.flags.shared import command, model_argument, option
 from kvport_cli.loading import load_model
 from kvport_cli.output.terminal import note, write
 from kvport_common.errors import KvportError
 
 if TYPE_CHECKING:
     from kvport.conversation import Conversation
-    from kvport.model import Model
 
-CUE = "> "
+_INPUT_PROMPT = "> "
 
 
-@click.command()
-@click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+@command(
+    'kvport chat model.onnx --system "Answer in one sentence."', "kvport chat owner/name:int8.onnx --temperature 0"
+)
+@model_argument
 @prompt_options
-@option("--system", help="The system message, for a model with a chat template.")
+@option("--system", help="The system message, for a model with a chat template.", section="Prompt")
 @sampling_options
 @generating_model_options
 def chat(
-    path: Path, prompts: list[str], system: str | None, settings: dict[str, Any], placement: dict[str, Any]
+    name: str, prompts: list[str], system: str | None, settings: dict[str, Any], placement: dict[str, Any]
 ) -> None:
-    """Talk with MODEL. One that has no chat template continues the text, after each line that you add to it.
+    """Talk with MODEL. A model with no chat template continues the text after each line that you add.
 
     exit, quit or Ctrl-D leaves, /reset forgets the conversation, and Ctrl-C ends the current reply.
     """
     note_unused_draft(settings, placement)
-    talk(load_model(path, placement), at_most_one(prompts), system, settings)
+    talk(name, placement, prompts, system, settings)
 
 
-def talk(model: Model, first: str | None, system: str | None, settings: dict[str, Any]) -> None:
+def talk(
+    name: str, placement: dict[str, Any], prompts: list[str], system: str | None, settings: dict[str, Any]
+) -> None:
+    """Load the model, and answer the prompt if there is one, then each line of standard input."""
+    first = at_most_one(prompts)
+    Settings.resolve({}, **settings)  # Refuse a bad value before the wait for the model.
+    model = load_model(name, placement)
     from kvport.conversation import converse
 
     conversation = converse(model, system, **settings)
@@ -52,13 +60,13 @@ def talk(model: Model, first: str | None, system: str | None, settings: dict[str
     if first is not None:
         _answer(conversation, first)
     for line in _typed_lines() if sys.stdin.isatty() else piped_lines():
-        command = line.strip().lower()
-        if command in ("exit", "quit"):
+        word = line.strip().lower()
+        if word in ("exit", "quit"):
             return
-        if command == "/reset":
+        if word == "/reset":
             conversation.reset()
             note("Forgotten.")
-        elif command or not templated:  # An empty line lets a plain text go on.
+        elif word or not templated:  # An empty line lets a plain text go on.
             _answer(conversation, line)
 
 
@@ -94,6 +102,6 @@ def _typed_lines() -> Iterator[str]:
 
 def _ask() -> str:
     if sys.stdout.isatty():
-        return input(CUE)
-    click.echo(CUE, nl=False, err=True)
+        return input(_INPUT_PROMPT)
+    click.echo(_INPUT_PROMPT, nl=False, err=True)
     return input()

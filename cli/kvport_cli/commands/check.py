@@ -1,5 +1,6 @@
 """`kvport check`."""
 
+import math
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -8,23 +9,34 @@ from typing import Any
 import click
 
 from kvport_cli.extras import require
-from kvport_cli.flags.shared import model_options
+from kvport_cli.flags.placement import model_options
+from kvport_cli.flags.shared import command, model_argument, option
 from kvport_cli.flags.source import script_options
 from kvport_cli.output.report import aligned, quality
 from kvport_cli.output.terminal import as_json, note, write
 from kvport_common.errors import KvportError
 
 
-@click.command()
-@click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+@command("kvport check model.onnx", "kvport check model.onnx ckpt.pt --script train.py")
+@model_argument
 @click.argument("source", required=False)
-@click.option("--text", type=click.Path(path_type=Path), help="Measure on this text, and not on the model's own.")
-@click.option("--max-kl", type=click.FloatRange(0), help="Fail past this divergence.  [default: the export's limit]")
-@click.option("--json", "json_output", is_flag=True, help="Print a record.")
+@option(
+    "--text",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Measure on this text, in place of the model's own samples.",
+)
+@option(
+    "--max-kl",
+    type=click.FloatRange(0),
+    metavar="X",
+    help="Fail above this KL divergence.  [default: the export's limit]",
+)
+@option("--json", "json_output", is_flag=True, help="Print the result as JSON.")
 @model_options
 @script_options
 def check(
-    path: Path,
+    name: str,
     source: str | None,
     text: Path | None,
     max_kl: float | None,
@@ -32,17 +44,21 @@ def check(
     placement: dict[str, Any],
     loading: dict[str, Any],
 ) -> None:
-    """Check MODEL's checksum and self-test and, given SOURCE, its parity with the original.
+    """Check MODEL's checksum, and run its self-test on this machine. With SOURCE, also compare it with the original.
 
-    The exit status is the verdict. SOURCE takes the loading flags of `export`.
+    The exit status is 0 if it passes. SOURCE takes the loading flags of `export`.
     """
     from kvport.format.model_file import open_model_file
     from kvport.harness import Harness
+    from kvport.hub import local_path
 
+    if max_kl is not None and math.isnan(max_kl):
+        raise click.UsageError("--max-kl must be a number.")
     if source is not None:
         require("export", "Checking against a source")
     elif text or loading or max_kl is not None:
         raise click.UsageError("These flags compare MODEL with its source. Give SOURCE too.")
+    path = local_path(name)
     open_model_file(path).verify_checksum()
     open_file = partial(Harness, path, **placement)
     # The source's code may be run in a fork, which must come before this process starts a GPU's driver.
@@ -55,7 +71,7 @@ def check(
     for notice in harness.notices:
         note(notice)
     error = harness.require_self_test()
-    record: dict[str, Any] = {"model": str(path), "device": harness.device, "checksum": "ok", "self_test_error": error}
+    record: dict[str, Any] = {"model": name, "device": harness.device, "checksum": "ok", "self_test_error": error}
     rows = [("Checksum", "ok"), ("Self-test", f"ok on {harness.device} (logits off by {error:.1e})")]
     failures: list[str] = []
     if found:
@@ -69,6 +85,6 @@ def check(
             ("Greedy", f"the same for {found.greedy_agreed} of {found.greedy_steps} tokens"),
         ]
     verdict = "failed" if failures else "passed"
-    write(as_json({**record, "passed": not failures}) if json_output else f"{path} {verdict}\n{aligned(rows)}")
+    write(as_json({**record, "passed": not failures}) if json_output else f"{name} {verdict}\n{aligned(rows)}")
     if failures:
-        raise KvportError(f"{path} does not match {source}: {', and '.join(failures)}.")
+        raise KvportError(f"{name} does not match {source}: {', and '.join(failures)}.")

@@ -6,11 +6,12 @@ from typing import Any
 import click
 
 from kvport_cli.extras import require
+from kvport_cli.flags.shared import command
 from kvport_cli.flags.source import source_options
 from kvport_cli.output.terminal import write
 
 
-@click.command()
+@command("kvport dump out/ckpt.pt weights.npz", "kvport dump int4.onnx weights.safetensors")
 @click.argument("source")
 @click.argument("out", type=click.Path(path_type=Path))
 @source_options

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,10 @@ import click
 
 from kvport.settings import Settings
 from kvport_cli.extras import require
-from kvport_cli.flags.prompts import at_most_one, or_piped, prompt_options
+from kvport_cli.flags.placement import generating_model_options
+from kvport_cli.flags.prompts import or_piped, prompt_options
 from kvport_cli.flags.sampling import note_unused_draft, sampling_options
-from kvport_cli.flags.shared import generating_model_options, option
+from kvport_cli.flags.shared import command, model_argument, option
 from kvport_cli.inputs import require_own_output
 from kvport_cli.loading import load_model
 from kvport_cli.output.run_files import new_folder, write_charts, write_text
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 MAX_SAMPLES = 100_000
 CHART_CANDIDATES = 10
+
+_output = partial(option, section="Output")
 
 
 @dataclass
@@ -46,54 +50,62 @@ class Request:
     last_k_tokens: int
 
 
-@click.command()
-@click.argument("path", metavar="MODEL", type=click.Path(path_type=Path))
+@command(
+    'kvport run model.onnx --prompt "Once upon a time" --max-new-tokens 60',
+    'kvport run owner/name --chat --prompt "Name three rivers."',
+    'kvport run model.onnx --prompt "A cat" --num-samples 4 --seed 1 --output samples.json',
+)
+@model_argument
 @prompt_options
 @option(
     "--num-samples",
-    aliases=("--num_samples",),
     type=click.IntRange(1, MAX_SAMPLES),
     metavar="N",
     default=1,
     help="Independent samples of each prompt.",
+    section="Prompt",
 )
-@option("--chat", is_flag=True, help="Put the prompt into the model's chat template.")
-@option("--system", help="The system message, with --chat.")
-@sampling_options
-@option("--echo/--no-echo", default=None, help="Print the prompt too.  [default: unless --chat or a constraint]")
-@option("--token-boundary", aliases=("--token_boundary",), default="", help="Text to print between tokens.")
-@option("--json", is_flag=True, help="Print a record of the settings and samples in place of the text.")
-@option(
+@option("--chat", is_flag=True, help="Put the prompt into the model's chat template.", section="Prompt")
+@option("--system", help="The system message, with --chat.", section="Prompt")
+@_output("--echo/--no-echo", default=None, help="Print the prompt too.  [default: unless --chat or a constraint]")
+@_output("--token-boundary", default="", help="Text to print between tokens.")
+@_output("--json", is_flag=True, help="Print the settings and samples as JSON, in place of the text.")
+@_output(
     "--output",
-    aliases=("--sample_file", "--output_file"),
+    "--sample-file",
+    "--output-file",
+    "output",
+    metavar="FILE",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write the samples here: the record for a .json name, and otherwise the text.",
+    help="Also write the samples here: JSON for a .json name, and otherwise the text.",
 )
-@option(
+@_output(
     "--out-dir",
+    metavar="DIR",
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep the arguments, samples and charts in a timestamped folder here.",
 )
-@option(
+@_output(
     "--chart",
-    aliases=("--chart_type",),
+    "--chart-type",
+    "chart",
     type=click.Choice(["heatmap", "barchart"]),
     help="Draw each step's best candidates as PNG files.",
 )
-@option(
+@_output(
     "--last-k-tokens",
-    aliases=("--last_k_tokens",),
     type=click.IntRange(min=1),
     metavar="N",
     default=10,
     show_default=True,
-    help="How much recent text a chart shows.",
+    help="How many recent tokens a chart shows.",
 )
-@option("--show_heatmaps", is_flag=True, hidden=True)
+@option("--show-heatmaps", is_flag=True, hidden=True)  # This and the next are sample.py's.
 @option("--interactive", is_flag=True, hidden=True)
+@sampling_options
 @generating_model_options
 def run(
-    path: Path,
+    name: str,
     prompts: list[str],
     settings: dict[str, Any],
     placement: dict[str, Any],
@@ -101,7 +113,7 @@ def run(
     interactive: bool,
     **options: Any,
 ) -> None:
-    """Continue a prompt with MODEL, an exported file.
+    """Continue a prompt with MODEL.
 
     --prompt and --prompt-file may be repeated. With neither, the prompt is what is piped in, or else empty.
     A sampling setting that is left out takes the file's default. Text goes to stdout, and all else to stderr.
@@ -112,14 +124,14 @@ def run(
     _check(request, settings, interactive)
     note_unused_draft(settings, placement)
     if request.output:
-        require_own_output(request.output, path, placement.get("draft"))
+        require_own_output(request.output, Path(name), placement.get("draft"))
     if interactive:
         from kvport_cli.commands.chat import talk
 
-        talk(load_model(path, placement), at_most_one(prompts), request.system, settings)
+        talk(name, placement, prompts, request.system, settings)
     else:
         prompts = or_piped(prompts)
-        _sample(load_model(path, placement), path, prompts, settings, request)
+        _sample(load_model(name, placement), name, prompts, settings, request)
 
 
 def _check(request: Request, settings: dict[str, Any], interactive: bool) -> None:
@@ -133,7 +145,7 @@ def _check(request: Request, settings: dict[str, Any], interactive: bool) -> Non
         require("charts", "--chart")
 
 
-def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any], request: Request) -> None:
+def _sample(model: Model, name: str, prompts: list[str], given: dict[str, Any], request: Request) -> None:
     settings = Settings.resolve(model.info.defaults, **given)
     encoded = [_encode(model, prompt, settings, request) for prompt in prompts]
     pairs = zip(prompts, encoded, strict=True)
@@ -143,7 +155,7 @@ def _sample(model: Model, path: Path, prompts: list[str], given: dict[str, Any],
     _generate(model, encoded, samples, request, transcript.advance)
     seed = samples[0].record()["seed"]  # The seeds of the other samples follow from it.
     record = {
-        "model": str(path),
+        "model": name,
         "device": model.device,
         "precision": model.info.precision,
         "seed": seed,
@@ -193,7 +205,7 @@ def _save(model: Model, samples: list[Sample], text: str, record: dict[str, Any]
 
 
 def _arguments(samples: list[Sample], record: dict[str, Any], request: Request) -> dict[str, Any]:
-    """All that it takes to repeat the run, with the defaults and the seed filled in."""
+    """Collect all that it takes to repeat the run, with the defaults and the seed filled in."""
     own = {name: str(value) if isinstance(value, Path) else value for name, value in vars(request).items()}
     prompts = [sample.prompt for sample in samples[:: request.num_samples]]
     return {"model": record["model"], "device": record["device"], "prompts": prompts, **record["settings"], **own}

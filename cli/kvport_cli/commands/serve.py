@@ -10,16 +10,18 @@ import click
 
 from kvport.server.limits import Limits
 from kvport_cli.extras import require
+from kvport_cli.flags.placement import generating_model_options
 from kvport_cli.flags.sampling import note_unused_draft, sampling_options
-from kvport_cli.flags.shared import generating_model_options
+from kvport_cli.flags.shared import command, option
 from kvport_cli.output.terminal import note
 from kvport_common.errors import KvportError
 
-_number = partial(click.option, metavar="N", show_default=True)
+_access = partial(option, section="Access")
+_limit = partial(option, metavar="N", show_default=True, section="Limits")
 
 
 def _read_origins(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[str]:
-    """As browsers send them: in small letters, with no last slash and no default port."""
+    """Spell the origins as browsers send them: in lower case, with no last slash and no default port."""
     origins = [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().rstrip("/")) for text in given]
     for origin in origins:
         if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^\s/?#@*,]+", origin):
@@ -41,29 +43,31 @@ def _read_networks(ctx: click.Context, parameter: click.Parameter, given: tuple[
         raise click.BadParameter(f"{error}.") from None
 
 
-@click.command()
-@click.argument("model", type=click.Path(path_type=Path))
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@_number("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free port.")
-@click.option(
+@command("kvport serve model.onnx", "kvport serve owner/name --host 0.0.0.0 --port 8080 --api-key SECRET")
+@click.argument("model", metavar="MODEL")
+@option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@option(
+    "--port", metavar="N", show_default=True, type=click.IntRange(0, 65535), default=8000, help="0 takes any free port."
+)
+@_access(
     "--api-key",
     "api_keys",
     multiple=True,
     envvar="KVPORT_API_KEY",
     show_envvar=True,
     metavar="KEY",
-    help="Generate only for clients that send it. Repeatable.",
+    help="Serve only clients that send this key. Repeatable.",
 )
-@click.option("--no-api-key", is_flag=True, help="Listen beyond loopback although there is no key.")
-@click.option(
+@_access("--no-api-key", is_flag=True, help="Allow a --host that other machines can reach, with no key.")
+@_access(
     "--allow-host",
     "hosts",
     multiple=True,
     metavar="NAME",
     callback=_read_hosts,
-    help="Answer under this public name although there is no key; * is any. Repeatable.",
+    help="With no key, also accept this name in the Host header; * is any. Repeatable.",
 )
-@click.option(
+@_access(
     "--trusted-proxy",
     "proxies",
     multiple=True,
@@ -71,24 +75,26 @@ def _read_networks(ctx: click.Context, parameter: click.Parameter, given: tuple[
     callback=_read_networks,
     help="Take a client's address from the X-Forwarded-For of this address or network. Repeatable.",
 )
-@click.option(
+@_access(
     "--allow-origin",
     "origins",
     multiple=True,
     metavar="ORIGIN",
     callback=_read_origins,
-    help="Let web pages from there call the server; * is anywhere. Repeatable.",
+    help="Let web pages of this origin call the server (CORS); * is any. Repeatable.",
 )
-@click.option("--reasoning", is_flag=True, help="Put a chat answer's thinking into reasoning_content.")
-@click.option("--name", help="The model's name in answers.  [default: the file's name]")
-@_number("--batch-size", type=click.IntRange(1), default=Limits.batch_size, help="Sequences that run together.")
-@_number("--max-queue", type=click.IntRange(0), default=Limits.queue, help="Sequences that may wait; more get 503.")
-@_number("--max-tokens-limit", type=click.IntRange(1), default=Limits.max_tokens, help="The longest answer.")
-@_number("--prefix-cache-mib", type=click.IntRange(0), default=Limits.prefix_bytes >> 20, help="For earlier prompts.")
-@generating_model_options
+@option("--reasoning", is_flag=True, help="Put a chat answer's thinking into reasoning_content.")
+@option("--name", help="The model's name in answers.  [default: the file's name, or the hub name]")
+@_limit("--batch-size", type=click.IntRange(1), default=Limits.batch_size, help="Sequences that are decoded together.")
+@_limit("--max-queue", type=click.IntRange(0), default=Limits.queue, help="Sequences that may wait; more get 503.")
+@_limit("--max-tokens-limit", type=click.IntRange(1), default=Limits.max_tokens, help="The most tokens in an answer.")
+@_limit(
+    "--prefix-cache-mib", type=click.IntRange(0), default=Limits.prefix_bytes >> 20, help="Memory for the prefix cache."
+)
 @sampling_options
+@generating_model_options
 def serve(
-    model: Path,
+    model: str,
     host: str,
     port: int,
     api_keys: tuple[str, ...],
@@ -105,13 +111,14 @@ def serve(
     placement: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
-    """Serve MODEL over HTTP: OpenAI's routes under /v1, POST /, and a page at /ui.
+    """Serve MODEL over HTTP: OpenAI's routes under /v1, POST /, and a chat page at /ui.
 
     The sampling flags are defaults for what a request leaves out.
     """
     require("serve", "`kvport serve`")
     from kvport.cache.self_test import require_self_test
     from kvport.decode.factory import EngineFactory
+    from kvport.hub import local_path
     from kvport.server import listener
     from kvport.server.access import Access
     from kvport.server.app import create_app
@@ -127,10 +134,12 @@ def serve(
     if not (api_keys or no_api_key):
         listener.require_loopback(address)
     note_unused_draft(settings, placement)
-    engines = EngineFactory.load(model, **placement)
+    path = local_path(model)
+    engines = EngineFactory.load(path, **placement)
     require_self_test(engines.session)  # At every start, and not only at the first on this machine.
     limits = Limits(max_tokens_limit, batch_size, max_queue, prefix_cache_mib << 20)
-    name = (name or model.absolute().name.removesuffix(".onnx")).encode(errors="replace").decode()
+    own_name = path.absolute().name.removesuffix(".onnx") if path == Path(model) else model
+    name = (name or own_name).encode(errors="replace").decode()
     service = Service(name, engines, limits, settings, reasoning)
     for notice in (*engines.notices, *format_notices(engines.info, reasoning)):
         note(notice)

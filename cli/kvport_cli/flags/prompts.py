@@ -1,4 +1,4 @@
-"""The ways to give a command its prompts."""
+"""The flags that give a command its prompts."""
 
 import functools
 import sys
@@ -11,18 +11,25 @@ from kvport_cli.flags.shared import Command, option
 from kvport_cli.inputs import read_input
 
 
-def prompt_options(command: Command) -> Command:
-    """The command gets `prompts`, the texts that were given."""
+def prompt_options(function: Command) -> Command:
+    """Add --prompt and --prompt-file. The function gets `prompts`, the texts that were given."""
 
-    @functools.wraps(command)
+    @functools.wraps(function)
     def gathering(prompt: tuple[str, ...], start: tuple[str, ...], prompt_file: tuple[Path, ...], **rest: Any) -> Any:
         started = [read_input(Path(text.removeprefix("FILE:"))) if text.startswith("FILE:") else text for text in start]
-        return command(prompts=[*prompt, *started, *map(read_input, prompt_file)], **rest)
+        return function(prompts=[*prompt, *started, *map(read_input, prompt_file)], **rest)
 
     options = (
-        option("--prompt", multiple=True, help="The text to start from."),
-        option("--start", multiple=True, hidden=True),
-        option("--prompt-file", multiple=True, type=click.Path(path_type=Path), help="The same, from a UTF-8 file."),
+        option("--prompt", multiple=True, help="The text to start from.", section="Prompt"),
+        option("--start", multiple=True, hidden=True),  # sample.py's, which reads a file after FILE:
+        option(
+            "--prompt-file",
+            multiple=True,
+            type=click.Path(path_type=Path),
+            metavar="FILE",
+            help="A UTF-8 file that holds the prompt.",
+            section="Prompt",
+        ),
     )
     decorated: Command = gathering
     for decorate in reversed(options):
@@ -31,11 +38,12 @@ def prompt_options(command: Command) -> Command:
 
 
 def or_piped(prompts: list[str]) -> list[str]:
-    """With no prompt given, what is piped in, or else the empty prompt."""
-    return prompts or ["" if sys.stdin is None or sys.stdin.isatty() else read_input(Path("-"))]
+    """Return the prompts. With none, return what is piped in, or else the empty prompt."""
+    return prompts or ["" if sys.stdin.isatty() else read_input(Path("-"))]
 
 
 def at_most_one(prompts: list[str]) -> str | None:
+    """Return the only prompt, or None."""
     if len(prompts) > 1:
         raise click.UsageError(f"Give one prompt here, not {len(prompts)}.")
     return prompts[0] if prompts else None

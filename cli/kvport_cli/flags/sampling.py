@@ -7,21 +7,24 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import click
 
-from kvport.settings import USES, Settings
-from kvport_cli.flags.shared import Command, gathered, read_pairs, read_values
+from kvport.settings import CONSTRAINTS, USES, Settings
+from kvport_cli.flags.shared import Command, flag_of, gathered, read_pairs, read_values
 from kvport_cli.inputs import read_input
 from kvport_cli.output.terminal import note
 from kvport_common.errors import KvportError
 
+_METAVARS = {int: "N", float: "X"}
 
-def sampling_options(command: Command) -> Command:
-    """Add a flag for each setting. The command gets those that were given as one dict, `settings`."""
-    return gathered(command, "settings", {name: _flag(name) for name in Settings.model_fields})
+
+def sampling_options(function: Command) -> Command:
+    """Add a flag for each setting. The function gets those that were given as one dict, `settings`."""
+    return gathered(function, "settings", {name: _flag(name) for name in Settings.model_fields}, "Sampling")
 
 
 def note_unused_draft(settings: dict[str, Any], placement: dict[str, Any]) -> None:
+    """Tell the user that --seed switches --draft off."""
     if "seed" in settings and "draft" in placement:
-        note("The draft is not used with a seed, as it could change the text.")
+        note("The draft is not used with --seed, since its rounding could change the text.")
 
 
 def _flag(name: str) -> dict[str, Any]:
@@ -30,8 +33,10 @@ def _flag(name: str) -> dict[str, Any]:
     kind = _bare(field.annotation)
     parsing = _from_file(kind) if use.metavar == "FILE" else _from_words(name, kind)
     described = f"{field.description} Repeatable." if parsing.get("multiple") else field.description
-    spelling = {"flag": use.flag} if use.flag else {}
-    return parsing | spelling | {"help": described, "aliases": use.aliases, "metavar": use.metavar}
+    section = {"section": "Structured output"} if name in CONSTRAINTS else {}
+    flags = [*(use.flag or flag_of(name)).split(), *use.aliases]
+    metavar = use.metavar or _METAVARS.get(kind)
+    return {"flags": flags, "help": described, "metavar": metavar} | section | parsing
 
 
 def _bare(kind: Any) -> Any:
@@ -44,7 +49,7 @@ def _bare(kind: Any) -> Any:
 def _from_words(name: str, kind: Any) -> dict[str, Any]:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is bool:
-        return {"opposite": "--no-" + name.replace("_", "-")}
+        return {"flags": [f"{flag_of(name)}/{flag_of('no_' + name)}"], "default": None}
     if origin is Literal:
         return {"type": click.Choice(arguments)}
     if origin is dict:

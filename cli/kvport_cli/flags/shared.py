@@ -1,40 +1,57 @@
-"""The options that several commands share."""
+"""Declares commands and flags, with a `--help` that groups the flags into sections and ends with examples."""
 
 import functools
 import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
 
 Command = Callable[..., Any]
 
-
-class AliasedOption(click.Option):
-    """An option with further spellings, which --help does not show."""
-
-    def __init__(self, *args: Any, aliases: tuple[str, ...] = (), **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._shown = self.opts
-        self.opts = [*self.opts, *aliases]
-
-    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
-        accepted, self.opts = self.opts, self._shown
-        try:
-            return super().get_help_record(ctx)
-        finally:
-            self.opts = accepted
-
-    def get_error_hint(self, ctx: click.Context | None) -> str:
-        return f"'{self._shown[-1]}'"
+MODEL_HELP = "MODEL is an exported file or folder, or a hub repository: owner/name[@revision][:file.onnx]."
 
 
-def option(*names: str, aliases: tuple[str, ...] = (), **attributes: Any) -> Callable[[Command], Command]:
-    return click.option(*names, cls=AliasedOption, aliases=aliases, **attributes)
+class _Option(click.Option):
+    def __init__(self, *args: Any, section: str, **attributes: Any) -> None:
+        super().__init__(*args, **attributes)
+        self.section = section
+
+
+class _Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(getattr(parameter, "section", "Options"), []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=36)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if any(parameter.metavar == "MODEL" for parameter in self.params):
+            formatter.write_paragraph()
+            formatter.write_text(MODEL_HELP)
+        with formatter.section("Examples"):
+            formatter.write("".join(f"  {line}\n" for line in (self.epilog or "").splitlines()))
+
+
+def command(*examples: str) -> Callable[[Command], click.Command]:
+    """Declare a command, with the command lines that its help shows as examples."""
+    return click.command(cls=_Command, epilog="\n".join(examples))
+
+
+def option(*names: str, section: str = "Options", **attributes: Any) -> Callable[[Command], Command]:
+    """Declare a flag, which the help lists under `section`."""
+    return click.option(*names, cls=_Option, section=section, **attributes)
+
+
+model_argument = click.argument("name", metavar="MODEL")
+"""A string, since a `Path` would lose the ./ that tells a folder from a hub name, and one slash of a URL."""
 
 
 def read_pairs(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    """Parse a repeated KEY=VALUE flag into a dict of strings."""
     for pair in pairs:
         if "=" not in pair:
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
@@ -42,61 +59,39 @@ def read_pairs(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str,
 
 
 def read_values(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    """Parse a repeated KEY=VALUE flag whose values are JSON, or else text."""
     return {key: _value(text) for key, text in read_pairs(ctx, parameter, pairs).items()}
 
 
 def _value(text: str) -> Any:
-    """JSON, or Python's spelling of its three words, or else the text itself."""
+    """Parse JSON, or Python's True, False and None. Anything else stays text."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except (ValueError, RecursionError):
         return text
 
 
-_MODEL: dict[str, dict[str, Any]] = {
-    "device": {"default": "auto", "show_default": True, "help": "auto, cpu, cuda or cuda:N."},
-    "threads": {"type": int, "help": "CPU threads.  [default: one for each core]"},
-    "provider": {"metavar": "NAME", "help": "An ONNX Runtime execution provider, in place of --device."},
-    "provider_options": {
-        "flag": "--provider-option",
-        "multiple": True,
-        "metavar": "KEY=VALUE",
-        "callback": read_pairs,
-        "help": "An option of the provider. Repeatable.",
-    },
-}
+def gathered(
+    function: Command, parameter: str, table: Mapping[str, dict[str, Any]], section: str = "Options"
+) -> Command:
+    """Add a flag for each entry of `table`. The function gets those that were given as one dict, `parameter`.
 
-_DRAFT: dict[str, dict[str, Any]] = {
-    "draft": {
-        "type": click.Path(path_type=Path),
-        "callback": lambda ctx, parameter, path: path and path.absolute(),  # A Ray worker starts in another folder.
-        "metavar": "FILE",
-        "help": "A faster exported model with the same vocabulary, for speculative decoding. The output is the same.",
-    }
-}
+    An entry holds the arguments of `option`. Its `flags` replace the flag that its key implies.
+    """
 
-
-def model_options(command: Command) -> Command:
-    """Add the flags that say where to run. The command gets `placement`, a dict of `kvport.load`'s arguments."""
-    return gathered(command, "placement", _MODEL)
-
-
-def generating_model_options(command: Command) -> Command:
-    """`model_options`, and --draft."""
-    return gathered(command, "placement", _MODEL | _DRAFT)
-
-
-def gathered(command: Command, parameter: str, table: Mapping[str, dict[str, Any]]) -> Command:
-    @functools.wraps(command)
+    @functools.wraps(function)
     def gathering(*args: Any, **values: Any) -> Any:
         given = {name: value for name in table if (value := values.pop(name)) not in (None, (), {})}
-        return command(*args, **values, **{parameter: given})
+        return function(*args, **values, **{parameter: given})
 
     decorated: Command = gathering
     for name, entry in reversed(list(table.items())):
-        attributes = dict(entry)
-        flag = attributes.pop("flag", "--" + name.replace("_", "-"))
-        if opposite := attributes.pop("opposite", None):
-            flag, attributes["default"] = f"{flag}/{opposite}", None
-        decorated = option(*flag.split(), name, **attributes)(decorated)
+        attributes: dict[str, Any] = {"section": section, **entry}
+        flags = attributes.pop("flags", [flag_of(name)])
+        decorated = option(*flags, name, **attributes)(decorated)
     return decorated
+
+
+def flag_of(name: str) -> str:
+    """Spell a Python name as a flag."""
+    return "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""Pictures of the candidates at each step of a sample."""
+"""Draws the most likely tokens at each decode step of a sample."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from kvport_cli.output.labels import visible
+from kvport_cli.output.terminal import visible
 from kvport_common.files import written_whole
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ CELL_CHARACTERS, RECENT_CHARACTERS, TITLE_CHARACTERS = 11, 44, 80
 
 @dataclass(frozen=True)
 class Choice:
+    """A candidate token at one step."""
+
     label: str
     probability: float
     chosen: bool
@@ -38,6 +40,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Step:
+    """One decode step: the recent text, and the candidates for the next token."""
+
     number: int
     recent: str
     choices: list[Choice]
@@ -45,7 +49,7 @@ class Step:
 
 
 def steps_of(tokenizer: Tokenizer, prompt: Sequence[int], events: Sequence[Event], last_k_tokens: int) -> list[Step]:
-    """`events` are one prompt's, from `Model.events` with `top`."""
+    """Collect the steps of one sample from its events, which `Model.events` gave with `top`."""
     ids = list(prompt)
     steps: list[Step] = []
     for event in events:
@@ -84,6 +88,7 @@ def _figures(kind: str, steps: list[Step]) -> Iterator[tuple[str, Figure]]:
 
 
 def heatmap(steps: list[Step]) -> Figure:
+    """Draw a row for each step, and a column for each rank."""
     ranks = min(len(step.choices) for step in steps)
     columns = max(len(step.choices) for step in steps)
     grid = np.full((len(steps), columns), np.nan)
@@ -120,14 +125,14 @@ def _draw_cell(axes: Axes, row: int, column: int, choice: Choice) -> None:
 
 
 def barchart(step: Step) -> Figure:
+    """Draw a bar for each candidate of one step."""
     figure = Figure(figsize=(8, 4.5))
     axes = figure.add_axes((0.22, 0.12, 0.74, 0.72))
     places = np.arange(len(step.choices))
     probabilities = [choice.probability for choice in step.choices]
     bars = axes.barh(places, probabilities, color=[CHOSEN if choice.chosen else OTHER for choice in step.choices])
-    axes.bar_label(
-        bars, [_percent(choice.probability) + " chosen" * choice.chosen for choice in step.choices], padding=4
-    )
+    labels = [_percent(choice.probability) + (" chosen" if choice.chosen else "") for choice in step.choices]
+    axes.bar_label(bars, labels, padding=4)
     axes.set_yticks(places, [_head(choice.label, 20) for choice in step.choices])
     axes.invert_yaxis()
     axes.set(xlim=(0, 1.25 * max(probabilities)), xlabel="probability")

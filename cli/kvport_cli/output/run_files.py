@@ -1,4 +1,4 @@
-"""What `kvport run` leaves on disk."""
+"""Writes the files of `kvport run`."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 
 
 def write_text(path: Path, text: str) -> None:
-    with written_whole(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    """Write UTF-8 text atomically, with its line ends unchanged."""
+    with written_whole(path) as staged:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def new_folder(parent: Path) -> Path:
-    """A folder named for the time, which no other run shares."""
+    """Make a folder that is named for the time, and that no other run shares."""
     stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
     names = (stamp if number == 1 else f"{stamp}-{number}" for number in count(1))
     try:
@@ -42,6 +43,7 @@ def _made(folder: Path) -> bool:
 
 
 def write_charts(kind: str, samples: list[Sample], tokenizer: Tokenizer, last_k_tokens: int, folder: Path) -> None:
+    """Draw each sample's charts into `folder`."""
     from kvport_cli.output.charts import save_charts, steps_of
 
     for number, sample in enumerate(samples, 1):

@@ -1,4 +1,4 @@
-"""The samples of one `kvport run`, as text and as a record."""
+"""Turns the samples of one `kvport run` into text and into a record."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ SEPARATOR = "-" * 15 + "\n"
 
 @dataclass
 class Sample:
+    """One prompt, and the events of one continuation of it."""
+
     prompt: str
     prompt_ids: list[int]
     events: list[Event] = field(default_factory=list)
 
     @property
     def result(self) -> Result | None:
+        """The finished sample, or None while it is being generated."""
         return self.events[-1].result if self.events else None
 
     def record(self) -> dict[str, Any]:
+        """Return the finished sample's entry in the JSON record."""
         from kvport.text.generation import cut_notice
 
         result = self.result
@@ -37,12 +41,12 @@ class Sample:
             "prompt_tokens": result.prompt_tokens,
             "completion_tokens": count,
             "seconds": result.seconds,
-            "tokens_per_second": count / result.seconds if count else 0.0,
+            "tokens_per_second": count / result.seconds if result.seconds else 0.0,
         } | cut_notice(result)
 
 
 class Transcript:
-    """The samples' text in order, although they grow side by side: the first unfinished one shows as it grows."""
+    """Puts the samples' text in order, although they are decoded as a batch. The first unfinished one is streamed."""
 
     def __init__(self, samples: list[Sample], tokenizer: Tokenizer, *, echo: bool, boundary: str) -> None:
         self._samples, self._tokenizer, self._echo, self._boundary = samples, tokenizer, echo, boundary
@@ -52,10 +56,11 @@ class Transcript:
 
     @property
     def text(self) -> str:
+        """All the text so far."""
         return "".join(self._parts)
 
     def advance(self) -> str:
-        """The text that the events since the last call add."""
+        """Return the text that the events since the last call add."""
         start = len(self._parts)
         while self._current < len(self._samples) and (sample := self._samples[self._current]).events:
             if not self._events_shown:

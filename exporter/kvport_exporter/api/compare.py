@@ -1,4 +1,4 @@
-"""An existing file against its source."""
+"""Compares an existing file with its source, for `kvport check`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 
 from kvport.format.manifest import Quality
 from kvport.harness import Harness
+from kvport_common.hub import refuse_url
 from kvport_exporter.api.isolating import isolated_if_needed
 from kvport_exporter.capture.reference.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.reference.original import Original
@@ -21,10 +22,13 @@ from kvport_models import LoadOptions, load
 
 TEXT_TOKENS, TEXT_WINDOW = 2048, 512
 _GREEDY_STEPS = 64
+_LARGEST_ERROR = 99.0  # Stands for infinity, which JSON lacks.
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How closely a file agrees with its source."""
+
     logit_error: float
     tolerance: float | None
     """None for a quantized file, which is judged by KL alone."""
@@ -33,21 +37,27 @@ class Verdict:
     greedy_agreed: int
     greedy_steps: int
     stand_in: str | None
-    """The note that kvport's own code stood in for the user's."""
+    """Says that kvport's own code for a family was compared, in place of the user's."""
 
     @property
     def failures(self) -> list[str]:
-        logits_differ = self.tolerance is not None and self.logit_error > self.tolerance
+        """The limits that the file exceeds, in words."""
+        logits_differ = self.tolerance is not None and not self.logit_error <= self.tolerance
+        diverges = not self.quality.kl <= self.max_kl  # NaN fails too.
         return [
             *([f"the logit error of {self.logit_error:.1e} is past {self.tolerance:.0e}"] if logits_differ else []),
-            *([f"the KL of {self.quality.kl:.3g} is past {self.max_kl:g}"] if self.quality.kl > self.max_kl else []),
+            *([f"the KL of {self.quality.kl:.3g} is past {self.max_kl:g}"] if diverges else []),
         ]
 
 
 def compare(
     open_file: Callable[[], Harness], source: str, loading: dict[str, Any], text: Path | None, max_kl: float | None
 ) -> Verdict:
-    """Compare a file with its source. The job opens the file, since a session's threads do not survive a fork."""
+    """Compare a file with its source.
+
+    `open_file` is called inside the job, since a session's threads do not survive a fork.
+    """
+    refuse_url(source)
     options, _ = split_options({**loading, "tokenizer": "none"})  # The file has its own.
     return isolated_if_needed(source, options, lambda _: _verdict(open_file(), source, options, text, max_kl))
 
@@ -75,7 +85,7 @@ def _verdict(harness: Harness, source: str, options: LoadOptions, text: Path | N
     agreed, steps = greedy_agreement(harness, original, samples[0][: min(8, len(samples[0]) // 2)], _GREEDY_STEPS)
     quality = measure_quality(harness, original, samples)
     return Verdict(
-        min(error, 99.0),
+        min(error, _LARGEST_ERROR),
         tolerance if is_exact else None,
         quality,
         manifest.max_kl if max_kl is None else max_kl,

@@ -1,4 +1,4 @@
-"""The quantized tensors of a checkpoint or of an exported file."""
+"""Dumps the quantized tensors of a checkpoint or of an exported file."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 from kvport.format.model_file import is_exported, open_model_file
+from kvport_common.hub import refuse_url
 from kvport_exporter.errors import ExportError
 from kvport_exporter.options import split_options
 from kvport_models import quantization_data, write_dump
@@ -15,6 +16,8 @@ from kvport_models.dump import dump_path, is_dump
 
 
 def dump_quantized(source: str, out: Path, loading: dict[str, Any]) -> tuple[Path, int]:
+    """Write the dump, and return its path and the number of arrays."""
+    refuse_url(source)
     require_dump_target(out)
     arrays = (
         packed_arrays(Path(source)) if is_exported(source) else quantization_data(source, split_options(loading)[0])
@@ -23,16 +26,19 @@ def dump_quantized(source: str, out: Path, loading: dict[str, Any]) -> tuple[Pat
 
 
 def require_dump_target(out: Path, model: Path | None = None) -> None:
-    """A dump has the formats of checkpoints and of meta.pkl, so it replaces only an empty file or an earlier dump."""
+    """Refuse to replace anything but an empty file or an earlier dump. A checkpoint may have the same suffix."""
     path = dump_path(out)
     if model is not None and path.resolve() == model.resolve():
         raise ExportError(f"The dump and the model would both be {path}. Give each a name of its own.")
     if path.is_file() and path.stat().st_size and not is_dump(path):
-        raise ExportError(f"{path} is no earlier dump, and would be lost. Give another name.")
+        raise ExportError(f"{path} is not an earlier dump, and would be lost. Give another name.")
 
 
 def packed_arrays(path: Path) -> dict[str, np.ndarray]:
-    """For each matrix, W[o, k] = (codes[o, k] − zero_points[o, k // block]) · scales[o, k // block]."""
+    """Read the quantized matrices of an exported file.
+
+    For each, W[o, k] = (codes[o, k] − zero_points[o, k // block]) · scales[o, k // block].
+    """
     file = open_model_file(path)
     file.verify_checksum()
     tensors = {tensor.name: tensor for tensor in onnx.load(file.path, load_external_data=False).graph.initializer}

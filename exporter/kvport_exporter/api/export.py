@@ -1,7 +1,6 @@
-"""`kvport_exporter.export`."""
+"""Exports a model: checks the options and the output, loads the source, and runs the pipeline on it."""
 
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,23 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvport.format.manifest import Manifest
 from kvport.format.model_file import FOLDER_MODEL
 from kvport.harness import require_chat_template
 from kvport.settings import file_defaults
 from kvport_common.files import require_onnx_output, written_whole
+from kvport_common.hub import refuse_url
 from kvport_common.mapped import scratch_in
 from kvport_exporter.api.dump import packed_arrays, require_dump_target
 from kvport_exporter.api.isolating import isolated_if_needed
-from kvport_exporter.api.next_command import ending_with_next_command
+from kvport_exporter.api.next_command import ending_with_next_command, shell_command
 from kvport_exporter.api.report import Report
 from kvport_exporter.driver.pipeline import export_loaded
 from kvport_exporter.errors import ExportError
 from kvport_exporter.onnx.folder import require_free, write_side_files
 from kvport_exporter.options import ExportOptions, split_options
 from kvport_exporter.progress import Progress, in_phase, silent
-from kvport_models import LoadOptions, describe, load, quantization_data, read_tokenizer, write_dump
-from kvport_models.tokenizers.choosing import NO_TOKENIZER, compare_sizes
+from kvport_models import LoadOptions, load, quantization_data, write_dump
 
 Source = str | os.PathLike[str] | torch.nn.Module
 
@@ -42,9 +40,11 @@ def export(
 ) -> Report:
     """Export a checkpoint, folder, hub name, script or live module. `options` are the flags of `kvport export`.
 
-    `path` is replaced only by a file that passed verification. `progress` is told of each stage.
+    `path` is replaced only by a file that passed verification. `progress` is called with each stage's name.
     """
     started = time.perf_counter()
+    if isinstance(source, str):
+        refuse_url(source)
     loading, wanted = split_options(options)
     out = Path(path)
     is_folder = wanted.layout == "folder"
@@ -57,41 +57,41 @@ def export(
     file_defaults({}, loading.defaults)  # Refuse a misspelt name before the work.
     with (
         ending_with_next_command(source, path, options),
-        written_whole(out, folder=is_folder) as draft,
+        written_whole(out, folder=is_folder) as staged,
     ):
-        job = partial(_write_draft, source, loading, wanted, draft, out)
-        facts, dump = isolated_if_needed(source, loading, job, progress or silent, draft.parent.parent)
+        job = partial(_load_and_write, source, loading, wanted, staged, out)
+        facts, dump = isolated_if_needed(source, loading, job, progress or silent, staged.parent.parent)
         if wanted.quantization_data_file:
             write_dump(dump, wanted.quantization_data_file)
-        size = sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())
+        size = sum(file.stat().st_size for file in staged.parent.rglob("*") if file.is_file())
     facts.update(path=str(out), size_bytes=size)
     return Report(**facts, seconds=time.perf_counter() - started)
 
 
-def _write_draft(
-    source: Source, loading: LoadOptions, wanted: ExportOptions, draft: Path, out: Path, progress: Progress
+def _load_and_write(
+    source: Source, loading: LoadOptions, wanted: ExportOptions, staged: Path, out: Path, progress: Progress
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Load the source and write the verified model to `draft`. Returns the report's facts, and the arrays to dump."""
+    """Load the source and write the verified model to `staged`. Returns the report's facts, and the arrays to dump."""
     with (
         _torch_threads(wanted.threads),
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
-        scratch_in(draft.parent.parent),
+        scratch_in(staged.parent.parent),
     ):
         in_phase(progress, 1, wanted.phases)("Loading")
         loaded = load(source if isinstance(source, torch.nn.Module) else os.fspath(source), loading)
         if loading.chat_template is not None:
             require_chat_template(loading.chat_template, loaded.vocabulary.special_tokens)
         if loaded.stand_in:
-            loaded.evidence.insert(0, loaded.stand_in.replace("MODEL.onnx", shlex.quote(str(out))))
-        # A float export has nothing quantized but what its source had, so lacking that shows before the work.
+            loaded.evidence.insert(0, loaded.stand_in.replace("MODEL.onnx", shell_command([str(out)])))
+        # A float export has nothing quantized but what its source had, so a lack of that is refused at once.
         from_source = wanted.quantization_data_file and wanted.chosen_precision in ("fp32", "fp16")
         dump = quantization_data(loaded.source, loading) if from_source else {}
-        file = draft / FOLDER_MODEL if wanted.layout == "folder" else draft
+        file = staged / FOLDER_MODEL if wanted.layout == "folder" else staged
         file.parent.mkdir(parents=True, exist_ok=True)
         written = export_loaded(loaded, file, wanted, progress)
         if wanted.layout == "folder":
-            write_side_files(draft, written.manifest)
+            write_side_files(staged, written.manifest)
         if wanted.quantization_data_file:
             dump = dump or packed_arrays(file)
     return {**dict(written.manifest), "tokenizer": loaded.vocabulary.origin}, dump
@@ -111,23 +111,3 @@ def _torch_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def tokenizer_changes(source: str, manifest: Manifest) -> dict[str, Any]:
-    """The fields of a file's manifest that `kvport edit --tokenizer SOURCE` replaces."""
-    new = isolated_if_needed(None, LoadOptions(tokenizer=source), lambda _: read_tokenizer(source))
-    notes = compare_sizes(new, manifest.vocab_size, exact=False)
-    start_ids, eos_ids = ([n for n in ids if n < manifest.vocab_size] for ids in (new.start_ids, new.eos_ids))
-    return {
-        "tokenizer": new.spec,
-        "start_ids": start_ids or manifest.start_ids,
-        "eos_ids": eos_ids or manifest.eos_ids,
-        "chat_template": new.chat_template or manifest.chat_template,
-        "special_tokens": new.special_tokens or manifest.special_tokens,
-        "notes": [note for note in manifest.notes if note != NO_TOKENIZER] + notes,
-        "evidence": [*manifest.evidence, f"`kvport edit` has since replaced the tokenizer with {new.origin}."],
-    }
-
-
-def describe_source(source: str, loading: dict[str, Any]) -> dict[str, Any]:
-    return describe(source, split_options(loading)[0])

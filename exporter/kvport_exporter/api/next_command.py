@@ -1,7 +1,9 @@
 """Ends a refusal with the command to try next: the user's own, changed as the error's remedy says."""
 
+import json
 import os
 import shlex
+import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -30,7 +32,7 @@ def ending_with_next_command(source: object, out: object, options: Mapping[str, 
 
 
 def next_command(source: str, out: str, options: Mapping[str, Any], remedy: Remedy) -> str | None:
-    """The command with the remedy applied. None if that changes nothing, or gives options that conflict."""
+    """Return the command with the remedy applied, or None if that changes nothing or gives options that conflict."""
     changed = dict(options)
     for name, value in remedy.options.items():
         if value is not None:
@@ -44,9 +46,16 @@ def next_command(source: str, out: str, options: Mapping[str, Any], remedy: Reme
     return None if command == _command(source, out, options) else command
 
 
+def shell_command(words: list[str]) -> str:
+    """Join words as this system's shell reads them. Windows' does not know single quotes."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
 def _merged(name: str, given: Any, added: Any) -> Any:
+    """Combine a remedy's value with the user's. In a mapping, None removes the key."""
     if isinstance(added, Mapping):
-        return {**(given or {}), **added}
+        kept = {key: value for key, value in (given or {}).items() if key not in added or added[key] is not None}
+        return kept | {key: value for key, value in added.items() if value is not None}
     if isinstance(added, tuple):
         return (*_values(name, given), *added)
     return added
@@ -59,20 +68,30 @@ def _command(source: str, out: str, options: Mapping[str, Any]) -> str:
         for value in _values(name, given) if name != "script_args" else ():
             words += [flag] if value is True else [flag, _typed(value)]
     script_args = [str(value) for value in _values("script_args", options.get("script_args"))]
-    return shlex.join([*words, "--", *script_args] if script_args else words)
+    return shell_command([*words, "--", *script_args] if script_args else words)
 
 
 def _values(name: str, given: Any) -> list[Any]:
-    """An option's values, one for each time that its flag is typed."""
+    """List an option's values, one for each time that its flag is typed."""
     if given is None or given is False:
         return []
     if isinstance(given, Mapping):
-        return [f"{key}={value}" for key, value in given.items()]
+        return [f"{key}={_spelled(value)}" for key, value in given.items()]
     if name == "script_args" and isinstance(given, str):
         return shlex.split(given)
     return list(given) if isinstance(given, list | tuple) and name != "tokenizer" else [given]
 
 
+def _spelled(value: Any) -> str:
+    """Spell the VALUE of KEY=VALUE so that the command line reads it back: as JSON, or else as plain text."""
+    if isinstance(value, str) and value not in ("True", "False", "None"):
+        try:
+            json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
 def _typed(value: object) -> str:
-    """The value as it is typed. A tokenizer object has no spelling, so it gets a placeholder."""
+    """Spell a value as it is typed. A tokenizer object has no spelling, so it gets a placeholder."""
     return str(value) if isinstance(value, str | int | float | os.PathLike) else "FILE"

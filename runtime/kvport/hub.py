@@ -1,0 +1,68 @@
+"""Finds the exported file that a path or a hub name stands for, and downloads it if need be."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+from kvport.format.model_file import read_model_file
+from kvport_common.errors import ModelFileError, listed
+from kvport_common.hub import CHECK_THE_NAME, REPOSITORY_NAME, HubRepository, is_hub_name, is_offline, refuse_url
+
+_HUB_MODEL = re.compile(rf"(?P<name>{REPOSITORY_NAME})(@(?P<revision>\w[\w./-]*))?(:(?P<file>.+))?")
+_FILE_SUFFIXES = (".onnx", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".gguf")
+
+
+def local_path(model: str | os.PathLike[str]) -> Path:
+    """Return the path of `model`: a path, or a string `owner/name[@revision][:file.onnx]`, which is downloaded."""
+    if isinstance(model, str):
+        refuse_url(model)
+        if found := _as_hub_model(model):
+            repository = HubRepository(found["name"], found["revision"])
+            return _download_model(repository, found["file"] or _only_model(repository))
+    return Path(model)
+
+
+def _as_hub_model(model: str) -> re.Match[str] | None:
+    """Parse a hub name. What exists is a path, and so is what looks like a mistyped one: it is not sent to the hub."""
+    found = _HUB_MODEL.fullmatch(model)
+    if found is None or os.path.lexists(model):
+        return None
+    is_marked = found["revision"] or found["file"]
+    return found if is_marked or (is_hub_name(model) and not model.lower().endswith(_FILE_SUFFIXES)) else None
+
+
+def _only_model(repository: HubRepository) -> str:
+    """Name the repository's one .onnx file, or ask the user to choose."""
+    files, name = repository.list_files(".onnx"), repository.name
+    if len(files) == 1:
+        return files[0]
+    export_first = f"If it is a PyTorch model, export it first: kvport export {name} model.onnx"
+    if files:
+        revision = f"@{repository.revision}" if repository.revision else ""
+        raise ModelFileError(
+            f"{name} has several .onnx files: {listed(files)}. Name one that kvport wrote, as in "
+            f"{name}{revision}:{files[0]}\n{export_first}"
+        )
+    if is_offline():
+        raise _not_cached(name)
+    raise ModelFileError(f"{name} is no file or folder, and on the hub it has no .onnx file. {export_first}")
+
+
+def _download_model(repository: HubRepository, filename: str) -> Path:
+    """Download a model, and from the same commit the file that holds its weights if it is too large for one."""
+    path = _download(repository, filename)
+    if data := read_model_file(path).record.get("external_data"):
+        _download(repository, str(PurePosixPath(filename).parent / PurePosixPath(data["name"]).name))
+    return path
+
+
+def _download(repository: HubRepository, filename: str) -> Path:
+    if path := repository.download(filename):
+        return path
+    if is_offline():
+        raise _not_cached(f"{filename} of {repository.name}")
+    raise ModelFileError(f"The hub has no {filename} in {repository.name}. {CHECK_THE_NAME}")
+
+
+def _not_cached(what: str) -> ModelFileError:
+    return ModelFileError(f"{what} is not on this machine, and HF_HUB_OFFLINE forbids downloading it.")
