@@ -17,7 +17,7 @@ from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.formats import read_file
 from kvport_models.checkpoints.unpickler import Unpickler
 from kvport_models.loading import recognise
-from kvport_models.options import ABOUT_THE_FILE, LoadOptions
+from kvport_models.options import FILE_OPTIONS, LoadOptions
 
 _DUMPED = re.compile(r"_act|(quantized_\w+|_norm|zero_points?|\.g_idx|\.input_scale|\.codes|\.scales|\.block)$")
 _WRITERS: dict[str, Callable[[Any, Path], object]] = {
@@ -31,7 +31,7 @@ def quantization_data(source: str | Path, options: LoadOptions | None = None) ->
     """The quantized tensors that a checkpoint stores, in its own order."""
     options = options or LoadOptions()
     family, checkpoint = recognise(open_source(source, options), options)
-    options.require_only(family.options | ABOUT_THE_FILE, f"a {family.name} checkpoint")
+    options.require_only(family.options | FILE_OPTIONS, f"a {family.name} checkpoint")
     tensors = family.quantized(checkpoint, options)
     if not tensors:
         raise KvportError(f"{source} holds no quantized weights or activations, so there is nothing to dump.")

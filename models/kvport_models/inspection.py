@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kvport_common.errors import KvportError
-from kvport_models import hub
-from kvport_models.adapters import adapter as lora
-from kvport_models.checkpoints.checkpoint import Checkpoint, identity
+from kvport_models import adapters
+from kvport_models.checkpoints import hub
+from kvport_models.checkpoints.checkpoint import Checkpoint, tensor_identity
 from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.loading import recognise
@@ -28,7 +28,7 @@ def describe(source: str | Path, options: LoadOptions | None = None) -> dict[str
     checkpoint = open_source(source, options, verify=False)
     family, settings, problem = None, stored_settings(checkpoint, options), None
     try:
-        if lora.is_adapter(checkpoint) and not options.model:
+        if adapters.is_adapter(checkpoint) and not options.model:
             config = checkpoint.beside(hub.ADAPTER_CONFIG)
             family, settings = "lora", read_settings(config) if config else settings
         else:
@@ -59,7 +59,7 @@ def _groups(weights: dict[str, Tensor]) -> list[list[str]]:
     """The names of each distinct tensor."""
     groups: dict[Any, list[str]] = {}
     for name, tensor in weights.items():
-        groups.setdefault(identity(tensor), []).append(name)
+        groups.setdefault(tensor_identity(tensor), []).append(name)
     return list(groups.values())
 
 

@@ -8,22 +8,20 @@ import torch
 from torch import nn
 
 from kvport_common.errors import KvportError, Remedy, explained, listed
-from kvport_models.adapters import adapter as lora
-from kvport_models.adapters import base_model as adapted
+from kvport_models import adapters
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.limits import MAX_SIZE
 from kvport_models.checkpoints.prefixes import shared_prefixes
-from kvport_models.checkpoints.state_dicts import WRAPPERS
+from kvport_models.checkpoints.state_dicts import STATE_DICT_KEYS
 from kvport_models.families import FAMILIES
 from kvport_models.families.huggingface import pretrained
 from kvport_models.families.interface import Family
-from kvport_models.options import ABOUT_THE_FILE, LoadOptions
+from kvport_models.options import FILE_OPTIONS, LoadOptions
 from kvport_models.results import Built, LoadedModel, Vocabulary
-from kvport_models.tokenizers import choosing as vocabulary
-from kvport_models.user_code import from_class as code
-from kvport_models.user_code import from_script as script
-from kvport_models.user_code.building import OWN_CODE
+from kvport_models.tokenizers.choosing import choose_vocabulary
+from kvport_models.user_code import from_class, from_script
+from kvport_models.user_code.building import USER_CODE_OPTIONS
 from kvport_models.user_code.custom_tokenizer import read_tokenizer
 from kvport_models.user_code.from_module import build_live
 
@@ -41,7 +39,7 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
         family, name, built = _build(source, options)
         built = pretrained.without_images(built)
         width = _width(built.module)
-    chosen, notes = vocabulary.choose(built, width, options)
+    chosen, notes = choose_vocabulary(built, width, options)
     defaults = {**built.defaults, **options.defaults}
     context = _context(built, options)
     notes, evidence = built.notes + notes, [*built.evidence, *_conventions(built, context, chosen, options)]
@@ -53,11 +51,11 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
 def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, str, Built]:
     """The family's name, the source's name and the model."""
     if isinstance(source, nn.Module):
-        options.require_only(OWN_CODE, "a live module")
+        options.require_only(USER_CODE_OPTIONS, "a live module")
         return build_live(source, options)
     if Path(source).suffix.lower() == ".py" and Path(source).is_file():
-        options.require_only(script.ALONE, "a script that loads its own weights")
-        return script.FAMILY.name, str(source), script.build_alone(Path(source), options)
+        options.require_only(from_script.SELF_LOADING_OPTIONS, "a script that loads its own weights")
+        return from_script.FAMILY.name, str(source), from_script.build_self_loading(Path(source), options)
     if options.script_args and not options.script:
         raise KvportError(
             "Arguments for a script were given, and no script. Name it with --script FILE.py.",
@@ -65,8 +63,8 @@ def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, s
         )
     checkpoint = open_source(source, options)
     name = checkpoint.repository.name if checkpoint.repository else str(source)
-    if lora.is_adapter(checkpoint) and not (options.model or options.script):
-        family, built = adapted.build(checkpoint, options, partial(_from_checkpoint, name=name))
+    if adapters.is_adapter(checkpoint) and not (options.model or options.script):
+        family, built = adapters.build_adapted(checkpoint, options, partial(_from_checkpoint, name=name))
     else:
         family, built = _from_checkpoint(checkpoint, options, name)
     built.notes += checkpoint.notes
@@ -75,8 +73,8 @@ def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, s
 
 def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions, name: str) -> tuple[str, Built]:
     family, checkpoint = recognise(checkpoint, options)
-    options.require_only(family.options | ABOUT_THE_FILE | {"family"}, f"a {family.name} checkpoint")
-    stand_in = family.stands_in(checkpoint)
+    options.require_only(family.options | FILE_OPTIONS | {"family"}, f"a {family.name} checkpoint")
+    stand_in = family.reimplements(checkpoint)
     if stand_in and not stand_in.marks and not options.family:
         raise KvportError(
             f"{name} has the tensor names of {stand_in.original}, and none of its trainer's marks. Other code uses the "
@@ -130,12 +128,12 @@ def recognise(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Family, Che
         keys = listed([str(key) for key in checkpoint.contents]) or "none"
         raise KvportError(
             f"{checkpoint.path} holds no weights that can be found; its keys are: {keys}. "
-            f"Save the state dict alone, or under one of {', '.join(WRAPPERS[:4])}."
+            f"Save the state dict alone, or under one of {', '.join(STATE_DICT_KEYS[:4])}."
         )
     if options.script or options.model:
         if options.family:
             raise KvportError("--family does not apply to your own code. Leave it out.", Remedy(family=None))
-        return script.FAMILY if options.script else code.FAMILY, checkpoint
+        return from_script.FAMILY if options.script else from_class.FAMILY, checkpoint
     for inner in map(checkpoint.without, shared_prefixes(checkpoint.weights)):
         for family in FAMILIES:
             if options.family in (None, family.name) and family.recognises(inner):

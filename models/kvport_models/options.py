@@ -10,7 +10,7 @@ from kvport_common.errors import KvportError, Remedy
 
 _FLAGS = {"overrides": "--set", "defaults": "--default", "script_args": "What follows --"}
 _FOR_EVERY_SOURCE = {"tokenizer", "context", "bos_token_id", "eos_token_id", "defaults", "chat_template"}
-ABOUT_THE_FILE = frozenset({"weights", "revision", "subfolder"})
+FILE_OPTIONS = frozenset({"weights", "revision", "subfolder"})
 """The options that say which weights to read, whatever their family."""
 
 

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 from kvport_common.errors import KvportError
-from kvport_models.hub import Repository
+from kvport_models.checkpoints.hub import Repository
 
 FIRST, SECOND = "a" * 40, "b" * 40
 INDEX = b'{"weight_map": {"a": "model-00001-of-00002.safetensors"}}'

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvport_models.settings.names import concerns_model, meaning
+from kvport_models.settings.names import affects_logits, canonical_name
 
 
 @pytest.mark.parametrize(
@@ -15,11 +15,11 @@ from kvport_models.settings.names import concerns_model, meaning
     ],
 )
 def test_which_settings_may_change_the_logits(names, expected):
-    assert [name for name in names.split() if concerns_model(name) != expected] == []
+    assert [name for name in names.split() if affects_logits(name) != expected] == []
 
 
 def test_a_trainers_word_counts_where_the_forward_pass_reads_it():
-    assert concerns_model("ttt_base_lr", is_read=True) and not concerns_model("dropout", is_read=True)
+    assert affects_logits("ttt_base_lr", is_read=True) and not affects_logits("dropout", is_read=True)
 
 
 def test_the_usual_names_of_one_setting():
@@ -33,5 +33,5 @@ def test_the_usual_names_of_one_setting():
         "n_experts num_experts",
         "use_experts",
     ]
-    meanings = [set(map(meaning, group.split())) for group in groups]
+    meanings = [set(map(canonical_name, group.split())) for group in groups]
     assert all(len(one) == 1 for one in meanings) and len(set.union(*meanings)) == len(groups)

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from kvport_common import mapped
 from kvport_common.errors import KvportError, Remedy, explained, listed
-from kvport_models import hub
 from kvport_models.adapters.merging import import_peft, merge, quiet, require_mergeable
+from kvport_models.checkpoints import hub
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.discovery import open_source
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.checkpoints.limits import MAX_UNSTORED_TOKENS
-from kvport_models.checkpoints.prefixes import aligned
+from kvport_models.checkpoints.prefixes import align_names
 from kvport_models.families.huggingface import tasks
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
@@ -35,7 +35,7 @@ _OTHER_BASE = Remedy(base_model="NAME_OR_FOLDER")
 
 
 @dataclass(frozen=True)
-class Lora:
+class Adapter:
     """An adapter, and the checkpoint that it goes on."""
 
     weights: dict[str, Tensor]
@@ -63,7 +63,7 @@ def is_peft(module: nn.Module) -> bool:
     return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)
 
 
-def split(checkpoint: Checkpoint, options: LoadOptions) -> Lora:
+def read_adapter(checkpoint: Checkpoint, options: LoadOptions) -> Adapter:
     """An adapter's base is in the same file, or else it is the model that --base-model or its config names."""
     weights = adapter_weights(checkpoint)
     factors = {name: tensor for name, tensor in weights.items() if "lora_" in name}
@@ -75,7 +75,7 @@ def split(checkpoint: Checkpoint, options: LoadOptions) -> Lora:
     if checkpoint.path.name not in hub.ADAPTER_FILES and all(f"{layer}.weight" in plain for layer in _ranks(factors)):
         described = options.base_model or checkpoint.beside("config.json") or not config.get("base_model_name_or_path")
         rest = rest if described else replace(rest, base_model=_base_name(checkpoint, config))
-        return Lora(factors, config | {"modules_to_save": None}, replace(checkpoint, weights=plain), rest)
+        return Adapter(factors, config | {"modules_to_save": None}, replace(checkpoint, weights=plain), rest)
     place = LoadOptions(revision=config.get("revision"))
     if checkpoint.repository is None and (options.revision or options.subfolder):
         place = LoadOptions(revision=options.revision, subfolder=options.subfolder)
@@ -85,7 +85,7 @@ def split(checkpoint: Checkpoint, options: LoadOptions) -> Lora:
         raise KvportError(
             f"The base model {name} is an adapter too. Name the model below it with --base-model.", _OTHER_BASE
         )
-    return Lora(weights, config, base, replace(rest, base_model=None))
+    return Adapter(weights, config, base, replace(rest, base_model=None))
 
 
 def adapter_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -107,12 +107,12 @@ def adapter_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return weights
 
 
-def apply(lora: Lora, model: Any, built: Built, tokens: int = 0) -> None:
+def load_and_merge(adapter: Adapter, model: Any, built: Built, tokens: int = 0) -> None:
     """Have peft load the adapter into `model`, which `built` calls, and merge it. Its tokenizer has `tokens` ids."""
-    peft, weights, config = import_peft(), lora.weights, dict(lora.config)
+    peft, weights, config = import_peft(), adapter.weights, dict(adapter.config)
     if config["peft_type"] == "LORA" and not config.get("target_modules") and not config.get("target_parameters"):
         parts = {f"{name}.{part}" for name, _ in model.named_modules() for part in _PARTS}
-        weights = aligned(weights, parts)
+        weights = align_names(weights, parts)
         layers = _ranks(weights)
         dora = any("lora_magnitude_vector" in name for name in weights)
         rank = max(layers.values(), default=0)
@@ -120,7 +120,7 @@ def apply(lora: Lora, model: Any, built: Built, tokens: int = 0) -> None:
     settings = _peft_config(config)
     with as_float_layers(model):
         with explained(f"peft cannot put this {config['peft_type']} adapter on its base model"), quiet():
-            if config["peft_type"] != "LORA" or lora.rewrites_base:
+            if config["peft_type"] != "LORA" or adapter.rewrites_base:
                 mapped.replace_parameters(model, mapped.plain)
             built.notes += _grow_vocabulary(model, weights, max(tokens, _trained_rows(config)))
             wrapped = peft.PeftModel(model, settings)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from kvport_common.errors import KvportError, Remedy
-from kvport_models.adapters import adapter as lora
+from kvport_models.adapters.adapter import Adapter, load_and_merge, read_adapter
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.families.huggingface import model_config, pretrained
@@ -18,9 +18,9 @@ from kvport_models.results import Built, Vocabulary
 BuildBase = Callable[[Checkpoint, LoadOptions], tuple[str, Built]]
 
 
-def build(checkpoint: Checkpoint, options: LoadOptions, build_base: BuildBase) -> tuple[str, Built]:
+def build_adapted(checkpoint: Checkpoint, options: LoadOptions, build_base: BuildBase) -> tuple[str, Built]:
     """Build the adapter's base model and merge the adapter into it. Returns the base's family with the model."""
-    adapter = lora.split(checkpoint, options)
+    adapter = read_adapter(checkpoint, options)
     _require_float_base_if_rewritten(adapter)
     family, built = build_base(adapter.base, adapter.base_options)
     model = built.module
@@ -33,11 +33,11 @@ def build(checkpoint: Checkpoint, options: LoadOptions, build_base: BuildBase) -
         built.notes += [f"The base model is {origin}.", *adapter.base.notes]
         own = _own_tokenizer(checkpoint) if options.tokenizer is None else None
         _prefer_own_conventions(built, own, checkpoint)
-    lora.apply(adapter, model, built, tokens=own.size or 0 if own else 0)
+    load_and_merge(adapter, model, built, tokens=own.size or 0 if own else 0)
     return family, built
 
 
-def _require_float_base_if_rewritten(adapter: lora.Lora) -> None:
+def _require_float_base_if_rewritten(adapter: Adapter) -> None:
     """peft would quantize the rewritten weights again, in a way that only each format's GPU layers define."""
     config = adapter.base.beside("config.json")
     if adapter.rewrites_base and config and model_config.quantization(config.parent, adapter.base_options):

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints.formats import read_file
+from kvport_models.checkpoints.hub import Repository
 from kvport_models.checkpoints.limits import MAX_INFLATION, SPARE_ELEMENTS
 from kvport_models.checkpoints.prefixes import clean_name, dropped_prefixes, without_prefix
 from kvport_models.checkpoints.state_dicts import choose_state_dict
 from kvport_models.checkpoints.torch_file import Checksums
-from kvport_models.hub import Repository
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,14 @@ def read_checkpoint(path: Path, key: str | None = None, verify: bool = True) -> 
     return Checkpoint(path, contents, weights, wrapper or None, dropped_prefixes(stored), notes)
 
 
-def identity(tensor: Tensor) -> tuple[Any, ...]:
+def tensor_identity(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for the names of one tied tensor."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _check_size(path: Path, weights: dict[str, Tensor]) -> None:
     """Strides let a few bytes pose as a huge tensor, which would be allocated when it is copied."""
-    claimed = sum({identity(tensor): tensor.numel() for tensor in weights.values()}.values())
+    claimed = sum({tensor_identity(tensor): tensor.numel() for tensor in weights.values()}.values())
     is_index = path.suffix == ".json" or path.name == ".metadata"
     if not is_index and claimed > max(SPARE_ELEMENTS, MAX_INFLATION * path.stat().st_size):
         raise KvportError(f"{path} claims {claimed:,} weights, past the limit for a file of its size. It is damaged.")

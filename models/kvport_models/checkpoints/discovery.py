@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvport_common.errors import KvportError, Remedy, listed
-from kvport_models import hub
+from kvport_models.checkpoints import hub
 from kvport_models.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from kvport_models.checkpoints.distributed import METADATA
 from kvport_models.checkpoints.state_dicts import JOIN_SHARDS

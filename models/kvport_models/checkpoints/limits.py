@@ -30,20 +30,20 @@ MAX_BUFFER = 1 << 30
 SPARE_ELEMENTS = 1 << 26
 SPARE_TENSORS = 1 << 13
 
-_CLAIMS = {
+_SIZE_LIMITS = {
     r"(n|num)_?(\w+_)?(layers?|blocks|loops)|(en|de)coder_layers|max_loop_iters": MAX_LAYERS,
     r"(n|num)_(\w+_)?(experts|labels|heads?)": MAX_EXPERTS,
     r"(vocab|block|hidden)_size|max_seq_len|max_position_embeddings|context_length|n_(positions|embd)": MAX_SIZE,
 }
 
 
-def check_claims(settings: Mapping[str, Any]) -> None:
+def check_sizes(settings: Mapping[str, Any]) -> None:
     """Refuse settings, at any depth, whose usual names show them to be absurd sizes."""
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            check_claims(value)
+            check_sizes(value)
         elif isinstance(value, int | float):
-            for pattern, limit in _CLAIMS.items():
+            for pattern, limit in _SIZE_LIMITS.items():
                 if value > limit and re.fullmatch(pattern, str(name)[:100]):
                     raise KvportError(
                         f"The setting {name} is past the limit of {limit:,}. Correct it with --set.",
@@ -52,7 +52,7 @@ def check_claims(settings: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def budget(weights: Mapping[str, Tensor], elements_per_value: int = 1) -> Iterator[None]:
+def size_limit(weights: Mapping[str, Tensor], elements_per_value: int = 1) -> Iterator[None]:
     """Stop the construction of a model as soon as it is far larger than the `weights` that are to fill it.
 
     A layer registers a parameter before it initialises it, so the memory has not been touched yet.

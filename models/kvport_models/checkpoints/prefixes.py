@@ -35,7 +35,7 @@ def without_prefix(weights: Mapping[str, T], prefix: str, added: str = "") -> di
     return renamed if len(renamed) == len(weights) else dict(weights)
 
 
-def aligned(weights: Mapping[str, T], wanted: Collection[str]) -> dict[str, T]:
+def align_names(weights: Mapping[str, T], wanted: Collection[str]) -> dict[str, T]:
     """The weights under the prefix that makes the most of their names `wanted`.
 
     A trainer may have saved a wrapper around the model, or the model inside the wrapper that it trained.

@@ -12,7 +12,7 @@ from kvport_models.checkpoints.values import Opaque
 
 StateDict = dict[str, Tensor]
 
-WRAPPERS = ("model_state_dict", "state_dict", "model", "model_state", "module", "net", "weights")
+STATE_DICT_KEYS = ("model_state_dict", "state_dict", "model", "model_state", "module", "net", "weights")
 OPTIMIZER = re.compile(r"optim|^opt$")
 JOIN_SHARDS = (
     "Join the ranks' shards first: save from torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
@@ -26,7 +26,7 @@ _DEPTH = 4
 def choose_state_dict(contents: dict[Any, Any], key: str | None, path: Path) -> tuple[str, StateDict, list[str]]:
     """The key that was taken, its tensors, and a note if the file holds others like them."""
     _refuse_one_shard(contents, path)
-    found = {name: part for outer, whole in _state_dicts(contents, ()) for name, part in _apart(outer, whole)}
+    found = {name: part for outer, whole in _state_dicts(contents, ()) for name, part in _split_averages(outer, whole)}
     if not found:
         return "", {}, []
     chosen = _named(found, key, path) if key else _likeliest(found, path)
@@ -46,13 +46,13 @@ def _state_dicts(values: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tupl
     if "param_groups" in values or len(keys) > _DEPTH:
         return
     inner = {str(key): value for key, value in values.items() if isinstance(value, dict)}
-    for key in (key for key in WRAPPERS if key in inner):
+    for key in (key for key in STATE_DICT_KEYS if key in inner):
         yield from _state_dicts(inner[key], (*keys, key))
     tensors = {name: value for name, value in values.items() if isinstance(name, str) and isinstance(value, Tensor)}
     is_adapter = any(name.startswith("base_model.") for name in tensors)  # Some kinds have only vectors.
     if _has_matrix(tensors) or is_adapter:
         yield ".".join(keys), tensors
-    for key in (key for key in inner if key not in WRAPPERS and not OPTIMIZER.search(key)):
+    for key in (key for key in inner if key not in STATE_DICT_KEYS and not OPTIMIZER.search(key)):
         yield from _state_dicts(inner[key], (*keys, key))
 
 
@@ -72,7 +72,7 @@ def _module_tensors(module: dict[str, Any], prefix: str = "") -> Iterator[tuple[
                 yield f"{prefix}{name}", value
 
 
-def _apart(key: str, weights: StateDict) -> Iterator[tuple[str, StateDict]]:
+def _split_averages(key: str, weights: StateDict) -> Iterator[tuple[str, StateDict]]:
     """One state dict may hold a model and its average side by side, as `model.*` and `ema.*`."""
     groups: dict[str, StateDict] = {}
     for name, tensor in weights.items():
@@ -89,7 +89,7 @@ def _apart(key: str, weights: StateDict) -> Iterator[tuple[str, StateDict]]:
         yield key, rest
         plain = []
     for owner in (*plain, *averaged):
-        yield from _apart(f"{key}.{owner}".lstrip("."), groups[owner])
+        yield from _split_averages(f"{key}.{owner}".lstrip("."), groups[owner])
 
 
 def _named(found: dict[str, StateDict], key: str, path: Path) -> str:
@@ -104,7 +104,7 @@ def _named(found: dict[str, StateDict], key: str, path: Path) -> str:
 
 def _likeliest(found: dict[str, StateDict], path: Path) -> str:
     """The first under a usual key; else the largest, and a plain one before an average."""
-    if usual := [name for name in found if all(part in ("", *WRAPPERS) for part in name.split("."))]:
+    if usual := [name for name in found if all(part in ("", *STATE_DICT_KEYS) for part in name.split("."))]:
         return usual[0]
     ranks = {name: (not _AVERAGED.search(name), _size(weights)) for name, weights in found.items()}
     best = [name for name in found if ranks[name] == max(ranks.values())]
@@ -121,7 +121,7 @@ def _refuse_one_shard(values: dict[Any, Any], path: Path, depth: int = 0) -> Non
         sharded = isinstance(value, Opaque) and re.search(r"_rebuild_wrapper_subclass|ShardedTensor|DTensor", value)
         if sharded or str(key).endswith("_flat_param"):
             raise KvportError(f"{path} holds one rank's shard of the weights. {JOIN_SHARDS}")
-        if isinstance(value, dict) and key in WRAPPERS and depth < _DEPTH:
+        if isinstance(value, dict) and key in STATE_DICT_KEYS and depth < _DEPTH:
             _refuse_one_shard(value, path, depth + 1)
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from kvport_common.errors import KvportError, Remedy
 from kvport_models import tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.families.interface import Family, StandIn
+from kvport_models.families.interface import Family, Reimplementation
 from kvport_models.families.layers import RMSNorm, linear, rotary_angles
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
@@ -245,5 +245,5 @@ FAMILY = Family(
     _recognises,
     lambda *given: _config(*given)[0].model_dump(),
     _build,
-    stands_in=lambda _: StandIn("CogNet", "tensor names that only it has"),
+    reimplements=lambda _: Reimplementation("CogNet", "tensor names that only it has"),
 )

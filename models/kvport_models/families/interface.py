@@ -11,12 +11,12 @@ from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
 
-OWN_SETTINGS = frozenset({"overrides", "config", "ignore_key", "ignore_setting"})
+BUILT_IN_OPTIONS = frozenset({"overrides", "config", "ignore_key", "ignore_setting"})
 """The options of a family whose forward pass is written here."""
 
 
 @dataclass(frozen=True)
-class StandIn:
+class Reimplementation:
     """A forward pass written here, in place of the code that trained the model."""
 
     original: str
@@ -38,8 +38,8 @@ class Family:
     settings: Callable[[Checkpoint, LoadOptions], dict[str, Any]]
     """What `kvport inspect` shows."""
     build: Callable[[Checkpoint, LoadOptions], Built]
-    options: frozenset[str] = OWN_SETTINGS
+    options: frozenset[str] = BUILT_IN_OPTIONS
     """The fields of LoadOptions that it reads."""
     quantized: Callable[[Checkpoint, LoadOptions], dict[str, Tensor]] = lambda checkpoint, options: {}
     """What `kvport dump` writes."""
-    stands_in: Callable[[Checkpoint], StandIn | None] = lambda checkpoint: None
+    reimplements: Callable[[Checkpoint], Reimplementation | None] = lambda checkpoint: None

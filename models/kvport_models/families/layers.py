@@ -44,5 +44,5 @@ def rotate_pairs(x: Tensor, angles: Tensor) -> Tensor:
     """Turn adjacent pairs of channels by `angles` [length, pairs]. Later channels pass unchanged."""
     width = 2 * angles.shape[-1]
     a, b, cos, sin = x[..., 0:width:2], x[..., 1:width:2], angles.cos(), angles.sin()
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
-    return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
+    rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
+    return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], dim=-1)

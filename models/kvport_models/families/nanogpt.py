@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from kvport_models import tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.families.interface import Family, StandIn
+from kvport_models.families.interface import Family, Reimplementation
 from kvport_models.families.layers import join_heads, split_heads
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
@@ -166,11 +166,13 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     return with_conventions(module, checkpoint, options, config.block_size, notes)
 
 
-def _stands_in(checkpoint: Checkpoint) -> StandIn:
+def _reimplements(checkpoint: Checkpoint) -> Reimplementation:
     """minGPT, build-nanogpt and others use the same tensor names, with another activation."""
     model_args = checkpoint.contents.get("model_args")
     is_marked = isinstance(model_args, dict) and "n_head" in model_args
-    return StandIn("nanoGPT", "the tensors' names and the model_args that its trainer stores" if is_marked else None)
+    return Reimplementation(
+        "nanoGPT", "the tensors' names and the model_args that its trainer stores" if is_marked else None
+    )
 
 
-FAMILY = Family("nanogpt", _recognises, lambda *given: _config(*given).model_dump(), _build, stands_in=_stands_in)
+FAMILY = Family("nanogpt", _recognises, lambda *given: _config(*given).model_dump(), _build, reimplements=_reimplements)

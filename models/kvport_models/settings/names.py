@@ -67,7 +67,7 @@ def words(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[:200])).strip("_").lower()
 
 
-def meaning(name: str) -> str:
+def canonical_name(name: str) -> str:
     """A key that the usual names of one setting share, as `n_head` and `num_attention_heads` do."""
     plain = words(name)
     usual = next((key for key, pattern in _SYNONYMS.items() if re.fullmatch(pattern, plain)), None)
@@ -84,19 +84,19 @@ def subject(name: str) -> tuple[str, bool]:
     return "".join(kept), parts[0] in _DENIALS
 
 
-def concerns_model(name: str, *, is_read: bool = False, among_the_models: bool = False) -> bool:
+def affects_logits(name: str, *, is_read: bool = False, in_model_section: bool = False) -> bool:
     """Whether a setting may change the logits. A name that says nothing is taken to.
 
-    `is_read` says that the forward pass reads it, and `among_the_models` that it was stored with the model's own.
+    `is_read` says that the forward pass reads it, and `in_model_section` that it was stored with the model's own.
     """
     plain = words(name)
-    if _HARMLESS.search(plain) or meaning(name) == "context":
+    if _HARMLESS.search(plain) or canonical_name(name) == "context":
         return False
     if is_read:
         return True
     if _TRAINING.search(plain):
         return False
-    return among_the_models or not _VAGUE.search(plain) or bool(_OF_A_MODEL.search(plain))
+    return in_model_section or not _VAGUE.search(plain) or bool(_OF_A_MODEL.search(plain))
 
 
 def is_on(value: Any) -> bool:
@@ -106,5 +106,5 @@ def is_on(value: Any) -> bool:
 
 def synonym(name: str, others: Collection[str]) -> str | None:
     """The one of `others` that is `name`, or else the only one that means the same."""
-    alike = [name] if name in others else [other for other in others if meaning(other) == meaning(name)]
+    alike = [name] if name in others else [other for other in others if canonical_name(other) == canonical_name(name)]
     return alike[0] if len(alike) == 1 else None

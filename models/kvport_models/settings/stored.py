@@ -14,7 +14,7 @@ from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.checkpoints.limits import MAX_LAYERS, MAX_SIZE
 from kvport_models.options import LoadOptions
-from kvport_models.settings.names import concerns_model, is_on, meaning
+from kvport_models.settings.names import affects_logits, canonical_name, is_on
 
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
@@ -67,12 +67,14 @@ def top_level_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         str(name): value
         for name, value in checkpoint.contents.items()
-        if isinstance(value, int | float) or (isinstance(value, str) and concerns_model(str(name)))
+        if isinstance(value, int | float) or (isinstance(value, str) and affects_logits(str(name)))
     }
 
 
 def _gives_sizes(section: dict[str, Any]) -> bool:
-    return any(type(value) is int and meaning(name) in ("heads", "layers", "width") for name, value in section.items())
+    return any(
+        type(value) is int and canonical_name(name) in ("heads", "layers", "width") for name, value in section.items()
+    )
 
 
 def _sections_with_sizes(contents: dict[Any, Any], depth: int = 2) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -87,7 +89,7 @@ def _sections_with_sizes(contents: dict[Any, Any], depth: int = 2) -> Iterator[t
             yield from ((f"{key}.{inner}", found) for inner, found in _sections_with_sizes(section, depth - 1))
 
 
-def is_about_the_model(place: str) -> bool:
+def is_model_section(place: str) -> bool:
     """Whether the section of this key holds the model's settings alone, with none of the trainer's."""
     return place == "config.model" or (place in _PLACES and place.startswith("model_"))
 
@@ -103,7 +105,7 @@ def refuse_fork(
         name: value
         for place, section in stored.items()
         for name, value in section.items()
-        if name not in known and concerns_model(name, among_the_models=is_about_the_model(place))
+        if name not in known and affects_logits(name, in_model_section=is_model_section(place))
         if "lora" not in name  # An adapter shows in the tensors, and is merged by its stored settings.
     }
     cleared = {name for name, value in options.overrides.items() if name in unknown and not value}

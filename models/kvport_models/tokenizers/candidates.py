@@ -19,10 +19,10 @@ from kvport_models.tokenizers.merges import (
     GPT2_PATTERN,
     GPT4_PATTERN,
     BytePairs,
-    combined,
-    matching,
+    bpe_from_merges,
+    bpe_from_ranks,
     merge_list,
-    ranked,
+    regex_split,
     token_table,
 )
 
@@ -42,7 +42,7 @@ def candidates(values: Named, patterns: Sequence[str]) -> Iterator[Vocabulary]:
     splits = list(dict.fromkeys([*patterns, *_USUAL_PATTERNS]))
     for name, merges in merge_lists:
         for table in [*(table for _, table in tables), None]:
-            if pairs := combined(merges, table):
+            if pairs := bpe_from_merges(merges, table):
                 yield from _built(_byte_pairs(pairs, special, splits), f"a BPE of the merges in `{name}`")
     for name, table in tables:
         origin = f"the tokens in `{name}`"
@@ -50,7 +50,7 @@ def candidates(values: Named, patterns: Sequence[str]) -> Iterator[Vocabulary]:
             with suppress(KvportError):
                 yield characters.from_tables(table, {number: token for token, number in table.items()}, origin)
             yield from _built(_whole_words(table, patterns), origin)
-        if (pairs := ranked(table)).merges:
+        if (pairs := bpe_from_ranks(table)).merges:
             yield from _built(_byte_pairs(pairs, special, splits), f"a BPE of {origin}")
     yield Vocabulary({"kind": "bytes"}, 256, "bytes (UTF-8)")
 
@@ -130,6 +130,6 @@ def _whole_words(ids: dict[str, int], patterns: Sequence[str]) -> Iterator[Calla
         return pre_tokenizers.Sequence(steps)
 
     usual = pre_tokenizers.WhitespaceSplit, pre_tokenizers.BertPreTokenizer, pre_tokenizers.Whitespace
-    splits: list[Any] = [*usual, *(partial(way, pattern) for pattern in patterns for way in (matching, around))]
+    splits: list[Any] = [*usual, *(partial(way, pattern) for pattern in patterns for way in (regex_split, around))]
     for split in splits:
         yield partial(make, split)

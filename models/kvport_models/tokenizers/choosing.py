@@ -16,7 +16,7 @@ _WAY_OUT = "Give the tokenizer that it was trained with by --tokenizer, or use -
 NO_TOKENIZER = "No tokenizer was found, so token ids go in and out. --tokenizer adds one."
 
 
-def choose(built: Built, width: int, options: LoadOptions) -> tuple[Vocabulary, list[str]]:
+def choose_vocabulary(built: Built, width: int, options: LoadOptions) -> tuple[Vocabulary, list[str]]:
     """The vocabulary for a model with `width` logits, and the notes for the user."""
     named = options.tokenizer is not None
     found = tokenizers.resolve(options.tokenizer) if named else built.find_tokenizer()

@@ -153,7 +153,7 @@ def _in_library(spec: dict[str, Any]) -> Tokenizer:
     if spec["kind"] == "bytes":
         return byte_tokenizer()
     if spec["kind"] == "tiktoken":
-        pairs = replace(merges.ranked(_ranks(spec)), special=spec["special_tokens"])
+        pairs = replace(merges.bpe_from_ranks(_ranks(spec)), special=spec["special_tokens"])
         pattern = (
             spec["pattern"].replace("}+", "}").replace("$|", r"\z|")
         )  # The library's dialect reads these otherwise.

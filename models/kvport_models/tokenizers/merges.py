@@ -32,7 +32,7 @@ Pair = tuple[str, str]
 
 @dataclass
 class BytePairs:
-    """A BPE's tokens and its merges, best first. In a byte-level one, tokens are written with `spelt`."""
+    """A BPE's tokens and its merges, best first. In a byte-level one, tokens are written with `byte_level_form`."""
 
     ids: dict[str, int]
     merges: list[Pair]
@@ -42,7 +42,7 @@ class BytePairs:
     def tokenizer(self, pattern: str | None, **options: Any) -> Tokenizer:
         """The tokenizer that applies the merges within each match of `pattern`, or else to the whole text."""
         tokenizer = Tokenizer(models.BPE(self.ids | self.special, self.merges, **options))
-        steps = [matching(pattern)] if pattern else []
+        steps = [regex_split(pattern)] if pattern else []
         if self.is_byte_level:
             steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
@@ -51,11 +51,11 @@ class BytePairs:
         return tokenizer
 
 
-def spelt(token: bytes | str) -> str:
+def byte_level_form(token: bytes | str) -> str:
     return token if isinstance(token, str) else token.decode("latin-1").translate(_SPELLINGS)
 
 
-def matching(pattern: str) -> pre_tokenizers.PreTokenizer:
+def regex_split(pattern: str) -> pre_tokenizers.PreTokenizer:
     """Split a text as `re.findall(pattern, text)` does."""
     return pre_tokenizers.Split(Regex(pattern), "removed", invert=True)
 
@@ -89,9 +89,11 @@ def _parts(entry: Any) -> Sequence[Any]:
     return entry if isinstance(entry, list | tuple) else ()
 
 
-def combined(merges: list[tuple[Any, Any, int | None]], table: Mapping[Any, int] | None) -> BytePairs | None:
+def bpe_from_merges(merges: list[tuple[Any, Any, int | None]], table: Mapping[Any, int] | None) -> BytePairs | None:
     """The BPE of these merges and this table of tokens, or of the 256 bytes. None if they do not belong together."""
-    ids = {spelt(token): number for token, number in (table or {}).items()} or {n: b for b, n in BYTE_NAMES.items()}
+    ids = {byte_level_form(token): number for token, number in (table or {}).items()} or {
+        n: b for b, n in BYTE_NAMES.items()
+    }
     is_byte_level = set(BYTE_NAMES.values()) <= ids.keys() or any(isinstance(token, bytes) for token in table or ())
     tokens = {number: token for token, number in ids.items()}
     by_ids = any(type(part) is int and part in tokens for part in merges[0][:2]) and not _joins(merges[0], ids)
@@ -112,16 +114,16 @@ def combined(merges: list[tuple[Any, Any, int | None]], table: Mapping[Any, int]
 
 def _text(part: int | str | bytes) -> str:
     """A merge of two digits, such as "1 9", was read as two numbers."""
-    return str(part) if isinstance(part, int) else spelt(part)
+    return str(part) if isinstance(part, int) else byte_level_form(part)
 
 
 def _joins(merge: tuple[Any, Any, int | None], ids: Mapping[str, int]) -> bool:
     return merge[2] is None and _text(merge[0]) + _text(merge[1]) in ids
 
 
-def ranked(table: Mapping[Any, int]) -> BytePairs:
+def bpe_from_ranks(table: Mapping[Any, int]) -> BytePairs:
     """The BPE that joins any two neighbours which make a token, the lowest id first, as tiktoken does."""
-    ids = {spelt(token): number for token, number in table.items()}
+    ids = {byte_level_form(token): number for token, number in table.items()}
     cuts = ((token[:cut], token[cut:]) for token in sorted(ids, key=ids.__getitem__) for cut in range(1, len(token)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
     return BytePairs(ids, merges, any(isinstance(token, bytes) for token in table))
@@ -154,7 +156,7 @@ def from_record(content: Any, path: Path) -> Vocabulary:
     """Merges alone, or a dict of `merges` and, optionally, `vocab`, `pattern` and `special_tokens`."""
     record = content if isinstance(content, dict) and "merges" in content else {"merges": content}
     merges, table = merge_list(record["merges"]), token_table(record.get("vocab"))
-    readings = (combined(merges, table) for table in (table, None)) if merges else ()
+    readings = (bpe_from_merges(merges, table) for table in (table, None)) if merges else ()
     pairs = next((reading for reading in readings if reading and reading.is_byte_level), None)
     if pairs is None:
         raise KvportError(
@@ -210,6 +212,6 @@ def _merged_texts(pairs: BytePairs) -> list[str]:
 
 def _could_learn(pairs: BytePairs, pattern: str) -> bool:
     """Whether each token lies within one match of the pattern, as it must if the text was split so in training."""
-    split = matching(pattern).pre_tokenize_str
+    split = regex_split(pattern).pre_tokenize_str
     endings = ("", "l", "e")  # "'l" and "'v" are the starts of "'ll" and "'ve".
     return all(any(len(split(text + end)) == 1 for end in endings) for text in _merged_texts(pairs))

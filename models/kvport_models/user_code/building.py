@@ -9,27 +9,26 @@ from torch import nn
 
 from kvport_common.errors import KvportError, Remedy, explained
 from kvport_common.mapped import move_to_disk
-from kvport_models import hub
-from kvport_models.adapters import adapter as lora
-from kvport_models.adapters import merging
+from kvport_models import adapters
+from kvport_models.checkpoints import hub
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.families.huggingface import pretrained, tasks
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
-from kvport_models.user_code.calling import Adapter, FirstCall, adapt
-from kvport_models.user_code.evidence import context_length as context
+from kvport_models.user_code.calling import FirstCall, Wrapper, wrap
+from kvport_models.user_code.evidence import context_length
 from kvport_models.user_code.evidence.comparison import NOTHING_STORED, Comparison
-from kvport_models.user_code.evidence.context_length import Found
+from kvport_models.user_code.evidence.context_length import ContextLength
 from kvport_models.weights import quantized, stored_loss
-from kvport_models.weights.strict import fill
+from kvport_models.weights.strict import copy_weights_into
 
-OWN_CODE = frozenset({"logits", "ignore_key"})
+USER_CODE_OPTIONS = frozenset({"logits", "ignore_key"})
 """The options that apply to any module of the user's."""
 _UNSTATED_CONTEXT = 1024
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ModuleInfo:
     """What is known of a module beside itself."""
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -50,44 +49,44 @@ def is_pretrained(module: Any) -> TypeGuard[Any]:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, around: Surroundings) -> Built:
+def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, info: ModuleInfo) -> Built:
     """`module` is on the CPU, in float32, and ours to change. A checkpoint's weights replace its own."""
     quantized.require_no_live_layers(module)
-    comparison = around.comparison
+    comparison = info.comparison
     try:
         notes, adapter = _fill(module, checkpoint, options) if checkpoint else ([], None)
-    except KvportError as misfit:
-        raise (comparison.explain(misfit) if comparison else misfit) from misfit.__cause__
-    evidence = comparison.require_agreement() if comparison else [NOTHING_STORED] if around.call else []
+    except KvportError as mismatch:
+        raise (comparison.explain(mismatch) if comparison else mismatch) from mismatch.__cause__
+    evidence = comparison.require_agreement() if comparison else [NOTHING_STORED] if info.call else []
     _prepare(module)
     if checkpoint:
         move_to_disk(module)
-    model = module.get_base_model() if lora.is_peft(module) else module
+    model = module.get_base_model() if adapters.is_peft(module) else module
     if not options.model:
         tasks.require_generating_class(model)
     is_library = is_pretrained(model) and hasattr(model, "generation_config") and not options.model
-    built = (_pretrained(model, options) if is_library else None) or _custom(model, options, around)
+    built = (_pretrained(model, options) if is_library else None) or _custom(model, options, info)
     if adapter:
-        lora.apply(adapter, model, built)
-    elif lora.is_peft(module):
-        merging.merge(module, built)
+        adapters.load_and_merge(adapter, model, built)
+    elif adapters.is_peft(module):
+        adapters.merge(module, built)
     if comparison:
-        batch = around.batch or stored_loss.validation_batch(comparison.checkpoint, built.context_length or 1)
+        batch = info.batch or stored_loss.validation_batch(comparison.checkpoint, built.context_length or 1)
         built.evidence += stored_loss.check(built.module, comparison.checkpoint, batch, options)
     built.notes[:0], built.evidence[:0] = notes, evidence
     return built
 
 
-def _fill(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> tuple[list[str], lora.Lora | None]:
+def _fill(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> tuple[list[str], adapters.Adapter | None]:
     """Gives the notes, and an adapter that is still to be merged."""
     with explained(f"The weights cannot be loaded into this {type(module).__name__}"):
-        if lora.is_peft(module) and checkpoint.path.name in hub.ADAPTER_FILES:
-            lora.load_into(module, lora.adapter_weights(checkpoint))
+        if adapters.is_peft(module) and checkpoint.path.name in hub.ADAPTER_FILES:
+            adapters.load_into(module, adapters.adapter_weights(checkpoint))
             return [], None
-        if not lora.is_adapter(checkpoint) or lora.has_factors(module.state_dict()):
-            return fill(module, checkpoint.weights, options), None
-        adapter = lora.split(checkpoint, options)
-        return fill(module, adapter.base.weights, options), adapter
+        if not adapters.is_adapter(checkpoint) or adapters.has_factors(module.state_dict()):
+            return copy_weights_into(module, checkpoint.weights, options), None
+        adapter = adapters.read_adapter(checkpoint, options)
+        return copy_weights_into(module, adapter.base.weights, options), adapter
 
 
 def _prepare(module: nn.Module) -> None:
@@ -118,47 +117,49 @@ def _pretrained(model: Any, options: LoadOptions) -> Built | None:
     return built
 
 
-def _custom(model: nn.Module, options: LoadOptions, around: Surroundings) -> Built:
-    stated = context.in_settings(model, {} if around.call else around.settings)
-    named = [*filter(None, [stated, context.in_settings(model, around.settings)])]
-    named += context.in_variables(around.variables, around.is_training)
+def _custom(model: nn.Module, options: LoadOptions, info: ModuleInfo) -> Built:
+    stated = context_length.in_settings(model, {} if info.call else info.settings)
+    named = [*filter(None, [stated, context_length.in_settings(model, info.settings)])]
+    named += context_length.in_variables(info.variables, info.is_training)
     if likely := options.context or next((found.length for found in named), None):
         with explained(
             f"This {type(model).__name__} cannot take {likely:,} tokens", "Give --context N.", Remedy(context="N")
         ):
-            context.make_room(model, likely)
-    adapter, unsimplified, evidence = adapt(model, around.keywords, likely, around.call, options)
-    built = Built(adapter, None, evidence=evidence, unsimplified=unsimplified)
+            context_length.make_room(model, likely)
+    wrapper, unsimplified, evidence = wrap(model, info.keywords, likely, info.call, options)
+    built = Built(wrapper, None, evidence=evidence, unsimplified=unsimplified)
     limits = []
-    if longest := adapter.convention.longest:
-        limits.append(Found(longest, "all that the model's cache, or an argument from the script, has room for"))
+    if longest := wrapper.convention.longest:
+        limits.append(
+            ContextLength(longest, "all that the model's cache, or an argument from the script, has room for")
+        )
         if (options.context or 0) > longest:
             message = f"--context {options.context:,} is more than {longest:,}, which is {limits[0].origin}."
             raise KvportError(message, Remedy(context=longest))
-    if trained := around.comparison and around.comparison.length():
-        limits.append(Found(trained, "the length that the checkpoint stores"))
-    found = stated if stated and not around.call else _context(adapter, named, around)
+    if trained := info.comparison and info.comparison.length():
+        limits.append(ContextLength(trained, "the length that the checkpoint stores"))
+    found = stated if stated and not info.call else _context(wrapper, named, info)
     found = min(filter(None, [found, *limits]), key=lambda one: one.length, default=None)
     if options.context or found:
-        built.context_length = _whole_chunks(options.context or (found.length if found else 0), adapter)
+        built.context_length = _whole_chunks(options.context or (found.length if found else 0), wrapper)
         built.context_origin = found.origin if found else built.context_origin
     return built
 
 
-def _context(adapter: Adapter, named: list[Found], around: Surroundings) -> Found | None:
+def _context(wrapper: Wrapper, named: list[ContextLength], info: ModuleInfo) -> ContextLength | None:
     """A table of positions sets a limit, whatever the variables are called."""
-    if table := context.position_table(adapter):
+    if table := context_length.position_table(wrapper):
         named = [found for found in named if found.length == table.length] or [table]
-    elif not named and around.call:
-        ids = around.call.ids
-        length_first = adapter.convention.layout == "length_first"
+    elif not named and info.call:
+        ids = info.call.ids
+        length_first = wrapper.convention.layout == "length_first"
         length = ids.shape[0 if length_first else -1] if ids is not None and ids.ndim else 1
-        is_whole = around.is_training and length > 1 and not adapter.convention.state_name
-        default = Found(_UNSTATED_CONTEXT, "kvport's default, as the script states none")
-        named = [Found(length, "the length that the script trains on") if is_whole else default]
+        is_whole = info.is_training and length > 1 and not wrapper.convention.state_name
+        default = ContextLength(_UNSTATED_CONTEXT, "kvport's default, as the script states none")
+        named = [ContextLength(length, "the length that the script trains on") if is_whole else default]
     return next(iter(named), None)
 
 
-def _whole_chunks(length: int, adapter: Adapter) -> int:
+def _whole_chunks(length: int, wrapper: Wrapper) -> int:
     """Padding must not take a text past the context."""
-    return length - length % adapter.chunk or length
+    return length - length % wrapper.chunk or length

@@ -14,12 +14,12 @@ _HALF = (torch.float16, torch.bfloat16)
 _SEQUENCES = (list, tuple, set)
 
 
-def replica(module: nn.Module, share_weights: bool = True) -> nn.Module:
+def cpu_copy(module: nn.Module, share_weights: bool = True) -> nn.Module:
     """With `share_weights`, parameters that need no cast or move keep their memory. Wrappers are left out."""
     return _copier_for(module, share_weights).copy(module)
 
 
-def replica_with(module: nn.Module, arguments: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+def cpu_copy_with(module: nn.Module, arguments: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
     """A twin, and copies of a call's arguments. An argument that is a part of the module is that part of the twin."""
     copier = _copier_for(module, share_weights=True)
     return copier.copy(module), copier.copy(arguments)
@@ -68,31 +68,31 @@ class _Copier:
         if isinstance(value, torch.dtype):
             return torch.float32 if value in self.cast else value
         if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
-            twin = self.memo[id(value)] = copy.copy(value)
-            twin.update({key: self.copy(item) for key, item in value.items()})
-            return twin
+            copied = self.memo[id(value)] = copy.copy(value)
+            copied.update({key: self.copy(item) for key, item in value.items()})
+            return copied
         if type(value) in _SEQUENCES:
             return type(value)(self.copy(item) for item in value)
         return self._callable(value) if isinstance(value, FunctionType | MethodType | partial) else self._other(value)
 
     def _module(self, module: nn.Module) -> nn.Module:
-        twin = self.memo[id(module)] = object.__new__(type(module))
+        copied = self.memo[id(module)] = object.__new__(type(module))
         # These come first: other attributes may refer to them from inside objects that deepcopy handles.
         self.copy((module._parameters, module._buffers, module._modules))
         if hasattr(module, "__deepcopy__"):  # Its pickling methods are not meant for copies, and may refuse.
-            vars(twin).update(self.copy(nn.Module.__getstate__(module)))
+            vars(copied).update(self.copy(nn.Module.__getstate__(module)))
         else:
-            twin.__setstate__(self.copy(module.__getstate__()))
-        if "_original_forward" in vars(twin):  # accelerate's mixed precision, which would call the original.
-            vars(twin).pop("forward", None)
-        return twin
+            copied.__setstate__(self.copy(module.__getstate__()))
+        if "_original_forward" in vars(copied):  # accelerate's mixed precision, which would call the original.
+            vars(copied).pop("forward", None)
+        return copied
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         is_weight = isinstance(tensor, nn.Parameter)
         dtype = torch.float32 if tensor.dtype in self.cast else tensor.dtype
         # A forward pass may write to its buffers.
-        twin = tensor.detach().to("cpu", dtype, copy=tensor.is_inference() or not (is_weight and self.share_weights))
-        return nn.Parameter(twin, requires_grad=False) if is_weight else twin
+        copied = tensor.detach().to("cpu", dtype, copy=tensor.is_inference() or not (is_weight and self.share_weights))
+        return nn.Parameter(copied, requires_grad=False) if is_weight else copied
 
     def _callable(self, function: Any) -> Any:
         """The same function, working on the twins of the modules that it is bound to or closes over."""
@@ -106,10 +106,10 @@ class _Copier:
         if not function.__closure__:
             return function
         cells = tuple(map(self._cell, function.__closure__))
-        twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
-        twin.__kwdefaults__ = function.__kwdefaults__
-        vars(twin).update(vars(function))
-        return twin
+        copied = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+        copied.__kwdefaults__ = function.__kwdefaults__
+        vars(copied).update(vars(function))
+        return copied
 
     def _cell(self, cell: CellType) -> CellType:
         if cell != CellType() and isinstance(cell.cell_contents, nn.Module | Tensor):

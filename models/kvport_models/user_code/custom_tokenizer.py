@@ -15,7 +15,7 @@ from kvport_models.results import Vocabulary
 from kvport_models.tokenizers.candidates import candidates
 from kvport_models.tokenizers.characters import MAX_PIECES
 from kvport_models.tokenizers.matching import Encode, first_match
-from kvport_models.user_code.evidence.variables import Holdings, holdings_in
+from kvport_models.user_code.evidence.variables import Variables, variables_in
 from kvport_models.user_code.running import guarded
 from kvport_models.user_code.running.importing import import_defined
 
@@ -55,17 +55,17 @@ def _from_object(source: Any) -> Vocabulary:
         raise KvportError(
             f"`{name}` does not turn a text into token ids. It must take a str, and return whole numbers."
         )
-    held = holdings_of_function(function)
-    return reproduce(encode, name, function, held, library_tokenizers(held))
+    variables = variables_of_function(function)
+    return reproduce(encode, name, function, variables, library_tokenizers(variables))
 
 
 def reproduce(
-    encode: Encode, name: str, function: Any, held: Holdings, known: Iterable[Vocabulary], width: int = 256
+    encode: Encode, name: str, function: Any, variables: Variables, known: Iterable[Vocabulary], width: int = 256
 ) -> Vocabulary:
     """The tokenizer that gives `encode`'s ids: one of those `known`, or one made of what the user's code holds."""
 
     def guesses() -> Iterator[Vocabulary]:
-        yield from candidates(held, _patterns(function, held))
+        yield from candidates(variables, _patterns(function, variables))
         yield tokenizers.code_points(width)
 
     if found := first_match(chain(known, guesses()), encode, name):
@@ -78,20 +78,20 @@ def reproduce(
     )
 
 
-def library_tokenizers(held: Holdings) -> Iterator[Vocabulary]:
+def library_tokenizers(variables: Variables) -> Iterator[Vocabulary]:
     """The tiktoken, tokenizers, transformers and SentencePiece objects among the values."""
-    for name, value in held:
+    for name, value in variables:
         if tokenizers.is_library_object(value):
             with suppress(KvportError):
                 found = tokenizers.resolve(value)
                 yield replace(found, origin=f"`{name}`, {found.origin}")
 
 
-def holdings_of_function(function: Any) -> Holdings:
+def variables_of_function(function: Any) -> Variables:
     """What a function or method can reach: its object, its closure and the globals that its module has."""
     plain = inspect.unwrap(getattr(function, "__func__", function))
     scope = {"self": getattr(function, "__self__", None), getattr(plain, "__name__", "encode"): plain}
-    return holdings_in([scope, getattr(plain, "__globals__", {})])
+    return variables_in([scope, getattr(plain, "__globals__", {})])
 
 
 def as_encode(function: Callable[..., Any], *, width: int | None = None, with_start: bool = True) -> Encode | None:
@@ -147,11 +147,11 @@ def _required(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def _patterns(function: Any, held: Holdings) -> list[str]:
+def _patterns(function: Any, variables: Variables) -> list[str]:
     """The regular expressions that the code holds, compiled or as text, or that it spells out in a function."""
     owner = type(getattr(function, "__self__", None))
     functions = [function, *(member for kind in owner.__mro__ for member in vars(kind).values())]
-    texts = [value.pattern if type(value).__name__ == "Pattern" else value for _, value in held]
+    texts = [value.pattern if type(value).__name__ == "Pattern" else value for _, value in variables]
     texts += [
         text for one in functions if inspect.isroutine(one) for text in _constants(getattr(one, "__code__", None))
     ]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from kvport_common.errors import KvportError, Remedy, listed, nearest
 from kvport_common.mapped import copy_on_disk, is_large
-from kvport_models.checkpoints.checkpoint import identity
-from kvport_models.checkpoints.limits import budget
-from kvport_models.checkpoints.prefixes import aligned, clean_name
+from kvport_models.checkpoints.checkpoint import tensor_identity
+from kvport_models.checkpoints.limits import size_limit
+from kvport_models.checkpoints.prefixes import align_names, clean_name
 from kvport_models.options import LoadOptions
 
 M = TypeVar("M", bound=nn.Module)
@@ -20,22 +20,22 @@ _SHOWN = 6
 
 def assemble(make: Callable[[], M], weights: dict[str, Tensor], options: LoadOptions) -> tuple[M, list[str]]:
     """Build one of our own modules around `weights`, with no initialisation. Also gives the notes for the user."""
-    with torch.device("meta"), budget(weights):
+    with torch.device("meta"), size_limit(weights):
         module = make()
     expected = module.state_dict()
     refuse_quantized(weights, expected)
     unused = [name for name in weights if name not in expected and not is_mask(name, weights[name])]
-    notes = judge([name for name in expected if name not in weights], unused, weights, expected, options)
+    notes = check_keys([name for name in expected if name not in weights], unused, weights, expected, options)
     check_shapes((name, weights[name].shape, tensor.shape) for name, tensor in expected.items())
     module.load_state_dict(as_parameters({name: weights[name] for name in expected}), assign=True)
     return module.eval().requires_grad_(False), notes
 
 
-def fill(module: nn.Module, weights: dict[str, Tensor], options: LoadOptions) -> list[str]:
+def copy_weights_into(module: nn.Module, weights: dict[str, Tensor], options: LoadOptions) -> list[str]:
     """Copy `weights` into a module that its own code has built. Gives the notes for the user."""
     expected = {name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     own_names = {clean_name(name): name for name in expected}
-    weights = {own_names.get(name, name): tensor for name, tensor in aligned(weights, own_names).items()}
+    weights = {own_names.get(name, name): tensor for name, tensor in align_names(weights, own_names).items()}
     weights = {name: tensor for name, tensor in weights.items() if not _is_stale(module, expected, name, tensor)}
     refuse_quantized(weights, expected)
     shared = [name for name in expected if name in weights and not nn.parameter.is_lazy(expected[name])]
@@ -48,10 +48,10 @@ def fill(module: nn.Module, weights: dict[str, Tensor], options: LoadOptions) ->
         for name in missing
         if not (_is_mask_buffer(name, expected[name]) or _is_cache_buffer(name, expected[name]))
     ]
-    return judge(missing, result.unexpected_keys, weights, expected, options)
+    return check_keys(missing, result.unexpected_keys, weights, expected, options)
 
 
-def judge(
+def check_keys(
     missing: Iterable[str],
     unused: Iterable[str],
     stored: Collection[str],
@@ -131,7 +131,7 @@ def as_parameters(weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
     alike: dict[Any, list[nn.Parameter]] = {}
     large = is_large(weights.values())
     for name, tensor in weights.items():
-        if identity(tensor) in made:
+        if tensor_identity(tensor) in made:
             continue
         if not tensor.is_floating_point():
             raise KvportError(f"{name} is stored as {tensor.dtype}, where the model has floats. Give float weights.")
@@ -143,8 +143,8 @@ def as_parameters(weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
             )
         twins = alike.setdefault((value.shape, *value.flatten()[:8].tolist()), []) if value.ndim > 1 else []
         twins.append(value)
-        made[identity(tensor)] = _first_equal(twins)
-    return {name: made[identity(tensor)] for name, tensor in weights.items()}
+        made[tensor_identity(tensor)] = _first_equal(twins)
+    return {name: made[tensor_identity(tensor)] for name, tensor in weights.items()}
 
 
 def _first_equal(twins: list[nn.Parameter]) -> nn.Parameter:
@@ -182,7 +182,10 @@ def _check_ties(expected: dict[str, Tensor], weights: dict[str, Tensor]) -> Coll
     first: dict[int, str] = {}
     for name in (name for name in expected if name in weights):
         other = first.setdefault(id(expected[name]), name)
-        if identity(weights[other]) != identity(weights[name]) and not (weights[other] == weights[name]).all():
+        if (
+            tensor_identity(weights[other]) != tensor_identity(weights[name])
+            and not (weights[other] == weights[name]).all()
+        ):
             raise KvportError(f"The model ties {name} to {other}, but their stored values differ. Check its settings.")
     return first
 

@@ -18,7 +18,7 @@ from kvport_common.errors import KvportError
 from kvport_exporter import export
 from kvport_models import LoadOptions, Vocabulary, load, read_tokenizer
 from kvport_models.results import Built
-from kvport_models.tokenizers.choosing import choose
+from kvport_models.tokenizers.choosing import choose_vocabulary
 
 pytestmark = pytest.mark.usefixtures("own_imports")
 
@@ -206,7 +206,7 @@ def test_padding_and_truncation_are_left_out():
 
 def test_an_end_token_outside_the_vocabulary_gives_way_to_the_tokenizers():
     found = Vocabulary({"kind": "bytes"}, 256, "bytes", eos_ids=[3])
-    chosen, notes = choose(Built(None, 8, lambda: found, eos_ids=lambda _: [50256]), 256, LoadOptions())
+    chosen, notes = choose_vocabulary(Built(None, 8, lambda: found, eos_ids=lambda _: [50256]), 256, LoadOptions())
     assert chosen.eos_ids == [3] and "eos_token_id 50256" in notes[0]
 
 

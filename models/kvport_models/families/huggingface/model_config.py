@@ -7,7 +7,7 @@ from typing import Any
 
 from kvport_common.errors import KvportError, Remedy
 from kvport_models.checkpoints.formats import read_settings
-from kvport_models.checkpoints.limits import check_claims
+from kvport_models.checkpoints.limits import check_sizes
 from kvport_models.options import LoadOptions
 from kvport_models.settings.stored import check_names
 
@@ -25,7 +25,7 @@ def load(folder: Path, name: str, revision: dict[str, str], options: LoadOptions
 
     stated = _without_quantization(read_settings(folder / "config.json"))
     overrides = _without_quantization(options.overrides)
-    check_claims(stated | overrides)
+    check_sizes(stated | overrides)
     own_code = stated.get("auto_map") or {}
     if own_code and not options.trust_remote_code and str(stated.get("model_type")) not in CONFIG_MAPPING:
         raise KvportError(

@@ -20,7 +20,7 @@ from kvport_models.packed import PackedLinear
 from kvport_models.results import Built
 from kvport_models.weights import quantized
 from kvport_models.weights.quantized.gptq import WORD_BITS, fields
-from kvport_models.weights.quantized.reader import Found, Weights, owners, take
+from kvport_models.weights.quantized.reader import QuantizedWeights, Weights, names_with_suffix, take
 from kvport_models.weights.strict import check_shapes
 
 _OTHER_QCONFIG = Remedy(qconfig="FILE")
@@ -115,9 +115,9 @@ def _unpack(name: str, stored: dict[str, Tensor], scheme: Scheme, inputs: int, o
     return PackedLinear(codes, stored["scales"].T, zeros.T, groups, scheme.bits)
 
 
-def _read(weights: Weights, schemes: dict[str, Scheme], base: nn.Module | None) -> Found:
+def _read(weights: Weights, schemes: dict[str, Scheme], base: nn.Module | None) -> QuantizedWeights:
     """Read each packed layer. Its words may end in padding, so the base model gives its widths."""
-    for name in owners(weights, ".qweight"):
+    for name in names_with_suffix(weights, ".qweight"):
         scheme, stored = _check_scheme(name, schemes.get(name)), take(weights, name, _PACKED_PARTS)
         with explained(f"The packed tensors of {name} are incomplete", "Save the model with use_optimum_format=True."):
             widths = _stored_widths(stored, scheme) if base is None else _widths(base, name)
@@ -147,7 +147,7 @@ def _stored_widths(stored: dict[str, Tensor], scheme: Scheme) -> tuple[int, int]
     return len(stored["g_idx"]) if "g_idx" in stored else inputs, outputs
 
 
-def _skeleton(checkpoint: Checkpoint, options: LoadOptions) -> tuple[pretrained.Base, Any]:
+def _empty_model(checkpoint: Checkpoint, options: LoadOptions) -> tuple[pretrained.Base, Any]:
     if not options.base_model and not (checkpoint.folder / "config.json").is_file():
         raise KvportError(
             f"{checkpoint.path} holds Neural Compressor weights, which do not describe their architecture. "
@@ -155,16 +155,16 @@ def _skeleton(checkpoint: Checkpoint, options: LoadOptions) -> tuple[pretrained.
             Remedy(base_model="NAME_OR_FOLDER"),
         )
     base = pretrained.base_of(checkpoint, options)
-    return base, pretrained.skeleton(base, checkpoint.weights, options, packing=WORD_BITS)
+    return base, pretrained.empty_model(base, checkpoint.weights, options, packing=WORD_BITS)
 
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     schemes = _schemes(checkpoint, options)
-    base, empty = _skeleton(checkpoint, options)
+    base, empty = _empty_model(checkpoint, options)
     weights, input_scales = _plain_names(checkpoint.weights)
     stored = quantized.Unpacked.by(partial(_read, base=empty), weights, schemes, _METHOD)
     check_shapes((f"{name}.input_scale", scale.shape, _widths(empty, name)[:1]) for name, scale in input_scales.items())
-    model, notes = pretrained.filled(empty, stored, options)
+    model, notes = pretrained.load_weights(empty, stored, options)
     for name, scale in input_scales.items():
         if not (scale == 1).all():
             model.set_submodule(name, ScaledInput(scale.to(torch.float32, copy=True), model.get_submodule(name)))
@@ -175,7 +175,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
 
 def _quantized(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:
     weights, input_scales = _plain_names(checkpoint.weights)
-    base = _skeleton(checkpoint, options)[1] if options.base_model else None
+    base = _empty_model(checkpoint, options)[1] if options.base_model else None
     stored = quantized.Unpacked.by(partial(_read, base=base), weights, _schemes(checkpoint, options), _METHOD)
     return quantized.dumped(stored) | {f"{name}.input_scale": scale for name, scale in input_scales.items()}
 

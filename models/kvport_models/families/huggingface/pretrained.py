@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from kvport_common.errors import KvportError, explained, require_library
 from kvport_common.mapped import widened_on_use
-from kvport_models import hub, tokenizers
+from kvport_models import tokenizers
+from kvport_models.checkpoints import hub
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
-from kvport_models.checkpoints.limits import budget
+from kvport_models.checkpoints.limits import size_limit
 from kvport_models.checkpoints.prefixes import shared_prefixes, without_prefix
 from kvport_models.families.huggingface import model_config, tasks
 from kvport_models.families.huggingface.generation import (
@@ -29,7 +30,7 @@ from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
 from kvport_models.weights import quantized
 from kvport_models.weights.quantized.gptq import WORD_BITS
-from kvport_models.weights.strict import check_shapes, is_mask, judge, refuse_quantized
+from kvport_models.weights.strict import check_keys, check_shapes, is_mask, refuse_quantized
 
 OPTIONS = frozenset({"overrides", "base_model", "allow_missing", "ignore_key", "trust_remote_code"})
 
@@ -94,7 +95,7 @@ def base_of(checkpoint: Checkpoint, options: LoadOptions) -> Base:
     raise KvportError(f"--base-model {options.base_model} is no folder, and a hub name has the form owner/name.")
 
 
-def skeleton(base: Base, weights: dict[str, Tensor], options: LoadOptions, packing: int = 1) -> Any:
+def empty_model(base: Base, weights: dict[str, Tensor], options: LoadOptions, packing: int = 1) -> Any:
     """Build the model with no weights. `packing` is the most weights that one stored value can hold."""
     require_library("transformers", f"The transformers model {base.name}")
     import transformers
@@ -103,10 +104,10 @@ def skeleton(base: Base, weights: dict[str, Tensor], options: LoadOptions, packi
         revision = base.repository.keywords if base.repository else {}
         config = model_config.load(base.folder, base.name, revision, options)
         tasks.require_decoder(config, base.name)
-        sees = _sees_images(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        has_vision = _has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        kind = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         code = model_config.code_arguments(config, kind.__name__, revision, options)
-        with torch.device("meta"), budget(weights, packing):
+        with torch.device("meta"), size_limit(weights, packing):
             empty = kind.from_config(config, attn_implementation="eager", **code)
     if "architectures" not in options.overrides:
         tasks.require_saved_as_generator(empty, weights, base.folder, base.name)
@@ -116,7 +117,7 @@ def skeleton(base: Base, weights: dict[str, Tensor], options: LoadOptions, packi
 def without_images(built: Built) -> Built:
     """Of a vision-language model, keep only the parts that text goes through."""
     whole: Any = built.module
-    if not isinstance(whole, Logits) or not _sees_images(whole.model.config):
+    if not isinstance(whole, Logits) or not _has_vision(whole.model.config):
         return built
     ids = torch.arange(1, 6)[None]
     with explained("The text model of this vision-language model cannot be run"), torch.no_grad():
@@ -127,7 +128,7 @@ def without_images(built: Built) -> Built:
     return replace(built, module=module, notes=[*built.notes, note])
 
 
-def _sees_images(config: Any) -> bool:
+def _has_vision(config: Any) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
@@ -139,7 +140,7 @@ def text_model(model: Any) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
     config = model.config.get_text_config()
-    if not _sees_images(model.config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not _has_vision(model.config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
     with torch.device("meta"), _quiet():
         text = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
@@ -148,16 +149,16 @@ def text_model(model: Any) -> Any:
     return None if any(weight.is_meta for weight in text.parameters()) else text.eval()
 
 
-def filled(empty: Any, stored: quantized.Unpacked, options: LoadOptions) -> tuple[Any, list[str]]:
+def load_weights(empty: Any, stored: quantized.Unpacked, options: LoadOptions) -> tuple[Any, list[str]]:
     """Load the weights into a model like `empty`, and return it with the notes. transformers knows older names."""
     expected = empty.state_dict()
-    weights = _unwrapped(stored.plain | quantized.stand_ins(stored, empty), expected)
+    weights = _unwrapped(stored.plain | quantized.placeholders(stored, empty), expected)
     refuse_quantized(weights, expected)
     with explained("transformers cannot load these weights", "Check that config.json belongs to them."), _quiet():
         model, report = type(empty).from_pretrained(
             None,
             config=empty.config,
-            state_dict=widened_on_use({name: _aligned(tensor) for name, tensor in weights.items()}),
+            state_dict=widened_on_use({name: _memory_aligned(tensor) for name, tensor in weights.items()}),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
@@ -167,9 +168,9 @@ def filled(empty: Any, stored: quantized.Unpacked, options: LoadOptions) -> tupl
         )
     check_shapes(sorted(report["mismatched_keys"]))
     unused = [name for name in report["unexpected_keys"] if not _is_stored_mask(name, weights, model.base_model_prefix)]
-    unused = [name for name in unused if not (stored.quantized and _is_idle_bias(name, weights))]
+    unused = [name for name in unused if not (stored.quantized and _is_zero_bias(name, weights))]
     tasks.require_no_other_head([name for name in unused if not any(fnmatchcase(name, g) for g in options.ignore_key)])
-    notes = judge(report["missing_keys"], unused, weights, model.state_dict(), options)
+    notes = check_keys(report["missing_keys"], unused, weights, model.state_dict(), options)
     return model.requires_grad_(False), notes + quantized.keep_codes(model, stored)
 
 
@@ -202,7 +203,7 @@ def _unwrapped(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[
     return best if sum(name in expected for name in best) > 1 else weights
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def _memory_aligned(tensor: Tensor) -> Tensor:
     """A float32 weight is used where it lies in the mapped file, unless an old format put it at an odd address."""
     return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
 
@@ -212,14 +213,14 @@ def _is_stored_mask(name: str, weights: dict[str, Tensor], prefix: str) -> bool:
     return stored is not None and is_mask(name, stored)
 
 
-def _is_idle_bias(name: str, weights: dict[str, Tensor]) -> bool:
+def _is_zero_bias(name: str, weights: dict[str, Tensor]) -> bool:
     """Whether this is a bias of zeros, which some quantizers store for every layer."""
     return name.endswith(".bias") and name in weights and not weights[name].any()
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would print a progress bar, and a report of the keys that `judge` reports."""
+    """transformers would print a progress bar, and a report of the keys that `check_keys` reports."""
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -242,8 +243,8 @@ def _recognises(checkpoint: Checkpoint) -> bool:
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     base = base_of(checkpoint, options)
     scheme = model_config.quantization(base.folder, options)
-    empty = skeleton(base, checkpoint.weights, options, packing=WORD_BITS if scheme else 1)
-    model, notes = filled(empty, quantized.read(checkpoint.weights, scheme), options)
+    empty = empty_model(base, checkpoint.weights, options, packing=WORD_BITS if scheme else 1)
+    model, notes = load_weights(empty, quantized.read(checkpoint.weights, scheme), options)
     built = with_conventions(model, read_generation_config(base.folder), options, notes)
     built.find_tokenizer = base.find_tokenizer
     return built

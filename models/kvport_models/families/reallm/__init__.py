@@ -7,11 +7,11 @@ from torch import Tensor
 from kvport_common.errors import KvportError
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.families import nanogpt
-from kvport_models.families.interface import Family, StandIn
+from kvport_models.families.interface import Family, Reimplementation
 from kvport_models.families.reallm.attention import Fire
 from kvport_models.families.reallm.config import Config, read_config
 from kvport_models.families.reallm.model import Transformer
-from kvport_models.families.reallm.quantization import settle_weights
+from kvport_models.families.reallm.quantization import quantize_weights
 from kvport_models.families.reallm.refusals import check_options
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
@@ -40,7 +40,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     )
     if any(isinstance(layer, Fire) and layer.c < 0 for layer in module.modules()):
         raise KvportError("use_fire_embeddings has learned a negative c, which gives NaN. Use an earlier checkpoint.")
-    return nanogpt.with_conventions(module, checkpoint, options, config.block_size, notes + settle_weights(module))
+    return nanogpt.with_conventions(module, checkpoint, options, config.block_size, notes + quantize_weights(module))
 
 
 def _quantized(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:
@@ -57,5 +57,5 @@ FAMILY = Family(
     lambda *given: read_config(*given).model_dump(),
     _build,
     quantized=_quantized,
-    stands_in=lambda _: StandIn("ReaLLMASIC's nanoGPT", "the tensors' names and the options of that fork"),
+    reimplements=lambda _: Reimplementation("ReaLLMASIC's nanoGPT", "the tensors' names and the options of that fork"),
 )

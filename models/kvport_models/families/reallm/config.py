@@ -194,7 +194,7 @@ class Config(Settings):
         method = getattr(self, f"quantize_linear_{projection}_method") or self.quantize_linear_method
         return Rounding(method, getattr(self, f"quantize_linear_{projection}_bits") or self.quantize_linear_bits)
 
-    def table_rounding(self, table: str) -> Rounding | None:
+    def embedding_rounding(self, table: str) -> Rounding | None:
         """For `wte` or `wpe`."""
         rounding = Rounding(getattr(self, f"quantize_{table}_method"), getattr(self, f"quantize_{table}_bits"))
         return rounding if getattr(self, f"quantize_{table}") else None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from kvport_models.families.reallm.attention import Attention
 from kvport_models.families.reallm.config import Config, Rounding
 from kvport_models.families.reallm.modules import ACTIVATIONS, make_linear, make_norm
-from kvport_models.families.reallm.quantization import Settling, round_activation, round_table
+from kvport_models.families.reallm.quantization import WeightQuantizer, round_activation, round_embedding
 
 
 class MLP(nn.Module):
@@ -80,19 +80,19 @@ class Block(nn.Module):
         return x + self.mlp(self.ln_2(x))
 
 
-class Table(nn.Embedding):
+class QuantizedEmbedding(nn.Embedding):
     """Only the lookup is quantized: the head keeps the float table."""
 
     def __init__(self, rows: int, width: int, rounding: Rounding | None) -> None:
         super().__init__(rows, width)
-        self.settling = None if rounding is None else Settling(round_table, rounding)
+        self.weight_quantizer = None if rounding is None else WeightQuantizer(round_embedding, rounding)
 
 
 class Transformer(nn.Module):
     def __init__(self, config: Config, positions: int, expert_layers: Collection[int]) -> None:
         super().__init__()
-        self.wte = Table(config.vocab_size, config.n_embd, config.table_rounding("wte"))
-        self.wpe = Table(positions, config.n_embd, config.table_rounding("wpe")) if positions else None
+        self.wte = QuantizedEmbedding(config.vocab_size, config.n_embd, config.embedding_rounding("wte"))
+        self.wpe = QuantizedEmbedding(positions, config.n_embd, config.embedding_rounding("wpe")) if positions else None
         self.h = nn.Sequential(*(Block(config, layer in expert_layers) for layer in range(config.n_layer)))
         self.ln_f = make_norm(config.norm_variant_output, config)
 

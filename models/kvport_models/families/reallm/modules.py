@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kvport_models.families.reallm.config import Config
-from kvport_models.families.reallm.quantization import Settling, binary, extremes, round_linear, ternary
+from kvport_models.families.reallm.quantization import WeightQuantizer, binary, extremes, round_linear, ternary
 
 
 class Linear(nn.Linear):
-    settling: Settling | None = None
+    weight_quantizer: WeightQuantizer | None = None
 
     def forward(self, x: Tensor, routed: Tensor | None = None) -> Tensor:
         return F.linear(x, self.weight, self.bias)
@@ -23,7 +23,7 @@ class Linear(nn.Linear):
 class TernaryLinear(Linear):
     """BitNet b1.58: each token's input is rounded to 8 bits."""
 
-    settling = Settling(ternary)
+    weight_quantizer = WeightQuantizer(ternary)
 
     def forward(self, x: Tensor, routed: Tensor | None = None) -> Tensor:
         scale = 127 / x.abs().amax(dim=-1, keepdim=True).clamp(min=1e-5)
@@ -33,7 +33,7 @@ class TernaryLinear(Linear):
 class BinaryLinear(Linear):
     """BitNet: the output is scaled by its largest value over all rows and positions."""
 
-    settling = Settling(binary)
+    weight_quantizer = WeightQuantizer(binary)
 
     def forward(self, x: Tensor, routed: Tensor | None = None) -> Tensor:
         y = super().forward(x)
@@ -77,7 +77,7 @@ def make_linear(projection: str, inputs: int, outputs: int, config: Config) -> n
     in_swiglu = projection.startswith("mlp") and config.mlp_variant == "swiglu"
     layer = _KINDS[kind](inputs, outputs, bias=kind != "linear" if in_swiglu else config.bias)
     if kind == "quantized_linear":
-        layer.settling = Settling(round_linear, config.linear_rounding(projection))
+        layer.weight_quantizer = WeightQuantizer(round_linear, config.linear_rounding(projection))
     return layer
 
 

@@ -51,7 +51,7 @@ def round_linear(weight: Tensor, rounding: Rounding) -> tuple[Tensor, bool]:
     return exact.to(kind) * scale, bool((exact.to(kind) != exact).any())
 
 
-def round_table(weight: Tensor, rounding: Rounding) -> tuple[Tensor, bool]:
+def round_embedding(weight: Tensor, rounding: Rounding) -> tuple[Tensor, bool]:
     return rounded(weight, rounding, *extremes(weight)), False
 
 
@@ -65,25 +65,25 @@ def binary(weight: Tensor, rounding: Rounding | None) -> tuple[Tensor, bool]:
 
 
 @dataclass(frozen=True)
-class Settling:
+class WeightQuantizer:
     """What happens to a layer's weight once it is loaded. The original does it on every call."""
 
     function: Callable[..., tuple[Tensor, bool]]
     rounding: Rounding | None = None
 
 
-def settle_weights(model: nn.Module) -> list[str]:
-    """Apply each layer's `settling`, keeping shared weights shared. Gives the notes for the user."""
+def quantize_weights(model: nn.Module) -> list[str]:
+    """Apply each layer's `weight_quantizer`, keeping shared weights shared. Gives the notes for the user."""
 
     @cache
-    def settle(weight: Tensor, settling: Settling) -> tuple[nn.Parameter, bool]:
-        value, wraps = settling.function(weight, settling.rounding)
+    def quantized(weight: Tensor, weight_quantizer: WeightQuantizer) -> tuple[nn.Parameter, bool]:
+        value, wraps = weight_quantizer.function(weight, weight_quantizer.rounding)
         return nn.Parameter(value, requires_grad=False), wraps
 
     wrapped = []
     for name, layer in model.named_modules():
-        if settling := getattr(layer, "settling", None):
-            layer.weight, wraps = settle(layer.weight, settling)
+        if weight_quantizer := getattr(layer, "weight_quantizer", None):
+            layer.weight, wraps = quantized(layer.weight, weight_quantizer)
             wrapped += [name] if wraps else []
     if not wrapped:
         return []

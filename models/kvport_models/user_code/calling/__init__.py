@@ -1,7 +1,7 @@
 """Gives a user's module the one calling convention: ids [batch, length] in, logits [batch, length, width] out."""
 
 from kvport_models.user_code.calling.arguments import FirstCall, forward_parameters
-from kvport_models.user_code.calling.search import adapt
-from kvport_models.user_code.calling.wrapper import Adapter
+from kvport_models.user_code.calling.search import wrap
+from kvport_models.user_code.calling.wrapper import Wrapper
 
-__all__ = ["Adapter", "FirstCall", "adapt", "forward_parameters"]
+__all__ = ["FirstCall", "Wrapper", "forward_parameters", "wrap"]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kvport_models.user_code.calling import flex
-from kvport_models.user_code.calling.outputs import Use
+from kvport_models.user_code.calling.outputs import OutputUse
 from kvport_models.user_code.cpu import on_cpu
 
 _IDS = ("input_ids", "idx", "ids", "tokens", "x", "input", "inputs", "token_ids", "src")
@@ -23,12 +23,12 @@ _START = re.compile(r"start(_pos(ition)?)?|(pos(ition)?_)?offset|past_len(gth)?"
 _POSITIONS = re.compile(r"input_pos|pos(itions?)?(_ids)?|tok_idx|cache_position")
 _LENGTHS = re.compile(r"(seq_?)?len(gth)?s")
 _SIZE = re.compile(r"(?i)(^|_)(seq_?)?len(gth)?$|^(n|num)_tokens$|^[tnl]$")
-ABOUT_ONE_CALL = re.compile(r"cache|^(input|start)_pos|seq_?len|last|loss|logits_to|^return|^output|^(is_)?train")
+_PER_CALL_OPTION = re.compile(r"cache|^(input|start)_pos|seq_?len|last|loss|logits_to|^return|^output|^(is_)?train")
 """Such an argument most often says what one call is for, and not what the model computes."""
 _STATE_MAKERS = ("init_hidden", "init_state", "initial_state", "init_states", "zero_state", "begin_state", "initHidden")
 
 
-class Pass(NamedTuple):
+class CallInputs(NamedTuple):
     """One call that arguments are made for. The sizes may be symbolic."""
 
     model: nn.Module
@@ -38,7 +38,7 @@ class Pass(NamedTuple):
     length: int
 
 
-Argument = Callable[[Pass], Any]
+Argument = Callable[[CallInputs], Any]
 Choices = list[Argument | None]
 """What to try for one parameter, the likeliest first. None leaves it out."""
 
@@ -50,7 +50,7 @@ class FirstCall:
     arguments: dict[str, Any]
     packed: bool = False
     """They came as one dict."""
-    uses: tuple[Use, ...] = ()
+    uses: tuple[OutputUse, ...] = ()
     """What the script did with the result."""
     computed: frozenset[str] = frozenset()
     """The arguments that were computed from the model's weights, as those were before a checkpoint was loaded."""
@@ -86,7 +86,7 @@ def ids_parameter(names: list[str]) -> str:
     return next((name for name in _IDS if name in names), names[0]) if MASK.fullmatch(names[0]) else names[0]
 
 
-def the_ids(call: Pass) -> Tensor:
+def the_ids(call: CallInputs) -> Tensor:
     return call.ids
 
 
@@ -94,7 +94,7 @@ def the_ids(call: Pass) -> Tensor:
 class Fixed:
     value: Any
 
-    def __call__(self, call: Pass) -> Any:
+    def __call__(self, call: CallInputs) -> Any:
         return self.value
 
 
@@ -104,7 +104,7 @@ class Fresh:
 
     value: Any
 
-    def __call__(self, call: Pass) -> Any:
+    def __call__(self, call: CallInputs) -> Any:
         return on_cpu(self.value)
 
 
@@ -115,7 +115,7 @@ class Zeros:
     like: Any
     batch_axis: int | None
 
-    def __call__(self, call: Pass) -> Any:
+    def __call__(self, call: CallInputs) -> Any:
         def zeros(tensor: Tensor) -> Tensor:
             shape = [call.batch if axis == self.batch_axis else size for axis, size in enumerate(tensor.shape)]
             return torch.zeros(shape, dtype=tensor.dtype)
@@ -130,19 +130,19 @@ class Limited:
     make: Argument
     longest: int
 
-    def __call__(self, call: Pass) -> Any:
+    def __call__(self, call: CallInputs) -> Any:
         return self.make(call)
 
 
-def ones(call: Pass) -> Tensor:
+def ones(call: CallInputs) -> Tensor:
     return torch.ones(call.ids.shape, dtype=torch.long)
 
 
-def targets_like_ids(call: Pass) -> Tensor:
+def targets_like_ids(call: CallInputs) -> Tensor:
     return call.ids.clone()
 
 
-def every_position(call: Pass) -> Tensor:
+def every_position(call: CallInputs) -> Tensor:
     """For an argument that picks the positions to predict from, where the script picks the last."""
     return torch.arange(call.length)
 
@@ -163,7 +163,7 @@ def choices(model: nn.Module, name: str, required: bool, call: FirstCall | None)
         return [lambda call: call.length]
     if isinstance(seen, bool | int | float | str):
         shapes_output = name.startswith(("return", "output")) and bool(call.uses)
-        if shapes_output or not ABOUT_ONE_CALL.search(name):
+        if shapes_output or not _PER_CALL_OPTION.search(name):
             return [Fixed(seen)]
         return [*absent, *_by_name(model, name, required, seen), Fixed(seen)]
     by_value = [] if name in call.computed else _by_value(seen, call.ids)
@@ -234,31 +234,31 @@ def _is_mask(seen: Tensor, lengths: set[int]) -> bool:
     )
 
 
-def _positions(call: Pass) -> Tensor:
+def _positions(call: CallInputs) -> Tensor:
     return torch.arange(call.length)
 
 
-def _batched_positions(call: Pass) -> Tensor:
+def _batched_positions(call: CallInputs) -> Tensor:
     return torch.arange(call.length).expand(call.batch, -1)
 
 
-def _lengths(call: Pass) -> Tensor:
+def _lengths(call: CallInputs) -> Tensor:
     return torch.full((call.batch,), call.length)
 
 
-def _allowed(call: Pass, keys: int | None = None) -> Tensor:
+def _allowed(call: CallInputs, keys: int | None = None) -> Tensor:
     return torch.arange(call.length)[:, None] >= torch.arange(call.length if keys is None else keys)
 
 
-def _additive(call: Pass, keys: int | None = None) -> Tensor:
+def _additive(call: CallInputs, keys: int | None = None) -> Tensor:
     return torch.where(_allowed(call, keys), 0.0, -torch.inf)
 
 
-def _hidden(call: Pass, keys: int | None = None) -> Tensor:
+def _hidden(call: CallInputs, keys: int | None = None) -> Tensor:
     return ~_allowed(call, keys)
 
 
-def _causal_block_mask(call: Pass) -> Any:
+def _causal_block_mask(call: CallInputs) -> Any:
     return flex.block_mask(lambda batch, head, query, key: query >= key, call.batch, call.length)
 
 
@@ -284,7 +284,7 @@ def _makers(model: nn.Module, name: str) -> Choices:
     return [partial(_made_state, method) for method in methods] if STATE.fullmatch(name) else []
 
 
-def _made_state(method: str, call: Pass) -> Any:
+def _made_state(method: str, call: CallInputs) -> Any:
     make = getattr(call.model, method)
     given = {
         name: "cpu" if "device" in name else torch.float32 if "dtype" in name else call.batch
@@ -294,7 +294,7 @@ def _made_state(method: str, call: Pass) -> Any:
     return make(**given)
 
 
-def _rnn_zeros(call: Pass) -> Any:
+def _rnn_zeros(call: CallInputs) -> Any:
     """For code that unpacks or detaches the state of its one nn.LSTM or nn.GRU."""
     (rnn,) = (module for module in call.model.modules() if isinstance(module, nn.RNNBase))
     zeros = torch.zeros(rnn.num_layers, call.batch, rnn.hidden_size)

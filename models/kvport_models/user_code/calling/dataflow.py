@@ -12,7 +12,7 @@ _IDS = ""
 """Stands for the token ids among the names of the weights."""
 
 
-class Reach(TorchFunctionMode):
+class Dataflow(TorchFunctionMode):
     """While it is active, the memory of each result is given the sources of all the operation's inputs."""
 
     def __init__(self, model: nn.Module, ids: Tensor) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 MODULE = "torch.nn.attention.flex_attention"
-STAND_INS: ContextVar[dict[str, Callable[..., Any]]] = ContextVar("stand_ins")
+REPLACEMENTS: ContextVar[dict[str, Callable[..., Any]]] = ContextVar("stand_ins")
 """What runs in place of each of torch's two functions."""
 _CALLS: ContextVar[list[bool]] = ContextVar("calls")
 
@@ -112,13 +112,13 @@ def _by_torch(original: Any, query: Any, key: Any, value: Any, *args: Any, **kwa
 def _flex_attention(*args: Any, **kwargs: Any) -> Any:
     from kvport_models.user_code.calling import flex
 
-    return flex.STAND_INS.get()["flex_attention"](*args, **kwargs)
+    return flex.REPLACEMENTS.get()["flex_attention"](*args, **kwargs)
 
 
 def _create_block_mask(*args: Any, **kwargs: Any) -> Any:
     from kvport_models.user_code.calling import flex
 
-    return flex.STAND_INS.get()["create_block_mask"](*args, **kwargs)
+    return flex.REPLACEMENTS.get()["create_block_mask"](*args, **kwargs)
 
 
 @contextmanager
@@ -135,19 +135,22 @@ def flex_attention_by(way: Literal["plain", "torch"]) -> Iterator[None]:
         {attention: _flex_attention, make_mask: _create_block_mask} if way == "plain" else {attention: _flex_attention}
     )
     by_torch = functools.partial(_by_torch, _copy_of(attention))
-    stand_ins = {"flex_attention": _plain_attention if way == "plain" else by_torch, "create_block_mask": _plain_mask()}
-    saved, token = {function: function.__code__ for function in swaps}, STAND_INS.set(stand_ins)
+    replacements = {
+        "flex_attention": _plain_attention if way == "plain" else by_torch,
+        "create_block_mask": _plain_mask(),
+    }
+    saved, token = {function: function.__code__ for function in swaps}, REPLACEMENTS.set(replacements)
     try:
-        for function, stand_in in swaps.items():
-            function.__code__ = stand_in.__code__
+        for function, replacement in swaps.items():
+            function.__code__ = replacement.__code__
         yield
     finally:
-        STAND_INS.reset(token)
+        REPLACEMENTS.reset(token)
         for function, code in saved.items():
             function.__code__ = code
 
 
 def _copy_of(function: Any) -> Callable[..., Any]:
-    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    copied = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied

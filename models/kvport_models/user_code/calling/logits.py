@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.options import LoadOptions
 from kvport_models.user_code.calling.arguments import FirstCall, targets_like_ids
-from kvport_models.user_code.calling.dataflow import Reach
-from kvport_models.user_code.calling.outputs import LOGARITHM, Use, close, head, is_probabilities, is_vocabulary
-from kvport_models.user_code.calling.wrapper import Adapter, Convention
+from kvport_models.user_code.calling.dataflow import Dataflow
+from kvport_models.user_code.calling.outputs import LOGARITHM, OutputUse, close, head, is_probabilities, is_vocabulary
+from kvport_models.user_code.calling.wrapper import Convention, Wrapper
 
 M = TypeVar("M", bound=nn.Module)
 _TAKE_LOGITS = ("cross_entropy", "softmax", "log_softmax")
 
 
-class Unfit(Exception):
+class NoLogits(Exception):
     """A call ran, and gave something else than logits."""
 
 
 @dataclass(frozen=True)
-class Choice:
+class LogitsChoice:
     convention: Convention
     evidence: str
     is_last_resort: bool = False
@@ -32,7 +32,7 @@ class Choice:
 
 def choose(
     model: nn.Module, convention: Convention, ids: Tensor, seen: FirstCall | None, options: LoadOptions
-) -> Choice:
+) -> LogitsChoice:
     """Complete `convention` with the output, its axes, and what is still to be applied to it."""
     return _Outputs(model, convention, ids, options).choice(seen.uses if seen else ())
 
@@ -43,17 +43,17 @@ class _Outputs:
     def __init__(self, model: nn.Module, convention: Convention, ids: Tensor, options: LoadOptions) -> None:
         self.model, self.convention, self.ids, self.options = model, convention, ids, options
         self.name = f"{type(model).__name__}.forward"
-        with Reach(model, ids) as self.reach:
-            self.all = Adapter(model, convention).outputs(ids, to_the_end=True)
+        with Dataflow(model, ids) as self.dataflow:
+            self.all = Wrapper(model, convention).outputs(ids, to_the_end=True)
         shape = ids.T.shape if convention.layout == "length_first" else ids.shape
         self.axes = {key: axes for key, output in self.all.items() if (axes := _axes(output.shape, *shape)) is not None}
         if not self.axes:
-            raise Unfit(f"returns no logits for ids of shape {list(ids.shape)}")
+            raise NoLogits(f"returns no logits for ids of shape {list(ids.shape)}")
         every = {(table.num_embeddings, table.embedding_dim) for table in _modules(model, nn.Embedding).values()}
-        self.tables = self.reach.tables or every
+        self.tables = self.dataflow.tables or every
         self.sizes = {size for size, _ in self.tables}
 
-    def choice(self, uses: tuple[Use, ...]) -> Choice:
+    def choice(self, uses: tuple[OutputUse, ...]) -> LogitsChoice:
         if self.convention.logits != "returned":
             key = self._likeliest(list(self.axes))[0]
             self._require_reach(key, f"the tensor that enters the loss in {self.name}")
@@ -64,14 +64,14 @@ class _Outputs:
                 message = f"--logits {named}: the outputs of {self.name} that could be logits are {self._shown()}."
                 raise KvportError(message, Remedy(logits="KEY"))
             uses = tuple(use for use in uses if use.key == named)
-        if use := self._the_scripts(uses):
+        if use := self._script_use(uses):
             return self._as_used(use)
         if named or "logits" in self.axes:
             evidence = f"output {named}, which --logits names" if named else "the output that is named logits"
             return self._chosen(named or "logits", evidence)
         return self._by_width()
 
-    def _the_scripts(self, uses: tuple[Use, ...]) -> Use | None:
+    def _script_use(self, uses: tuple[OutputUse, ...]) -> OutputUse | None:
         """A model may return more in training, and then positions in the result mean nothing here."""
         uses = tuple(use for use in uses if use.is_loss) or uses
         if len({use.key for use in uses}) > 1:
@@ -81,28 +81,28 @@ class _Outputs:
         use = min(uses, key=lambda use: use.function not in _TAKE_LOGITS)  # It may first log `logits.abs().max()`.
         if use.key in self.axes and (use.keys == self.all.keys() or not use.key[0].isdigit()):
             return use
-        if use.steps and len(self.axes) == 1:
+        if use.ops and len(self.axes) == 1:
             return replace(use, key=next(iter(self.axes)))
-        if use.steps:
-            raise Unfit("returns other outputs than in the script's call")
+        if use.ops:
+            raise NoLogits("returns other outputs than in the script's call")
         return None
 
-    def _as_used(self, use: Use) -> Choice:
+    def _as_used(self, use: OutputUse) -> LogitsChoice:
         taker = "its loss" if use.is_loss else use.function
-        if unknown := [step.description for step in use.steps if step.apply is None]:
+        if unknown := [op.description for op in use.ops if op.apply is None]:
             raise KvportError(
                 f"On the way from {self.name} to {taker}, the script applies {unknown[0]} with a tensor that the "
                 "model does not hold. Put both in a module whose forward(ids) returns the logits, for --model to name.",
                 Remedy(model="FILE.py:Name"),
             )
-        after = f", after {', '.join(step.description for step in use.steps)}" if use.steps else ""
+        after = f", after {', '.join(op.description for op in use.ops)}" if use.ops else ""
         evidence = f"{self._called(use.key)}, which the script passes on to {taker}{after}"
-        convention = replace(self._convention(use.key), steps=use.steps)
+        convention = replace(self._convention(use.key), ops=use.ops)
         if use.function in _TAKE_LOGITS:
-            return Choice(convention, f"The logits are {evidence}.")
+            return LogitsChoice(convention, f"The logits are {evidence}.")
         return self._as_logits(convention, evidence)
 
-    def _by_width(self) -> Choice:
+    def _by_width(self) -> LogitsChoice:
         wide = [key for key in self.axes if self._width(key) in self.sizes]
         hidden = {width for _, width in self.tables}
         wide = wide or [key for key in self.axes if self._width(key) not in hidden and self._is_near(key)]
@@ -112,7 +112,7 @@ class _Outputs:
         # Where the width does not tell logits from hidden states, the weights that reach them do.
         could_be_hidden = not wide or self._width(keys[0]) in hidden
         if could_be_hidden:
-            keys = [key for key in keys if not self._not_let_go(self.reach.missing_from(self.all[key]))] or keys[:1]
+            keys = [key for key in keys if not self._not_ignored(self.dataflow.missing_from(self.all[key]))] or keys[:1]
         if len(keys) > 1:
             raise KvportError(
                 f"{self.name} returns several tensors that could be the logits: {self._shown(keys)}. Name the one "
@@ -121,16 +121,16 @@ class _Outputs:
             )
         called = self._called(keys[0])
         if could_be_hidden or targets_like_ids in self.convention.keywords.values():
-            heads = [name for name in self.reach.unread() if self.reach.weights[name].ndim == 2]
+            heads = [name for name in self.dataflow.unread() if self.dataflow.weights[name].ndim == 2]
             self._require_reach(keys[0], called, heads if could_be_hidden and wide else [])
             return self._chosen(keys[0], f"{called}, which every weight of the pass reaches")
         return self._chosen(keys[0], f"{called}, the only output as wide as the vocabulary")
 
-    def _with_head(self) -> Choice:
+    def _with_head(self) -> LogitsChoice:
         """A trainer with a fused loss takes the last hidden state, and applies the head itself."""
         keys = self._likeliest(list(self.axes))
-        key = min(keys, key=lambda key: len(self.reach.missing_from(self.all[key])))
-        unread = self.reach.unread()
+        key = min(keys, key=lambda key: len(self.dataflow.missing_from(self.all[key])))
+        unread = self.dataflow.unread()
         heads = [
             name
             for name, layer in _modules(self.model, nn.Linear).items()
@@ -139,20 +139,20 @@ class _Outputs:
         ]
         if len(heads) != 1:
             if self._width(key) in {width for _, width in self.tables} or heads:
-                raise Unfit("returns hidden states, and holds no one head that makes logits of them")
+                raise NoLogits("returns hidden states, and holds no one head that makes logits of them")
             self._require_reach(key, self._called(key), unread)
             return replace(self._chosen(key, f"{self._called(key)}, which every weight reaches"), is_last_resort=True)
         what = f"the layer {heads[0]} applied to {self._called(key)}"
         self._require_reach(key, what, [name for name in unread if not name.startswith(f"{heads[0]}.")])
-        convention = replace(self._convention(key), steps=(head(heads[0]),))
-        return Choice(convention, f"The logits are {what}: every weight reaches them.", is_last_resort=True)
+        convention = replace(self._convention(key), ops=(head(heads[0]),))
+        return LogitsChoice(convention, f"The logits are {what}: every weight reaches them.", is_last_resort=True)
 
     @property
     def _embeddings(self) -> list[nn.Embedding]:
         return list(_modules(self.model, nn.Embedding).values())
 
     def _require_reach(self, key: str, what: str, also: list[str] | None = None) -> None:
-        if missing := self._not_let_go([*self.reach.missing_from(self.all[key]), *(also or [])]):
+        if missing := self._not_ignored([*self.dataflow.missing_from(self.all[key]), *(also or [])]):
             raise KvportError(
                 f"The only candidate for the logits is {what}, and these weights have no part in it: "
                 f"{listed(missing, 4)}. Let a script that uses the logits show them, with --script FILE.py, or wrap "
@@ -160,17 +160,17 @@ class _Outputs:
                 Remedy(model="FILE.py:Name") if self.options.script else Remedy(script="SCRIPT.py"),
             )
 
-    def _not_let_go(self, names: list[str]) -> list[str]:
+    def _not_ignored(self, names: list[str]) -> list[str]:
         return [name for name in names if not any(fnmatchcase(name, glob) for glob in self.options.ignore_key)]
 
-    def _chosen(self, key: str, evidence: str) -> Choice:
+    def _chosen(self, key: str, evidence: str) -> LogitsChoice:
         return self._as_logits(self._convention(key), evidence)
 
-    def _as_logits(self, convention: Convention, evidence: str) -> Choice:
-        if is_probabilities(Adapter(self.model, convention)(self.ids)):
-            convention = replace(convention, steps=(*convention.steps, LOGARITHM))
+    def _as_logits(self, convention: Convention, evidence: str) -> LogitsChoice:
+        if is_probabilities(Wrapper(self.model, convention)(self.ids)):
+            convention = replace(convention, ops=(*convention.ops, LOGARITHM))
             evidence = f"the logarithm of {evidence}: it holds probabilities"
-        return Choice(convention, f"The logits are {evidence}.")
+        return LogitsChoice(convention, f"The logits are {evidence}.")
 
     def _likeliest(self, keys: list[str]) -> list[str]:
         """Those that score every position. A recurrent state has the shape of the last position's logits."""

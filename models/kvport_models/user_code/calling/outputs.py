@@ -13,7 +13,7 @@ _DEPTH = 3
 
 
 @dataclass(frozen=True)
-class Step:
+class OutputOp:
     """One operation on the last axis of an output, such as the head."""
 
     description: str
@@ -23,13 +23,13 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Use:
+class OutputUse:
     """A script passed one output of its model on, to its loss or its sampler."""
 
     key: str
     keys: frozenset[str]
     """Of all the outputs of that call."""
-    steps: tuple[Step, ...]
+    ops: tuple[OutputOp, ...]
     function: str
     """The torch function that took it."""
     width: int
@@ -41,11 +41,11 @@ class Use:
         return self.function in ("cross_entropy", "nll_loss")
 
 
-LOGARITHM = Step("the logarithm", lambda model, x: x.clamp(min=torch.finfo(torch.float32).tiny).log())
+LOGARITHM = OutputOp("the logarithm", lambda model, x: x.clamp(min=torch.finfo(torch.float32).tiny).log())
 
 
-def head(name: str) -> Step:
-    return Step(f"the layer {name}", lambda model, x: model.get_submodule(name)(x), has_weights=True)
+def head(name: str) -> OutputOp:
+    return OutputOp(f"the layer {name}", lambda model, x: model.get_submodule(name)(x), has_weights=True)
 
 
 def tensors_in(result: Any, key: str = "", depth: int = 0) -> dict[str, Tensor]:

@@ -15,10 +15,10 @@ from kvport_common.errors import KvportError, Remedy, explained
 from kvport_models.options import LoadOptions
 from kvport_models.user_code.calling import arguments
 from kvport_models.user_code.calling.arguments import MASK, STATE, TARGETS, Choices, FirstCall, Fixed, Fresh, ones
-from kvport_models.user_code.calling.logits import Choice, Unfit, choose
+from kvport_models.user_code.calling.logits import LogitsChoice, NoLogits, choose
 from kvport_models.user_code.calling.outputs import close
-from kvport_models.user_code.calling.simplifying import USUAL_CONTEXT, judge, sets_up_caches, simplified
-from kvport_models.user_code.calling.wrapper import Adapter, Convention
+from kvport_models.user_code.calling.simplifying import USUAL_CONTEXT, reference_model, sets_up_caches, simplified
+from kvport_models.user_code.calling.wrapper import Convention, Wrapper
 
 _WAY_OUT = "Wrap it in a module whose forward(ids) returns logits [batch, length, vocabulary], for --model to name."
 _BATCH, _LENGTH = 2, 3
@@ -30,15 +30,15 @@ _REPLAYED_TOKENS = 2048
 _NOT_FOR_INFERENCE = re.compile(r"cache|^(is_)?train")
 
 
-class Adapted(NamedTuple):
-    adapter: Adapter
+class Wrapped(NamedTuple):
+    wrapper: Wrapper
     unsimplified: nn.Module | None
     evidence: list[str]
 
 
-def adapt(
+def wrap(
     model: nn.Module, keywords: dict[str, Any], context: int | None, seen: FirstCall | None, options: LoadOptions
-) -> Adapted:
+) -> Wrapped:
     """Wrap `model` so that it takes ids and gives logits. `keywords` are passed on every call.
 
     `seen` is a script's own first call. The wrapper must then give the logits that this call gives.
@@ -59,7 +59,7 @@ def adapt(
             raise search.failure()
         simpler = simplified(model, choice.convention, context)
         evidence = [choice.evidence, *search.about_arguments(choice.convention)]
-        return Adapted(Adapter(model, simpler), judge(model, choice.convention, simpler), evidence)
+        return Wrapped(Wrapper(model, simpler), reference_model(model, choice.convention, simpler), evidence)
 
 
 @dataclass
@@ -90,7 +90,7 @@ class _Search:
         """Whether each other parameter is required."""
         self.state_name = next((name for name in self.others if STATE.fullmatch(name) and self._is_used(name)), None)
 
-    def first_that_works(self) -> Choice | None:
+    def first_that_works(self) -> LogitsChoice | None:
         last_resort, settled = None, None
         for convention in self._conventions():
             shape = (convention.layout, convention.chunk)
@@ -160,7 +160,9 @@ class _Search:
                 yield from (replace(call, layout=layout, logits=source) for source in sources)
         if state := self.state_name:
             shapes = ((-1,), (-1, 1), (1, -1))
-            yield from (replace(one, layout="steps", state_name=state, step_shape=s) for one in calls for s in shapes)
+            yield from (
+                replace(one, layout="token_by_token", state_name=state, token_shape=s) for one in calls for s in shapes
+            )
             return  # Ids [length] would pass for a batch of single positions.
         yield from (replace(call, layout="one_sequence") for call in plain)
         limit = self.context or USUAL_CONTEXT
@@ -181,15 +183,15 @@ class _Search:
             return [ones] if required else [ones, None] if self.ids_name else [None, ones]
         return arguments.choices(self.model, name, required, self.seen)
 
-    def _fitted(self, convention: Convention) -> Choice | None:
+    def _fitted(self, convention: Convention) -> LogitsChoice | None:
         """Learn from trial calls which output is the logits, and which of its axes is which. None if the call fails."""
         for batch in (1,) if convention.layout == "one_sequence" else (_BATCH, 1):
             ids = torch.zeros(batch, max(_LENGTH, convention.chunk), dtype=torch.long)
             for for_gpu in (False, True):  # Code that names a GPU or half precision runs only with those replaced.
                 try:
                     return self._fit(replace(convention, for_gpu=for_gpu), ids)
-                except Unfit as unfit:
-                    self.problems.append(str(unfit))
+                except NoLogits as problem:
+                    self.problems.append(str(problem))
                     return None
                 except KvportError:
                     raise
@@ -198,15 +200,15 @@ class _Search:
             self.problems.append(f"fails on token ids of shape {list(ids.shape)} ({cause})")
         return None
 
-    def _fit(self, convention: Convention, ids: Tensor) -> Choice:
+    def _fit(self, convention: Convention, ids: Tensor) -> LogitsChoice:
         choice = choose(self.model, convention, ids, self.seen, self.options)
         convention = choice.convention
-        if convention.layout == "batch_first" and _reads_columns(Adapter(self.model, convention), ids):
+        if convention.layout == "batch_first" and _reads_columns(Wrapper(self.model, convention), ids):
             convention = replace(convention, layout="length_first")
         if convention.chunk > 1 or any(MASK.fullmatch(name) and self._is_used(name) for name in self.others):
-            _require_causal(Adapter(self.model, convention), ids)
+            _require_causal(Wrapper(self.model, convention), ids)
         if self.state_name or convention.layout != "batch_first":
-            _require_memory(Adapter(self.model, convention), ids)
+            _require_memory(Wrapper(self.model, convention), ids)
         _require_unread_targets(self.model, convention, ids)
         return replace(choice, convention=convention)
 
@@ -214,7 +216,7 @@ class _Search:
         """Repeat the script's own call, with the arguments that the convention leaves out or makes anew."""
         own = {name: value for name, value in self.passed.items() if self._differs(name, value, convention)}
         self.repeated = []
-        if not own or self.seen is None or self.seen.ids is None or convention.layout == "steps":
+        if not own or self.seen is None or self.seen.ids is None or convention.layout == "token_by_token":
             return True
         # A switch such as return_loss may leave no logits to compare, and a cache for a GPU may not run here.
         needed = {name: value for name, value in own.items() if not isinstance(value, bool)}
@@ -229,7 +231,7 @@ class _Search:
             self.problems.insert(0, f"cannot be called again with the {', '.join(own)} that the script passes")
             return False
         with suppress(Exception):
-            found = Adapter(self.model, convention)(ids)
+            found = Wrapper(self.model, convention)(ids)
             # Only an argument that left one position in the script's call, and leaves all in ours, picks positions.
             picks = arguments.every_position in convention.keywords.values()
             if close(found[:, -expected.shape[1] :], expected, 1e-3) and (not picks or found.shape != expected.shape):
@@ -256,34 +258,34 @@ class _Search:
                     return self._repeat(convention, ids[0], first)
         ids = ids.long().T if convention.layout == "length_first" and ids.ndim == 2 else torch.atleast_2d(ids.long())
         keywords = convention.keywords | {name: Fresh(value) for name, value in values.items()}
-        return ids, Adapter(self.model, replace(convention, keywords=keywords))(ids)
+        return ids, Wrapper(self.model, replace(convention, keywords=keywords))(ids)
 
 
-def _reads_columns(adapter: Adapter, ids: Tensor) -> bool:
+def _reads_columns(wrapper: Wrapper, ids: Tensor) -> bool:
     """Whether the first id reaches the next sequence and not its own, as in a model that expects [length, batch]."""
     changed = ids.clone()
     changed[0, 0] = 1
-    before, after = adapter(ids).clone(), adapter(changed)
+    before, after = wrapper(ids).clone(), wrapper(changed)
     if before.shape[1] != ids.shape[1] or len(ids) == 1:
         return False
     return torch.equal(before[0, 1:], after[0, 1:]) and not torch.equal(before[1, 0], after[1, 0])
 
 
-def _require_causal(adapter: Adapter, ids: Tensor) -> None:
+def _require_causal(wrapper: Wrapper, ids: Tensor) -> None:
     """A mask of the wrong form may hide nothing, or everything. And padding must not reach the text before it."""
     changed = ids.clone()
     changed[:, 1:] = 1
-    before, after = adapter(ids).clone(), adapter(changed)
+    before, after = wrapper(ids).clone(), wrapper(changed)
     if not before.isfinite().any(-1).all() or (before.shape[1] > 1 and not close(after[:, 0], before[:, 0], 1e-5)):
-        raise Unfit("lets a position see later ones, with the mask or the padding that it needs")
+        raise NoLogits("lets a position see later ones, with the mask or the padding that it needs")
 
 
-def _require_memory(adapter: Adapter, ids: Tensor) -> None:
+def _require_memory(wrapper: Wrapper, ids: Tensor) -> None:
     """A model that takes one position a call may run on a whole text, and take it for a batch."""
     changed = ids.clone()
     changed[:, 0] = 1
-    if torch.equal(adapter(ids)[:, -1].clone(), adapter(changed)[:, -1]):
-        raise Unfit("carries nothing from one position to the next")
+    if torch.equal(wrapper(ids)[:, -1].clone(), wrapper(changed)[:, -1]):
+        raise NoLogits("carries nothing from one position to the next")
 
 
 def _require_unread_targets(model: nn.Module, convention: Convention, ids: Tensor) -> None:
@@ -291,7 +293,7 @@ def _require_unread_targets(model: nn.Module, convention: Convention, ids: Tenso
     names = [name for name, make in convention.keywords.items() if make is arguments.targets_like_ids]
     others = convention.keywords | {name: lambda call: call.ids + 1 for name in names}
     if names and not close(
-        Adapter(model, replace(convention, keywords=others))(ids), Adapter(model, convention)(ids), 1e-5
+        Wrapper(model, replace(convention, keywords=others))(ids), Wrapper(model, convention)(ids), 1e-5
     ):
         raise KvportError(
             f"{type(model).__name__} computes its logits from {', '.join(names)} too, as an encoder-decoder does. "

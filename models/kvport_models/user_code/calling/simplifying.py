@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from kvport_models.user_code.calling import flex
-from kvport_models.user_code.calling.arguments import Fixed, Pass, Zeros
+from kvport_models.user_code.calling.arguments import CallInputs, Fixed, Zeros
 from kvport_models.user_code.calling.outputs import close
 from kvport_models.user_code.calling.static_cache import StaticCache, find_caches, set_up
-from kvport_models.user_code.calling.wrapper import Adapter, Convention
+from kvport_models.user_code.calling.wrapper import Convention, Wrapper
 from kvport_models.user_code.cpu import OnCpu
 
 USUAL_CONTEXT = 2048
@@ -23,19 +23,19 @@ _LONG_TEXT = 127
 class OneAtATime(nn.Module):
     """Runs each sequence of a batch alone, since a model's own cache may have room for only one."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, wrapper: Wrapper) -> None:
         super().__init__()
-        self.adapter = adapter
+        self.wrapper = wrapper
         self.training = False
 
     def forward(self, ids: Tensor) -> Tensor:
-        return torch.cat([self.adapter(sequence[None]).clone() for sequence in ids])
+        return torch.cat([self.wrapper(sequence[None]).clone() for sequence in ids])
 
 
 def simplified(model: nn.Module, convention: Convention, context: int | None) -> Convention:
     """Without a loop over positions or a cache of the model's own, where the logits stay the same."""
-    if convention.layout == "steps":
-        simpler = replace(convention, layout="steps_at_once")
+    if convention.layout == "token_by_token":
+        simpler = replace(convention, layout="tokens_as_batch")
     elif caches := _caches(model, convention, context):
         if caches[0].capacity < (context or 0) and sets_up_caches(model, context):  # A script sizes it for one prompt.
             caches = _caches(model, convention, context)
@@ -45,15 +45,15 @@ def simplified(model: nn.Module, convention: Convention, context: int | None) ->
     return simpler if _same(model, convention, simpler, context) else convention
 
 
-def judge(model: nn.Module, convention: Convention, simpler: Convention) -> nn.Module | None:
+def reference_model(model: nn.Module, convention: Convention, simpler: Convention) -> nn.Module | None:
     """The call with nothing of kvport's in it, or None if `simpler` is that already."""
     own = replace(convention, padding=1) if convention.chunk > 1 else convention  # Other padding must change nothing.
     ids = some_ids(1, 2)
-    if flex.is_called(lambda: Adapter(model, convention)(ids)):
+    if flex.is_called(lambda: Wrapper(model, convention)(ids)):
         with suppress(Exception):  # Torch's own FlexAttention does not run on every machine.
-            Adapter(model, replace(own, torch_flex=True))(ids)
+            Wrapper(model, replace(own, torch_flex=True))(ids)
             own = replace(own, torch_flex=True)
-    return None if own is simpler else OneAtATime(Adapter(model, own))
+    return None if own is simpler else OneAtATime(Wrapper(model, own))
 
 
 def sets_up_caches(model: nn.Module, context: int | None) -> bool:
@@ -70,14 +70,14 @@ def _caches(model: nn.Module, convention: Convention, context: int | None) -> tu
     ids = some_ids(1, 5 if convention.chunk == 1 else convention.chunk)
     if min(context or USUAL_CONTEXT, convention.longest or USUAL_CONTEXT) <= ids.shape[1]:
         return ()
-    call = Pass(model, ids, *ids.shape)
+    call = CallInputs(model, ids, *ids.shape)
     passed = {name: make(call) for name, make in convention.keywords.items() if isinstance(make, Zeros)}
     keywords = convention.keywords | {name: Fixed(value) for name, value in passed.items()}
-    return find_caches(model, passed, lambda: Adapter(model, replace(convention, keywords=keywords))(ids), *ids.shape)
+    return find_caches(model, passed, lambda: Wrapper(model, replace(convention, keywords=keywords))(ids), *ids.shape)
 
 
 def _same(model: nn.Module, convention: Convention, simpler: Convention, context: int | None) -> bool:
-    first, second = OneAtATime(Adapter(model, convention)), Adapter(model, simpler)
+    first, second = OneAtATime(Wrapper(model, convention)), Wrapper(model, simpler)
     limit = min(context or USUAL_CONTEXT, simpler.longest or USUAL_CONTEXT)
     shapes = [
         (3, min(23, limit)),

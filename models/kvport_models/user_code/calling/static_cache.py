@@ -21,9 +21,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kvport_models.user_code.calling.arguments import Pass
+from kvport_models.user_code.calling.arguments import CallInputs
 
-MAX_SET_UP = 1 << 14
+_MAX_CACHE_LENGTH = 1 << 14
 """The most positions that a model is asked to make room for. Its mask may take the square of that."""
 _SET_UP = ("setup_caches", "setup_cache", "set_kv_cache")
 _MASKING = frozenset("masked_fill masked_fill_ where add add_ __add__ __radd__ __iadd__".split())
@@ -49,7 +49,12 @@ def set_up(model: nn.Module, context: int) -> bool:
     method = next((getattr(model, name) for name in _SET_UP if callable(getattr(model, name, None))), None)
     if method is None:
         return False
-    values = {"batch|bsz": 1, "len": min(context, MAX_SET_UP), "dtype": torch.float32, "device": torch.device("cpu")}
+    values = {
+        "batch|bsz": 1,
+        "len": min(context, _MAX_CACHE_LENGTH),
+        "dtype": torch.float32,
+        "device": torch.device("cpu"),
+    }
     names = inspect.signature(method).parameters
     method(**{name: value for name in names for word, value in values.items() if re.search(word, name)})
     return True
@@ -84,7 +89,7 @@ def find_caches(
 
 
 @contextmanager
-def shrunk(caches: tuple[StaticCache, ...], call: Pass, keywords: dict[str, Any]) -> Iterator[None]:
+def resized_caches(caches: tuple[StaticCache, ...], call: CallInputs, keywords: dict[str, Any]) -> Iterator[None]:
     """Replace each cache, in the model or in `keywords`. The caller puts the module's attributes back."""
     live = []
     for cache in caches:
@@ -97,11 +102,11 @@ def shrunk(caches: tuple[StaticCache, ...], call: Pass, keywords: dict[str, Any]
             tensors, structure = tree_flatten(keywords[cache.owner])
             tensors[cache.name] = live[-1][0]
             keywords[cache.owner] = tree_unflatten(tensors, structure)
-    with _Whole(live, call.length):
+    with _WholeCacheMode(live, call.length):
         yield
 
 
-class _Whole(TorchFunctionMode):
+class _WholeCacheMode(TorchFunctionMode):
     """Reads and writes all of a cache's sequences and positions, whichever the model names, and cuts masks to fit."""
 
     def __init__(self, live: list[tuple[Tensor, StaticCache]], length: int) -> None:
@@ -114,9 +119,9 @@ class _Whole(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if cache := self.caches.get(id(args[0])) if args else None:
             if name == "__getitem__":
-                return _widened(args[0], args[1], cache)
+                return _whole_index(args[0], args[1], cache)
             if name == "__setitem__":
-                _widened(args[0], args[1], cache).copy_(args[2])
+                _whole_index(args[0], args[1], cache).copy_(args[2])
                 return None
             if name == "index_copy_" and len(args) == 4:
                 return args[0].copy_(args[3])
@@ -142,7 +147,7 @@ class _Whole(TorchFunctionMode):
         return mask[..., : self.length] if isinstance(width, int) and width in self.capacities else mask
 
 
-def _widened(tensor: Tensor, index: Any, cache: StaticCache) -> Tensor:
+def _whole_index(tensor: Tensor, index: Any, cache: StaticCache) -> Tensor:
     """`tensor[index]`, with every sequence and position."""
     parts = list(index) if isinstance(index, tuple) else [index]
     for place in [place for place, part in enumerate(parts) if part is Ellipsis]:

@@ -10,14 +10,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from kvport_models.user_code.calling.arguments import Argument, Fixed, Pass, the_ids
+from kvport_models.user_code.calling.arguments import Argument, CallInputs, Fixed, the_ids
 from kvport_models.user_code.calling.flex import flex_attention_by
 from kvport_models.user_code.calling.loss import entering_loss
-from kvport_models.user_code.calling.outputs import Step, tensors_in
-from kvport_models.user_code.calling.static_cache import StaticCache, shrunk
-from kvport_models.user_code.cpu import OnCpu, replica
+from kvport_models.user_code.calling.outputs import OutputOp, tensors_in
+from kvport_models.user_code.calling.static_cache import StaticCache, resized_caches
+from kvport_models.user_code.cpu import OnCpu, cpu_copy
 
-Layout = Literal["batch_first", "length_first", "one_sequence", "steps", "steps_at_once"]
+Layout = Literal["batch_first", "length_first", "one_sequence", "token_by_token", "tokens_as_batch"]
 """The module reads ids as [batch, length], [length, batch] or [length], or one position of each sequence a call."""
 
 
@@ -30,7 +30,7 @@ class Convention:
     """The arguments go in as one dict."""
     layout: Layout = "batch_first"
     state_name: str | None = None
-    step_shape: tuple[int, ...] = (-1,)
+    token_shape: tuple[int, ...] = (-1,)
     """The shape of one position's ids."""
     chunk: int = 1
     """The length must be a multiple of this."""
@@ -46,7 +46,7 @@ class Convention:
     """Which of the returned tensors is the logits."""
     axes: tuple[int, ...] | None = None
     """The permutation that makes them [batch, length, vocabulary]."""
-    steps: tuple[Step, ...] = ()
+    ops: tuple[OutputOp, ...] = ()
     """What the model's caller does to that output, such as applying the head."""
 
     @property
@@ -56,7 +56,7 @@ class Convention:
         return min(filter(None, [*limits, *(cache.capacity for cache in self.caches)]), default=None)
 
 
-class Adapter(nn.Module):
+class Wrapper(nn.Module):
     def __init__(self, model: nn.Module, convention: Convention) -> None:
         super().__init__()
         self.model = model
@@ -76,44 +76,44 @@ class Adapter(nn.Module):
         elif convention.axes:
             logits = logits.permute(convention.axes)
         logits = logits.transpose(0, 1) if length_first else logits
-        for step in convention.steps:
-            logits = step.apply(self.model, logits) if step.apply else logits
+        for op in convention.ops:
+            logits = op.apply(self.model, logits) if op.apply else logits
         return logits
 
     def outputs(self, ids: Tensor, to_the_end: bool = False) -> dict[str, Tensor]:
         """The tensors from one pass over ids [batch, length] that could be logits, by their keys."""
         batch, length = ids.shape
-        layout, shape = self.convention.layout, self.convention.step_shape
-        if layout == "steps":
-            return self._step_by_step(ids)
-        if layout == "steps_at_once":
+        layout, shape = self.convention.layout, self.convention.token_shape
+        if layout == "token_by_token":
+            return self._token_by_token(ids)
+        if layout == "tokens_as_batch":
             with positions_as_batch(self.model, batch, length):
-                logits = self._call(Pass(self.model, ids.reshape(shape), batch, length))[0]
+                logits = self._call(CallInputs(self.model, ids.reshape(shape), batch, length))[0]
             return {"0": logits.reshape(batch, length, -1)}
         if layout == "one_sequence" and batch != 1:
             raise ValueError("the model takes one sequence at a time")
         shaped = ids.T.contiguous() if layout == "length_first" else ids[0] if layout == "one_sequence" else ids
-        call = partial(self._call, Pass(self.model, shaped, batch, length))
+        call = partial(self._call, CallInputs(self.model, shaped, batch, length))
         if self.convention.logits == "returned":
             return tensors_in(call())
         unshifted = shaped if self.convention.logits == "in_loss_unshifted" else None
         tables = {module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)}
         return tensors_in(entering_loss(call, unshifted, tables, to_the_end))
 
-    def _step_by_step(self, ids: Tensor) -> dict[str, Tensor]:
+    def _token_by_token(self, ids: Tensor) -> dict[str, Tensor]:
         logits = []
         carried: dict[str, Argument] = {}
         for position in range(ids.shape[1]):
-            step = ids[:, position].reshape(self.convention.step_shape)
-            result = self._call(Pass(self.model, step, ids.shape[0], 1), carried)
+            token = ids[:, position].reshape(self.convention.token_shape)
+            result = self._call(CallInputs(self.model, token, ids.shape[0], 1), carried)
             logits.append(result[0].reshape(ids.shape[0], -1))
             carried = {str(self.convention.state_name): Fixed(next_state(result))}
         return {"0": torch.stack(logits, 1)}
 
-    def _call(self, call: Pass, carried: Mapping[str, Argument] | None = None) -> Any:
+    def _call(self, call: CallInputs, carried: Mapping[str, Argument] | None = None) -> Any:
         convention = self.convention
         with ExitStack() as stack:
-            stack.enter_context(_forgetting(self.model))
+            stack.enter_context(_restoring_attributes(self.model))
             stack.enter_context(flex_attention_by("torch" if convention.torch_flex else "plain"))
             if "torch._dynamo" in sys.modules:  # Else nothing was compiled, and importing it takes seconds.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -122,18 +122,18 @@ class Adapter(nn.Module):
             makers = {**({convention.ids_name: the_ids} if convention.ids_name else {}), **convention.keywords}
             keywords = {name: make(call) for name, make in {**makers, **(carried or {})}.items()}
             if convention.caches:
-                stack.enter_context(shrunk(convention.caches, call, keywords))
+                stack.enter_context(resized_caches(convention.caches, call, keywords))
             if convention.packed:
                 return self.model(keywords)
             return self.model(**keywords) if convention.ids_name else self.model(call.ids, **keywords)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Adapter":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
         """A user's module may hold what deepcopy refuses, such as a lock or an open log."""
-        return Adapter(replica(self.model, share_weights=False), self.convention)
+        return Wrapper(cpu_copy(self.model, share_weights=False), self.convention)
 
 
 @contextmanager
-def _forgetting(model: nn.Module) -> Iterator[None]:
+def _restoring_attributes(model: nn.Module) -> Iterator[None]:
     """Undo what a call stores on the module, such as a state or a position, so that each call starts a new text."""
     stores: list[dict[str, Any]] = [
         held for module in model.modules() for held in (vars(module), module._buffers, module._parameters)

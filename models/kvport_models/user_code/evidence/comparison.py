@@ -14,11 +14,11 @@ from torch.nn.parameter import is_lazy
 
 from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.checkpoints.prefixes import aligned, clean_name
+from kvport_models.checkpoints.prefixes import align_names, clean_name
 from kvport_models.checkpoints.values import Opaque
 from kvport_models.options import LoadOptions
-from kvport_models.settings.names import concerns_model, is_on, meaning, subject, synonym, words
-from kvport_models.settings.stored import is_about_the_model, sections, top_level_settings
+from kvport_models.settings.names import affects_logits, canonical_name, is_on, subject, synonym, words
+from kvport_models.settings.stored import is_model_section, sections, top_level_settings
 from kvport_models.user_code.evidence.module_settings import Constructors, Values, is_plain, names_read, settings_of
 
 _FILLED_IN = ("context", "width", "layers", "heads", "kv_heads")
@@ -26,7 +26,7 @@ NOTHING_STORED = "No stored setting can be compared, so those that change no ten
 
 
 @dataclass(frozen=True)
-class Builder:
+class BuildRecord:
     """What is known of how the user's code built the module."""
 
     constructors: Constructors = field(default_factory=Constructors)
@@ -51,25 +51,27 @@ class _Difference(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, model: nn.Module, builder: Builder, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self.model, self.builder, self.checkpoint, self.options = model, builder, checkpoint, options
-        self.held, self.read = settings_of(model, builder.constructors), names_read(model)
+    def __init__(
+        self, model: nn.Module, build_record: BuildRecord, checkpoint: Checkpoint, options: LoadOptions
+    ) -> None:
+        self.model, self.build_record, self.checkpoint, self.options = model, build_record, checkpoint, options
+        self.held, self.read = settings_of(model, build_record.constructors), names_read(model)
         self.sizes = {size for tensor in checkpoint.weights.values() for size in tensor.shape}
-        replaced = {meaning(name) for name in options.overrides}
+        replaced = {canonical_name(name) for name in options.overrides}
         self.in_pickle = [
             one
-            for one in _pickled_differences(model, builder.constructors, checkpoint)
+            for one in _pickled_differences(model, build_record.constructors, checkpoint)
             if not options.ignores(one.name)
         ]
         self.stored = [
             one
             for one in _stored(checkpoint, options)
-            if not options.ignores(one.name) and meaning(one.name) not in replaced
+            if not options.ignores(one.name) and canonical_name(one.name) not in replaced
         ]
 
     def require_agreement(self) -> list[str]:
         """Refuse a setting that differs and may change the logits. Gives the evidence. The weights have fitted."""
-        relevant = [one for one in self.stored if self._concerns_model(one) and meaning(one.name) != "width"]
+        relevant = [one for one in self.stored if self._affects_logits(one) and canonical_name(one.name) != "width"]
         if differences := list(filter(None, map(self._difference, relevant))) or self._in_pickle():
             raise self._error("The model is not built as it was trained.", differences)
         if unknown := [one.name for one in relevant if self._is_unknown(one)]:
@@ -86,36 +88,36 @@ class Comparison:
             return ["The model's settings are those of the module that the checkpoint holds."]
         return [NOTHING_STORED]
 
-    def explain(self, misfit: KvportError) -> KvportError:
+    def explain(self, mismatch: KvportError) -> KvportError:
         """The refusal of weights that do not fit, with the stored settings that are the likely cause."""
         likely = [
             one
             for one in self.stored
-            if concerns_model(one.name, among_the_models=True)
-            or meaning(one.name) == "context"
+            if affects_logits(one.name, in_model_section=True)
+            or canonical_name(one.name) == "context"
             or _shows_in_tensors(one)
         ]
         differences = list(filter(None, map(self._difference, likely)))
-        if not any(self.builder.flags_for(one.name, one.stored.value) for one in differences):
+        if not any(self.build_record.flags_for(one.name, one.stored.value) for one in differences):
             differences = self._by_shapes() or differences
-        return self._error(f"{misfit}\n", differences, can_be_ignored=False) if differences else misfit
+        return self._error(f"{mismatch}\n", differences, can_be_ignored=False) if differences else mismatch
 
     def length(self) -> int | None:
         """The context length that was trained, where the code has a longer one under the same name."""
-        contexts = (one for one in self.stored if meaning(one.name) == "context" and one.name in self.held)
+        contexts = (one for one in self.stored if canonical_name(one.name) == "context" and one.name in self.held)
         shorter = (one.value for one in contexts if type(one.value) is int and one.value > 1 and self._difference(one))
         return min(shorter, default=None)
 
     def _by_shapes(self) -> list[_Difference]:
         """The script's arguments that alone have the size of an axis on which the stored tensors differ."""
         own = {clean_name(name): tensor.shape for name, tensor in self.model.named_parameters() if not is_lazy(tensor)}
-        stored = aligned(self.checkpoint.weights, own)
+        stored = align_names(self.checkpoint.weights, own)
         shapes = [(own[name], stored[name].shape) for name in own if name in stored]
         sizes = {pair for built, kept in shapes if len(built) == len(kept) for pair in zip(built, kept, strict=True)}
         found = []
         for size in {built for built, kept in sizes if built != kept}:
-            names = [name for name, values in self.builder.parsed.items() if values == [size]]
-            names = [name for name in names if concerns_model(name) or meaning(name) == "context"]
+            names = [name for name, values in self.build_record.parsed.items() if values == [size]]
+            names = [name for name in names if affects_logits(name) or canonical_name(name) == "context"]
             others = {kept for built, kept in sizes if built == size}
             if len(names) == len(others) == 1:
                 found.append(_Difference(_Stored(names[0], others.pop(), ""), names[0], size))
@@ -123,16 +125,16 @@ class Comparison:
 
     def _in_pickle(self) -> list[_Difference]:
         """One for each setting, under the name of the script's argument if it has one."""
-        named = {one.name: synonym(one.name, self.builder.parsed) or one.name for one in self.in_pickle}
+        named = {one.name: synonym(one.name, self.build_record.parsed) or one.name for one in self.in_pickle}
         return list({one.name: one._replace(name=named[one.name]) for one in self.in_pickle}.values())
 
-    def _concerns_model(self, one: _Stored) -> bool:
+    def _affects_logits(self, one: _Stored) -> bool:
         is_read = one.name in self.read and bool(one.place)
-        return concerns_model(one.name, is_read=is_read, among_the_models=is_about_the_model(one.place))
+        return affects_logits(one.name, is_read=is_read, in_model_section=is_model_section(one.place))
 
     def _sources(self, one: _Stored) -> list[Values]:
         """Under that name or its like: what the model holds, the parsed arguments, and the script's variables."""
-        places = (self.held, self.builder.parsed, self.builder.variables if one.place else {})
+        places = (self.held, self.build_record.parsed, self.build_record.variables if one.place else {})
         return [_alike(one.name, place) for place in places]
 
     def _difference(self, one: _Stored) -> _Difference | None:
@@ -143,7 +145,7 @@ class Comparison:
             return self._renamed(one)
         if any(_equal(one.value, value) for _, values in deciding for value in values):
             return None
-        is_set_later = not variables or meaning(one.name) in _FILLED_IN or _shows_in_tensors(one)
+        is_set_later = not variables or canonical_name(one.name) in _FILLED_IN or _shows_in_tensors(one)
         if not parsed and is_set_later and (one.value is None or (type(one.value) is int and one.value < 0)):
             return None  # It leaves the value to the constructor.
         name, values = next(iter((parsed or variables or held).items()))
@@ -167,14 +169,16 @@ class Comparison:
     def _is_unknown(self, one: _Stored) -> bool:
         """A number may have been passed on under another name, or show in the tensors' shapes."""
         attends = not self.read.isdisjoint(("softmax", "scaled_dot_product_attention"))
-        is_the_models = is_about_the_model(one.place) or (meaning(one.name) == "heads" and attends)
+        is_the_models = is_model_section(one.place) or (canonical_name(one.name) == "heads" and attends)
         if not is_the_models or not is_on(one.value) or any(self._sources(one)) or one.name in self.read:
             return False
-        if not concerns_model(one.name) or meaning(one.name) == "layers":
+        if not affects_logits(one.name) or canonical_name(one.name) == "layers":
             return False
-        stored = {meaning(other.name) for other in self.stored}  # What one of these gave says nothing of this one.
-        named = (*self.held.items(), *self.builder.parsed.items(), *self.builder.variables.items())
-        others = (value for name, values in named if meaning(name) not in stored for value in values)
+        stored = {
+            canonical_name(other.name) for other in self.stored
+        }  # What one of these gave says nothing of this one.
+        named = (*self.held.items(), *self.build_record.parsed.items(), *self.build_record.variables.items())
+        others = (value for name, values in named if canonical_name(name) not in stored for value in values)
         held = (value for value in others if type(value) is type(one.value))
         return one.value is True or not (
             any(_equal(one.value, value) for value in held) or (type(one.value) is int and one.value in self.sizes)
@@ -187,12 +191,14 @@ class Comparison:
         ]
         remedy: Remedy | None
         if self.options.model:
-            arguments = next(iter(self.builder.constructors.of(self.model)), {})
+            arguments = next(iter(self.build_record.constructors.of(self.model)), {})
             settable = {one.name: "VALUE" for one in differences if one.name in arguments and self._renamed(one.stored)}
             remedy = Remedy(overrides=settable) if settable else Remedy(model_config="FILE.py:Config")
             way_out = "Give the code's setting with --set, or name the class that takes them with --model-config"
         else:
-            flags = tuple(flag for one in differences for flag in self.builder.flags_for(one.name, one.stored.value))
+            flags = tuple(
+                flag for one in differences for flag in self.build_record.flags_for(one.name, one.stored.value)
+            )
             remedy = Remedy(script_args=flags) if flags else None
             way_out = f"Give the script {' '.join(flags)} after --" if flags else "Give the script the stored values"
         ignoring = ", or give --ignore-setting NAME for one that changes no logit" if can_be_ignored else ""
@@ -202,7 +208,7 @@ class Comparison:
 
 def stored_names(checkpoint: Checkpoint, options: LoadOptions) -> Collection[str]:
     """The meanings of the settings that the checkpoint stores."""
-    return {meaning(one.name) for one in _stored(checkpoint, options)}
+    return {canonical_name(one.name) for one in _stored(checkpoint, options)}
 
 
 def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
@@ -211,8 +217,8 @@ def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
     places[""] = top_level_settings(checkpoint)
     known: set[str] = set()
     for place, section in places.items():
-        found = [one for one in _flat(section, place) if meaning(one.name) not in known]
-        known.update(meaning(one.name) for one in found)
+        found = [one for one in _flat(section, place) if canonical_name(one.name) not in known]
+        known.update(canonical_name(one.name) for one in found)
         yield from found
 
 
@@ -233,9 +239,9 @@ def _pickled_differences(model: nn.Module, constructors: Constructors, checkpoin
             inner = record.get("_modules") if isinstance(record, dict) else None
             record = inner.get(name) if isinstance(inner, dict) else None
         if isinstance(record, dict) and "_modules" in record:
-            arguments = {meaning(name) for call in constructors.of(module) for name in call}
+            arguments = {canonical_name(name) for call in constructors.of(module) for name in call}
             for name, value in vars(module).items():
-                is_setting = meaning(name) in arguments and concerns_model(name, among_the_models=True)
+                is_setting = canonical_name(name) in arguments and affects_logits(name, in_model_section=True)
                 if (
                     is_setting
                     and is_plain(value)
@@ -248,7 +254,7 @@ def _pickled_differences(model: nn.Module, constructors: Constructors, checkpoin
 def _flat(section: Mapping[Any, Any], place: str) -> Iterator[_Stored]:
     for name, value in section.items():
         if isinstance(value, Mapping):
-            if concerns_model(str(name)) or "model" in str(name):
+            if affects_logits(str(name)) or "model" in str(name):
                 yield from _flat(value, place)
         elif is_plain(value) and not isinstance(value, Opaque):
             yield _Stored(str(name), value, place)
@@ -261,7 +267,7 @@ def _shows_in_tensors(one: _Stored) -> bool:
 def _alike(name: str, values: Values) -> Values:
     if name in values:
         return {name: values[name]}
-    return {other: values[other] for other in values if meaning(other) == meaning(name)}
+    return {other: values[other] for other in values if canonical_name(other) == canonical_name(name)}
 
 
 def _equal(stored: Any, held: Any) -> bool:

@@ -15,12 +15,12 @@ _OF_A_SAMPLE = ("max_len", "max_length")
 _PROBE = 5
 
 
-class Found(NamedTuple):
+class ContextLength(NamedTuple):
     length: int
     origin: str
 
 
-def in_settings(module: nn.Module, settings: Mapping[str, Any]) -> Found | None:
+def in_settings(module: nn.Module, settings: Mapping[str, Any]) -> ContextLength | None:
     """The length under one of its usual names: in the settings, the module's config, or the module itself."""
     configs = {
         f"the model's {name}.": getattr(module, name, None) for name in ("config", "cfg", "args", "params", "hparams")
@@ -29,20 +29,20 @@ def in_settings(module: nn.Module, settings: Mapping[str, Any]) -> Found | None:
         for name in CONTEXT_NAMES:
             value = place.get(name) if isinstance(place, Mapping) else getattr(place, name, None)
             if type(value) is int and value > 0:
-                return Found(value, origin + name)
+                return ContextLength(value, origin + name)
     return None
 
 
-def in_variables(variables: list[tuple[str, Any]], is_training: bool) -> Iterator[Found]:
+def in_variables(variables: list[tuple[str, Any]], is_training: bool) -> Iterator[ContextLength]:
     """Those of a script that have a usual name, the likeliest first."""
     numbers = [(name, value) for name, value in variables if type(value) is int and value > 1]
     for usual in _IN_SCRIPTS:
         for name, value in numbers if is_training or usual not in _OF_A_SAMPLE else ():
             if name.rpartition(".")[2].lower() == usual:
-                yield Found(value, f"the script's `{name}`")
+                yield ContextLength(value, f"the script's `{name}`")
 
 
-def position_table(adapter: nn.Module) -> Found | None:
+def position_table(wrapper: nn.Module) -> ContextLength | None:
     """The size of an embedding that looks up 0, 1, 2, ... whatever the ids are."""
     found = []
 
@@ -50,14 +50,14 @@ def position_table(adapter: nn.Module) -> Found | None:
         seen = args[0].unique().tolist() if args and isinstance(args[0], torch.Tensor) else []
         is_line = bool(seen) and args[0].numel() == len(seen)  # Relative positions make a square.
         if is_line and len(seen) >= _PROBE and seen == list(range(len(seen))):
-            found.append(Found(table.num_embeddings, "the size of the model's table of positions"))
+            found.append(ContextLength(table.num_embeddings, "the size of the model's table of positions"))
 
     with ExitStack() as hooks, torch.no_grad():
-        for module in adapter.modules():
+        for module in wrapper.modules():
             if isinstance(module, nn.Embedding) and module.num_embeddings >= _PROBE:
                 hooks.enter_context(module.register_forward_pre_hook(watch))
         try:
-            adapter(torch.zeros(1, _PROBE, dtype=torch.long))
+            wrapper(torch.zeros(1, _PROBE, dtype=torch.long))
         except Exception:  # The model's context is shorter still.
             return None
     return min(found, default=None)

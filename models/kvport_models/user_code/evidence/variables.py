@@ -13,23 +13,23 @@ from torch import Tensor
 from kvport_models import tokenizers
 from kvport_models.user_code.running.process import is_users
 
-Holdings = list[tuple[str, Any]]
+Variables = list[tuple[str, Any]]
 """Each value under its name, such as `dataset.stoi`. The nearest to the forward pass come first."""
 
 _DEPTH, _MOST, _SMALL_MAPPING = 4, 50_000, 256
 _NOT_THE_SCRIPTS = {"torch", "transformers", "kvport", "kvport_models", "kvport_exporter", *sys.stdlib_module_names}
 
 
-def holdings_of(frames: list[FrameType]) -> Holdings:
+def variables_of_frames(frames: list[FrameType]) -> Variables:
     """The variables of the script's frames, and what they hold."""
     own = [frame for frame in frames if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_SCRIPTS]
-    return holdings_in([*(frame.f_locals for frame in own), *(frame.f_globals for frame in own)])
+    return variables_in([*(frame.f_locals for frame in own), *(frame.f_globals for frame in own)])
 
 
-def holdings_in(scopes: list[dict[str, Any]]) -> Holdings:
+def variables_in(scopes: list[dict[str, Any]]) -> Variables:
     """The variables of these scopes, and what they hold, breadth first."""
     queue = deque((name, value, 1) for scope in scopes for name, value in list(scope.items()))
-    found: Holdings = []
+    found: Variables = []
     seen = set()
     while queue and len(found) < _MOST:
         name, value, depth = queue.popleft()

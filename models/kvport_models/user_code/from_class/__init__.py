@@ -9,18 +9,17 @@ import torch
 from torch import nn
 
 from kvport_common.errors import KvportError, explained
-from kvport_models import tokenizers
-from kvport_models.adapters import adapter as lora
+from kvport_models import adapters, tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint
-from kvport_models.checkpoints.limits import budget, check_claims
-from kvport_models.families.interface import OWN_SETTINGS, Family
+from kvport_models.checkpoints.limits import check_sizes, size_limit
+from kvport_models.families.interface import BUILT_IN_OPTIONS, Family
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built
 from kvport_models.settings.names import CONTEXT_NAMES
 from kvport_models.settings.stored import check_names, sections, top_level_settings
-from kvport_models.user_code.building import OWN_CODE, Surroundings, build
+from kvport_models.user_code.building import USER_CODE_OPTIONS, ModuleInfo, build
 from kvport_models.user_code.calling import forward_parameters
-from kvport_models.user_code.evidence.comparison import Builder, Comparison
+from kvport_models.user_code.evidence.comparison import BuildRecord, Comparison
 from kvport_models.user_code.evidence.module_settings import Constructors, is_plain, names_read
 from kvport_models.user_code.from_class.constructor import Construction
 from kvport_models.user_code.running import guarded
@@ -37,13 +36,13 @@ def _stored(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
     return {**top_level_settings(checkpoint), **stored}
 
 
-def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], Builder]:
+def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], BuildRecord]:
     """The module, the --set values that belong to its forward pass, and how it was built."""
     make = import_named(options.model or "", "--model")
     config = import_named(options.model_config, "--model-config") if options.model_config else None
     construction = Construction(options.overrides)
     with (
-        nullcontext() if options.allow_missing else budget(checkpoint.weights),
+        nullcontext() if options.allow_missing else size_limit(checkpoint.weights),
         Constructors().recording() as built_with,
     ):
         module = construction.model(make, config, _stored(checkpoint, options))
@@ -52,26 +51,26 @@ def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module,
     call = set(list(forward_parameters(module))[1:]) - construction.taken
     check_names(
         options.overrides,
-        {*construction.taken, *call, *CONTEXT_NAMES, *(lora.SETTINGS if lora.is_adapter(checkpoint) else ())},
+        {*construction.taken, *call, *CONTEXT_NAMES, *(adapters.SETTINGS if adapters.is_adapter(checkpoint) else ())},
     )
     return (
         module,
         {name: value for name, value in options.overrides.items() if name in call},
-        Builder(built_with, construction.passed),
+        BuildRecord(built_with, construction.passed),
     )
 
 
 def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     settings = _settings(checkpoint, options)
-    check_claims(settings)
+    check_sizes(settings)
     with guarded([options.model or ""]), explained(f"{options.model} cannot be built"):
-        module, keywords, builder = _construct(checkpoint, options)
+        module, keywords, build_record = _construct(checkpoint, options)
     namespace = getattr(type(module).forward, "__globals__", {})
     read = {name: [namespace[name]] for name in names_read(module) & namespace.keys() if is_plain(namespace[name])}
-    comparison = Comparison(module, replace(builder, variables=read), checkpoint, options)
-    around = Surroundings(settings, list(namespace.items()), keywords=keywords, comparison=comparison)
+    comparison = Comparison(module, replace(build_record, variables=read), checkpoint, options)
+    info = ModuleInfo(settings, list(namespace.items()), keywords=keywords, comparison=comparison)
     with redirect_stdout(sys.stderr):  # Standard output is kept for results.
-        built = build(_with_storage(module, options).cpu().float(), checkpoint, options, around)
+        built = build(_with_storage(module, options).cpu().float(), checkpoint, options, info)
     folders = checkpoint.folders
     return replace(built, find_tokenizer=lambda: tokenizers.find(folders))
 
@@ -95,5 +94,9 @@ def _with_storage(module: nn.Module, options: LoadOptions) -> nn.Module:
 
 
 FAMILY = Family(
-    "custom", lambda _: True, _settings, _build, OWN_SETTINGS | OWN_CODE | {"model", "model_config", "allow_missing"}
+    "custom",
+    lambda _: True,
+    _settings,
+    _build,
+    BUILT_IN_OPTIONS | USER_CODE_OPTIONS | {"model", "model_config", "allow_missing"},
 )

@@ -12,7 +12,7 @@ import torch
 
 from kvport_common.errors import KvportError, Remedy, explained
 from kvport_models.checkpoints.values import Opaque, Record
-from kvport_models.settings.names import concerns_model, meaning, synonym
+from kvport_models.settings.names import affects_logits, canonical_name, synonym
 
 _CONFIG_NAMES = ("config", "cfg", "conf", "args", "params", "hparams", "model_config", "model_args")
 _LIBRARIES = ("builtins", "typing", "types", "collections", "torch", "pathlib", "numpy")
@@ -126,9 +126,9 @@ def _stored_as(
     """
     if name in settings:
         return name
-    if name.startswith("_") or sum(meaning(other) == meaning(name) for other in parameters) > 1:
+    if name.startswith("_") or sum(canonical_name(other) == canonical_name(name) for other in parameters) > 1:
         return None
-    is_wanted = required or concerns_model(name)
+    is_wanted = required or affects_logits(name)
     return synonym(name, [other for other in settings if isinstance(other, str)]) if is_wanted else None
 
 

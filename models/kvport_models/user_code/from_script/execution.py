@@ -20,10 +20,10 @@ from kvport_common.errors import KvportError, Remedy
 from kvport_models.user_code.calling import FirstCall
 from kvport_models.user_code.calling.arguments import is_ids
 from kvport_models.user_code.evidence.module_settings import Constructors
-from kvport_models.user_code.evidence.variables import Holdings, holdings_of
+from kvport_models.user_code.evidence.variables import Variables, variables_of_frames
 from kvport_models.user_code.from_script.flags import Flags
-from kvport_models.user_code.from_script.initial_weights import Provenance
-from kvport_models.user_code.from_script.output_tracking import Follower, is_followed
+from kvport_models.user_code.from_script.initial_weights import InitialWeightTracker
+from kvport_models.user_code.from_script.output_tracking import OutputTracker, is_tracked
 from kvport_models.user_code.running import guarded
 from kvport_models.user_code.running.importing import make_importable
 from kvport_models.user_code.running.patching import replaced
@@ -35,10 +35,10 @@ _SECONDS_TO_THE_LOSS = 20
 
 
 @dataclass(frozen=True)
-class Caught:
+class ScriptRun:
     module: nn.Module
     call: FirstCall
-    holdings: Holdings
+    variables: Variables
     place: str
     """The script's line that made the call."""
     is_training: bool
@@ -48,52 +48,54 @@ class Caught:
     """By `torch.load`."""
 
 
-def catch(script: Path, args: Sequence[str], *, watch_weights: bool) -> Caught:
+def run_script(script: Path, args: Sequence[str], *, watch_weights: bool) -> ScriptRun:
     """With `watch_weights`, `provenance.never_loaded` can be asked about the module."""
     if not script.is_file():
         raise KvportError(f"There is no file {script}. Check the path.")
-    catcher, ending = _Catcher(sys._getframe()), "ended"
+    watcher, ending = _ScriptWatcher(sys._getframe()), "ended"
     try:
         with (
             _as_main(script) as main,
             torch.compiler.set_stance("force_eager"),
             guarded([str(script), *args]),
-            catcher.watching(watch_weights),
+            watcher.watching(watch_weights),
         ):
             exec(compile(script.read_bytes(), main.__file__ or "", "exec", dont_inherit=True), vars(main))
     except KvportError:
-        if not catcher.caught:
+        if not watcher.script_run:
             raise
     except SystemExit as exit:
         ending = f"exited ({exit.code})" if exit.code else "ended"
     except Exception as error:  # The user's code may raise anything. After the forward pass, that loses nothing.
-        if not catcher.caught:
+        if not watcher.script_run:
             message = f"{script} failed before its first forward pass.\n{_traceback(error)}{_ARGUMENTS}"
             raise KvportError(message) from error
-    if not catcher.caught:
+    if not watcher.script_run:
         raise KvportError(
-            f"{script} {'began to train' if catcher.trained else ending} with no forward pass of a torch.nn.Module on "
+            f"{script} {'began to train' if watcher.trained else ending} with no forward pass of a torch.nn.Module on "
             f"token ids. {_ARGUMENTS} For a file that only defines the model, use --model FILE.py:Name.",
             Remedy(source=None if not watch_weights else "CHECKPOINT", model=f"{script}:Name")
             if ending == "ended"
             else None,
         )
-    caught = catcher.caught
-    uses = catcher.follower.uses(catcher.trained) if catcher.follower else ()
+    script_run = watcher.script_run
+    uses = watcher.tracker.uses(watcher.trained) if watcher.tracker else ()
     # A sampling script may leave its model in training mode. It goes on to a sampler or a second pass, with no loss.
-    samples = bool(uses or catcher.called_again) and not catcher.trained and not any(use.is_loss for use in uses)
-    return replace(caught, call=replace(caught.call, uses=uses), is_training=caught.is_training and not samples)
+    samples = bool(uses or watcher.called_again) and not watcher.trained and not any(use.is_loss for use in uses)
+    return replace(
+        script_run, call=replace(script_run.call, uses=uses), is_training=script_run.is_training and not samples
+    )
 
 
-class _Catcher:
+class _ScriptWatcher:
     stopper: Stopper
 
     def __init__(self, top: FrameType) -> None:
         self.top = top
         self.constructors, self.flags = Constructors(), Flags()
         self.files_loaded: list[Path] = []
-        self.caught: Caught | None = None
-        self.follower: Follower | None = None
+        self.script_run: ScriptRun | None = None
+        self.tracker: OutputTracker | None = None
         self.trained = self.called_again = False
 
     @contextmanager
@@ -101,7 +103,7 @@ class _Catcher:
         if threading.current_thread() is threading.main_thread():  # A background job starts with it ignored.
             signal.signal(signal.SIGINT, signal.default_int_handler)
         with (
-            Provenance().watching() if watch_weights else nullcontext(),
+            InitialWeightTracker().watching() if watch_weights else nullcontext(),
             self.constructors.recording(),
             self.flags.recording(),
             replaced(torch, "load", self._load),
@@ -116,9 +118,9 @@ class _Catcher:
 
     def _at_forward(self, forward: Forward) -> bool | Answer:
         module, call, frames, given = forward
-        if self.caught:  # A head or a loss may be a module that takes ids too.
-            self.called_again = module is self.caught.module
-            return self.called_again or not any(map(is_followed, tree_leaves(given)))
+        if self.script_run:  # A head or a loss may be a module that takes ids too.
+            self.called_again = module is self.script_run.module
+            return self.called_again or not any(map(is_tracked, tree_leaves(given)))
         frames = frames[: frames.index(self.top)] if self.top in frames else frames
         line = next((frame for frame in frames if _is_callers(frame)), frames[0])
         place, is_training = (
@@ -126,14 +128,21 @@ class _Catcher:
             module.training and torch.is_grad_enabled(),
         )
         call, self.flags.variables = _as_it_is_now(call), set(vars(sys.modules["__main__"]))
-        self.caught = Caught(
-            module, call, holdings_of(frames), place, is_training, self.constructors, self.flags, self.files_loaded
+        self.script_run = ScriptRun(
+            module,
+            call,
+            variables_of_frames(frames),
+            place,
+            is_training,
+            self.constructors,
+            self.flags,
+            self.files_loaded,
         )
         if given is None or call.targets is not None:  # With targets, the loss is inside the pass.
             return True
-        self.follower = Follower(module, call, is_training, self.stopper.stop)
+        self.tracker = OutputTracker(module, call, is_training, self.stopper.stop)
         try:
-            result = self.follower.run(*given)
+            result = self.tracker.run(*given)
         except Exception:  # Such as a kernel for a GPU. The outputs must then speak for themselves.
             return True
         self.stopper.stop_after(_SECONDS_TO_THE_LOSS)

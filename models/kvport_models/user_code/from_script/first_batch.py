@@ -19,7 +19,7 @@ def batch_of(call: FirstCall, is_training: bool, variables: dict[str, list[Any]]
     targets = next((one for one in (call.targets, *(use.targets for use in call.uses)) if one is not None), None)
     if targets is None and is_training and call.uses and not any(use.is_loss for use in call.uses):
         targets = ids  # The script writes out its loss by itself.
-    pair = aligned(ids, targets) if targets is not None else None
+    pair = align_targets(ids, targets) if targets is not None else None
     if pair is None or not _is_text(pair[0]):
         return None
     counts = [value for name, values in variables.items() if "accum" in words(name) for value in values]
@@ -27,7 +27,7 @@ def batch_of(call: FirstCall, is_training: bool, variables: dict[str, list[Any]]
     return Batch(pair[0], _without_padding(pair[1]), "the script's first batch", is_training, accumulation, pair[1])
 
 
-def aligned(ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+def align_targets(ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
     """The ids as [batch, length] and the target of each, if `targets` are the next tokens, shifted or not."""
     if targets.is_floating_point() or not ids.ndim:
         return None

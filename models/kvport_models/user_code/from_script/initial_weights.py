@@ -28,7 +28,7 @@ _NUMPY_DRAWS = "rand randn random random_sample ranf normal standard_normal unif
 _PYTHON_DRAWS = ("gauss", "normalvariate", "uniform", "random")
 
 
-class Provenance(TorchFunctionMode):
+class InitialWeightTracker(TorchFunctionMode):
     """Marks the memory of each random or uninitialised tensor, and of what is computed from one.
 
     The mark goes when other values are copied in. So it does not matter how a script loads its weights.

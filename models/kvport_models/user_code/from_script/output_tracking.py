@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kvport_models.user_code.calling import FirstCall
 from kvport_models.user_code.calling.flex import flex_attention_by
-from kvport_models.user_code.calling.outputs import Step, Use, tensors_in
-from kvport_models.user_code.cpu import replica_with, unwrapped
-from kvport_models.user_code.from_script.first_batch import aligned
+from kvport_models.user_code.calling.outputs import OutputOp, OutputUse, tensors_in
+from kvport_models.user_code.cpu import cpu_copy_with, unwrapped
+from kvport_models.user_code.from_script.first_batch import align_targets
 
 _LAYOUT = frozenset(
     """__getitem__ __get__ __iter__ view view_as reshape reshape_as flatten unflatten transpose permute movedim t
@@ -27,99 +27,98 @@ _LAYOUT = frozenset(
 )
 _LOSSES = ("cross_entropy", "nll_loss")
 _SAMPLERS = ("multinomial", "argmax")
-_OTHER_TAKERS = ("softmax", "log_softmax", "logsumexp", "topk", "sort", "max", "amax", "exp", "numpy", "tolist")
+_OTHER_CONSUMERS = ("softmax", "log_softmax", "logsumexp", "topk", "sort", "max", "amax", "exp", "numpy", "tolist")
 _MOST_WORK = 1 << 32
 """Weights times tokens. Of a larger batch only a corner is run, since only the outputs' roles matter."""
 _CORNER = 64
 
 
 @dataclass(frozen=True)
-class _Trail:
-    follower: "Follower"
+class _History:
+    tracker: "OutputTracker"
     key: str
-    steps: tuple[Step, ...] = ()
+    ops: tuple[OutputOp, ...] = ()
     is_past_softmax: bool = False
     """Then the logits are behind, and a logarithm or a clamp belongs to the loss."""
 
 
-class _Followed(Tensor):
-    trail: _Trail
+class _Tracked(Tensor):
+    history: _History
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            followed = [value for value in tree_leaves((args, kwargs)) if isinstance(value, _Followed)]
-            if not followed:
+            tracked = [value for value in tree_leaves((args, kwargs)) if isinstance(value, _Tracked)]
+            if not tracked:
                 return func(*args, **(kwargs or {}))
-            return followed[0].trail.follower.operation(func, args, kwargs or {}, followed)
+            return tracked[0].history.tracker.operation(func, args, kwargs or {}, tracked)
 
 
-def is_followed(value: Any) -> bool:
-    return isinstance(value, _Followed)
+def is_tracked(value: Any) -> bool:
+    return isinstance(value, _Tracked)
 
 
-class Follower:
+class OutputTracker:
     def __init__(self, module: nn.Module, call: FirstCall, is_training: bool, stop: Callable[[], None]) -> None:
         self.module, self.call, self.is_training, self.stop = module, call, is_training, stop
-        self._uses: list[Use] = []
+        self._uses: list[OutputUse] = []
         self._distils = False
         self.keys: frozenset[str] = frozenset()
 
-    def uses(self, went_backward: bool) -> tuple[Use, ...]:
+    def uses(self, went_backward: bool) -> tuple[OutputUse, ...]:
         """Only `backward` tells a loss that the script writes out by itself from a sampler.
 
         Distillation divides the logits by a temperature, as a sampler does.
         """
-        keeps_steps = went_backward and not self._distils
+        keeps_ops = went_backward and not self._distils
         return tuple(
-            use if use.is_loss or keeps_steps else replace(use, steps=_without_sampling(use.steps))
-            for use in self._uses
+            use if use.is_loss or keeps_ops else replace(use, ops=_without_sampling(use.ops)) for use in self._uses
         )
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the script's call, to be handed to the script."""
         ids = self.call.ids
         with torch.inference_mode(False), torch.no_grad(), flex_attention_by("plain"):
-            twin, given = replica_with(self.module, {"args": args, "kwargs": kwargs})
-            if ids is not None and ids.numel() * sum(weight.numel() for weight in twin.parameters()) > _MOST_WORK:
+            copied, given = cpu_copy_with(self.module, {"args": args, "kwargs": kwargs})
+            if ids is not None and ids.numel() * sum(weight.numel() for weight in copied.parameters()) > _MOST_WORK:
                 corner = (slice(2), slice(_CORNER))[-ids.ndim :]
                 given = tree_map_only(Tensor, lambda t: t[corner] if t.shape == ids.shape else t, given)
-            result = twin(*given["args"], **given["kwargs"])
+            result = copied(*given["args"], **given["kwargs"])
         outputs = tensors_in(result)
         if not outputs:
             self.stop()
         self.keys = frozenset(outputs)
         for key, tensor in reversed(outputs.items()):
-            _follow(tensor, _Trail(self, key))
+            _track(tensor, _History(self, key))
         return result
 
-    def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], followed: list[_Followed]) -> Any:
-        name, trail = getattr(func, "__name__", ""), followed[0].trail
+    def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tracked: list[_Tracked]) -> Any:
+        name, history = getattr(func, "__name__", ""), tracked[0].history
         self._distils |= name == "kl_div"
         is_layout = name in _LAYOUT or _masks_positions(name, args)
-        if name in (*_LOSSES, *_SAMPLERS, *_OTHER_TAKERS) and followed[0].ndim:
-            return self._taken(name, func, args, kwargs, followed[0])
+        if name in (*_LOSSES, *_SAMPLERS, *_OTHER_CONSUMERS) and tracked[0].ndim:
+            return self._consumed(name, func, args, kwargs, tracked[0])
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, IndexError):
             if not is_layout:
                 raise
-            return followed[0]  # The script reshapes for its whole batch, of which only a corner was run.
+            return tracked[0]  # The script reshapes for its whole batch, of which only a corner was run.
         if name.endswith("_like") or name.startswith("new_"):  # Such as a sampler's noise, which has only their shape.
             return result
-        if (not is_layout and not trail.is_past_softmax) or len({one.trail.key for one in followed}) > 1:
-            trail = replace(trail, steps=(*trail.steps, self._step(name, func, args, kwargs, followed)))
+        if (not is_layout and not history.is_past_softmax) or len({one.history.key for one in tracked}) > 1:
+            history = replace(history, ops=(*history.ops, self._op(name, func, args, kwargs, tracked)))
         results = [args[0]] if name == "__setitem__" else result if isinstance(result, tuple | list) else [result]
         for tensor in results:
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim:
-                _follow(tensor, trail)
+                _track(tensor, history)
         return result
 
-    def _taken(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logits: _Followed) -> Any:
-        is_loss, trail = name in _LOSSES, logits.trail
+    def _consumed(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], logits: _Tracked) -> Any:
+        is_loss, history = name in _LOSSES, logits.history
         width = logits.shape[1 if is_loss and logits.ndim > 1 else -1]
         targets = self._targets(args, kwargs) if is_loss else None
-        self._uses.append(Use(trail.key, self.keys, trail.steps, name, width, targets))
+        self._uses.append(OutputUse(history.key, self.keys, history.ops, name, width, targets))
         if name == "multinomial" or (name == "argmax" and not self.is_training):  # A trainer logs its accuracy.
             self.stop()
         try:
@@ -129,7 +128,7 @@ class Follower:
                 raise
             return torch.zeros(())  # Its targets are those of the whole batch.
         if name in ("softmax", "log_softmax"):
-            _follow(result, replace(trail, is_past_softmax=True))  # On to nll_loss or multinomial.
+            _track(result, replace(history, is_past_softmax=True))  # On to nll_loss or multinomial.
         return result
 
     def _targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -138,25 +137,23 @@ class Follower:
         if self.call.ids is None or not isinstance(targets, Tensor) or kwargs.get("reduction") == "none":
             return None
         targets = targets.masked_fill(targets == kwargs.get("ignore_index", -100), -1)
-        return targets if aligned(self.call.ids, targets) else None
+        return targets if align_targets(self.call.ids, targets) else None
 
-    def _step(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], followed: list[Any]) -> Step:
+    def _op(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tracked: list[Any]) -> OutputOp:
         """An operation can be repeated if its other tensors are the model's own, which a checkpoint will fill."""
-        others = [
-            value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor) and not is_followed(value)
-        ]
+        others = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor) and not is_tracked(value)]
         getters = {id(tensor): self._getter(tensor) for tensor in others}
         has_weights = name in ("linear", "matmul", "__matmul__", "einsum") or any(getters.values())
         description = name.strip("_")
-        if None in getters.values() or len({one.trail for one in followed}) > 1 or name == "__setitem__":
-            return Step(description, None, has_weights)
+        if None in getters.values() or len({one.history for one in tracked}) > 1 or name == "__setitem__":
+            return OutputOp(description, None, has_weights)
         template = tree_map_only(Tensor, lambda tensor: _Slot(getters.get(id(tensor))), (args, kwargs))
 
         def apply(model: nn.Module, x: Tensor) -> Tensor:
             args, kwargs = tree_map_only(_Slot, lambda slot: slot.get(model) if slot.get else x, template)
             return func(*args, **kwargs)
 
-        return Step(description, apply, has_weights)
+        return OutputOp(description, apply, has_weights)
 
     def _getter(self, tensor: Tensor) -> Callable[[nn.Module], Tensor] | None:
         model = unwrapped(self.module)
@@ -177,28 +174,28 @@ class _Slot:
     get: Callable[[nn.Module], Tensor] | None
 
 
-def _follow(tensor: Any, trail: _Trail) -> None:
-    if type(tensor) in (Tensor, _Followed):
-        tensor.__class__, tensor.trail = _Followed, trail
+def _track(tensor: Any, history: _History) -> None:
+    if type(tensor) in (Tensor, _Tracked):
+        tensor.__class__, tensor.history = _Tracked, history
 
 
 def _masks_positions(name: str, args: tuple[Any, ...]) -> bool:
     """Whether an operation only blanks whole positions, as a loss does with padding."""
-    masks = [value for value in args if isinstance(value, Tensor) and not is_followed(value)]
+    masks = [value for value in args if isinstance(value, Tensor) and not is_tracked(value)]
     if name.strip("_") not in ("masked_fill", "mul") or len(masks) != 1 or isinstance(masks[0], nn.Parameter):
         return False
     return masks[0].ndim > 1 and masks[0].shape[-1] == 1 and bool(((masks[0] == 0) | (masks[0] == 1)).all())
 
 
-def _without_sampling(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def _without_sampling(ops: tuple[OutputOp, ...]) -> tuple[OutputOp, ...]:
     """Temperature, top-k and penalties are a sampler's settings. The head, a logarithm and a soft cap are not."""
     ends = [
-        index + (2 if step.description == "tanh" and _is_scaling(steps[index + 1 : index + 2]) else 1)
-        for index, step in enumerate(steps)
-        if step.has_weights or step.description in ("tanh", "log")
+        index + (2 if op.description == "tanh" and _is_scaling(ops[index + 1 : index + 2]) else 1)
+        for index, op in enumerate(ops)
+        if op.has_weights or op.description in ("tanh", "log")
     ]
-    return steps[: max(ends, default=0)]
+    return ops[: max(ends, default=0)]
 
 
-def _is_scaling(steps: tuple[Step, ...]) -> bool:
-    return any(step.description in ("mul", "rmul") for step in steps)
+def _is_scaling(ops: tuple[OutputOp, ...]) -> bool:
+    return any(op.description in ("mul", "rmul") for op in ops)

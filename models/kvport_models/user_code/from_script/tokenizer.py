@@ -21,11 +21,11 @@ from kvport_models.tokenizers.matching import Encode
 from kvport_models.user_code.custom_tokenizer import (
     as_encode,
     encodable_text,
-    holdings_of_function,
     library_tokenizers,
     reproduce,
+    variables_of_function,
 )
-from kvport_models.user_code.evidence.variables import Holdings
+from kvport_models.user_code.evidence.variables import Variables
 from kvport_models.user_code.running import guarded
 from kvport_models.user_code.running.process import is_users
 
@@ -37,21 +37,21 @@ _NAMED_LIKE_ENCODE = re.compile(
 Finder = Callable[[], Vocabulary | None]
 
 
-def script_tokenizer(holdings: Holdings, first_ids: list[int], width: int, elsewhere: Finder) -> Vocabulary | None:
+def script_tokenizer(variables: Variables, first_ids: list[int], width: int, elsewhere: Finder) -> Vocabulary | None:
     """The tokenizer for a model with `width` logits, whose sequences in the script's call began with `first_ids`.
 
     Where the script has an `encode` of its own, the result gives its ids, or the export is refused. `elsewhere` looks
     for a tokenizer outside the script, such as beside the checkpoint.
     """
-    held = _held_tokenizer(holdings, width)
-    if functions := dict(_named_like_encode(holdings)):
-        known = [*filter(None, [held]), *library_tokenizers(holdings)]
+    held = _held_tokenizer(variables, width)
+    if functions := dict(_encode_functions(variables)):
+        known = [*filter(None, [held]), *library_tokenizers(variables)]
         with suppress(KvportError):
             known += filter(None, [] if known else [_outside_the_script(width, elsewhere)])
         with guarded(["encode"]):
             if name_and_encode := _outermost_encode(functions, width, first_ids):
                 name, encode = name_and_encode
-                values = [*holdings_of_function(functions[name]), *holdings]
+                values = [*variables_of_function(functions[name]), *variables]
                 fitting = [(key, value) for key, value in values if not _is_longer(value, 2 * width)]
                 held = reproduce(encode, name, functions[name], fitting, known, width)
     return _with_start_token(held, first_ids) if held else _outside_the_script(width, elsewhere)
@@ -63,17 +63,17 @@ def _outside_the_script(width: int, elsewhere: Finder) -> Vocabulary | None:
     return found
 
 
-def _held_tokenizer(holdings: Holdings, width: int) -> Vocabulary | None:
+def _held_tokenizer(variables: Variables, width: int) -> Vocabulary | None:
     """A library's tokenizer that fits a model of `width` logits, or else a table of symbols: the closest in size."""
-    for candidates in (library_tokenizers(holdings), _tables(holdings, width)):
+    for candidates in (library_tokenizers(variables), _tables(variables, width)):
         if fitting := [found for found in candidates if width / 2 < (found.size or 0) <= width + width // 1000]:
             found = min(fitting, key=lambda vocabulary: abs((vocabulary.size or 0) - width))
             return replace(found, origin=f"the script's {found.origin}")
     return None
 
 
-def _tables(holdings: Holdings, width: int) -> Iterator[Vocabulary]:
-    for name, value in sorted(holdings, key=lambda holding: not isinstance(holding[1], dict)):
+def _tables(variables: Variables, width: int) -> Iterator[Vocabulary]:
+    for name, value in sorted(variables, key=lambda variable: not isinstance(variable[1], dict)):
         if ids := _table(name, value, width):
             with suppress(KvportError):
                 yield plain.from_ids(ids, f"`{name}`, a table of symbols")
@@ -96,9 +96,9 @@ def _is_longer(value: Any, most: int) -> bool:
     return type(value) in (list, tuple, dict) and len(value) > most
 
 
-def _named_like_encode(holdings: Holdings) -> Iterator[tuple[str, Any]]:
+def _encode_functions(variables: Variables) -> Iterator[tuple[str, Any]]:
     """The user's own functions, and methods of their objects, whose names say that they encode text."""
-    for name, value in holdings:
+    for name, value in variables:
         if isinstance(value, FunctionType):
             if _NAMED_LIKE_ENCODE.fullmatch(name.rpartition(".")[2]) and is_users(value.__code__.co_filename):
                 yield name, value

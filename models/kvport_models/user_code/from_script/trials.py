@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from kvport_common.errors import KvportError, Remedy, listed
-from kvport_models.checkpoints.limits import budget
+from kvport_models.checkpoints.limits import size_limit
 from kvport_models.options import LoadOptions
-from kvport_models.settings.names import concerns_model, meaning, words
-from kvport_models.user_code.calling import Adapter
-from kvport_models.user_code.cpu import replica
+from kvport_models.settings.names import affects_logits, canonical_name, words
+from kvport_models.user_code.calling import Wrapper
+from kvport_models.user_code.cpu import cpu_copy
 from kvport_models.user_code.evidence.module_settings import fields_of, names_read, words_compared
 from kvport_models.user_code.from_script.flags import Flags
 from kvport_models.weights.stored_loss import Batch, token_losses
@@ -44,11 +44,15 @@ class _Setting(NamedTuple):
 
     @property
     def is_heads(self) -> bool:
-        return meaning(self.name) == "heads" and type(self.value) is int
+        return canonical_name(self.name) == "heads" and type(self.value) is int
 
     def is_at(self, name: Any, value: Any) -> bool:
         is_same = type(value) is type(self.value) and value == self.value
-        return is_same and isinstance(name, str) and (meaning(name) == meaning(self.name) or name == self.flag)
+        return (
+            is_same
+            and isinstance(name, str)
+            and (canonical_name(name) == canonical_name(self.name) or name == self.flag)
+        )
 
 
 class _Trial(NamedTuple):
@@ -67,38 +71,40 @@ class _Trial(NamedTuple):
         return self.is_clear(1, _GAIN_OF_A_NUMBER if is_number else _GAIN)
 
 
-class Rivals:
+class SettingTrials:
     """`arguments` are those of the model's constructor. Use this under `running.guarded`."""
 
-    def __init__(self, adapter: Adapter, arguments: dict[str, Any], flags: Flags, options: LoadOptions) -> None:
-        self.adapter, self.arguments, self.flags, self.options = adapter, arguments, flags, options
-        self.globals = getattr(type(adapter.model).__init__, "__globals__", {})
+    def __init__(self, wrapper: Wrapper, arguments: dict[str, Any], flags: Flags, options: LoadOptions) -> None:
+        self.wrapper, self.arguments, self.flags, self.options = wrapper, arguments, flags, options
+        self.globals = getattr(type(wrapper.model).__init__, "__globals__", {})
 
     def check(self, stored: Collection[str], text: Batch | None, context: int) -> list[str]:
         """Refuse a wrong or an unfounded value, and give the evidence. The `stored` meanings have other evidence."""
         settings = [
-            one for one in self._settings() if {meaning(one.name), meaning(one.flag or one.name)}.isdisjoint(stored)
+            one
+            for one in self._settings()
+            if {canonical_name(one.name), canonical_name(one.flag or one.name)}.isdisjoint(stored)
         ]
         settings = [one for one in settings if text or self._is_left_out(one)]
         settings.sort(key=lambda one: (not one.is_heads, type(one.value) in (int, float)))
-        rivals = [(one, value) for one in settings for value in self._other_values(one) if value != one.value]
+        alternatives = [(one, value) for one in settings for value in self._other_values(one) if value != one.value]
         batch = _shortened(text or _any_ids(context))
-        if not rivals or len(own := _losses(self.adapter, batch)) < 2:
+        if not alternatives or len(own := _losses(self.wrapper, batch)) < 2:
             return []
-        count = min(_MOST_TRIALS, _MOST_WORK // _TOKENS // max(sum(w.numel() for w in self.adapter.parameters()), 1))
-        results = [(one, value, self._losses_with(one, value, batch)) for one, value in rivals[:count]]
+        count = min(_MOST_TRIALS, _MOST_WORK // _TOKENS // max(sum(w.numel() for w in self.wrapper.parameters()), 1))
+        results = [(one, value, self._losses_with(one, value, batch)) for one, value in alternatives[:count]]
         trials = [_Trial(one, value, own - losses) for one, value, losses in results if len(losses) == len(own)]
         trials = [trial for trial in trials if trial.gains.abs().max() > 1e-3]
-        unfounded = [trial.setting for trial in trials] + [
-            one for one, _ in rivals[count:] if one.is_heads and not count
+        unproven = [trial.setting for trial in trials] + [
+            one for one, _ in alternatives[count:] if one.is_heads and not count
         ]
         if text:
             self._refuse_better(trials, float(own.mean()), batch)
             # The shapes fit. If no size was given, the training run too had the defaults, as far as anything shows.
-            has_sizes = any(concerns_model(name) and self.flags.is_given(name) for name in self.flags.actions)
-            worse = {one for one in unfounded if count and all(t.is_clear(-1, 0) for t in trials if t.setting == one)}
-            unfounded = [one for one in unfounded if one.is_heads and has_sizes and one not in worse]
-        self._refuse_unfounded([one for one in dict.fromkeys(unfounded) if self._is_left_out(one)])
+            has_sizes = any(affects_logits(name) and self.flags.is_given(name) for name in self.flags.actions)
+            worse = {one for one in unproven if count and all(t.is_clear(-1, 0) for t in trials if t.setting == one)}
+            unproven = [one for one in unproven if one.is_heads and has_sizes and one not in worse]
+        self._refuse_unproven([one for one in dict.fromkeys(unproven) if self._is_left_out(one)])
         tried = list(dict.fromkeys(trial.setting.name for trial in trials))
         return (
             [f"On the script's first batch, no other value of {listed(tried)} predicts clearly better."]
@@ -121,7 +127,7 @@ class Rivals:
                 Remedy(script_args=given) if given else None,
             )
 
-    def _refuse_unfounded(self, settings: list[_Setting]) -> None:
+    def _refuse_unproven(self, settings: list[_Setting]) -> None:
         if not settings:
             return
         flags = [self.flags.spelling(one.flag or "") for one in settings]
@@ -146,17 +152,17 @@ class Rivals:
     def _settings(self) -> Iterator[_Setting]:
         """Those of the constructor and its configs, and the flags and globals that the model's code reads itself."""
         parsed = {name: values[0] for name, values in self.flags.parsed.items() if name in self.flags.actions}
-        heads = {name: value for name, value in self.globals.items() if meaning(name) == "heads"}
+        heads = {name: value for name, value in self.globals.items() if canonical_name(name) == "heads"}
         reads_flags = any(value is namespace for value in self.globals.values() for namespace in self.flags.namespaces)
-        known, read = set(), names_read(self.adapter.model)
+        known, read = set(), names_read(self.wrapper.model)
         for place in (self.arguments, *map(fields_of, self.arguments.values()), heads, parsed if reads_flags else {}):
             for name, value in place.items():
                 if not isinstance(name, str) or not isinstance(value, int | float | str | None) or name.startswith("_"):
                     continue
-                is_relevant = concerns_model(name, is_read=name in read, among_the_models=place is self.arguments)
-                if meaning(name) in known or not is_relevant:
+                is_relevant = affects_logits(name, is_read=name in read, in_model_section=place is self.arguments)
+                if canonical_name(name) in known or not is_relevant:
                     continue
-                known.add(meaning(name))
+                known.add(canonical_name(name))
                 flag = _flag_of(name, value, parsed)
                 if not self.options.ignores(name) and not self.options.ignores(flag or name):
                     yield _Setting(name, value, flag)
@@ -168,22 +174,22 @@ class Rivals:
             return [not own]
         if action and action.choices is not None:
             return [choice for choice in islice(action.choices, 8) if own is None or type(choice) is type(own)]
-        if meaning(name) in ("width", "layers"):
+        if canonical_name(name) in ("width", "layers"):
             return []
         if isinstance(own, str):
-            usual = _ACTIVATIONS if meaning(name) == "activation" else ()
-            return list(dict.fromkeys([*words_compared(self.adapter.model, own), *usual]))[:8] if action else []
+            usual = _ACTIVATIONS if canonical_name(name) == "activation" else ()
+            return list(dict.fromkeys([*words_compared(self.wrapper.model, own), *usual]))[:8] if action else []
         if own is None or own <= 0:  # Such as a window or a cap that is switched off.
             kind = action.type if action else None
             return [kind(value) for value in _SWITCHED_ON] if kind is int or kind is float else []
         if setting.is_heads:
             return sorted(_HEADS, key=lambda heads: max(heads / own, own / heads))
-        factors = (0.01, 0.1, 10, 100) if meaning(name) == "rope_base" else (0.25, 0.5, 2, 4)
+        factors = (0.01, 0.1, 10, 100) if canonical_name(name) == "rope_base" else (0.25, 0.5, 2, 4)
         return [type(own)(own * factor) for factor in factors] if flag else []
 
     def _losses_with(self, setting: _Setting, value: Any, batch: Batch) -> Tensor:
         """The losses of the same weights under another value. Empty, if they do not fit such a model."""
-        model = self.adapter.model
+        model = self.wrapper.model
         with suppress(Exception, SystemExit), ExitStack() as stack:  # The model's own code may raise anything.
             arguments = {
                 name: value if setting.is_at(name, given) else _changed(given, setting, value)
@@ -194,10 +200,10 @@ class Rivals:
                 for name in [name for name in place if setting.is_at(name, place[name])]:
                     stack.callback(place.__setitem__, name, place[name])
                     place[name] = value
-            with budget(model.state_dict()):
-                other = replica(type(model)(**arguments))
+            with size_limit(model.state_dict()):
+                other = cpu_copy(type(model)(**arguments))
             other.load_state_dict(model.state_dict())
-            return _losses(Adapter(other.eval(), self.adapter.convention), batch)
+            return _losses(Wrapper(other.eval(), self.wrapper.convention), batch)
         return torch.zeros(0)
 
 
@@ -205,8 +211,8 @@ def _flag_of(name: str, value: Any, parsed: dict[str, Any]) -> str | None:
     """The argument with this value that means the same, or else the only one with a word of its name."""
     equal = [flag for flag in parsed if type(parsed[flag]) is type(value) and parsed[flag] == value]
     own_words = {word for word in words(name).split("_") if len(word) > 3} - {"size"}
-    alike = [flag for flag in equal if meaning(flag) == meaning(name)] or [
-        flag for flag in equal if concerns_model(flag) and own_words.intersection(words(flag).split("_"))
+    alike = [flag for flag in equal if canonical_name(flag) == canonical_name(name)] or [
+        flag for flag in equal if affects_logits(flag) and own_words.intersection(words(flag).split("_"))
     ]
     return alike[0] if len(alike) == 1 else None
 
@@ -241,5 +247,5 @@ def _shortened(batch: Batch) -> Batch:
     return replace(batch, ids=batch.ids[corner], targets=batch.targets[corner])
 
 
-def _losses(adapter: Adapter, batch: Batch) -> Tensor:
-    return torch.cat([torch.zeros(0), *token_losses(adapter, batch)])
+def _losses(wrapper: Wrapper, batch: Batch) -> Tensor:
+    return torch.cat([torch.zeros(0), *token_losses(wrapper, batch)])

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 from kvport_models.user_code.running import isolation
-from kvport_models.user_code.running.audit_hook import refusing_harm
-from kvport_models.user_code.running.machine import on_this_machine
-from kvport_models.user_code.running.process import ending_threads, leaving_no_trace
+from kvport_models.user_code.running.audit_hook import protecting_files
+from kvport_models.user_code.running.machine import as_single_process
+from kvport_models.user_code.running.process import ending_threads, restoring_process_state
 
 
 @contextmanager
@@ -22,10 +22,10 @@ def guarded(argv: Sequence[str]) -> Iterator[None]:
     """
     overlays = isolation.overlays
     with (
-        overlays.fresh() if overlays else refusing_harm(),
+        overlays.fresh() if overlays else protecting_files(),
         redirect_stdout(sys.stderr),
-        leaving_no_trace(argv),
-        on_this_machine(),
+        restoring_process_state(argv),
+        as_single_process(),
         ending_threads(),
     ):
         yield

@@ -63,12 +63,12 @@ _lasting_patches: list[ExitStack] = []
 
 
 @contextmanager
-def refusing_harm(writable: Sequence[Path] = (), is_for_a_whole_job: bool = False) -> Iterator[None]:
+def protecting_files(writable: Sequence[Path] = (), is_for_a_whole_job: bool = False) -> Iterator[None]:
     """Guard this thread, and those that it starts, for the length of the block. The folders `writable` are exempt."""
     _install_hook()
     owner = threading.current_thread()
     with _in_force(None), tempfile.TemporaryDirectory(prefix="kvport-script-", ignore_cleanup_errors=True) as scratch:
-        guard = _Guard([Path(os.path.realpath(folder)) for folder in (scratch, *writable)], is_for_a_whole_job)
+        guard = _Guard([Path(os.path.realpath(folder)) for folder in (Path(scratch), *writable)], is_for_a_whole_job)
         patches = _wrapped_writers()
         try:
             with _in_force(guard):
@@ -94,7 +94,7 @@ def run_guarded(
             listener(message)
 
     gc.collect()  # The caller's own garbage may have files to write.
-    with refusing_harm(writable, is_for_a_whole_job=True):
+    with protecting_files(writable, is_for_a_whole_job=True):
         try:
             return job(unguarded)
         except BaseException as error:

@@ -24,7 +24,7 @@ _CUDA_ANSWERS = {
 
 
 @contextmanager
-def on_this_machine() -> Iterator[None]:
+def as_single_process() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(replaced(torch, "load", _load))
         stack.enter_context(replaced(torch.multiprocessing, "spawn", _spawn))

@@ -42,7 +42,7 @@ def is_users(file: object) -> bool:
 
 
 @contextmanager
-def leaving_no_trace(argv: Sequence[str]) -> Iterator[None]:
+def restoring_process_state(argv: Sequence[str]) -> Iterator[None]:
     with ExitStack() as stack:
         for get, put in _TORCH_STATE:
             with suppress(RuntimeError):  # The precision cannot be read once two of torch's interfaces have set it.

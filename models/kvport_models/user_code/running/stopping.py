@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kvport_common.errors import KvportError
-from kvport_models.adapters import adapter as lora
+from kvport_models import adapters
 from kvport_models.user_code.calling import FirstCall
 from kvport_models.user_code.calling.arguments import is_ids
 from kvport_models.user_code.running.patching import replaced
@@ -162,7 +162,7 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
     selves = [(frame, frame.f_locals.get("self")) for frame in reversed(frames)]
     owners = [(frame, owner) for frame, owner in selves if isinstance(owner, nn.Module) and not _passes_on(owner)]
     for frame, owner in owners:
-        if lora.is_peft(owner):  # Its `generate` calls only the model inside, which cannot merge the adapter.
+        if adapters.is_peft(owner):  # Its `generate` calls only the model inside, which cannot merge the adapter.
             return Forward(owner, _outermost(module, args, kwargs, []).call, frames, None)
         names, _, keywords, values = inspect.getargvalues(frame)
         arguments = {name: values[name] for name in names[1:] if name in values} | values.get(keywords or "", {})
@@ -174,7 +174,7 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
         return Forward(owners[0][1], FirstCall({}), frames, None)
     while _passes_on(module):
         module = next(module.children())
-    called = cast(Any, module).get_base_model() if lora.is_peft(module) else module
+    called = cast(Any, module).get_base_model() if adapters.is_peft(module) else module
     parameters = inspect.signature(called.forward).parameters.values()
     names = [p.name for p in parameters if p.kind not in _VARIADIC] or ["ids"]
     if any(value is not None and not is_ids(value) for value in args[len(names) :]):
@@ -195,6 +195,6 @@ def _first_call(arguments: dict[str, Any]) -> FirstCall:
 def _passes_on(module: nn.Module) -> bool:
     """A library's wrapper, for parallelism or precision, that hands its arguments to the module inside."""
     file = getattr(sys.modules.get(type(module).__module__), "__file__", None)
-    if file is None or is_users(file) or lora.is_peft(module) or next(module.children(), None) is None:
+    if file is None or is_users(file) or adapters.is_peft(module) or next(module.children(), None) is None:
         return False
     return all(p.kind in _VARIADIC for p in inspect.signature(module.forward).parameters.values())

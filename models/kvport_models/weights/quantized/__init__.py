@@ -2,6 +2,6 @@
 
 from kvport_models.weights.quantized.bnb import require_no_live_layers
 from kvport_models.weights.quantized.formats import Unpacked, dumped, read
-from kvport_models.weights.quantized.layers import as_float_layers, keep_codes, stand_ins
+from kvport_models.weights.quantized.layers import as_float_layers, keep_codes, placeholders
 
-__all__ = ["Unpacked", "as_float_layers", "dumped", "keep_codes", "read", "require_no_live_layers", "stand_ins"]
+__all__ = ["Unpacked", "as_float_layers", "dumped", "keep_codes", "placeholders", "read", "require_no_live_layers"]

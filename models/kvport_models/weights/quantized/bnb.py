@@ -11,7 +11,7 @@ import torch
 
 from kvport_common.errors import KvportError, require_library
 from kvport_models.packed import PackedLinear
-from kvport_models.weights.quantized.reader import Found, Weights, owners, take, unsupported
+from kvport_models.weights.quantized.reader import QuantizedWeights, Weights, names_with_suffix, take, unsupported
 
 _STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 _STATISTICS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", *_STATES)
@@ -19,9 +19,9 @@ _ROW_MAJOR = 0
 _INT8_ZERO, _INT8_LARGEST = 128, 127
 
 
-def read(weights: Weights, config: dict[str, Any]) -> Found:
+def read(weights: Weights, config: dict[str, Any]) -> QuantizedWeights:
     """Read both kinds of layer. Their tensors say all that the config does."""
-    for name in owners(weights, ".quant_map"):
+    for name in names_with_suffix(weights, ".quant_map"):
         require_library("bitsandbytes", "A 4-bit bitsandbytes model", extra="quantized")
         import_without_hub_kernels()
         from bitsandbytes import functional
@@ -33,7 +33,7 @@ def read(weights: Weights, config: dict[str, Any]) -> Found:
         if len(codes) != -(-count // 2) or blocks != -(-count // state.blocksize) or groups < blocks:
             raise ValueError(f"{name} does not hold {list(state.shape)} weights")  # Its C code checks no bounds.
         yield name, functional.dequantize_4bit(codes[:, None], state)
-    for name in owners(weights, ".SCB"):
+    for name in names_with_suffix(weights, ".SCB"):
         stored = take(weights, name, ("weight", "SCB", "weight_format"))
         if stored["weight"].dtype != torch.int8 or stored.get("weight_format", _ROW_MAJOR) != _ROW_MAJOR:
             raise unsupported("a tiled 8-bit layout of bitsandbytes")

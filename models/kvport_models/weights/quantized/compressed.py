@@ -7,13 +7,20 @@ from torch import nn
 
 from kvport_common.errors import require_library
 from kvport_models.packed import PackedLinear
-from kvport_models.weights.quantized.reader import Found, Weights, drop_activation_scales, owners, take, unsupported
+from kvport_models.weights.quantized.reader import (
+    QuantizedWeights,
+    Weights,
+    drop_activation_scales,
+    names_with_suffix,
+    take,
+    unsupported,
+)
 
 _PARTS = ("weight", *(f"weight_{part}" for part in "packed scale global_scale zero_point shape g_idx codebook".split()))
 _INTEGERS = ("pack-quantized", "int-quantized", "naive-quantized")
 
 
-def read(weights: Weights, config: dict[str, Any]) -> Found:
+def read(weights: Weights, config: dict[str, Any]) -> QuantizedWeights:
     """Read each layer with the scheme whose targets name it."""
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise unsupported("a sparse layout of compressed-tensors")
@@ -21,7 +28,7 @@ def read(weights: Weights, config: dict[str, Any]) -> Found:
         if any(not one["location"].startswith("weight_") for one in group["apply"]):
             raise unsupported("transforms that run on the activations")
     drop_activation_scales(weights)
-    layers = owners(weights, ".weight_scale")
+    layers = names_with_suffix(weights, ".weight_scale")
     if not layers:
         return
     require_library("compressed_tensors", "A compressed-tensors model", extra="quantized")

@@ -8,8 +8,7 @@ from torch import Tensor
 from kvport_common.errors import KvportError, Remedy, explained
 from kvport_common.mapped import Widened, is_large, on_disk
 from kvport_models.packed import PackedLinear
-from kvport_models.weights.quantized import bnb, compressed, gptq
-from kvport_models.weights.quantized import fp8 as floats
+from kvport_models.weights.quantized import bnb, compressed, fp8, gptq
 from kvport_models.weights.quantized.reader import Reader, Weights, unsupported
 
 _READERS: dict[str, Reader] = {
@@ -18,9 +17,9 @@ _READERS: dict[str, Reader] = {
     "auto-round": gptq.read_auto_round,
     "compressed-tensors": compressed.read,
     "bitsandbytes": bnb.read,
-    "fp8": floats.read_fp8,
+    "fp8": fp8.read_fp8,
 }
-_REFUSED_IF_PACKED: dict[str, Reader] = {"mxfp4": floats.refuse_mxfp4}
+_REFUSED_IF_PACKED: dict[str, Reader] = {"mxfp4": fp8.refuse_mxfp4}
 _ROTATIONS = ("rotation_config", "spinquant_config")
 """auto-round's settings, in each format that it writes, for rotations that its hooks apply to the activations."""
 

@@ -6,14 +6,20 @@ import torch
 from torch import Tensor
 
 from kvport_common.errors import KvportError
-from kvport_models.weights.quantized.reader import Found, Weights, drop_activation_scales, owners, unsupported
+from kvport_models.weights.quantized.reader import (
+    QuantizedWeights,
+    Weights,
+    drop_activation_scales,
+    names_with_suffix,
+    unsupported,
+)
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 _EXPONENT_BIAS = 127
 _DEFAULT_BLOCK = [128, 128]
 
 
-def read_fp8(weights: Weights, config: dict[str, Any]) -> Found:
+def read_fp8(weights: Weights, config: dict[str, Any]) -> QuantizedWeights:
     """Read 8-bit floats beside their `_scale_inv`.
 
     Despite its name that is a factor, as in transformers. GPTQModel stores a divisor, and its config says so.
@@ -21,10 +27,10 @@ def read_fp8(weights: Weights, config: dict[str, Any]) -> Found:
     semantics = config.get("weight_scale_semantics")
     if semantics not in (None, "inverse"):
         raise unsupported(f"fp8 scales of the kind {str(semantics)[:40]}")
-    if other := owners(weights, ".weight_scale"):
+    if other := names_with_suffix(weights, ".weight_scale"):
         raise unsupported(f"AutoFP8's layout of fp8 ({other[0]}.weight_scale)")
     drop_activation_scales(weights)
-    for name in owners(weights, "_scale_inv"):
+    for name in names_with_suffix(weights, "_scale_inv"):
         codes, scales = weights.pop(name), weights.pop(f"{name}_scale_inv")
         if codes.dtype not in _FP8:
             raise unsupported(f"fp8 scales on a tensor of {codes.dtype} ({name})")
@@ -32,9 +38,9 @@ def read_fp8(weights: Weights, config: dict[str, Any]) -> Found:
         yield name, codes.float().div_(scales) if semantics else codes.float().mul_(scales)
 
 
-def refuse_mxfp4(weights: Weights, config: dict[str, Any]) -> Found:
+def refuse_mxfp4(weights: Weights, config: dict[str, Any]) -> QuantizedWeights:
     """Refuse experts that are stored as `_blocks` of 4-bit floats. After a merge, the weights are plain floats."""
-    if packed := owners(weights, "_blocks"):
+    if packed := names_with_suffix(weights, "_blocks"):
         raise KvportError(
             f"This model is quantized with the mxfp4 layout ({packed[0]}_blocks), which kvport does not read. "
             "Load it with quantization_config=Mxfp4Config(dequantize=True), and export that model or a saved copy."

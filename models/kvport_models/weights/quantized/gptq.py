@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvport_models.packed import PackedLinear
-from kvport_models.weights.quantized.reader import Found, Weights, owners, take, unsupported
+from kvport_models.weights.quantized.reader import QuantizedWeights, Weights, names_with_suffix, take, unsupported
 
 WORD_BITS = 32
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
@@ -17,11 +17,11 @@ _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 """The field of a word that holds each of its eight outputs."""
 
 
-def read_gptq(weights: Weights, config: dict[str, Any]) -> Found:
+def read_gptq(weights: Weights, config: dict[str, Any]) -> QuantizedWeights:
     """Read `qweight` [inputs / codes in a word, outputs]. With act-order, `g_idx` gives each input its group."""
     layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
     others = [name for name in ("is_marlin_format", "rotation", "adapter") if config.get(name)]
-    for name in owners(weights, ".qweight"):
+    for name in names_with_suffix(weights, ".qweight"):
         if layout not in ("gptq", "gptq_v2") or others:
             raise unsupported(f"GPTQ's {others[0]}" if others else f"GPTQ's {layout[:40]} layout")
         stored = take(weights, name, _PARTS)
@@ -31,10 +31,10 @@ def read_gptq(weights: Weights, config: dict[str, Any]) -> Found:
         yield f"{name}.weight", _layer(codes, zeros, stored, bits, config)
 
 
-def read_awq(weights: Weights, config: dict[str, Any]) -> Found:
+def read_awq(weights: Weights, config: dict[str, Any]) -> QuantizedWeights:
     """Read AWQ's GEMM layout: `qweight` [inputs, outputs / 8], with the outputs of each word interleaved."""
     layout = str(config.get("version") or config.get("format") or "gemm").lower()
-    for name in owners(weights, ".qweight"):
+    for name in names_with_suffix(weights, ".qweight"):
         if layout != "gemm":
             raise unsupported(f"AWQ's {layout[:40]} layout")
         stored = take(weights, name, _PARTS)
@@ -44,11 +44,11 @@ def read_awq(weights: Weights, config: dict[str, Any]) -> Found:
             for part in ("qweight", "qzeros")
         )
         yield f"{name}.weight", _layer(codes.T, zeros, stored, bits, config)
-    if scaled := owners(weights, ".scales"):
+    if scaled := names_with_suffix(weights, ".scales"):
         raise unsupported(f"AWQ's scales on an activation function ({scaled[0]})")
 
 
-def read_auto_round(weights: Weights, config: dict[str, Any]) -> Found:
+def read_auto_round(weights: Weights, config: dict[str, Any]) -> QuantizedWeights:
     """Read auto-round's own folders, which name one of the two layouts as their `packing_format`."""
     packing = str(config.get("packing_format")).removeprefix("auto_round:")
     layouts = {"auto_gptq": "gptq", "gptqmodel": "gptq_v2", "auto_round": "gptq_v2", "auto_awq": "gemm"}

@@ -49,7 +49,7 @@ class _Codes(Tensor):
         return mapped.Widened.of(mapped.on_disk(result)) if is_large_join else result
 
 
-def stand_ins(unpacked: Unpacked, empty: Any) -> dict[str, Tensor]:
+def placeholders(unpacked: Unpacked, empty: Any) -> dict[str, Tensor]:
     """Return a float weight for each quantized one, for transformers to load into a model like `empty`."""
     conv1d = {f"{name}.weight" for name, module in empty.named_modules() if _is_conv1d(module)}
     weights: dict[str, Tensor] = {}

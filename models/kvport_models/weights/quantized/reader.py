@@ -9,8 +9,8 @@ from kvport_common.errors import KvportError
 from kvport_models.packed import PackedLinear
 
 Weights = dict[str, Tensor]
-Found = Iterator[tuple[str, Tensor | PackedLinear]]
-Reader = Callable[[Weights, dict[str, Any]], Found]
+QuantizedWeights = Iterator[tuple[str, Tensor | PackedLinear]]
+Reader = Callable[[Weights, dict[str, Any]], QuantizedWeights]
 """Takes a checkpoint's tensors and its quantization config. It removes the tensors of each quantized weight, and
 yields the weight's name in the float model with its codes or, if they are not integers, its dequantized values."""
 
@@ -21,7 +21,7 @@ _FOR_ACTIVATIONS = (
 )
 
 
-def owners(weights: Weights, suffix: str) -> list[str]:
+def names_with_suffix(weights: Weights, suffix: str) -> list[str]:
     """Return the names that end in `suffix`, without it."""
     return [name.removesuffix(suffix) for name in weights if name.endswith(suffix)]
 
