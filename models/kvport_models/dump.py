@@ -20,9 +20,16 @@ from kvport_models.loading import recognise
 from kvport_models.options import FILE_OPTIONS, LoadOptions
 
 _DUMPED = re.compile(r"_act|(quantized_\w+|_norm|zero_points?|\.g_idx|\.input_scale|\.codes|\.scales|\.block)$")
+
+
+def _write_npz(arrays: Any, path: Path) -> None:
+    with path.open("wb") as stream:  # Given a name, NumPy would add .npz to one that ends in .NPZ.
+        np.savez(stream, **arrays)
+
+
 _WRITERS: dict[str, Callable[[Any, Path], object]] = {
     ".pkl": lambda arrays, path: path.write_bytes(pickle.dumps(arrays)),
-    ".npz": lambda arrays, path: _write_npz(arrays, path),
+    ".npz": _write_npz,
     ".safetensors": safetensors.numpy.save_file,
 }
 
@@ -67,8 +74,3 @@ def write_dump(arrays: Mapping[str, np.ndarray], out: str | Path) -> Path:
     with written_whole(out) as draft, explained(f"{out} cannot be written", "Check the folder and its free space."):
         _WRITERS[out.suffix.lower()](ordered, draft)
     return out
-
-
-def _write_npz(arrays: Any, path: Path) -> None:
-    with path.open("wb") as stream:  # Given a name, NumPy would add .npz to one that ends in .NPZ.
-        np.savez(stream, **arrays)

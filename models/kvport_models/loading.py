@@ -63,9 +63,12 @@ def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, s
         )
     checkpoint = open_source(source, options)
     name = checkpoint.repository.name if checkpoint.repository else str(source)
-    if adapters.is_adapter(checkpoint) and not (options.model or options.script):
+    is_adapter = adapters.is_adapter(checkpoint)
+    if is_adapter and not (options.model or options.script):
         family, built = adapters.build_adapted(checkpoint, options, partial(_from_checkpoint, name=name))
     else:
+        if is_adapter and options.base_model:
+            checkpoint = adapters.with_base_settings(checkpoint, options)
         family, built = _from_checkpoint(checkpoint, options, name)
     built.notes += checkpoint.notes
     return family, name, built

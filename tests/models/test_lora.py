@@ -168,6 +168,41 @@ def test_a_state_dict_with_factors_needs_their_scale(whole, tune, save, tmp_path
     assert_loads(path, tuned, base_model=tmp_path / "base", overrides={"lora_alpha": 5})
 
 
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("stored_in", ["checkpoint", "adapter_config.json"])
+def test_a_state_dict_keeps_the_settings_that_its_factors_do_not_show(whole, stored_in, tune, save, tmp_path):
+    """PiSSA rewrites the base's weights once: a whole state dict holds them rewritten already."""
+    tuned = tune(init_lora_weights="pissa", alpha_pattern={"v_proj": 3})
+    contents = {"model": {name: tensor for name, tensor in tuned.state_dict().items() if whole or "lora_" in name}}
+    if stored_in == "checkpoint":
+        contents["peft_config"] = tuned.peft_config
+    else:
+        tuned.peft_config["default"].save_pretrained(tmp_path)
+    assert_loads(save(contents), tuned, base_model=tmp_path / "base")
+
+
+def test_the_revision_of_an_adapters_base_is_not_asked_of_another_base(tune, tmp_path, monkeypatch):
+    tuned, asked = tune(), []
+    amend("checkpoint-3/adapter_config.json", base_model_name_or_path="first/base", revision="v2")
+
+    def download_weights(repository):
+        asked.append((repository.name, repository.revision))
+        return tmp_path / "base" / "model.safetensors"
+
+    monkeypatch.setattr("kvport_models.checkpoints.hub.Repository.download_weights", download_weights)
+    for name in (None, "second/base"):
+        assert_loads(tmp_path / "run", tuned, base_model=name, tokenizer="none")
+    assert asked == [("first/base", "v2"), ("second/base", None)]
+
+
+def test_a_refused_base_is_replaced_and_the_adapter_stays(tune, tmp_path):
+    tune()
+    amend(tmp_path / "base" / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(KvportError, match="quant_method hqq") as refusal:
+        load(tmp_path / "run")
+    assert (refusal.value.remedy.source, refusal.value.remedy.options) == (None, {"base_model": "FLOAT_ORIGINAL"})
+
+
 def test_factors_on_a_built_in_family(nanogpt, save):
     layer, down, up = "transformer.h.1.attn.c_attn", torch.randn(2, 32), torch.randn(96, 2)
     merged = {**nanogpt["model"], f"{layer}.weight": nanogpt["model"][f"{layer}.weight"] + 3 / 2 * up @ down}

@@ -19,7 +19,8 @@ def test_which_settings_may_change_the_logits(names, expected):
 
 
 def test_a_trainers_word_counts_where_the_forward_pass_reads_it():
-    assert affects_logits("ttt_base_lr", is_read=True) and not affects_logits("dropout", is_read=True)
+    assert all(affects_logits(name, is_read=True) for name in ("ttt_base_lr", "lambda_init", "rope_version"))
+    assert not affects_logits("dropout", is_read=True)
 
 
 def test_the_usual_names_of_one_setting():

@@ -11,7 +11,7 @@ from kvport_models.adapters.adapter import (
     load_into,
     read_adapter,
 )
-from kvport_models.adapters.base_model import build_adapted
+from kvport_models.adapters.base_model import build_adapted, with_base_settings
 from kvport_models.adapters.merging import merge
 
 __all__ = [
@@ -26,4 +26,5 @@ __all__ = [
     "load_into",
     "merge",
     "read_adapter",
+    "with_base_settings",
 ]

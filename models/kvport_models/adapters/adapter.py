@@ -31,6 +31,9 @@ _FACTOR = re.compile(r"(?<![^.])lora_(embedding_)?[AB](\.|$)")
 _ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.(?!weight$|bias$)[^.]+")
 _PARTS = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 SETTINGS = ("lora_alpha", "use_rslora")
+"""The settings of an adapter that --set can give."""
+_NOT_IN_TENSORS = (*SETTINGS, "alpha_pattern", "init_lora_weights", "alora_invocation_tokens")
+"""The settings that change a LoRA's output, and that its factors do not show."""
 _OTHER_BASE = Remedy(base_model="NAME_OR_FOLDER")
 
 
@@ -75,8 +78,11 @@ def read_adapter(checkpoint: Checkpoint, options: LoadOptions) -> Adapter:
     if checkpoint.path.name not in hub.ADAPTER_FILES and all(f"{layer}.weight" in plain for layer in _ranks(factors)):
         described = options.base_model or checkpoint.beside("config.json") or not config.get("base_model_name_or_path")
         rest = rest if described else replace(rest, base_model=_base_name(checkpoint, config))
-        return Adapter(factors, config | {"modules_to_save": None}, replace(checkpoint, weights=plain), rest)
-    place = LoadOptions(revision=config.get("revision"))
+        # The file holds the base as it was trained: with its saved modules, and already rewritten by PiSSA or OLoRA.
+        config |= {"modules_to_save": None, "init_lora_weights": True}
+        return Adapter(factors, config, replace(checkpoint, weights=plain), rest)
+    is_stated_base = options.base_model in (None, config.get("base_model_name_or_path"))
+    place = LoadOptions(revision=config.get("revision") if is_stated_base else None)
     if checkpoint.repository is None and (options.revision or options.subfolder):
         place = LoadOptions(revision=options.revision, subfolder=options.subfolder)
     name = options.base_model or _base_name(checkpoint, config)
@@ -174,9 +180,10 @@ def _config(checkpoint: Checkpoint, factors: dict[str, Tensor], options: LoadOpt
     stored = read_settings(file) if file else {}
     if not stored:
         places = [checkpoint.contents.get(key) for key in ("lora_config", "peft_config")]
+        places += [inner for place in places if isinstance(place, dict) for inner in place.values()]  # By adapter name.
         places += [stored_settings(checkpoint, options), checkpoint.contents]
         found = next((place for place in places if isinstance(place, dict) and "lora_alpha" in place), {})
-        stored = {name: found[name] for name in SETTINGS if name in found}
+        stored = {name: found[name] for name in _NOT_IN_TENSORS if found.get(name) is not None}
     config = {"peft_type": "LORA", **stored, **{n: value for n, value in options.overrides.items() if n in SETTINGS}}
     tasks.require_generating_adapter(config, checkpoint.path)
     if config.get("megatron_config"):  # peft would import a module that the file names.

@@ -14,6 +14,7 @@ from kvport_models.families.huggingface import model_config, pretrained
 from kvport_models.families.huggingface.generation import token_ids
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
+from kvport_models.weights import stored_loss
 
 BuildBase = Callable[[Checkpoint, LoadOptions], tuple[str, Built]]
 
@@ -22,19 +23,38 @@ def build_adapted(checkpoint: Checkpoint, options: LoadOptions, build_base: Buil
     """Build the adapter's base model and merge the adapter into it. Returns the base's family with the model."""
     adapter = read_adapter(checkpoint, options)
     _require_float_base_if_rewritten(adapter)
-    family, built = build_base(adapter.base, adapter.base_options)
+    is_one_file = adapter.base.path == checkpoint.path
+    try:  # In one file, a stored loss is that of the model with its adapter.
+        base = stored_loss.without_losses(adapter.base) if is_one_file else adapter.base
+        family, built = build_base(base, adapter.base_options)
+    except KvportError as error:
+        if error.remedy and error.remedy.source and not is_one_file:  # The source is the adapter, and must stay.
+            error.remedy = Remedy(base_model=error.remedy.source)
+        raise
     model = built.module
     if isinstance(built.module, pretrained.Logits):
         model = _as_trained(built.module.model, adapter.weights)
         built.module = pretrained.Logits(model).eval()
     own = None
-    if adapter.base.path != checkpoint.path:
+    if not is_one_file:
         origin = adapter.base.repository.name if adapter.base.repository else adapter.base.path
         built.notes += [f"The base model is {origin}.", *adapter.base.notes]
         own = _own_tokenizer(checkpoint) if options.tokenizer is None else None
         _prefer_own_conventions(built, own, checkpoint)
-    load_and_merge(adapter, model, built, tokens=own.size or 0 if own else 0)
+    load_and_merge(adapter, model, built, tokens=(own.size or 0) if own else 0)
+    if is_one_file and built.stand_in:
+        batch = stored_loss.validation_batch(checkpoint, built.context_length or 1)
+        built.evidence += stored_loss.check(built.module, checkpoint, batch, options)
     return family, built
+
+
+def with_base_settings(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoint:
+    """Return an adapter's checkpoint with what its base model stores, so that the user's code is built to match that.
+
+    The base's losses are left out, since the adapter changes them.
+    """
+    base = stored_loss.without_losses(read_adapter(checkpoint, options).base)
+    return replace(checkpoint, contents=base.contents | checkpoint.contents, above=(*checkpoint.above, *base.folders))
 
 
 def _require_float_base_if_rewritten(adapter: Adapter) -> None:

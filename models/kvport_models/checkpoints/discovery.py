@@ -9,10 +9,10 @@ from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints import hub
 from kvport_models.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from kvport_models.checkpoints.distributed import METADATA
+from kvport_models.checkpoints.formats import SUFFIXES
 from kvport_models.checkpoints.state_dicts import JOIN_SHARDS
 from kvport_models.options import LoadOptions
 
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 _NOT_WEIGHTS = re.compile(
     r"(train|val|test|tokenizer|training_args)\.bin|(optimizer|scheduler|scaler|rng_state(_\d+)?)\.(pt|pth|bin)"
     r"|.*_optim_states\.pt"
@@ -30,12 +30,13 @@ _PREFERRED = (
     r"last\.ckpt",
 )
 _SHARD_OF_INDEX = r".*-\d+-of-0*(?:[2-9]|[1-9]\d+)\.\w+"
+_DISTRIBUTED_SHARD = r".*\.distcp"
 _STEP_FOLDER = r"(?:(?:checkpoint|ckpt|global_step|step|iter|epoch)[-_=]?)?\d+"
 _OUTPUT_FOLDERS = ("final", "checkpoints", "pytorch_model_fsdp_0")
 _MAX_DEPTH = 3
 _BY_TRAINER = "Join the ranks' files with the conversion script of the code that trained it."
 _SHARDS = {
-    r".*\.distcp": "Give the folder that holds all the .distcp files and .metadata.",
+    _DISTRIBUTED_SHARD: "Give the folder that holds all the .distcp files and .metadata.",
     r"(\w+_)?zero_pp_rank_\d+_.*": "Join them with the script that DeepSpeed saved: python zero_to_fp32.py . joined",
     _SHARD_OF_INDEX: "Give the folder that holds all the shards and their .index.json.",
 }
@@ -47,7 +48,7 @@ def open_source(source: str | Path, options: LoadOptions | None = None, verify: 
     options = options or LoadOptions()
     path = Path(source).expanduser()
     if not path.exists():
-        name = None if path.suffix.lower() in (*_SUFFIXES, ".py") else hub.name_of(source)
+        name = None if path.suffix.lower() in (*SUFFIXES, ".py") else hub.name_of(source)
         if name is None:
             raise KvportError(
                 f"There is no file or folder {source}. Check the path; a hub name has the form owner/name."
@@ -74,9 +75,7 @@ def find_weights(folder: Path) -> tuple[Path, list[str]]:
     if found is None and (gguf := next(folder.glob("*.gguf"), None)):
         return gguf, []  # Reading it names the format, and what to export in its place.
     if found is None:
-        raise KvportError(
-            f"{folder} holds no weights file ({', '.join(_SUFFIXES)}). Name the checkpoint or its folder."
-        )
+        raise KvportError(f"{folder} holds no weights file ({', '.join(SUFFIXES)}). Name the checkpoint or its folder.")
     file, passed = found
     if not passed:
         return file, []
@@ -104,7 +103,7 @@ def _search(folder: Path, depth: int) -> tuple[Path, list[Path]] | None:
 
 def _may_be_weights(name: str) -> bool:
     return name in (METADATA, *hub.WEIGHTS_FILES) or (
-        name.endswith((*_SUFFIXES, ".distcp")) and not _NOT_WEIGHTS.fullmatch(name)
+        name.endswith((*SUFFIXES, ".distcp")) and not _NOT_WEIGHTS.fullmatch(name)
     )
 
 
@@ -154,4 +153,12 @@ def _refuse_one_shard(file: Path) -> None:
         ranks = re.compile(rf"{re.escape(match[1])}\d+{re.escape(match[2])}")
         way_out = _BY_TRAINER if sum(bool(ranks.fullmatch(path.name)) for path in file.parent.iterdir()) > 1 else None
     if way_out:
-        raise KvportError(f"{file} is one shard of a checkpoint, and holds only a part of the weights. {way_out}")
+        is_joined_here = re.fullmatch(f"{_SHARD_OF_INDEX}|{_DISTRIBUTED_SHARD}", file.name)
+        raise KvportError(
+            f"{file} is one shard of a checkpoint, and holds only a part of the weights. {way_out}",
+            Remedy(source=str(file.parent)) if is_joined_here and _has_index(file.parent) else None,
+        )
+
+
+def _has_index(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (METADATA, *hub.WEIGHTS_FILES) if not name.endswith(SUFFIXES))

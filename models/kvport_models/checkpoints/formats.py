@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +56,8 @@ def read_file(path: Path, checksums: Checksums | None = None) -> Any:
     with explained(f"{path} is a truncated or damaged checkpoint", _COPY_AGAIN):
         if path.name == METADATA:
             return read_distributed(path)
-        if kind in (FileType.TORCH, FileType.ZIP):
-            _check_archive(path)
-            return read_zip(path, checksums)
-        if kind is FileType.LEGACY_TORCH:
-            return read_legacy(path)
-        if kind is FileType.SAFETENSORS:
-            return _read_safetensors(path)
+        if kind in _READERS:
+            return _READERS[kind](path, checksums)
     raise _wrong_type(path, kind)
 
 
@@ -95,7 +91,7 @@ def _type_of(path: Path) -> FileType:
         return file_type(path)
 
 
-def _check_archive(path: Path) -> None:
+def _read_archive(path: Path, checksums: Checksums) -> Any:
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
     inner = {name.partition("/")[2] for name in names}
@@ -105,11 +101,23 @@ def _check_archive(path: Path) -> None:
         raise KvportError(f"{path} is a NumPy .npz archive. {_GIVE_A_CHECKPOINT}")
     if "data.pkl" not in inner:
         raise KvportError(f"{path} is a zip archive, but not one that torch.save wrote. {_UNPACK}")
+    return read_zip(path, checksums)
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, framework="pt") as file:
         return {name: file.get_tensor(name) for name in file.offset_keys()}
+
+
+_READERS: dict[FileType, Callable[[Path, Checksums], Any]] = {
+    FileType.TORCH: _read_archive,
+    FileType.ZIP: _read_archive,
+    FileType.LEGACY_TORCH: lambda path, _: read_legacy(path),
+    FileType.SAFETENSORS: lambda path, _: _read_safetensors(path),
+}
+"""Each reader returns a state dict, or nested dicts that hold one beside plain values, and runs nothing in the file."""
+SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+"""Files with these suffixes are looked for in a folder. A file that is named directly may have any."""
 
 
 def _read_shards(index: Path, checksums: Checksums) -> dict[str, Any]:

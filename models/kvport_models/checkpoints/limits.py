@@ -70,7 +70,8 @@ def size_limit(weights: Mapping[str, Tensor], elements_per_value: int = 1) -> It
         if elements < 0 or tensors < 0 or tensor.numel() > max(stored, MAX_BUFFER):
             raise KvportError(
                 f"The settings describe a model far larger than the checkpoint's {stored:,} values: the limit was "
-                f"passed at {type(module).__name__}.{name}, of shape {list(tensor.shape)}. Correct them with --set."
+                f"passed at {type(module).__name__}.{name}, of shape {list(tensor.shape)}. Correct them with --set.",
+                Remedy(overrides={"KEY": "VALUE"}),
             )
 
     with register_module_parameter_registration_hook(spend), register_module_buffer_registration_hook(spend):

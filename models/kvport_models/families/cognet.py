@@ -208,7 +208,9 @@ def _config(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Config, list[
         stored |= zip(_TIERS, _PRESETS[slots], strict=True)
         evidence = [f"The memory's tiers are {_PRESETS[slots]}, as in the trainer's only preset of {slots} slots."]
     config = parse(Config, stored, overrides)
-    require(sum(config.tiers) == slots, f"{', '.join(_TIERS)} must add up to {slots}; give each of them with --set")
+    require(
+        sum(config.tiers) == slots, f"{', '.join(_TIERS)} must add up to {slots}; give each of them with --set", *_TIERS
+    )
     require(config.hidden_dim % 2 == 0, "hidden_dim must be even")
     return config, evidence
 

@@ -100,7 +100,9 @@ def stored_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
 def learned_positions(checkpoint: Checkpoint, block_size: int) -> int:
     """The rows of the position table, which must cover `block_size`."""
     rows = checkpoint.shape("transformer.wpe.weight")[0]
-    require(block_size <= rows, f"block_size is {block_size}, but the model has learned only {rows} positions")
+    require(
+        block_size <= rows, f"block_size is {block_size}, but the model has learned only {rows} positions", "block_size"
+    )
     return rows
 
 
@@ -151,7 +153,9 @@ def _config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
         shown["block_size"] = checkpoint.shape("transformer.wpe.weight")[0]
     overrides = refuse_fork("nanoGPT", Config.model_fields, sections(checkpoint, options), options)
     config = parse(Config, {**shown, **stored}, overrides)
-    require(config.n_embd % config.n_head == 0, f"n_head {config.n_head} does not divide n_embd {config.n_embd}")
+    require(
+        config.n_embd % config.n_head == 0, f"n_head {config.n_head} does not divide n_embd {config.n_embd}", "n_head"
+    )
     return config
 
 

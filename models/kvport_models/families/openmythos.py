@@ -271,9 +271,11 @@ def _config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
             Remedy(overrides=lacking),
         )
     config = parse(Config, given, overrides)
-    require(config.n_experts_per_tok <= config.n_experts, "n_experts_per_tok is more than n_experts")
+    require(
+        config.n_experts_per_tok <= config.n_experts, "n_experts_per_tok is more than n_experts", "n_experts_per_tok"
+    )
     if config.attn_type == "gqa":
-        require(config.n_heads % config.n_kv_heads == 0, "n_kv_heads must divide n_heads")
+        require(config.n_heads % config.n_kv_heads == 0, "n_kv_heads must divide n_heads", "n_kv_heads")
     rotated = config.dim // config.n_heads if config.attn_type == "gqa" else config.qk_rope_head_dim
     require(rotated and rotated % 2 == 0, "a head must have an even number of rotary channels")
     return config.model_copy(update={"n_loops": config.n_loops or config.max_loop_iters})

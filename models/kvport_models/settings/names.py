@@ -16,12 +16,12 @@ def _any_word(words: str) -> re.Pattern[str]:
 
 
 _HARMLESS = _any_word(
-    r"""\w*dropout[a-z]? [pw]drop drop_?(path|prob|rate|p) drop$ stochastic_depth init initiali[sz]\w+ seed
+    r"""\w*dropout[a-z]? [pw]drop drop_?(path|prob|rate|p) drop$ stochastic_depth seed
     batch_?size batches bsz? checkpointing recompute remat flash\d? sdpa fused implementation compiled? triton
     devices? cuda gpus? cpu mps dtype precision amp autocast [bt]?fp?(16|32) loss(es)? aux smoothing balanc\w+
     ignore_index use_cache kv_cache return verbose debug dirs? directory paths? files? filename folder
     vocab(ulary)? ntokens? tokeni[sz]er tied? tying (pad|bos|eos|unk|sep|mask)_(token_)?(id|idx|index) padding_idx
-    architectures version"""
+    architectures"""
 )
 """These change no logit in eval mode even where the model reads them, or the tensors show what they were."""
 _TRAINING = _any_word(
@@ -32,8 +32,9 @@ _TRAINING = _any_word(
     wandb tensorboard mlflow comet logs?$ ^log logg\w+ print eval\w* val valid\w* test train\w* finetun\w* pretrain\w*
     save ckpt checkpoints? resume restore load overwrite profil\w+ dry_run dataset corpus ^data$ bptt
     run project experiment exp job tags? notes? comment prompt samples? sampling generat\w+ new_tokens top_p
-    perplexity ppl bpc bpb acc accuracy best elapsed timestamp date flops mfu"""
+    perplexity ppl bpc bpb acc accuracy best elapsed timestamp date flops mfu init initiali[sz]\w+ version"""
 )
+"""These are a trainer's, unless the forward pass reads them, as differential attention reads `lambda_init`."""
 _VAGUE = _any_word(
     r"""steps? iters? iterations? interval every freq(uency)? decay clip(ping)? eps(ilon)? gamma temp(erature)? top_?k
     name id ^model$ ^model_type$ ^mode$ ^config$ ^command$ ^out(put)?$ ^input$ ^start$ data split tokens time hours

@@ -1,8 +1,10 @@
 """A model's settings: those stored in the checkpoint or given by --config, and then --set."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -14,7 +16,7 @@ from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.checkpoints.limits import MAX_LAYERS, MAX_SIZE
 from kvport_models.options import LoadOptions
-from kvport_models.settings.names import affects_logits, canonical_name, is_on
+from kvport_models.settings.names import affects_logits, canonical_name, is_on, words
 
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
@@ -25,6 +27,8 @@ _PLACES = (
     *("model_cfg", "model_kwargs", "model_params", "hyperparameters", "settings", "params", "opt", "train_args"),
 )
 _FILES = ("config.json", "model_config.json", "args.json", "params.json", "hparams.json", "hparams.yaml")
+_OF_AN_ADAPTER = re.compile(r"(^|_)(rs|q)?lora")
+"""An adapter's settings are no sign of a fork: it shows in the tensors, and is merged by those settings."""
 
 
 class Settings(BaseModel):
@@ -55,10 +59,11 @@ def sections(checkpoint: Checkpoint, options: LoadOptions, beside: bool = False)
     if not any(map(_gives_sizes, found.values())):
         others = dict(_sections_with_sizes(checkpoint.contents))
         found |= others if len(others) == 1 else {}  # A second one may be a teacher's.
-    files = [checkpoint.folder / name for name in _FILES] if beside and not found else []
-    for file in filter(Path.is_file, files):
-        with suppress(KvportError):
-            return {file.name: stored_settings(checkpoint, replace(options, config=file))}
+    if beside and not found:
+        for file in filter(None, map(checkpoint.beside, _FILES)):
+            with suppress(KvportError):  # A file of such a name may have nothing to do with the model.
+                if section := stored_settings(checkpoint, replace(options, config=file)):
+                    found[file.name] = section
     return found
 
 
@@ -106,7 +111,7 @@ def refuse_fork(
         for place, section in stored.items()
         for name, value in section.items()
         if name not in known and affects_logits(name, in_model_section=is_model_section(place))
-        if "lora" not in name  # An adapter shows in the tensors, and is merged by its stored settings.
+        if not _OF_AN_ADAPTER.search(words(name))
     }
     cleared = {name for name, value in options.overrides.items() if name in unknown and not value}
     on = [name for name, value in unknown.items() if is_on(value) and name not in cleared and not options.ignores(name)]
@@ -136,17 +141,22 @@ def parse(kind: type[S], stored: dict[str, Any], overrides: dict[str, Any]) -> S
         raise KvportError(f"The settings cannot work: {'; '.join(problems)}. Use --set KEY=VALUE.", remedy) from error
 
 
-def check_names(overrides: Collection[str], known: Collection[str]) -> None:
+def check_names(overrides: Mapping[str, Any], known: Collection[str]) -> None:
     """Refuse a --set that would change nothing."""
     for name in overrides:
         if name not in known:
-            raise KvportError(f"--set {name}: this model has no such setting{nearest(name, known)}.")
+            meant = dict.fromkeys(get_close_matches(name[:200], list(known), n=1, cutoff=0.8), overrides[name])
+            raise KvportError(
+                f"--set {name}: this model has no such setting{nearest(name, known)}.",
+                Remedy(overrides={name: None, **meant}),
+            )
 
 
-def require(condition: object, problem: str) -> None:
+def require(condition: object, problem: str, *settings: str) -> None:
     """Refuse settings that contradict each other."""
     if not condition:
-        raise KvportError(f"The settings cannot work: {problem}.")
+        remedy = Remedy(overrides=dict.fromkeys(settings, "N")) if settings else None
+        raise KvportError(f"The settings cannot work: {problem}.", remedy)
 
 
 def _at(values: Any, place: str) -> dict[str, Any]:

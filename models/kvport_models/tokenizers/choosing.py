@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from kvport_common.errors import ANOTHER_TOKENIZER, KvportError
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError, Remedy
 from kvport_models import tokenizers
 from kvport_models.options import LoadOptions
 from kvport_models.results import Built, Vocabulary
@@ -29,9 +29,13 @@ def choose_vocabulary(built: Built, width: int, options: LoadOptions) -> tuple[V
     notes += compare_sizes(vocabulary, width, exact=built.needs_tokenizer and not (named and width >= 1000))
     start = built.start_ids(vocabulary) if options.bos_token_id is None else [options.bos_token_id]
     eos = list(options.eos_token_id) or built.eos_ids(vocabulary)
-    for flag, ids in {"--bos-token-id": [options.bos_token_id or 0], "--eos-token-id": options.eos_token_id}.items():
+    for option, ids in {"bos_token_id": [options.bos_token_id or 0], "eos_token_id": options.eos_token_id}.items():
         if any(not 0 <= number < (size or width) for number in ids):
-            raise KvportError(f"{flag} must lie between 0 and {(size or width) - 1:,}, the model's last token id.")
+            raise KvportError(
+                f"--{option.replace('_', '-')} must lie between 0 and {(size or width) - 1:,}, "
+                "the model's last token id.",
+                Remedy(**{option: "N"}),
+            )
     start = [number for number in start if isinstance(number, int) and 0 <= number < (size or width)]
     eos, dropped = _usable_end_tokens(eos, vocabulary, size or width)
     notes += dropped

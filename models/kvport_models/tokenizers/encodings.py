@@ -16,7 +16,7 @@ ON_THE_HUB = {"gpt2": "openai-community/gpt2", "r50k_base": "openai-community/gp
 def from_name(name: str) -> Vocabulary:
     known = tiktoken.list_encoding_names()
     if name not in known:
-        raise KvportError(f"tiktoken has no encoding {name!r}. It has {', '.join(known)}.")
+        raise KvportError(f"tiktoken has no encoding {name!r}. It has {', '.join(known)}.", ANOTHER_TOKENIZER)
     try:
         return _from_hub(name) if name in ON_THE_HUB else from_encoding(tiktoken.get_encoding(name))
     except (OSError, ValueError) as error:

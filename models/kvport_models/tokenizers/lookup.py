@@ -14,6 +14,7 @@ import tokenizers
 from tokenizers.implementations import BaseTokenizer
 
 from kvport_common.errors import ANOTHER_TOKENIZER, KvportError, Remedy
+from kvport_common.signatures import HEAD_BYTES, FileType, identify
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import characters, encodings, huggingface, merges, meta, plain, sentence_pieces
 
@@ -28,6 +29,7 @@ FILE_PATTERNS = (
     "spiece.model",
     "*.model",
 )
+_FILE_SUFFIXES = (".json", ".pkl", ".pickle", ".model", ".txt", ".bpe", ".merges", ".py")
 CHOICES = (
     "Give --tokenizer a tokenizer.json, a meta.pkl, a SentencePiece .model, a file of merges, a folder that holds one, "
     "your own as FILE.py:Name, a hub name, a tiktoken encoding, 'bytes' or 'none'."
@@ -110,9 +112,7 @@ def _from_name(name: str) -> Vocabulary:
 
 
 def _looks_like_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not name.lower().endswith(
-        (".json", ".pkl", ".model")
-    )
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not name.lower().endswith(_FILE_SUFFIXES)
 
 
 def _from_path(path: Path) -> Vocabulary:
@@ -145,14 +145,15 @@ def _read(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise KvportError(
-                f"{path} is over {MAX_FILE_BYTES >> 20} MB, the limit for a tokenizer. Is it another file?"
+                f"{path} is over {MAX_FILE_BYTES >> 20} MB, the limit for a tokenizer. Is it another file?",
+                ANOTHER_TOKENIZER,
             )
         data = path.read_bytes()
     except OSError as error:
         raise KvportError(f"Cannot read {path}: {error.strerror}.") from error
     if not data:
         raise KvportError(f"{path} is empty. Copy or download it again.")
-    if data.startswith(b"version https://git-lfs"):
+    if identify(data[:HEAD_BYTES]) is FileType.LFS_POINTER:
         raise KvportError(f"{path} is a Git LFS pointer, not the tokenizer itself. Run `git lfs pull`.")
     return data
 

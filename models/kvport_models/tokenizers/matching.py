@@ -154,9 +154,8 @@ def _in_library(spec: dict[str, Any]) -> Tokenizer:
         return byte_tokenizer()
     if spec["kind"] == "tiktoken":
         pairs = replace(merges.bpe_from_ranks(_ranks(spec)), special=spec["special_tokens"])
-        pattern = (
-            spec["pattern"].replace("}+", "}").replace("$|", r"\z|")
-        )  # The library's dialect reads these otherwise.
+        # In the library's regular expressions, "}+" is not possessive, and "$" matches at each line's end.
+        pattern = spec["pattern"].replace("}+", "}").replace("$|", r"\z|")
         return pairs.tokenizer(pattern, ignore_merges=True)
     return Tokenizer.from_str(spec["json"])
 

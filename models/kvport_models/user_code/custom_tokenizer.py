@@ -22,6 +22,7 @@ from kvport_models.user_code.running.importing import import_defined
 _START_SWITCH, _END_SWITCH = re.compile(r"(?i)bos|sos|start"), re.compile(r"(?i)eos|eot|end")
 _PATTERN_SYNTAX = re.compile(r"\\[pswdSW]|\[.+\][+*]")
 _MOST_PATTERNS = 6
+_OTHER_CODE = Remedy(tokenizer="FILE.py:Name")
 
 
 def read_tokenizer(source: object) -> Vocabulary:
@@ -38,10 +39,10 @@ def _named_object(reference: str) -> object:
     if not inspect.isclass(found) and (not inspect.isroutine(found) or _required(found)):
         return found
     way_out = "Name a function that takes no arguments, and returns the trained tokenizer."
-    with explained(f"--tokenizer {reference} cannot be made", way_out):
+    with explained(f"--tokenizer {reference} cannot be made", way_out, _OTHER_CODE):
         made = found()
     if getattr(made, "merges", None) in ({}, []):
-        raise KvportError(f"--tokenizer {reference} makes a tokenizer that has no merges yet. {way_out}")
+        raise KvportError(f"--tokenizer {reference} makes a tokenizer that has no merges yet. {way_out}", _OTHER_CODE)
     return made
 
 
@@ -53,7 +54,7 @@ def _from_object(source: Any) -> Vocabulary:
     encode = as_encode(function)
     if encode is None:
         raise KvportError(
-            f"`{name}` does not turn a text into token ids. It must take a str, and return whole numbers."
+            f"`{name}` does not turn a text into token ids. It must take a str, and return whole numbers.", _OTHER_CODE
         )
     variables = variables_of_function(function)
     return reproduce(encode, name, function, variables, library_tokenizers(variables))

@@ -76,7 +76,7 @@ def check(module: nn.Module, checkpoint: Checkpoint, batch: Batch | None, option
         f"loss is {measured:.2f} on {len(losses):,} tokens of {batch.origin}, and the checkpoint's {expected.name} "
         f"gives {expected.loss:.2f}"
     )
-    if measured > limit + 3 * standard_error(rows):
+    if not measured <= limit + 3 * standard_error(rows):  # An infinite loss has a standard error of NaN.
         if batch.padded_targets is not None and not torch.equal(batch.padded_targets, batch.targets):
             padded = replace(batch, targets=batch.padded_targets, origin=f"{batch.origin} with its padding")
             return check(module, checkpoint, padded, options)
@@ -89,6 +89,12 @@ def check(module: nn.Module, checkpoint: Checkpoint, batch: Batch | None, option
             None if options.script or options.script_args else Remedy(script="SCRIPT.py"),
         )
     return [f"The model's {figures}."]
+
+
+def without_losses(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint without the losses that it stores."""
+    names = {one.name for one in _stored_losses(checkpoint.contents)}
+    return replace(checkpoint, contents={key: value for key, value in checkpoint.contents.items() if key not in names})
 
 
 def _is_overfitted(module: nn.Module, training_text: Batch | None, expected: _Stored) -> bool:

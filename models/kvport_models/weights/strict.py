@@ -16,6 +16,7 @@ from kvport_models.options import LoadOptions
 
 M = TypeVar("M", bound=nn.Module)
 _SHOWN = 6
+_SCRIPT_FLAG = Remedy(script_args=("--FLAG=VALUE",))
 
 
 def assemble(make: Callable[[], M], weights: dict[str, Tensor], options: LoadOptions) -> tuple[M, list[str]]:
@@ -64,9 +65,10 @@ def check_keys(
     if missing or unused:
         lines = ["The checkpoint does not fit the model."]
         lines += _lines("Missing", missing, unused or stored) + _lines("Unused", unused, missing or wanted)
-        is_own_code = options.script or options.model
+        remedy = None if options.base_model else Remedy(script="SCRIPT.py")
         if options.script:
             lines.append("Give the script the flags of the training run, after --.")
+            remedy = _SCRIPT_FLAG
         elif options.model:
             lines.append("Check the settings (--set), or let the training script build the model (--script).")
         else:
@@ -77,7 +79,7 @@ def check_keys(
             lines.append("With your own code, --allow-missing GLOB keeps the initial values of missing tensors.")
         if unused:
             lines.append("--ignore-key GLOB skips unused tensors.")
-        raise KvportError("\n".join(lines), None if is_own_code or options.base_model else Remedy(script="SCRIPT.py"))
+        raise KvportError("\n".join(lines), remedy)
     notes = {"--allow-missing left these at their initial values": allowed, "--ignore-key skipped": ignored}
     return [f"{what}: {listed(names, 200)}." for what, names in notes.items() if names]
 
@@ -91,7 +93,8 @@ def refuse_quantized(weights: Mapping[str, Tensor], expected: Mapping[str, Tenso
         if coded and wants_floats and tensor.ndim and not is_mask(name, tensor):
             raise KvportError(
                 f"{name} is stored as {tensor.dtype}, where the model has floats, so the checkpoint is quantized. "
-                "Export the float original, with --precision int8 or int4 for a small file."
+                "Export the float original, with --precision int8 or int4 for a small file.",
+                Remedy(source="FLOAT_ORIGINAL"),
             )
 
 
@@ -100,7 +103,7 @@ def check_shapes(tensors: Iterable[tuple[str, Any, Any]], by_script: bool = Fals
     wrong = [f"{name} is {list(has)} and should be {list(wants)}" for name, has, wants in tensors if has != wants]
     if wrong:
         way_out = "Give the script the flags of the training run, after --" if by_script else "Correct them with --set"
-        remedy = Remedy(script_args=("--FLAG=VALUE",)) if by_script else Remedy(overrides={"KEY": "VALUE"})
+        remedy = _SCRIPT_FLAG if by_script else Remedy(overrides={"KEY": "VALUE"})
         raise KvportError(f"The checkpoint does not fit the settings: {listed(wrong, 3)}. {way_out}.", remedy)
 
 

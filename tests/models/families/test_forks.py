@@ -12,7 +12,12 @@ IDS_ONLY = LoadOptions(tokenizer="none")
 
 @pytest.mark.parametrize(
     ("place", "name", "value"),
-    [("model_args", "embedding_gain", 3.0), ("model_args", "temperature", 0.5), ("config", "use_rope", True)],
+    [
+        ("model_args", "embedding_gain", 3.0),
+        ("model_args", "temperature", 0.5),
+        ("config", "use_rope", True),
+        ("model_args", "exploration", 0.1),
+    ],
 )
 def test_a_setting_that_the_family_lacks_means_a_fork(place, name, value, nanogpt, save, assert_matches):
     nanogpt[place][name] = value
@@ -58,3 +63,29 @@ def test_the_stored_loss_is_measured_on_the_validation_data(cases, nanogpt, save
     with pytest.raises(KvportError, match=r"not the model that was trained.*--ignore-setting best_val_loss"):
         load(path, LoadOptions(**wrong))
     load(path, LoadOptions(**wrong, ignore_setting=("best_val_loss",)))
+
+    # With LoRA factors in the file, the stored loss is that of the merged model.
+    layer, generator = "transformer.h.0.attn.c_attn", torch.Generator().manual_seed(0)
+    down, up = torch.randn(2, 32, generator=generator), torch.randn(96, 2, generator=generator)
+    nanogpt["model"][f"{layer}.weight"] -= up @ down
+    nanogpt["model"] |= {f"{layer}.lora_A": down, f"{layer}.lora_B": up}
+    path = save({**nanogpt, "lora_alpha": 2}, "out/tuned.pt")
+    assert "best_val_loss gives 0.32" in load(path, IDS_ONLY).evidence[0]
+    with pytest.raises(KvportError, match="not the model that was trained"):
+        load(path, LoadOptions(tokenizer="none", overrides={"lora_alpha": 8}))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"overrides": {"n_heads": 2}}, {"overrides": {"n_heads": None, "n_head": 2}}),
+        ({"overrides": {"colour": 2}}, {"overrides": {"colour": None}}),
+        ({"overrides": {"n_head": 5}}, {"overrides": {"n_head": "N"}}),
+        ({"eos_token_id": (10_000,)}, {"eos_token_id": "N"}),
+        ({"tokenizer": "missing_merges.txt"}, {"tokenizer": "TOKENIZER"}),
+    ],
+)
+def test_a_wrong_flag_is_corrected_by_the_remedy(options, expected, cases):
+    with pytest.raises(KvportError) as refusal:
+        load(cases / "nanogpt-char", LoadOptions(**options))
+    assert refusal.value.remedy.options == expected

@@ -170,6 +170,11 @@ def test_own_code_runs_only_when_trusted(folder, monkeypatch):
     torch.testing.assert_close(load(folder, LoadOptions(trust_remote_code=True)).module(IDS), tiny()(IDS).logits)
 
 
+def test_the_report_says_that_a_known_types_own_code_was_not_run(folder):
+    edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"})
+    assert "transformers' own LlamaForCausalLM" in load(folder).evidence[0]
+
+
 def test_live_model_keeps_its_own_attention():
     original = tiny("mixtral").train()
     before = original.config._attn_implementation, original.config._experts_implementation, original.config.use_cache

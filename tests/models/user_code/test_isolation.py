@@ -40,6 +40,7 @@ REDIRECTED = [
     "shutil.copyfile('out/a.model', 'out/a.txt')",
     "os.makedirs('new/deep'); torch.save(torch.ones(3), 'new/deep/w'); os.rename('new', 'newer')\n"
     "assert torch.load('newer/deep/w', mmap=True).sum() == 3; os.symlink('out', 'newer/out')",
+    "os.mkdir('latest'); open('latest/a.txt', 'w').close(); shutil.rmtree('latest'); os.symlink('out', 'latest')",
     "os.makedirs('new/deep'); open('new/deep/f', 'x').close(); shutil.rmtree('new'); open(os.devnull, 'w')",
     "sqlite3.connect('new.db').execute('create table t (x)').connection.close()",
     "thread = threading.Thread(target=lambda: open('out/a.txt', 'w')); thread.start(); thread.join()",

@@ -132,6 +132,8 @@ def test_a_script_that_loads_its_weights(loading, trained):
             "net.half().float().load_state_dict({'embed.weight': torch.load('net.pt')['embed.weight']}, False)\n",
             "gain, h",
         ),
+        (LOAD + "net.embed = nn.Embedding(len(stoi), width, padding_idx=0)\n", "embed.weight"),
+        (LOAD + "net.embed = nn.Embedding(len(stoi), width); net.embed.weight.data[0] = 0\n", "embed.weight"),
     ],
 )
 def test_weights_that_were_never_loaded_are_refused(code, names, trained):

@@ -108,6 +108,47 @@ def test_a_flag_that_was_left_out_is_named(stored, loading, net):
     assert flags == ("--heads=2",) and any("checkpoint stores" in line for line in loaded.evidence)
 
 
+def test_every_settings_file_of_a_run_is_evidence(net):
+    Path("run/step-80").mkdir(parents=True)
+    torch.save(net.state_dict(), "run/step-80/model.pt")
+    Path("run/step-80/config.json").write_text(json.dumps({"lr": 0.02}))
+    Path("run/args.json").write_text(json.dumps({"heads": 2}))
+    Path("train.py").write_text(MODEL + TRAIN + "net(x)")
+    with pytest.raises(KvportError, match="heads=2, where the code has heads=4"):
+        load("run", LoadOptions(script="train.py"))
+
+
+def test_an_infinite_loss_is_not_the_stored_one(loading, trained):
+    code = """
+class Banning(Net):
+    def forward(self, ids):
+        return super().forward(ids).index_fill(-1, torch.tensor([stoi["t"]]), -torch.inf)
+net = Banning(2)
+"""
+    with pytest.raises(KvportError, match="not the model that was trained: its loss is inf"):
+        loading(code + STEP, stored={"val_loss": trained[1]})
+
+
+def test_a_table_on_the_meta_device_does_not_pass_for_an_empty_cache(loading):
+    code = """
+def build():
+    net = Net(2)
+    net.register_buffer("cos_cached", torch.ones(24, 16, device="meta"))
+    return net
+"""
+    with pytest.raises(KvportError, match="Missing: cos_cached"):
+        loading(code, model="build")
+
+
+def test_a_base_model_is_for_an_adapter_and_is_never_ignored(loading, net):
+    with pytest.raises(KvportError, match="--base-model applies only to an adapter"):
+        loading("", model="Net", stored={"num_heads": 2}, base_model="ckpt.pt")
+    down, up = torch.randn(2, 32), torch.randn(net.head.out_features, 2)
+    torch.save({"model": {"head.lora_A": down, "head.lora_B": up}, "lora_alpha": 2}, "lora.pt")
+    loaded = load("lora.pt", LoadOptions(model="code0.py:Net", base_model="ckpt.pt"))
+    assert_gives(loaded, net(IDS) + net.hidden(IDS) @ (up @ down).T)
+
+
 def test_settings_of_the_training_are_no_obstacle(loading, net):
     stored = {"heads": 2, "gain": 1.0, "lr": 3e-4, "batch_size": 8, "out_dir": "runs/1", "dropout": 0.1, "max_iters": 5}
     code = TRAIN + "batch_size, out_dir, dropout, max_iters = 16, 'out', 0.0, 9000\nnet(x)"

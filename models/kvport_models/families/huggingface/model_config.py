@@ -107,12 +107,18 @@ def _change_rope(text: Any, overrides: dict[str, Any]) -> None:
     for name, value in overrides.items():
         given = {name: value} if name == "rope_theta" else value or {"rope_type": "default"}
         if not isinstance(given, dict):
-            raise KvportError(f'--set {name} takes a JSON object, such as {{"rope_type": "yarn", "factor": 4.0}}.')
+            raise KvportError(
+                f'--set {name} takes a JSON object, such as {{"rope_type": "yarn", "factor": 4.0}}.',
+                Remedy(overrides={name: "JSON"}),
+            )
         by_type = {kind: inner for kind, inner in given.items() if isinstance(inner, dict)}
         # As in a config.json, settings that name no type of layer are for the layers that see the whole text.
         for kind, changes in (by_type or {None if None in current else "full_attention": given}).items():
             if kind not in current:
-                raise KvportError(f"--set {name}: this model has no rotary settings for layers of the type {kind}.")
+                raise KvportError(
+                    f"--set {name}: this model has no rotary settings for layers of the type {kind}.",
+                    Remedy(overrides={name: None}),
+                )
             rope = current[kind]
             rope_type = changes.get("rope_type", changes.get("type", rope["rope_type"]))
             for key in [key for key in rope if rope_type != rope["rope_type"] and key not in _OF_EVERY_ROPE_TYPE]:

@@ -13,7 +13,6 @@ from kvport_common.errors import KvportError, Remedy, explained, nearest
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.formats import read_settings
 from kvport_models.families.huggingface import model_config, pretrained
-from kvport_models.families.huggingface.generation import read_generation_config
 from kvport_models.families.interface import Family
 from kvport_models.options import LoadOptions
 from kvport_models.packed import PackedLinear
@@ -107,7 +106,8 @@ def _unpack(name: str, stored: dict[str, Tensor], scheme: Scheme, inputs: int, o
     if stored["qweight"].dtype != torch.int32 or any(stored[part].shape != shape for part, shape in shapes.items()):
         raise KvportError(
             f"The packed tensors of {name} do not fit a {inputs} × {outputs} layer of {scheme.bits} bits in groups of "
-            f"{size}. Check --base-model and --qconfig; the weights must be saved with use_optimum_format=True."
+            f"{size}. Check --base-model and --qconfig; the weights must be saved with use_optimum_format=True.",
+            _OTHER_QCONFIG,
         )
     groups = stored["g_idx"].long() if "g_idx" in stored else torch.arange(inputs) // size
     codes = fields(stored["qweight"].T, scheme.bits)[:, :inputs]
@@ -168,9 +168,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     for name, scale in input_scales.items():
         if not (scale == 1).all():
             model.set_submodule(name, ScaledInput(scale.to(torch.float32, copy=True), model.get_submodule(name)))
-    built = pretrained.with_conventions(model, read_generation_config(base.folder), options, notes)
-    built.find_tokenizer = base.find_tokenizer
-    return built
+    return pretrained.from_folder(model, base, options, notes)
 
 
 def _quantized(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvport_common.errors import KvportError, explained, require_library
+from kvport_common.errors import KvportError, Remedy, explained, require_library
 from kvport_common.mapped import widened_on_use
 from kvport_models import tokenizers
 from kvport_models.checkpoints import hub
@@ -92,7 +92,10 @@ def base_of(checkpoint: Checkpoint, options: LoadOptions) -> Base:
         place = () if checkpoint.repository else (options.revision, options.subfolder)
         repository = hub.Repository(name, *place)
         return Base(repository.download_config(), repository)
-    raise KvportError(f"--base-model {options.base_model} is no folder, and a hub name has the form owner/name.")
+    raise KvportError(
+        f"--base-model {options.base_model} is no folder, and a hub name has the form owner/name.",
+        Remedy(base_model="NAME_OR_FOLDER"),
+    )
 
 
 def empty_model(base: Base, weights: dict[str, Tensor], options: LoadOptions, packing: int = 1) -> Any:
@@ -192,7 +195,20 @@ def with_conventions(model: Any, generation: dict[str, Any], options: LoadOption
     )
 
 
-def settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
+def from_folder(model: Any, base: Base, options: LoadOptions, notes: list[str]) -> Built:
+    """Give a loaded model the generation config and the tokenizer of its folder."""
+    built = with_conventions(model, read_generation_config(base.folder), options, notes)
+    built.find_tokenizer = base.find_tokenizer
+    has_code = any(name.startswith("AutoModel") for name in getattr(model.config, "auto_map", None) or ())
+    if has_code and not options.trust_remote_code:
+        built.evidence.append(
+            f"The architecture is transformers' own {type(model).__name__}, chosen by model_type. The model also comes "
+            "with code, which was not run: --trust-remote-code exports that instead."
+        )
+    return built
+
+
+def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
     return {**read_settings(base_of(checkpoint, options).folder / "config.json"), **options.overrides}
 
 
@@ -245,9 +261,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
     scheme = model_config.quantization(base.folder, options)
     empty = empty_model(base, checkpoint.weights, options, packing=WORD_BITS if scheme else 1)
     model, notes = load_weights(empty, quantized.read(checkpoint.weights, scheme), options)
-    built = with_conventions(model, read_generation_config(base.folder), options, notes)
-    built.find_tokenizer = base.find_tokenizer
-    return built
+    return from_folder(model, base, options, notes)
 
 
 def _dumped(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:
@@ -255,4 +269,4 @@ def _dumped(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Tensor]:
     return quantized.dumped(quantized.read(checkpoint.weights, scheme))
 
 
-FAMILY = Family("transformers", _recognises, settings, _build, OPTIONS, _dumped)
+FAMILY = Family("transformers", _recognises, _settings, _build, OPTIONS, _dumped)

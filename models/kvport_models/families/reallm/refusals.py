@@ -103,7 +103,8 @@ def _roundings(config: Config) -> Iterator[str]:
     linears = {
         name: config.linear_rounding(name) for name in PROJECTIONS if config.linear_kind(name) == "quantized_linear"
     }
-    tables = {name: config.embedding_rounding(name) for name in ("wte", "wpe")[: 1 + config.use_abs_pos_embeddings]}
+    embeddings = ("wte", "wpe") if config.use_abs_pos_embeddings else ("wte",)
+    tables = {name: config.embedding_rounding(name) for name in embeddings}
     for rounding in filter(None, (*points.values(), *linears.values(), *tables.values())):
         if rounding.method == "stochastic_quant":
             yield f"stochastic_quant {RANDOM}"

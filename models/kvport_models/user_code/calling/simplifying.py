@@ -79,12 +79,8 @@ def _caches(model: nn.Module, convention: Convention, context: int | None) -> tu
 def _same(model: nn.Module, convention: Convention, simpler: Convention, context: int | None) -> bool:
     first, second = OneAtATime(Wrapper(model, convention)), Wrapper(model, simpler)
     limit = min(context or USUAL_CONTEXT, simpler.longest or USUAL_CONTEXT)
-    shapes = [
-        (3, min(23, limit)),
-        (3, 1),
-        (3, 2),
-        (1, max(min(limit - 1, _LONG_TEXT), 1)),
-    ]  # One leaves a cache unfilled.
+    longest = max(min(limit - 1, _LONG_TEXT), 1)  # It leaves a part of the cache unfilled.
+    shapes = [(3, min(23, limit)), (3, 1), (3, 2), (1, longest)]
     try:
         width = first(some_ids(1, 2)).shape[-1]
         return all(close(second(ids), first(ids), 1e-5) for ids in (some_ids(*shape, width) for shape in shapes))

@@ -17,7 +17,16 @@ Variables = list[tuple[str, Any]]
 """Each value under its name, such as `dataset.stoi`. The nearest to the forward pass come first."""
 
 _DEPTH, _MOST, _SMALL_MAPPING = 4, 50_000, 256
-_NOT_THE_SCRIPTS = {"torch", "transformers", "kvport", "kvport_models", "kvport_exporter", *sys.stdlib_module_names}
+_NOT_THE_SCRIPTS = {
+    "torch",
+    "transformers",
+    "kvport",
+    "kvport_common",
+    "kvport_models",
+    "kvport_exporter",
+    "kvport_cli",
+    *sys.stdlib_module_names,
+}
 
 
 def variables_of_frames(frames: list[FrameType]) -> Variables:

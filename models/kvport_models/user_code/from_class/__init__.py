@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvport_common.errors import KvportError, explained
+from kvport_common.errors import KvportError, Remedy, explained
 from kvport_models import adapters, tokenizers
 from kvport_models.checkpoints.checkpoint import Checkpoint
 from kvport_models.checkpoints.limits import check_sizes, size_limit
@@ -41,13 +41,17 @@ def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module,
     make = import_named(options.model or "", "--model")
     config = import_named(options.model_config, "--model-config") if options.model_config else None
     construction = Construction(options.overrides)
+    is_partial = options.allow_missing or adapters.is_adapter(checkpoint)  # The model may be far larger than the file.
     with (
-        nullcontext() if options.allow_missing else size_limit(checkpoint.weights),
+        nullcontext() if is_partial else size_limit(checkpoint.weights),
         Constructors().recording() as built_with,
     ):
         module = construction.model(make, config, _stored(checkpoint, options))
     if not isinstance(module, nn.Module):
-        raise KvportError(f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.")
+        raise KvportError(
+            f"--model {options.model} gives a {type(module).__name__}, not a torch.nn.Module.",
+            Remedy(model="FILE.py:Name"),
+        )
     call = set(list(forward_parameters(module))[1:]) - construction.taken
     check_names(
         options.overrides,
@@ -85,9 +89,11 @@ def _with_storage(module: nn.Module, options: LoadOptions) -> nn.Module:
                 if id(tensor) not in stored or options.allow_missing:
                     raise KvportError(
                         f"{options.model} builds {owner}.{name} on the meta device, so it has no initial value. "
-                        "Let --model name a function that builds the model on the CPU."
+                        "Let --model name a function that builds the model on the CPU.",
+                        Remedy(model="FILE.py:Name"),
                     )
-                blank = torch.zeros_like(tensor, device="cpu")
+                # Zeros would pass for an empty KV cache, which a checkpoint need not fill.
+                blank = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else 1, device="cpu")
                 is_weight = isinstance(tensor, nn.Parameter)
                 held[name] = made.setdefault(id(tensor), nn.Parameter(blank, False) if is_weight else blank)
     return module
@@ -98,5 +104,5 @@ FAMILY = Family(
     lambda _: True,
     _settings,
     _build,
-    BUILT_IN_OPTIONS | USER_CODE_OPTIONS | {"model", "model_config", "allow_missing"},
+    BUILT_IN_OPTIONS | USER_CODE_OPTIONS | {"model", "model_config", "allow_missing", "base_model"},
 )

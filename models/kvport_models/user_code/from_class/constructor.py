@@ -83,7 +83,11 @@ class Construction:
                 Remedy(overrides=dict.fromkeys(missing, "VALUE")),
             )
         ordered = [arguments.pop(name, p.default) for name, p in parameters.items() if p.kind == p.POSITIONAL_ONLY]
-        with explained(f"{_name(make)} cannot be built from the settings", "See --set, --config and --model-config."):
+        with explained(
+            f"{_name(make)} cannot be built from the settings",
+            "See --set, --config and --model-config.",
+            Remedy(script="SCRIPT.py"),
+        ):
             return make(*ordered, **arguments)
 
     def _converted(self, name: str, value: Any, annotation: Any) -> Any:

@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -126,8 +125,4 @@ def _tokenizer(
     )
 
 
-def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
-    return stored_settings(checkpoint, options)
-
-
-FAMILY = Family("custom", lambda _: True, _settings, _build, SELF_LOADING_OPTIONS | {"script", "base_model"})
+FAMILY = Family("custom", lambda _: True, stored_settings, _build, SELF_LOADING_OPTIONS | {"script", "base_model"})

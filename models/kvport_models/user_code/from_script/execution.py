@@ -74,7 +74,7 @@ def run_script(script: Path, args: Sequence[str], *, watch_weights: bool) -> Scr
         raise KvportError(
             f"{script} {'began to train' if watcher.trained else ending} with no forward pass of a torch.nn.Module on "
             f"token ids. {_ARGUMENTS} For a file that only defines the model, use --model FILE.py:Name.",
-            Remedy(source=None if not watch_weights else "CHECKPOINT", model=f"{script}:Name")
+            Remedy(source="CHECKPOINT" if watch_weights else None, model=f"{script}:Name")
             if ending == "ended"
             else None,
         )
@@ -123,10 +123,8 @@ class _ScriptWatcher:
             return self.called_again or not any(map(is_tracked, tree_leaves(given)))
         frames = frames[: frames.index(self.top)] if self.top in frames else frames
         line = next((frame for frame in frames if _is_callers(frame)), frames[0])
-        place, is_training = (
-            f"{Path(line.f_code.co_filename).name}:{line.f_lineno}",
-            module.training and torch.is_grad_enabled(),
-        )
+        place = f"{Path(line.f_code.co_filename).name}:{line.f_lineno}"
+        is_training = module.training and torch.is_grad_enabled()
         call, self.flags.variables = _as_it_is_now(call), set(vars(sys.modules["__main__"]))
         self.script_run = ScriptRun(
             module,

@@ -62,9 +62,14 @@ class InitialWeightTracker(TorchFunctionMode):
             self._claim(args[-1 if name == "__setitem__" else 1])
         result = func(*args, **(kwargs or {}))
         if name in ("copy_", "__setitem__"):
-            _mark(args[0], len(args) > 1 and _is_marked(args[-1 if name == "__setitem__" else 1]))
-        elif name in _DRAWN or name in _CONSTANT:
-            _mark(result, name in _DRAWN)
+            source = args[-1 if name == "__setitem__" else 1] if len(args) > 1 else None
+            if not isinstance(source, int | float):  # `weight[padding] = 0` loads nothing.
+                _mark(args[0], _is_marked(source))
+        elif name in _DRAWN:
+            _mark(result, True)
+        elif name in _CONSTANT:
+            if _is_marked(result) and _covers_its_memory(result):  # nn.Embedding zeroes only its padding row.
+                _mark(result, False)
         elif args and isinstance(result, Tensor | tuple) and result is not args[0] and name not in ("__get__", "grad"):
             sources = args[0] if name in ("cat", "stack") else args if name in _ARITHMETIC else args[:1]
             if any(map(_is_marked, sources)):
@@ -107,6 +112,10 @@ def _read_from_file(original: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def never_loaded(module: nn.Module) -> list[str]:
     return [name for name, weight in module.named_parameters() if _is_marked(weight)]
+
+
+def _covers_its_memory(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
 def _is_marked(value: Any) -> bool:

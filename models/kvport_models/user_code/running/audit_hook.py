@@ -257,6 +257,8 @@ class _Guard:
     def remove_new_files(self) -> None:
         """A new folder stays if another program has put a file into it meanwhile."""
         for path in sorted((path for path in self._new if not self._is_writable(path)), reverse=True):
+            if _entry(path) != path:  # A folder on the way has since become a link, perhaps to earlier files.
+                continue
             with suppress(OSError):
                 (os.rmdir if path.is_dir() and not path.is_symlink() else os.remove)(path)
 

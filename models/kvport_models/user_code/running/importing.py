@@ -19,7 +19,9 @@ def import_named(reference: str, flag: str) -> Callable[..., Any]:
     """The class or function that FILE.py:Name or package.module:Name refers to."""
     found = import_defined(reference, flag)
     if not callable(found):
-        raise KvportError(f"{flag} {reference} is a {type(found).__name__}, and not a class or function.")
+        raise KvportError(
+            f"{flag} {reference} is a {type(found).__name__}, and not a class or function.", _naming(flag)
+        )
     return found
 
 
@@ -27,7 +29,10 @@ def import_defined(reference: str, flag: str) -> Any:
     """Whatever FILE.py:Name or package.module:Name refers to."""
     place, _, name = reference.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
-        raise KvportError(f"{flag} {reference} must have the form FILE.py:Name or package.module:Name.")
+        raise KvportError(
+            f"{flag} {reference} must have the form FILE.py:Name or package.module:Name.",
+            _naming(flag, f"{reference}:Name" if reference.endswith(".py") else "FILE.py:Name"),
+        )
     _put_first(Path.cwd())
     with explained(f"{flag}: {place} cannot be imported", "What it imports must be installed, or on PYTHONPATH."):
         module = _import_until_training(place, name.partition(".")[0])
@@ -35,8 +40,15 @@ def import_defined(reference: str, flag: str) -> Any:
     for part in name.split("."):
         found = getattr(found, part, None)
     if found is None:
-        raise KvportError(f"{flag}: {place} has no class or function {name}{nearest(name, vars(module))}.")
+        raise KvportError(
+            f"{flag}: {place} has no class or function {name}{nearest(name, vars(module))}.",
+            _naming(flag, f"{place}:Name"),
+        )
     return found
+
+
+def _naming(flag: str, reference: str = "FILE.py:Name") -> Remedy:
+    return Remedy(**{flag.removeprefix("--").replace("-", "_"): reference})
 
 
 def make_importable(path: Path) -> Path:
@@ -109,7 +121,7 @@ def _comes_from(module: ModuleType, path: Path) -> bool:
 
 def _import_apart(path: Path) -> ModuleType:
     """Import a file whose name is taken by another module, as a second model.py is."""
-    name = "kvport_own_" + os.fsencode(path).hex()
+    name = "_user_file_" + os.fsencode(path).hex()  # Frames of modules named kvport_* are taken for ours.
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader

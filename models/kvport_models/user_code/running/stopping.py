@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from kvport_common.errors import KvportError
+from kvport_common.errors import KvportError, Remedy
 from kvport_models import adapters
 from kvport_models.user_code.calling import FirstCall
 from kvport_models.user_code.calling.arguments import is_ids
@@ -180,7 +180,8 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
     if any(value is not None and not is_ids(value) for value in args[len(names) :]):
         raise KvportError(
             f"The script passes {type(module).__name__}.forward more than token ids through *args. Give those "
-            "parameters names, or wrap the model in a module whose forward(ids) returns the logits."
+            "parameters names, or wrap the model in a module whose forward(ids) returns the logits.",
+            Remedy(model="FILE.py:Name"),
         )
     return Forward(module, _first_call(dict(zip(names, args, strict=False)) | kwargs), frames, (args, kwargs))
 

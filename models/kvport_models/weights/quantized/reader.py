@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvport_common.errors import KvportError
+from kvport_common.errors import KvportError, Remedy
 from kvport_models.packed import PackedLinear
 
 Weights = dict[str, Tensor]
@@ -38,4 +38,7 @@ def drop_activation_scales(weights: Weights) -> None:
 
 
 def unsupported(what: str) -> KvportError:
-    return KvportError(f"This model is quantized with {what}, which kvport does not read. Export its float original.")
+    return KvportError(
+        f"This model is quantized with {what}, which kvport does not read. Export its float original.",
+        Remedy(source="FLOAT_ORIGINAL"),
+    )
