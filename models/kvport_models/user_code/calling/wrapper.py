@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from kvport_common.model_calls import preserved
 from kvport_models.user_code.calling.arguments import Argument, CallInputs, Fixed, the_ids
 from kvport_models.user_code.calling.flex import flex_attention_by
 from kvport_models.user_code.calling.loss import entering_loss
@@ -113,7 +114,7 @@ class Wrapper(nn.Module):
     def _call(self, call: CallInputs, carried: Mapping[str, Argument] | None = None) -> Any:
         convention = self.convention
         with ExitStack() as stack:
-            stack.enter_context(_restoring_attributes(self.model))
+            stack.enter_context(_as_a_new_text(self.model))
             stack.enter_context(flex_attention_by("torch" if convention.torch_flex else "plain"))
             if "torch._dynamo" in sys.modules:  # Else nothing was compiled, and importing it takes seconds.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -133,19 +134,13 @@ class Wrapper(nn.Module):
 
 
 @contextmanager
-def _restoring_attributes(model: nn.Module) -> Iterator[None]:
+def _as_a_new_text(model: nn.Module) -> Iterator[None]:
     """Undo what a call stores on the module, such as a state or a position, so that each call starts a new text."""
-    stores: list[dict[str, Any]] = [
-        held for module in model.modules() for held in (vars(module), module._buffers, module._parameters)
-    ]
-    saved = [(held, dict(held)) for held in stores]
     _clear_kernels(model)
     try:
-        yield
+        with preserved(model):
+            yield
     finally:
-        for held, contents in saved:
-            held.clear()
-            held.update(contents)
         _clear_kernels(model)
 
 
