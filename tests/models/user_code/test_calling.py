@@ -247,7 +247,7 @@ def test_the_wrapper_gives_the_models_logits(kind):
     assert (loaded.unsimplified is not None) == is_simplified
     if is_simplified:
         torch.testing.assert_close(loaded.unsimplified(ids), expected)
-        assert loaded.unsimplified.adapter.convention.torch_flex == (kind is Flex)
+        assert loaded.unsimplified.wrapper.convention.torch_flex == (kind is Flex)
 
 
 @pytest.mark.slow
