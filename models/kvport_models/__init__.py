@@ -1,4 +1,9 @@
-"""Turns files into a `torch.nn.Module`, its settings and its tokenizer."""
+"""Turns a source into a `torch.nn.Module`, its settings and its tokenizer.
+
+`loading.load` is the way in. Data meets the folders in this order: `checkpoints` reads the files, `settings` finds the
+model's settings in them, `families` or `user_code` builds the module, `weights` fills it, `adapters` merges a LoRA into
+it, and `tokenizers` gives it its tokenizer.
+"""
 
 from kvport_models.dump import quantization_data, write_dump
 from kvport_models.inspection import describe

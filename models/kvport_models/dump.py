@@ -1,4 +1,4 @@
-"""Dumps of a checkpoint's quantized weights, scales and zero points."""
+"""Writes a checkpoint's quantized weights, scales and zero points to a file, for `kvport dump`."""
 
 import pickle
 import re
@@ -35,7 +35,7 @@ _WRITERS: dict[str, Callable[[Any, Path], object]] = {
 
 
 def quantization_data(source: str | Path, options: LoadOptions | None = None) -> OrderedDict[str, np.ndarray]:
-    """The quantized tensors that a checkpoint stores, in its own order."""
+    """Return the quantized tensors that a checkpoint stores, in its own order."""
     options = options or LoadOptions()
     family, checkpoint = recognise(open_source(source, options), options)
     options.require_only(family.options | FILE_OPTIONS, f"a {family.name} checkpoint")
@@ -48,6 +48,7 @@ def quantization_data(source: str | Path, options: LoadOptions | None = None) ->
 
 
 def dump_path(out: str | Path) -> Path:
+    """Return the path that a dump goes to, with .pkl added if it has no suffix. An unknown suffix is refused."""
     out = Path(out) if Path(out).suffix else Path(f"{out}.pkl")
     if out.suffix.lower() not in _WRITERS:
         raise KvportError(f"{out} names no format for a dump. End the name with one of {', '.join(_WRITERS)}.")
@@ -55,7 +56,7 @@ def dump_path(out: str | Path) -> Path:
 
 
 def is_dump(path: Path) -> bool:
-    """Whether a file holds arrays with the names that dumps have, and nothing else."""
+    """Return whether a file is an earlier dump: it holds arrays with the names that dumps have, and nothing else."""
     try:
         with explained(f"{path} is no dump"), path.open("rb") as file:
             if path.suffix.lower() == ".pkl":

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, whether or not it can be exported."""
+"""Describes what a checkpoint holds, whether or not it can be exported."""
 
 import math
 from pathlib import Path
@@ -23,7 +23,10 @@ _OPTIMIZER_KEYS = ("optimizer", "optimizer_state_dict", "optimizer_state", "opti
 
 
 def describe(source: str | Path, options: LoadOptions | None = None) -> dict[str, Any]:
-    """A record of plain JSON values. No model is built, and `problem` says why the family or settings are unknown."""
+    """Return the record that `kvport inspect` shows, in plain JSON values.
+
+    No model is built. If the family or the settings are unknown, `problem` says why.
+    """
     options = options or LoadOptions()
     checkpoint = open_source(source, options, verify=False)
     family, settings, problem = None, stored_settings(checkpoint, options), None
@@ -56,7 +59,7 @@ def describe(source: str | Path, options: LoadOptions | None = None) -> dict[str
 
 
 def _groups(weights: dict[str, Tensor]) -> list[list[str]]:
-    """The names of each distinct tensor."""
+    """Return the names of each distinct tensor. A tied one has several."""
     groups: dict[Any, list[str]] = {}
     for name, tensor in weights.items():
         groups.setdefault(tensor_identity(tensor), []).append(name)

@@ -1,4 +1,4 @@
-"""A source becomes a model that is ready to export."""
+"""Loads a source: chooses how its model is built, and then settles its tokenizer and its context length."""
 
 from dataclasses import replace
 from functools import partial
@@ -49,7 +49,7 @@ def load(source: str | Path | nn.Module, options: LoadOptions | None = None) -> 
 
 
 def _build(source: str | Path | nn.Module, options: LoadOptions) -> tuple[str, str, Built]:
-    """The family's name, the source's name and the model."""
+    """Build the model, and return it with its family's name and the source's name."""
     if isinstance(source, nn.Module):
         options.require_only(USER_CODE_OPTIONS, "a live module")
         return build_live(source, options)
@@ -91,7 +91,7 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions, name: str) ->
 
 
 def _width(module: nn.Module) -> int:
-    """How many logits the model gives. Two positions, since some models cannot take one."""
+    """Return how many logits the model gives. It gets two positions, since some models cannot take one."""
     with explained("The model fails on two token ids", "Check its settings."), torch.no_grad():
         return int(module(torch.zeros(1, 2, dtype=torch.long)).shape[-1])
 
@@ -117,7 +117,7 @@ def _context(built: Built, options: LoadOptions) -> int:
 
 
 def _conventions(built: Built, context: int, chosen: Vocabulary, options: LoadOptions) -> list[str]:
-    """Where the context length and the tokenizer came from."""
+    """Return the report's sentences on where the context length and the tokenizer came from."""
     sentences = [f"The context, {context:,}, is {'given by --context' if options.context else built.context_origin}."]
     if chosen.size:
         how = "fits the model's vocabulary" if options.tokenizer is None else "is the one that --tokenizer names"
@@ -126,7 +126,10 @@ def _conventions(built: Built, context: int, chosen: Vocabulary, options: LoadOp
 
 
 def recognise(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Family, Checkpoint]:
-    """The user's own code if they name it, or else the first family that knows the tensors, behind any wrapper."""
+    """Choose the user's code if they name it, or else the first family that knows the tensors.
+
+    The checkpoint is returned without any prefix that a training wrapper put before the tensors' names.
+    """
     if not checkpoint.weights:
         keys = listed([str(key) for key in checkpoint.contents]) or "none"
         raise KvportError(

@@ -1,4 +1,4 @@
-"""What a caller may say about a source."""
+"""Defines the options with which a source is loaded."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
@@ -44,7 +44,7 @@ class LoadOptions:
     ignore_setting: tuple[str, ...] = ()
 
     def ignores(self, setting: str) -> bool:
-        """Whether --ignore-setting lets a stored setting, or a stored loss, disagree with the model."""
+        """Return whether --ignore-setting lets this stored setting, or stored loss, disagree with the model."""
         return any(fnmatchcase(setting, glob) for glob in self.ignore_setting)
 
     def require_only(self, accepted: Collection[str], source: str) -> None:

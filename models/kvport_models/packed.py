@@ -1,4 +1,4 @@
-"""A linear layer whose weights arrived quantized."""
+"""Defines the linear layer that keeps the integer codes of weights that arrived quantized."""
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,9 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 @torch.library.custom_op("kvport::packed_linear", mutates_args=())
 def packed_linear(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Tensor:
-    """x Wᵀ, where W[o, k] = (codes[o, k] − zeros[o, groups[k]]) · scales[o, groups[k]], rounded to the scales' type.
+    """Compute x Wᵀ, where W[o, k] = (codes[o, k] − zeros[o, groups[k]]) · scales[o, groups[k]].
 
-    One operator, so that a tracer sees the codes and not their product.
+    W is rounded to the scales' type. This is one operator, so that the tracer sees the codes and not their product.
     """
     rows = max(_WEIGHTS_AT_ONCE // codes.shape[1], 1)
     pieces = zip(codes.split(rows), scales.split(rows), zeros.split(rows), strict=True)

@@ -1,4 +1,4 @@
-"""What loading gives."""
+"""Defines what loading returns: a model, and its tokenizer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,7 +23,10 @@ class Vocabulary:
 
 @dataclass
 class Built:
-    """A model with its family's conventions, before the caller's options are applied."""
+    """A model with its family's conventions, before the caller's options are applied.
+
+    `LoadedModel` explains the fields that the two share.
+    """
 
     module: nn.Module
     context_length: int | None
@@ -54,9 +57,9 @@ class LoadedModel:
     defaults: dict[str, Any] = field(default_factory=dict)
     """Sampling settings, `overflow` among them."""
     notes: list[str] = field(default_factory=list)
-    """What the user should know: keys let through, bugs reproduced, guesses made."""
+    """What the user should know, such as tensors that were skipped, or a bug of the original that is reproduced."""
     stand_in: str | None = None
-    """The sentence that kvport's own code stood in for the user's, which the report gives before `evidence`."""
+    """For a built-in family, the sentence that says that its architecture is kvport's code and not the user's."""
     evidence: list[str] = field(default_factory=list)
     """One sentence for each choice that was made about the model, which says what the choice rests on."""
     unsimplified: nn.Module | None = None

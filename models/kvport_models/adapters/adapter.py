@@ -1,4 +1,4 @@
-"""Adapters: finding their config and their base model, and having peft load them."""
+"""Finds an adapter's config and its base model, and has peft load it."""
 
 import json
 import re
@@ -54,20 +54,22 @@ class Adapter:
 
 
 def has_factors(names: Iterable[str]) -> bool:
+    """Return whether any of these tensor names is that of a LoRA's A or B matrix."""
     return any(_FACTOR.search(name) for name in names)
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
+    """Return whether a checkpoint is a peft adapter, or holds LoRA factors among its weights."""
     return checkpoint.path.name in hub.ADAPTER_FILES or has_factors(checkpoint.weights)
 
 
 def is_peft(module: nn.Module) -> bool:
-    """Whether this is a peft model, without importing the library."""
+    """Return whether this is a peft model, without importing the library."""
     return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)
 
 
 def read_adapter(checkpoint: Checkpoint, options: LoadOptions) -> Adapter:
-    """An adapter's base is in the same file, or else it is the model that --base-model or its config names."""
+    """Read an adapter and its base model, which is in the same file, or named by --base-model or the config."""
     weights = adapter_weights(checkpoint)
     factors = {name: tensor for name, tensor in weights.items() if "lora_" in name}
     config = _config(checkpoint, factors, options)
@@ -198,7 +200,7 @@ def _config(checkpoint: Checkpoint, factors: dict[str, Tensor], options: LoadOpt
 
 
 def _base_name(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
-    """A relative path is the trainer's, which often ran in a folder above the adapter."""
+    """Return the base model that the config names. A relative path is also tried from the folders above the adapter."""
     name = config.get("base_model_name_or_path")
     if isinstance(name, str) and name:
         for root in (Path(), *checkpoint.path.absolute().parents):
@@ -213,13 +215,13 @@ def _base_name(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
 
 
 def _ranks(weights: dict[str, Tensor]) -> dict[str, int]:
-    """The rank of each layer that has factors."""
+    """Return the rank of each layer that has factors."""
     first = re.compile(r"\.lora_(A\.weight|embedding_A)$")
     return {first.sub("", name): len(tensor) for name, tensor in weights.items() if first.search(name) and tensor.ndim}
 
 
 def _plain_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A peft model's other tensors, under the base model's names. A module's trained copy replaces its original."""
+    """Rename a peft model's other tensors as in the base model. A module's trained copy replaces its original."""
     wrappers = re.compile(r"\.(token_adapter|base_layer|modules_to_save\.[^.]+)(?=\.)")
     return {wrappers.sub("", name): tensor for name, tensor in weights.items() if ".original_module." not in name}
 

@@ -1,4 +1,4 @@
-"""An adapter on its base model, with the tokenizer and the end tokens that were saved beside it."""
+"""Builds an adapter's base model, and gives it the tokenizer and the end tokens that were saved with the adapter."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -58,7 +58,7 @@ def with_base_settings(checkpoint: Checkpoint, options: LoadOptions) -> Checkpoi
 
 
 def _require_float_base_if_rewritten(adapter: Adapter) -> None:
-    """peft would quantize the rewritten weights again, in a way that only each format's GPU layers define."""
+    """Refuse PiSSA and its like on a quantized base: peft would quantize the rewritten weights with GPU layers."""
     config = adapter.base.beside("config.json")
     if adapter.rewrites_base and config and model_config.quantization(config.parent, adapter.base_options):
         raise KvportError(

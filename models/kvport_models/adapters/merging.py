@@ -1,4 +1,4 @@
-"""Merges a peft model's adapter into its weights, and keeps the unmerged model to judge the file."""
+"""Merges a peft model's adapter into its weights, and keeps the unmerged model as the reference for verification."""
 
 import copy
 import warnings
@@ -39,6 +39,7 @@ class Unmerged(nn.Module):
 
 
 def import_peft() -> Any:
+    """Import peft, or name the extra that installs it."""
     require_library("peft", "An adapter")
     import_without_hub_kernels()
     import peft

@@ -1,4 +1,4 @@
-"""A checkpoint as it was read, with its weights found and their names cleaned."""
+"""Reads a file into a `Checkpoint`, with its weights found and their names cleaned."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,11 +17,13 @@ from kvport_models.checkpoints.torch_file import Checksums
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint file as it was read, before any model is built."""
+
     path: Path
     contents: dict[Any, Any]
     """Everything in the file."""
     weights: dict[str, Tensor]
-    """Under clean names, in their stored types, and perhaps still on disk."""
+    """The state dict, under clean names, in their stored types, and perhaps still on disk."""
     wrapper: str | None
     """The key that the weights were under."""
     prefixes: list[str]
@@ -34,24 +36,26 @@ class Checkpoint:
 
     @property
     def folder(self) -> Path:
+        """The folder that holds the file."""
         return self.path.parent
 
     @property
     def folders(self) -> list[Path]:
-        """Where its tokenizer and its config may be."""
+        """The folders in which its tokenizer and its config may be, the nearest first."""
         return [self.folder, *self.above]
 
     def beside(self, name: str) -> Path | None:
+        """Return the nearest file of this name in `folders`, or None."""
         return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
 
     def without(self, prefix: str) -> "Checkpoint":
-        """The same, with the name under which a training wrapper held the model dropped from its tensors."""
+        """Return the checkpoint with a training wrapper's prefix dropped from its tensors' names."""
         if not prefix:
             return self
         return replace(self, weights=without_prefix(self.weights, prefix), prefixes=[*self.prefixes, prefix])
 
     def shape(self, name: str, rank: int = 2) -> tuple[int, ...]:
-        """The shape of a tensor that a family reads its sizes from."""
+        """Return the shape of a tensor that a family reads its sizes from. A missing one is refused."""
         if name not in self.weights or self.weights[name].ndim != rank or not self.weights[name].numel():
             raise KvportError(
                 f"{self.path} lacks the {rank}-dimensional tensor {name}. "
@@ -61,7 +65,7 @@ class Checkpoint:
         return tuple(self.weights[name].shape)
 
     def count(self, prefix: str) -> int:
-        """How many numbered modules there are under `prefix`."""
+        """Return how many numbered modules there are under `prefix`."""
         return len({name[len(prefix) :].partition(".")[0] for name in self.weights if name.startswith(prefix)})
 
 
@@ -88,12 +92,12 @@ def read_checkpoint(path: Path, key: str | None = None, verify: bool = True) -> 
 
 
 def tensor_identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for the names of one tied tensor."""
+    """Return a key that is equal for all the names of one tied tensor."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _check_size(path: Path, weights: dict[str, Tensor]) -> None:
-    """Strides let a few bytes pose as a huge tensor, which would be allocated when it is copied."""
+    """Refuse a small file whose strides make it pose as huge tensors, which a copy would allocate."""
     claimed = sum({tensor_identity(tensor): tensor.numel() for tensor in weights.values()}.values())
     is_index = path.suffix == ".json" or path.name == ".metadata"
     if not is_index and claimed > max(SPARE_ELEMENTS, MAX_INFLATION * path.stat().st_size):

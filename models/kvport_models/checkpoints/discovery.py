@@ -70,7 +70,7 @@ def open_source(source: str | Path, options: LoadOptions | None = None, verify: 
 
 
 def find_weights(folder: Path) -> tuple[Path, list[str]]:
-    """The weights file in a folder or in its latest step's folder, and a note if it holds others."""
+    """Return the weights file in a folder or in its latest step's folder, and a note if there are others."""
     found = _search(folder, _MAX_DEPTH)
     if found is None and (gguf := next(folder.glob("*.gguf"), None)):
         return gguf, []  # Reading it names the format, and what to export in its place.
@@ -85,7 +85,7 @@ def find_weights(folder: Path) -> tuple[Path, list[str]]:
 
 
 def _search(folder: Path, depth: int) -> tuple[Path, list[Path]] | None:
-    """The file to read, and the other files and folders of weights that were passed over."""
+    """Return the file to read, and the other files and folders of weights that were passed over."""
     entries = sorted(folder.iterdir())
     files = [path for path in entries if path.is_file() and _may_be_weights(path.name.lower())]
     steps = [path for path in entries if path.is_dir() and re.fullmatch(_STEP_FOLDER, path.name.lower())]
@@ -108,7 +108,7 @@ def _may_be_weights(name: str) -> bool:
 
 
 def _choose_file(folder: Path, files: list[Path]) -> Path | None:
-    """The file with the most preferred name, or else the only one. Of names that differ in a step, the highest."""
+    """Choose the file with the most preferred name, or else the only one. Of a series, take the highest step."""
     for pattern in _PREFERRED:
         if matches := [path for path in files if re.fullmatch(pattern, path.name.lower())]:
             return max(matches, key=_numbers)
@@ -129,7 +129,7 @@ def _choose_file(folder: Path, files: list[Path]) -> Path | None:
 
 
 def _holds_weights(file: Path) -> bool:
-    """False for the state of an optimizer or a trainer. A file that cannot be read may be the one that is meant."""
+    """Return False for an optimizer's or a trainer's state. An unreadable file may be the one that is meant."""
     try:
         return bool(read_checkpoint(file, verify=False).weights)
     except KvportError:
@@ -137,7 +137,7 @@ def _holds_weights(file: Path) -> bool:
 
 
 def _deepspeed_latest(folder: Path, entries: Iterable[Path]) -> list[Path]:
-    """DeepSpeed writes the name of its last step's folder into a file, `latest`."""
+    """Return the step's folder that DeepSpeed names in its file `latest`, if there is one."""
     latest = folder / "latest"
     tag = latest.read_bytes().strip() if latest.is_file() and latest.stat().st_size < 256 else None
     return [path for path in entries if path.name.encode(errors="replace") == tag and path.is_dir()]

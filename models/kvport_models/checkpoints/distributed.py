@@ -1,4 +1,4 @@
-"""The folder that `torch.distributed.checkpoint` writes.
+"""Reads the folder that `torch.distributed.checkpoint` writes.
 
 Its `.metadata` is a pickle that says where each piece of each tensor lies, and each piece is a small `torch.save`
 archive inside a rank's file. torch's own reader would unpickle both without restriction.
@@ -23,7 +23,7 @@ Piece = tuple[Any, dict[str, Any]]
 
 
 def read_distributed(path: Path) -> dict[str, Any]:
-    """What was saved, nested as it was, but for the optimizer's state."""
+    """Return what was saved, nested as it was, without the optimizer's state."""
     with path.open("rb") as file:
         record = Unpickler(file).load()
     metadata = _fields(record.state)
@@ -48,7 +48,7 @@ def read_distributed(path: Path) -> dict[str, Any]:
 
 
 def _fields(state: Any) -> dict[str, Any]:
-    """A class with slots is pickled as a pair."""
+    """Return an object's fields. Those of a class with slots are pickled as a pair of dicts."""
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state
 
 

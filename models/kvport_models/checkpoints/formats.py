@@ -1,4 +1,8 @@
-"""Tells what a file is by its content, and reads it."""
+"""Tells a file's format by its content, and reads it.
+
+To add a format, give it a `FileType` and a signature in `kvport_common.signatures`, a reader in `_READERS`, and its
+suffix in `SUFFIXES`. All that follows works on the dict that the reader returns.
+"""
 
 import json
 import re
@@ -48,7 +52,7 @@ _Yaml.add_multi_constructor("tag:yaml.org,2002:python/", _untagged)
 
 
 def read_file(path: Path, checksums: Checksums | None = None) -> Any:
-    """What was saved in a checkpoint file, as tensors and plain values. `checksums` collects those of its tensors."""
+    """Return what a checkpoint file holds, as tensors and plain values. `checksums` collects its tensors' CRCs."""
     checksums = checksums or Checksums()
     if path.name.lower().endswith(".index.json"):
         return _read_shards(path, checksums)
@@ -68,7 +72,7 @@ def _wrong_type(path: Path, kind: FileType) -> KvportError:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The mapping in a JSON file or, if its suffix says so, a YAML file."""
+    """Return the mapping in a JSON file or, if its suffix says so, a YAML file."""
     if _type_of(path) is FileType.LFS_POINTER:
         raise _wrong_type(path, FileType.LFS_POINTER)
     if path.stat().st_size > MAX_JSON_BYTES:
@@ -129,7 +133,7 @@ def _read_shards(index: Path, checksums: Checksums) -> dict[str, Any]:
 
 
 def shard_names(index: Path) -> list[str]:
-    """The files beside `index` over which it spreads the weights."""
+    """Return the names of the files beside `index` over which it spreads the weights."""
     with explained(f"{index} is not an index of shards", _COPY_AGAIN):
         names = sorted(set(read_settings(index)["weight_map"].values()))
         if any(Path(name).name != name or name.endswith(".json") for name in names):

@@ -22,7 +22,7 @@ _NO_GGUF = "Check the name. GGUF files are not exported: name the model that the
 
 
 def name_of(source: str | Path) -> str | None:
-    """The hub name that `source` can be. A missing path inside a folder that exists is a mistake, not a name."""
+    """Return the hub name that `source` stands for, or None if it cannot be one."""
     return _SHORT_NAMES.get(str(source), str(source) if is_hub_name(str(source)) else None)
 
 
@@ -31,7 +31,7 @@ class Repository(HubRepository):
 
     @property
     def keywords(self) -> dict[str, str]:
-        """As transformers' `from_pretrained` takes them."""
+        """The revision and the subfolder, as transformers' `from_pretrained` takes them."""
         return {
             name: value for name, value in {"revision": self.revision, "subfolder": self.subfolder}.items() if value
         }
@@ -46,7 +46,7 @@ class Repository(HubRepository):
         return config.parent
 
     def download_weights(self) -> Path:
-        """The local weights file, or the index of its shards, beside its config."""
+        """Download the weights and the configs, and return the weights file or the index of its shards."""
         self.download_config()
         for filename in (*WEIGHTS_FILES, *ADAPTER_FILES):
             if path := self.download(filename):
@@ -63,5 +63,5 @@ class Repository(HubRepository):
         return any(self.is_cached(name) for name in (*WEIGHTS_FILES, *ADAPTER_FILES))
 
     def is_dispensable(self, filename: str) -> bool:
-        """Most programs never download modules.json, and it changes no output."""
+        """Return True for modules.json, which most programs never download and which changes no output."""
         return filename == _MODULES

@@ -1,4 +1,4 @@
-"""Limits on what a file may claim. All lie far above real use, and are checked before anything is allocated."""
+"""Limits the sizes that a file may claim. All lie far above real use, and are checked before anything is allocated."""
 
 import re
 import threading

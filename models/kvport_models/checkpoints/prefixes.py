@@ -1,4 +1,4 @@
-"""The prefixes that compilers, parallel wrappers and trainers put before the names of weights."""
+"""Removes the prefixes that compilers, parallel wrappers and trainers put before the names of weights."""
 
 import re
 from collections import Counter
@@ -11,23 +11,24 @@ _MAX_WRAPPERS = 8
 
 
 def clean_name(name: str) -> str:
-    """A tensor's name without what torch.compile and the parallel wrappers add."""
+    """Return a tensor's name without what torch.compile and the parallel wrappers add."""
     return _PREFIXES.sub("", name)
 
 
 def dropped_prefixes(names: Collection[str]) -> list[str]:
+    """Return the prefixes that `clean_name` drops from these names."""
     return sorted({match[0] for name in names for match in _PREFIXES.finditer(name)})
 
 
 def shared_prefixes(names: Collection[str]) -> list[str]:
-    """Those that most of the names have, from the empty one to the longest: "", "net.", "net.module."."""
+    """Return the prefixes that most names have, from the empty one to the longest: "", "net.", "net.module."."""
     paths = [name.split(".", _MAX_WRAPPERS)[:-1] for name in names]
     counts = Counter(".".join(path[:depth]) + "." for path in paths for depth in range(1, len(path) + 1))
     return ["", *sorted((prefix for prefix, count in counts.items() if 2 * count > len(names)), key=len)]
 
 
 def without_prefix(weights: Mapping[str, T], prefix: str, added: str = "") -> dict[str, T]:
-    """Names that lack the prefix stay as they are. So do all, if two would become one."""
+    """Replace `prefix` with `added` in the names that have it. If two names would become one, none changes."""
     renamed = {
         added + clean_name(name.removeprefix(prefix)) if name.startswith(prefix) else name: value
         for name, value in weights.items()
@@ -36,7 +37,7 @@ def without_prefix(weights: Mapping[str, T], prefix: str, added: str = "") -> di
 
 
 def align_names(weights: Mapping[str, T], wanted: Collection[str]) -> dict[str, T]:
-    """The weights under the prefix that makes the most of their names `wanted`.
+    """Return the weights under the prefix that makes the most of their names `wanted`.
 
     A trainer may have saved a wrapper around the model, or the model inside the wrapper that it trained.
     """

@@ -24,7 +24,7 @@ _DEPTH = 4
 
 
 def choose_state_dict(contents: dict[Any, Any], key: str | None, path: Path) -> tuple[str, StateDict, list[str]]:
-    """The key that was taken, its tensors, and a note if the file holds others like them."""
+    """Return the chosen state dict's key, its tensors, and a note if the file holds others like it."""
     _refuse_one_shard(contents, path)
     found = {name: part for outer, whole in _state_dicts(contents, ()) for name, part in _split_averages(outer, whole)}
     if not found:
@@ -39,7 +39,7 @@ def choose_state_dict(contents: dict[Any, Any], key: str | None, path: Path) -> 
 
 
 def _state_dicts(values: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tuple[str, StateDict]]:
-    """Each under its dotted key. Those under the usual keys come first."""
+    """Yield each state dict with its dotted key. Those under the usual keys come first."""
     if "_modules" in values:
         yield from [(".".join(keys), weights)] if _has_matrix(weights := dict(_module_tensors(values))) else ()
         return
@@ -57,12 +57,12 @@ def _state_dicts(values: dict[Any, Any], keys: tuple[str, ...]) -> Iterator[tupl
 
 
 def _has_matrix(tensors: StateDict) -> bool:
-    """A loss or a generator's state is a tensor too."""
+    """Return whether these may be weights. A loss or a random generator's state is a tensor too."""
     return any(tensor.ndim > 1 for tensor in tensors.values())
 
 
 def _module_tensors(module: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """What state_dict() would give for a module that was pickled whole."""
+    """Yield what state_dict() would give for a module that was pickled whole."""
     transient = module.get("_non_persistent_buffers_set")
     for kind in ("_parameters", "_buffers", "_modules"):
         for name, value in module[kind].items() if isinstance(module.get(kind), dict) else ():
@@ -73,7 +73,7 @@ def _module_tensors(module: dict[str, Any], prefix: str = "") -> Iterator[tuple[
 
 
 def _split_averages(key: str, weights: StateDict) -> Iterator[tuple[str, StateDict]]:
-    """One state dict may hold a model and its average side by side, as `model.*` and `ema.*`."""
+    """Split a state dict that holds a model and its average side by side, as `model.*` and `ema.*`."""
     groups: dict[str, StateDict] = {}
     for name, tensor in weights.items():
         owner, _, inner = name.partition(".")
@@ -103,7 +103,7 @@ def _named(found: dict[str, StateDict], key: str, path: Path) -> str:
 
 
 def _likeliest(found: dict[str, StateDict], path: Path) -> str:
-    """The first under a usual key; else the largest, and a plain one before an average."""
+    """Choose the first under a usual key, or else the largest, and a plain one before an average."""
     if usual := [name for name in found if all(part in ("", *STATE_DICT_KEYS) for part in name.split("."))]:
         return usual[0]
     ranks = {name: (not _AVERAGED.search(name), _size(weights)) for name, weights in found.items()}
@@ -116,7 +116,7 @@ def _likeliest(found: dict[str, StateDict], path: Path) -> str:
 
 
 def _refuse_one_shard(values: dict[Any, Any], path: Path, depth: int = 0) -> None:
-    """FSDP's sharded state dicts hold DTensors, ShardedTensors or flat parameters."""
+    """Refuse a sharded FSDP state dict, known by its DTensors, ShardedTensors or flat parameters."""
     for key, value in values.items():
         sharded = isinstance(value, Opaque) and re.search(r"_rebuild_wrapper_subclass|ShardedTensor|DTensor", value)
         if sharded or str(key).endswith("_flat_param"):

@@ -1,4 +1,4 @@
-"""The two containers that `torch.save` writes.
+"""Reads the two containers that `torch.save` writes.
 
 `torch.load` is no help here. Its safe mode refuses a file that holds any unknown object, and with another unpickler
 it still hands TorchScript archives to `torch.jit.load`. Tensors are views of the mapped file, so those that
@@ -47,10 +47,12 @@ class Checksums:
         self._storages: dict[int, tuple[Path, memoryview, int]] = {}
 
     def add(self, path: Path, data: memoryview, crc: int) -> None:
+        """Remember the CRC that the archive states for a storage's bytes."""
         if crc and len(data):  # torch.save can be told to write no checksums.
             self._storages[torch.frombuffer(data, dtype=torch.uint8).data_ptr()] = (path, data, crc)
 
     def verify(self, tensors: Mapping[str, Tensor]) -> None:
+        """Refuse any of these tensors whose storage fails its CRC."""
         for name, tensor in tensors.items():
             path, data, crc = self._storages.pop(tensor.untyped_storage().data_ptr(), (None, b"", 0))
             if zlib.crc32(data) != crc:
@@ -58,13 +60,13 @@ class Checksums:
 
 
 def read_zip(path: Path, checksums: Checksums) -> Any:
-    """The object in a file of today's format: a zip archive of one pickle and the storages."""
+    """Return the object in a file of today's format: a zip archive of one pickle and the storages."""
     with zipfile.ZipFile(path) as archive:
         return _read_archive(archive, _mapped(path), path, checksums)
 
 
 def read_saved_bytes(data: bytearray, path: Path) -> Any:
-    """The same, for an archive that is a part of the file at `path`."""
+    """Return the object in a zip archive that is only a part of the file at `path`."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         value = _read_archive(archive, data, path, checksums := Checksums())
     checksums.verify({"a tensor": value} if isinstance(value, Tensor) else {})
@@ -90,7 +92,7 @@ def _read_archive(archive: zipfile.ZipFile, data: mmap.mmap | bytearray, path: P
 
 
 def read_legacy(path: Path) -> Any:
-    """The object in a file of the format before PyTorch 1.6: five pickles, then each storage behind its length."""
+    """Return the object in a file from before PyTorch 1.6: five pickles, then each storage after its length."""
     data = _mapped(path)
     readers = [Unpickler(cast(IO[bytes], data)) for _ in range(5)]
     _magic, _version, _system, record, keys = (reader.load() for reader in readers)

@@ -1,4 +1,4 @@
-"""An unpickler that records what a pickle asks for, and does none of it."""
+"""Unpickles safely: every import and call that a pickle asks for is recorded, and none is made."""
 
 import pickle
 from collections.abc import Callable
@@ -26,6 +26,7 @@ class Pickled:
         self.entries[key] = value
 
     def append(self, value: Any) -> None:
+        """Record an element, for a pickled subclass of list."""
         self.elements.append(value)
 
 
@@ -38,7 +39,7 @@ def check_extent(depth: int, values: int) -> None:
 
 
 def _measured(build: Callable[[Any], None]) -> Callable[[Any], None]:
-    """A tuple can be hashed while the pickle is still being read, so it is measured as it is made."""
+    """Make a tuple's opcode check the tuple's size, since it can be hashed while the pickle is still being read."""
 
     def load(self: "Unpickler") -> None:
         build(self)
@@ -52,7 +53,10 @@ def _measured(build: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 class Unpickler(pickle._Unpickler):
-    """Built on the pure-Python unpickler, since the C one lets no opcode be replaced."""
+    """Loads a pickle as plain values and `Pickled` records.
+
+    It extends the pure-Python unpickler, since the C one lets no opcode be replaced.
+    """
 
     stack: list[Any]
 
@@ -62,9 +66,11 @@ class Unpickler(pickle._Unpickler):
         self.storages: list[Pickled] = []
 
     def find_class(self, module: str, name: str) -> Pickled:
+        """Return a record of the name, in place of importing it."""
         return Pickled(f"{module}.{name}".replace("__builtin__.", "builtins."))
 
     def persistent_load(self, pid: Any) -> Any:
+        """Return a record of the storage that torch.save refers to by `pid`."""
         if pid[0] == "module":  # The old format wraps a module's class with its source text.
             return pid[1]
         self.storages.append(Pickled("storage", tuple(pid[1:])))

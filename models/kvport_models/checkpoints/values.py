@@ -80,7 +80,7 @@ def _restore(name: str, args: tuple[Any, ...], state: Any) -> Any:
 
 
 class Restorer:
-    """One walk over a pickle's record. `storage` gives the flat tensor that a storage's description refers to."""
+    """Walks once over a pickle's record. `storage` returns the flat tensor that a storage's record refers to."""
 
     def __init__(self, storage: Callable[[Pickled], Tensor] | None = None) -> None:
         self.storage = storage
@@ -89,7 +89,7 @@ class Restorer:
         self.done: dict[int, tuple[Any, int, int]] = {}
 
     def restore(self, value: Any, depth: int = 0) -> Any:
-        """`value` in plain form. What was shared stays shared, and a reference to an enclosing value becomes None."""
+        """Return `value` in plain form. What was shared stays shared, and a reference cycle ends in None."""
         self.values += 1
         check_extent(depth, self.values)
         if not isinstance(value, Pickled | dict | list | tuple | set | frozenset):

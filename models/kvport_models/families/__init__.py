@@ -1,4 +1,4 @@
-"""The built-in families. Each adds a plain torch forward pass and its file conventions."""
+"""Lists the built-in families. Each builds a plain torch forward pass, and knows its trainer's conventions."""
 
 from kvport_models.families import cognet, nanogpt, openmythos, reallm
 from kvport_models.families.huggingface import neural_compressor, pretrained

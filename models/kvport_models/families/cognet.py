@@ -1,4 +1,7 @@
-"""CogNet (AFKmoney/CogNet-1B). It looks ahead: in the router's mean key, its convolutions and the composer."""
+"""Builds the model of AFKmoney/CogNet-1B.
+
+It is not causal: the router's mean key, its convolutions and the composer all read later positions.
+"""
 
 import math
 from typing import Any
@@ -24,6 +27,8 @@ _CODE_POINTS = 256
 
 
 class Config(Settings):
+    """CogNet's sizes."""
+
     vocab_size: Size
     hidden_dim: Size
     num_blocks: Layers
@@ -38,6 +43,7 @@ class Config(Settings):
 
     @property
     def tiers(self) -> list[int]:
+        """The number of slots in each tier of the memory."""
         return [self.working_slots, self.episodic_slots, self.semantic_slots]
 
 
@@ -47,6 +53,8 @@ def _glu(x: Tensor, gate_up: nn.Linear, down: nn.Linear) -> Tensor:
 
 
 class Encoder(nn.Module):
+    """The token embedding, with RoPE applied to it."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.token_emb = nn.Embedding(config.vocab_size, config.hidden_dim)
@@ -60,6 +68,8 @@ class Encoder(nn.Module):
 
 
 class Channel(nn.Module):
+    """One of the router's branches: a depthwise convolution over positions, and a SwiGLU layer."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.dw_conv = nn.Conv1d(width, width, 3, padding=1, groups=width)
@@ -76,6 +86,8 @@ class Channel(nn.Module):
 
 
 class Router(nn.Module):
+    """Divides each token among the channels, by its query and the mean key of the sequence."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         width, count = config.hidden_dim, config.num_channels
@@ -94,6 +106,8 @@ class Router(nn.Module):
 
 
 class Memory(nn.Module):
+    """Attends to learned slots in three tiers, and mixes the tiers by a gate."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         width, self.tiers = config.hidden_dim, config.tiers
@@ -115,6 +129,8 @@ class Memory(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """A residual SwiGLU layer."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.w_gate_up = linear(config.hidden_dim, 2 * config.ff_dim)
@@ -126,6 +142,8 @@ class FeedForward(nn.Module):
 
 
 class AdaptiveFeedForward(nn.Module):
+    """Two feed-forward layers in a row, mixed by a learned halting probability."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.ff1 = FeedForward(config)
@@ -140,6 +158,8 @@ class AdaptiveFeedForward(nn.Module):
 
 
 class Composer(nn.Module):
+    """Multiplies each token's role and filler, and adds the next position's product."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.role_proj = linear(config.hidden_dim, config.key_dim)
@@ -154,6 +174,8 @@ class Composer(nn.Module):
 
 
 class Block(nn.Module):
+    """The router, the memory, the feed-forward layers and the composer."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.router = Router(config)
@@ -167,6 +189,8 @@ class Block(nn.Module):
 
 
 class CogNet(nn.Module):
+    """The whole model, from ids to logits."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.encoder = Encoder(config)
@@ -179,7 +203,7 @@ class CogNet(nn.Module):
 
 
 def _sizes(checkpoint: Checkpoint) -> dict[str, int]:
-    """The trainer stores the 1B preset's sizes whatever it trained, so they are read from the tensors."""
+    """Read the sizes from the tensors, since the trainer stores the 1B preset's whatever it trained."""
     table = "output_proj.weight" if "output_proj.weight" in checkpoint.weights else "encoder.token_emb.weight"
     vocab_size, width = checkpoint.shape(table)
     return {

@@ -1,4 +1,4 @@
-"""karpathy/nanoGPT."""
+"""Builds the model of karpathy/nanoGPT."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,8 @@ TIED = ("transformer.wte.weight", "lm_head.weight")
 
 
 class Config(Settings):
+    """The `model_args` that nanoGPT stores."""
+
     n_layer: Layers
     n_head: Size
     n_embd: Size
@@ -32,6 +34,8 @@ class Config(Settings):
 
 
 class Attention(nn.Module):
+    """Causal multi-head attention, with one projection for queries, keys and values."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.heads = config.n_head
@@ -44,6 +48,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """A feed-forward layer of four times the width, with exact GELU."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
@@ -54,6 +60,8 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.ln_1 = nn.LayerNorm(config.n_embd, bias=config.bias)
@@ -67,6 +75,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Token and position embeddings, the blocks and the final norm."""
+
     def __init__(self, config: Config, positions: int) -> None:
         super().__init__()
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
@@ -91,14 +101,14 @@ class GPT(nn.Module):
 
 
 def stored_sizes(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The settings that the tensors show."""
+    """Return the settings that the tensors' shapes show."""
     table = "lm_head.weight" if "lm_head.weight" in checkpoint.weights else "transformer.wte.weight"
     vocab_size, width = checkpoint.shape(table)
     return {"vocab_size": vocab_size, "n_embd": width, "n_layer": checkpoint.count("transformer.h.")}
 
 
 def learned_positions(checkpoint: Checkpoint, block_size: int) -> int:
-    """The rows of the position table, which must cover `block_size`."""
+    """Return the number of learned position embeddings, which must cover `block_size`."""
     rows = checkpoint.shape("transformer.wpe.weight")[0]
     require(
         block_size <= rows, f"block_size is {block_size}, but the model has learned only {rows} positions", "block_size"
@@ -109,7 +119,7 @@ def learned_positions(checkpoint: Checkpoint, block_size: int) -> int:
 def with_conventions(
     module: GPT, checkpoint: Checkpoint, options: LoadOptions, block_size: int, notes: list[str]
 ) -> Built:
-    """What the sampling script does: start from a line break, and never stop."""
+    """Check the stored loss, and follow nanoGPT's sampling script: start from a line break, and never stop."""
     vocab_size = module.lm_head.out_features
     folders = [*checkpoint.folders, *stored_loss.dataset_folders(checkpoint)]
     trained_length = stored_settings(checkpoint, options).get("block_size")
@@ -171,7 +181,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
 
 
 def _reimplements(checkpoint: Checkpoint) -> Reimplementation:
-    """minGPT, build-nanogpt and others use the same tensor names, with another activation."""
+    """Require nanoGPT's `model_args`: minGPT, build-nanogpt and others use its tensor names with another GELU."""
     model_args = checkpoint.contents.get("model_args")
     is_marked = isinstance(model_args, dict) and "n_head" in model_args
     return Reimplementation(

@@ -1,4 +1,4 @@
-"""OpenMythos (kyegomez/OpenMythos): a prelude, one block run in a loop, and a coda."""
+"""Builds the model of kyegomez/OpenMythos: a prelude, one block that runs in a loop, and a coda."""
 
 from typing import Annotated, Any, Literal
 
@@ -33,6 +33,8 @@ _BLOCK = "recurrent.block."
 
 
 class Config(Settings):
+    """The `cfg` that OpenMythos stores."""
+
     vocab_size: Size
     dim: Size
     n_heads: Size
@@ -58,6 +60,8 @@ class Config(Settings):
 
 
 class GroupedAttention(nn.Module):
+    """Grouped-query attention with RoPE."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -77,6 +81,8 @@ class GroupedAttention(nn.Module):
 
 
 class LatentAttention(nn.Module):
+    """Multi-head latent attention (MLA), with RoPE on a part of each head."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -103,6 +109,8 @@ class LatentAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """A SwiGLU feed-forward layer."""
+
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
         self.gate = linear(width, inner)
@@ -114,7 +122,7 @@ class FeedForward(nn.Module):
 
 
 class Experts(nn.Module):
-    """Each expert runs on the tokens that chose it."""
+    """A mixture of shared and routed experts. Each routed expert runs on the tokens that chose it."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -138,6 +146,8 @@ class Experts(nn.Module):
 
 
 class Layer(nn.Module):
+    """A pre-norm transformer block. The looped one has experts."""
+
     def __init__(self, config: Config, looped: bool = False) -> None:
         super().__init__()
         self.attn_norm = RMSNorm(config.dim)
@@ -151,6 +161,8 @@ class Layer(nn.Module):
 
 
 class Injection(nn.Module):
+    """Decays the looped state, and adds the prelude's output to it."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.log_A = nn.Parameter(torch.empty(width))
@@ -162,7 +174,7 @@ class Injection(nn.Module):
 
 
 class LoopAdapter(nn.Module):
-    """A low-rank correction with a scale for each loop. Loops past those trained reuse the last."""
+    """A low-rank correction with a scale for each loop iteration. Those past the trained ones reuse the last."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -175,7 +187,10 @@ class LoopAdapter(nn.Module):
 
 
 class Recurrent(nn.Module):
-    """Every loop always runs: a token that has halted is still attended to."""
+    """Runs one block in a loop, with adaptive halting.
+
+    Every iteration always runs, since a token that has halted is still attended to.
+    """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -198,13 +213,15 @@ class Recurrent(nn.Module):
         return out
 
     def _signal(self, loop: int) -> Tensor:
-        """Tells the block which loop this is, in the first eighth of the channels."""
+        """Return the sinusoidal embedding of the loop index, in the first eighth of the channels."""
         width = self.config.dim // 8
         angles = loop * frequencies(width, 10000.0)
         return F.pad(torch.cat([angles.sin(), angles.cos()])[:width], (0, self.config.dim - width))
 
 
 class OpenMythos(nn.Module):
+    """The whole model, from ids to logits."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.embed = nn.Embedding(config.vocab_size, config.dim)
@@ -219,7 +236,7 @@ class OpenMythos(nn.Module):
 
 
 def _sizes(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What the tensors show, for a file that was saved without its `cfg`."""
+    """Return the settings that the tensors show, for a file that was saved without its `cfg`."""
     shape, count = checkpoint.shape, checkpoint.count
     sizes: dict[str, Any] = {
         "attn_type": "gqa" if f"{_BLOCK}attn.wq.weight" in checkpoint.weights else "mla",

@@ -1,4 +1,4 @@
-"""What a setting's name says: whether it can change a model's logits, and which other names mean the same."""
+"""Judges a setting by its name: whether it can change a model's logits, and which other names mean the same."""
 
 import re
 from collections.abc import Collection
@@ -64,12 +64,12 @@ _SHORT_FORMS = {"rotary": "rope", "position": "pos", "positional": "pos", "atten
 
 
 def words(name: str) -> str:
-    """The name in lower case, with an underscore between its words."""
+    """Return the name in lower case, with an underscore between its words."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[:200])).strip("_").lower()
 
 
 def canonical_name(name: str) -> str:
-    """A key that the usual names of one setting share, as `n_head` and `num_attention_heads` do."""
+    """Return a key that the usual names of one setting share, as `n_head` and `num_attention_heads` do."""
     plain = words(name)
     usual = next((key for key, pattern in _SYNONYMS.items() if re.fullmatch(pattern, plain)), None)
     if switch := re.fullmatch(r"(?:use|with|enable)_(.+)", plain):
@@ -79,16 +79,16 @@ def canonical_name(name: str) -> str:
 
 
 def subject(name: str) -> tuple[str, bool]:
-    """What a switch or a choice is about, and whether its name denies it: "rope" and True for `no_rotary_emb`."""
+    """Return what a switch is about, and whether its name negates it: ("rope", True) for `no_rotary_emb`."""
     parts = words(name).split("_")
     kept = (_SHORT_FORMS.get(part, part) for part in parts if part not in (*_DENIALS, *_FILLERS))
     return "".join(kept), parts[0] in _DENIALS
 
 
 def affects_logits(name: str, *, is_read: bool = False, in_model_section: bool = False) -> bool:
-    """Whether a setting may change the logits. A name that says nothing is taken to.
+    """Return whether a setting may change the logits. One whose name says nothing is assumed to.
 
-    `is_read` says that the forward pass reads it, and `in_model_section` that it was stored with the model's own.
+    `is_read` says that the forward pass reads it, and `in_model_section` that it was stored with the model's settings.
     """
     plain = words(name)
     if _HARMLESS.search(plain) or canonical_name(name) == "context":
@@ -101,11 +101,11 @@ def affects_logits(name: str, *, is_read: bool = False, in_model_section: bool =
 
 
 def is_on(value: Any) -> bool:
-    """Whether a setting's value is other than None, false, zero or empty."""
+    """Return whether a setting's value is other than None, false, zero or empty."""
     return not isinstance(value, int | float | str | list | tuple | dict | None) or bool(value)
 
 
 def synonym(name: str, others: Collection[str]) -> str | None:
-    """The one of `others` that is `name`, or else the only one that means the same."""
+    """Return `name` if it is among `others`, or else the only one of them that means the same."""
     alike = [name] if name in others else [other for other in others if canonical_name(other) == canonical_name(name)]
     return alike[0] if len(alike) == 1 else None

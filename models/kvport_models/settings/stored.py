@@ -1,4 +1,4 @@
-"""A model's settings: those stored in the checkpoint or given by --config, and then --set."""
+"""Reads a model's settings from the checkpoint or from --config, applies --set, and validates them."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -41,7 +41,7 @@ S = TypeVar("S", bound=Settings)
 
 
 def stored_settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
-    """The settings before --set."""
+    """Return the model's settings as they are stored, before --set."""
     if options.config:
         given = read_settings(Path(options.config))
         return _at(given, "model") or _at(given, "model_args") or given
@@ -49,9 +49,9 @@ def stored_settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, A
 
 
 def sections(checkpoint: Checkpoint, options: LoadOptions, beside: bool = False) -> dict[str, dict[str, Any]]:
-    """Every set of settings that is stored, by its key. The one that `stored_settings` gives is first.
+    """Return every stored dict of settings, by its key. The one that `stored_settings` returns is first.
 
-    With `beside`, a checkpoint that holds none may have them in a file of a usual name in its folder.
+    With `beside`, a checkpoint that holds none may have them in files of usual names in its folders.
     """
     if options.config:
         return {str(options.config): stored_settings(checkpoint, options)}
@@ -68,7 +68,7 @@ def sections(checkpoint: Checkpoint, options: LoadOptions, beside: bool = False)
 
 
 def top_level_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The numbers, and the words that may concern the model, that a trainer stored directly beside the weights."""
+    """Return the numbers, and the strings that may affect the logits, stored directly beside the weights."""
     return {
         str(name): value
         for name, value in checkpoint.contents.items()
@@ -95,16 +95,16 @@ def _sections_with_sizes(contents: dict[Any, Any], depth: int = 2) -> Iterator[t
 
 
 def is_model_section(place: str) -> bool:
-    """Whether the section of this key holds the model's settings alone, with none of the trainer's."""
+    """Return whether the section of this key holds the model's settings alone, and none of the trainer's."""
     return place == "config.model" or (place in _PLACES and place.startswith("model_"))
 
 
 def refuse_fork(
     original: str, known: Collection[str], stored: dict[str, dict[str, Any]], options: LoadOptions
 ) -> dict[str, Any]:
-    """Refuse `stored` sections with a setting that is on, and that the family's code does not have.
+    """Refuse `stored` sections with a setting that is switched on, and that the family's code does not have.
 
-    Gives the --set values, without those that only switch such a setting off.
+    Returns the --set values, without those that only switch such a setting off.
     """
     unknown = {
         name: value
@@ -126,7 +126,7 @@ def refuse_fork(
 
 
 def parse(kind: type[S], stored: dict[str, Any], overrides: dict[str, Any]) -> S:
-    """Typed settings, or an error that names each one that is missing or impossible."""
+    """Return typed settings, or raise an error that names each one that is missing or impossible."""
     check_names(overrides, kind.model_fields)
     try:
         return kind.model_validate({**stored, **overrides})
@@ -153,7 +153,7 @@ def check_names(overrides: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def require(condition: object, problem: str, *settings: str) -> None:
-    """Refuse settings that contradict each other."""
+    """Refuse settings that contradict each other. The remedy offers --set for those named in `settings`."""
     if not condition:
         remedy = Remedy(overrides=dict.fromkeys(settings, "N")) if settings else None
         raise KvportError(f"The settings cannot work: {problem}.", remedy)

@@ -1,4 +1,8 @@
-"""Tokenizers of every origin, put into the form that an exported file stores (docs/tokenizers.md)."""
+"""Puts tokenizers of every origin into the form that an exported file stores (docs/tokenizers.md).
+
+`lookup` sends a name, a path or an object to its reader, and `choosing` fits the result to the model. For a tokenizer
+that the user wrote, `candidates` makes guesses and `matching` tests them.
+"""
 
 from kvport_models.tokenizers.characters import code_points
 from kvport_models.tokenizers.huggingface import from_pretrained

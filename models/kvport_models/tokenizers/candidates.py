@@ -1,4 +1,4 @@
-"""The tokenizers that could be made of what a user's code holds: its tables of tokens, its merges and its patterns.
+"""Guesses tokenizers from what a user's code holds: its tables of tokens, its merges and its patterns.
 
 These are only guesses. `matching.py` keeps the one that gives the ids of the user's own `encode`.
 """
@@ -35,7 +35,7 @@ Named = Sequence[tuple[str, Any]]
 
 
 def candidates(values: Named, patterns: Sequence[str]) -> Iterator[Vocabulary]:
-    """Tokenizers made of these named values, the likeliest first."""
+    """Yield the tokenizers that can be made of these named values, the likeliest first."""
     tables = _largest([(name, table) for name, value in values if (table := token_table(value))])
     merge_lists = _largest([(name, merges) for name, value in values if (merges := merge_list(value))])
     special = {token: number for _, table in tables for token, number in table.items() if is_special(token)}
@@ -56,11 +56,12 @@ def candidates(values: Named, patterns: Sequence[str]) -> Iterator[Vocabulary]:
 
 
 def byte_tokenizer() -> Tokenizer:
+    """Return the tokenizer of the `tokenizers` library whose ids are UTF-8 bytes."""
     return BytePairs({name: byte for byte, name in BYTE_NAMES.items()}, [], is_byte_level=True).tokenizer(None)
 
 
 def _largest(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """The few largest, without the repeats that a table and its inverse make."""
+    """Return the few largest, without the repeats that a table and its inverse make."""
     kept: list[tuple[str, Any]] = []
     for name, value in sorted(named, key=lambda entry: -len(entry[1])):
         if all(value != other for _, other in kept):
@@ -69,6 +70,7 @@ def _largest(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 
 def is_special(token: object) -> bool:
+    """Return whether a token is spelt like a special one, such as <s>, [PAD] or <|end|>."""
     return isinstance(token, str) and token != _END_OF_WORD and bool(_SPECIAL.fullmatch(token))
 
 
@@ -92,7 +94,7 @@ def _byte_pairs(pairs: BytePairs, special: dict[str, int], splits: list[Any]) ->
 
 
 def _with_word_ends(pairs: BytePairs, unknown: str | None) -> Tokenizer:
-    """The original BPE, in which each word ends in "</w>": a symbol of its own, or part of the last character."""
+    """Build the original BPE, in which each word ends in "</w>", as a symbol or as part of its last character."""
     if _END_OF_WORD not in pairs.ids:
         tokenizer = pairs.tokenizer(r"\S+", end_of_word_suffix=_END_OF_WORD, unk_token=unknown)
         tokenizer.decoder = decoders.BPEDecoder(_END_OF_WORD)
@@ -110,7 +112,7 @@ def _with_word_ends(pairs: BytePairs, unknown: str | None) -> Tokenizer:
 
 
 def _whole_words(ids: dict[str, int], patterns: Sequence[str]) -> Iterator[Callable[[], Tokenizer]]:
-    """Tokenizers that look each word up, whole or as WordPiece does."""
+    """Yield makers of tokenizers that look each word up, whole or as WordPiece does."""
     unknown = plain.unknown_in(ids) or "<unk>"
     has_pieces = any(token.startswith("##") and len(token) > 2 for token in ids)
 

@@ -1,4 +1,4 @@
-"""Vocabularies that read a prompt one character at a time."""
+"""Makes vocabularies that read a prompt one character at a time."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,10 @@ SURROGATES = range(0xD800, 0xE000)
 
 
 def from_tables(ids: Mapping[str, int], pieces: Mapping[int, str], origin: str, **fields: Any) -> Vocabulary:
-    """`ids` encodes and `pieces` decodes. Only what `pieces` does not imply is kept of `ids`."""
+    """Make a vocabulary in which `ids` encodes and `pieces` decodes.
+
+    Only the ids that `pieces` does not imply are stored.
+    """
     numbers = [*pieces, *ids.values()]
     if not pieces or not all(type(number) is int and 0 <= number < MAX_PIECES for number in numbers):
         raise KvportError(f"{origin} must list its symbols with whole-number ids from 0 to {MAX_PIECES - 1:,}.")
@@ -27,13 +30,13 @@ def from_tables(ids: Mapping[str, int], pieces: Mapping[int, str], origin: str, 
 
 
 def code_points(size: int) -> Vocabulary:
-    """A character's id is its code point, or 0 where that is `size` or more."""
+    """Make a vocabulary in which a character's id is its code point, or 0 where that is `size` or more."""
     pieces = {number: chr(number) for number in range(min(size, 0x110000)) if number not in SURROGATES}
     return from_tables({}, pieces, f"code points below {size}", unknown_id=0)
 
 
 def from_list(symbols: object, origin: str) -> Vocabulary:
-    """CogNet's older tokenizer_v3.json: an id is an index, and an unlisted character is a space."""
+    """Read CogNet's older tokenizer_v3.json: an id is an index, and an unlisted character is a space."""
     if not isinstance(symbols, list) or not all(isinstance(symbol, str) for symbol in symbols):
         raise KvportError(f"'chars' in {origin} must be a list of characters.")
     ids = {symbol: number for number, symbol in enumerate(symbols)}
@@ -41,7 +44,7 @@ def from_list(symbols: object, origin: str) -> Vocabulary:
 
 
 def from_code_point_table(table: Any, origin: str) -> Vocabulary:
-    """CogNet-1B's tokenizer_v3.json: keys are decimal code points, and the first four ids are special."""
+    """Read CogNet-1B's tokenizer_v3.json: keys are decimal code points, and the first four ids are special."""
     pad, unknown, start, end = range(4)
     try:
         ids = {chr(int(code)): number for code, number in table.items()}
@@ -55,5 +58,5 @@ def from_code_point_table(table: Any, origin: str) -> Vocabulary:
 
 
 def _storable(piece: str) -> str:
-    """JSON in UTF-8 cannot hold the lone surrogates that text read with `surrogateescape` leaves."""
+    """Replace the lone surrogates that `surrogateescape` leaves, which JSON in UTF-8 cannot hold."""
     return "".join("\ufffd" if ord(character) in SURROGATES else character for character in piece)

@@ -17,7 +17,7 @@ NO_TOKENIZER = "No tokenizer was found, so token ids go in and out. --tokenizer 
 
 
 def choose_vocabulary(built: Built, width: int, options: LoadOptions) -> tuple[Vocabulary, list[str]]:
-    """The vocabulary for a model with `width` logits, and the notes for the user."""
+    """Return the tokenizer of a model with `width` logits, with its start and end tokens, and the notes."""
     named = options.tokenizer is not None
     found = tokenizers.resolve(options.tokenizer) if named else built.find_tokenizer()
     if found is None and built.needs_tokenizer:
@@ -44,7 +44,7 @@ def choose_vocabulary(built: Built, width: int, options: LoadOptions) -> tuple[V
 
 
 def _usable_end_tokens(stated: list[int], vocabulary: Vocabulary, size: int) -> tuple[list[int], list[str]]:
-    """The stated end tokens that the model can write, or else the tokenizer's own, and a note on any others."""
+    """Return the stated end tokens that the model can write, or else the tokenizer's, and a note on the rest."""
     usable = [number for number in stated if number in range(size)]
     if usable == stated:
         return usable, []
@@ -57,7 +57,7 @@ def _usable_end_tokens(stated: list[int], vocabulary: Vocabulary, size: int) -> 
 
 
 def newline_ids(vocabulary: Vocabulary) -> list[int]:
-    """The ids of a line break, or nothing if the vocabulary has none."""
+    """Return the ids of a line break, or nothing if the vocabulary has none."""
     spec = vocabulary.spec
     match spec["kind"]:
         case "characters" if "\n" in spec["pieces"]:

@@ -1,4 +1,4 @@
-"""tiktoken's encodings. Their ranks go into the file, so that running needs no download."""
+"""Reads tiktoken's encodings. Their ranks go into the file, so that running needs no download."""
 
 import base64
 from pathlib import Path
@@ -14,6 +14,7 @@ ON_THE_HUB = {"gpt2": "openai-community/gpt2", "r50k_base": "openai-community/gp
 
 
 def from_name(name: str) -> Vocabulary:
+    """Download and read the encoding of this name."""
     known = tiktoken.list_encoding_names()
     if name not in known:
         raise KvportError(f"tiktoken has no encoding {name!r}. It has {', '.join(known)}.", ANOTHER_TOKENIZER)
@@ -35,6 +36,7 @@ def _from_hub(name: str) -> Vocabulary:
 
 
 def from_encoding(encoding: tiktoken.Encoding) -> Vocabulary:
+    """Put a tiktoken encoding into its stored form."""
     ranks = {encoding.encode_single_token(token): token for token in encoding.token_byte_values()}
     special = {text: encoding.encode_single_token(text) for text in sorted(encoding.special_tokens_set)}
     spec = {

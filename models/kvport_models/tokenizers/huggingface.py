@@ -1,4 +1,4 @@
-"""Hugging Face tokenizers: a bare tokenizer.json, or transformers' with its template and special tokens."""
+"""Reads Hugging Face tokenizers: a bare tokenizer.json, or transformers' with its template and special tokens."""
 
 import codecs
 import json
@@ -25,6 +25,7 @@ PROBES = ("", "Hello, world!", " two  spaces\n\tand 12345 more.\n", "Ünïcode: 
 
 
 def from_json(text: str, origin: str) -> Vocabulary:
+    """Read the text of a tokenizer.json. Its start and end tokens are told by their usual names."""
     tokenizer = _parse(text, origin)
     special = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     vocabulary = _stored(tokenizer, origin)
@@ -34,7 +35,7 @@ def from_json(text: str, origin: str) -> Vocabulary:
 
 
 def from_pretrained(name: str, **place: str) -> Vocabulary:
-    """The tokenizer of a transformers folder or hub repository."""
+    """Read the tokenizer of a transformers folder or hub repository."""
     require_library("transformers", f"The tokenizer of {name}")
     try:
         with _without_byte_order_marks(name) as source:
@@ -69,7 +70,7 @@ def _as_saved(source: str, place: dict[str, str]) -> Any:
 
 
 def _processors_template(source: str, place: dict[str, str]) -> str | None:
-    """A vision-language folder keeps its chat template in the processor's file."""
+    """Return the chat template that a vision-language folder keeps in the processor's file."""
     file = _file_of(source, "chat_template.json", place)
     return json.loads(Path(file).read_bytes())["chat_template"] if file else None
 
@@ -82,7 +83,7 @@ def _file_of(source: str, name: str, place: dict[str, str]) -> str | None:
 
 @contextmanager
 def _without_byte_order_marks(source: str) -> Iterator[str]:
-    """The folder itself or, since transformers cannot read a marked file, a copy of its small files without marks."""
+    """Yield the folder or, since transformers cannot read a byte-order mark, a copy of its small files without them."""
     files = [file for pattern in _TOKENIZER_FILES for file in Path(source).glob(pattern) if file.is_file()]
     if not any(map(_is_marked, files)):
         yield source
@@ -101,6 +102,7 @@ def _is_marked(file: Path) -> bool:
 
 
 def from_transformers(original: Any, origin: str) -> Vocabulary:
+    """Put a transformers tokenizer into its stored form. One that needs Python code is refused."""
     tokenizer = _backend(original, origin)
     _check_same_ids(tokenizer, original, origin)
     vocabulary = _stored(tokenizer, origin)
@@ -114,7 +116,7 @@ def from_transformers(original: Any, origin: str) -> Vocabulary:
 
 
 def _one_template(named: dict[str, str]) -> str | None:
-    """transformers takes the template named `tool_use` when it is given tools. So does this one."""
+    """Join named templates into one that takes `tool_use` when it is given tools, as transformers does."""
     if not {"default", "tool_use"} <= named.keys():
         return named.get("default")
     with_tools, without = (named[name].removesuffix("\n") for name in ("tool_use", "default"))  # As jinja2 does.
@@ -144,7 +146,7 @@ def _parse(text: str, origin: str) -> Tokenizer:
 
 
 def _add_decoder(tokenizer: Tokenizer) -> None:
-    """People who train a tokenizer often set no decoder, and would read Ġ or ▁ for every space."""
+    """Add the decoder that people who train a tokenizer often leave out. Spaces would show as Ġ or ▁."""
     steps = json.dumps(json.loads(tokenizer.to_str())["pre_tokenizer"])
     if '"ByteLevel"' in steps:
         tokenizer.decoder = decoders.ByteLevel()
@@ -162,7 +164,7 @@ def _stored(tokenizer: Tokenizer, origin: str) -> Vocabulary:
 
 
 def _backend(original: Any, origin: str) -> Tokenizer:
-    """A copy of the tokenizer in the `tokenizers` library, which is what the runtime has."""
+    """Return a copy of the tokenizer in the `tokenizers` library, which is what the runtime has."""
     if hasattr(original, "backend_tokenizer"):
         return _parse(original.backend_tokenizer.to_str(), origin)
     if not hasattr(original, "sp_model"):

@@ -1,4 +1,4 @@
-"""Which reader a name, a path or an object goes to."""
+"""Sends a name, a path or an object to the reader of its kind of tokenizer."""
 
 import codecs
 import json
@@ -37,13 +37,13 @@ CHOICES = (
 
 
 def names_code(source: object) -> bool:
-    """Whether this value of --tokenizer has the form FILE.py:Name or package.module:Name."""
+    """Return whether this value of --tokenizer has the form FILE.py:Name or package.module:Name."""
     is_reference = isinstance(source, str) and re.fullmatch(r"(.+\.py|[\w.]{2,}):[\w.]+", source)
     return bool(is_reference) and not os.path.exists(str(source))
 
 
 def is_library_object(value: object) -> bool:
-    """Whether this is a tokenizer of tiktoken, tokenizers, transformers or SentencePiece."""
+    """Return whether this is a tokenizer of tiktoken, tokenizers, transformers or SentencePiece."""
     kinds = {kind.__name__ for kind in type(value).__mro__}
     is_known = issubclass(type(value), tiktoken.Encoding | tokenizers.Tokenizer | BaseTokenizer)
     return is_known or not kinds.isdisjoint({"PreTrainedTokenizerBase", "SentencePieceProcessor"})
@@ -71,7 +71,7 @@ def resolve(source: object) -> Vocabulary:
 
 
 def find(folders: Sequence[Path]) -> Vocabulary | None:
-    """The tokenizer of the first folder that has one."""
+    """Return the tokenizer of the first folder that has one."""
     for folder in folders:
         if _is_transformers_folder(folder):
             return huggingface.from_pretrained(str(folder))

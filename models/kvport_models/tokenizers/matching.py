@@ -22,7 +22,7 @@ from kvport_models.tokenizers.huggingface import PROBES
 from kvport_models.tokenizers.serialized import serialized
 
 Encode = Callable[[str], list[int] | None]
-"""Gives None for a text that it cannot encode."""
+"""Returns None for a text that it cannot encode."""
 
 _PROSE = (
     "The tide is in, THE TIDE is out; it's 1,024 feet (we'll say) at 10:45.\n\n  They've gone--\"haven't\" they?",
@@ -47,7 +47,7 @@ class _Wrapping:
 
 
 def first_match(candidates: Iterable[Vocabulary], encode: Encode, name: str) -> Vocabulary | None:
-    """The first candidate that can be made to agree with `encode` on every sample, changed so that it does."""
+    """Return the first candidate that can be made to agree with `encode` on every sample, changed so that it does."""
     encode = cache(encode)
     tidying = _tidying(encode)
     for candidate in candidates:
@@ -58,7 +58,7 @@ def first_match(candidates: Iterable[Vocabulary], encode: Encode, name: str) -> 
 
 
 def _variants(candidate: Vocabulary, tidying: list[Any], lowers_case: bool) -> Iterator[Vocabulary | None]:
-    """The plainest first: a tokenizer of words ignores white space by itself."""
+    """Yield the candidate with and without normalization, the plainest first."""
     for steps in ([], tidying) if tidying else ([],):
         yield (variant := _tidied(candidate, steps) if steps else candidate)
         if lowers_case:
@@ -93,7 +93,7 @@ def _matched(candidate: Vocabulary, encode: Encode, name: str) -> Vocabulary | N
 
 
 def _wrappings(ids: list[int], expected: list[int]) -> list[_Wrapping]:
-    """Every way in which `expected` could be `ids` with tokens around them, and a number added."""
+    """Return every way in which `expected` could be `ids` with tokens around them, and a number added."""
     added = len(expected) - len(ids)
     starts = range(added + 1) if ids and added <= _MOST_ADDED else ()
     found = [_Wrapping((*expected[:n],), expected[n] - ids[0], (*expected[n + len(ids) :],)) for n in starts]
@@ -101,7 +101,7 @@ def _wrappings(ids: list[int], expected: list[int]) -> list[_Wrapping]:
 
 
 def _samples(piece: Callable[[list[int]], str], size: int) -> list[str]:
-    """Fixed texts, and texts made of the vocabulary's own tokens, which reach its rare merges."""
+    """Return fixed texts, and texts made of the vocabulary's own tokens, which reach its rare merges."""
     order = random.Random(0).sample(range(size), min(size, _MADE_TEXTS * _TOKENS_A_TEXT))
     again = random.Random(1)
     order += (again.randrange(size) for _ in range(_MADE_TEXTS * _TOKENS_A_TEXT - len(order)))
@@ -111,7 +111,7 @@ def _samples(piece: Callable[[list[int]], str], size: int) -> list[str]:
 
 
 def _reader(spec: dict[str, Any]) -> tuple[Encode, Callable[[list[int]], str]]:
-    """Functions that encode as the runtime will, and that give the text of ids without their special tokens."""
+    """Return a function that encodes as the runtime will, and one that decodes without the special tokens."""
     if spec["kind"] == "characters":
         pieces = spec["pieces"]
         ids = {piece: number for number, piece in enumerate(pieces)} | spec.get("aliases", {})
@@ -143,7 +143,7 @@ def _ranks(spec: dict[str, Any]) -> dict[bytes, int]:
 
 
 def _in_library(spec: dict[str, Any]) -> Tokenizer:
-    """The same tokenizer in the `tokenizers` library. A table of characters loses its aliases and its prefix."""
+    """Return the same tokenizer in the `tokenizers` library. A table of characters loses its aliases and its prefix."""
     if spec["kind"] == "characters":
         pieces, unknown = spec["pieces"], spec.get("unknown_id")
         ids = {piece: number for number, piece in enumerate(pieces)}
@@ -161,7 +161,7 @@ def _in_library(spec: dict[str, Any]) -> Tokenizer:
 
 
 def _tidying(encode: Encode) -> list[Any]:
-    """The normalizers that do to white space what `encode` does: strip it at the ends, and shorten its runs."""
+    """Return the normalizers that do to white space what `encode` does: strip it at the ends, and shorten its runs."""
 
     def ignores(untidy: str) -> bool:
         return any(encode(f"{c} {c}") and encode(f"{c} {c}") == encode(untidy.replace("a", c)) for c in "aeA1")
@@ -195,7 +195,7 @@ def _in_lower_case(vocabulary: Vocabulary) -> Vocabulary | None:
 
 
 def _wrapped(vocabulary: Vocabulary, wrapping: _Wrapping) -> Vocabulary | None:
-    """The vocabulary with the wrapping's offset and prefix built in. None if its kind cannot hold them."""
+    """Return the vocabulary with the wrapping's offset and prefix built in. None if its kind cannot hold them."""
     prefix, offset, spec = list(wrapping.prefix), wrapping.offset, vocabulary.spec
     if not prefix and not offset:
         return vocabulary

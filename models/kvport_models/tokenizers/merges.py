@@ -1,4 +1,4 @@
-"""Byte-pair encodings that are given as a list of merges: in a user's variables, or in a file."""
+"""Builds byte-pair encodings from a list of merges, in a user's variables or in a file."""
 
 import json
 import re
@@ -32,7 +32,7 @@ Pair = tuple[str, str]
 
 @dataclass
 class BytePairs:
-    """A BPE's tokens and its merges, best first. In a byte-level one, tokens are written with `byte_level_form`."""
+    """A BPE's tokens and its merges, best first. A byte-level one has its tokens in `byte_level_form`."""
 
     ids: dict[str, int]
     merges: list[Pair]
@@ -40,7 +40,7 @@ class BytePairs:
     special: dict[str, int] = field(default_factory=dict)
 
     def tokenizer(self, pattern: str | None, **options: Any) -> Tokenizer:
-        """The tokenizer that applies the merges within each match of `pattern`, or else to the whole text."""
+        """Build the tokenizer that applies the merges within each match of `pattern`, or else to the whole text."""
         tokenizer = Tokenizer(models.BPE(self.ids | self.special, self.merges, **options))
         steps = [regex_split(pattern)] if pattern else []
         if self.is_byte_level:
@@ -52,6 +52,7 @@ class BytePairs:
 
 
 def byte_level_form(token: bytes | str) -> str:
+    """Spell bytes with one visible character each, as a byte-level tokenizer.json does. Text stays as it is."""
     return token if isinstance(token, str) else token.decode("latin-1").translate(_SPELLINGS)
 
 
@@ -61,7 +62,7 @@ def regex_split(pattern: str) -> pre_tokenizers.PreTokenizer:
 
 
 def merge_list(value: Any) -> list[tuple[Any, Any, int | None]] | None:
-    """Each merge's two parts, and its number if one is stated, in order. None if `value` holds no merges.
+    """Return each merge's two parts and its number, if one is stated, in order. None if `value` holds no merges.
 
     Takes `{(a, b): number}`, `[(a, b)]`, `[(a, b, number)]`, `[((a, b), number)]`, and "a b" in place of a pair.
     """
@@ -90,7 +91,7 @@ def _parts(entry: Any) -> Sequence[Any]:
 
 
 def bpe_from_merges(merges: list[tuple[Any, Any, int | None]], table: Mapping[Any, int] | None) -> BytePairs | None:
-    """The BPE of these merges and this table of tokens, or of the 256 bytes. None if they do not belong together."""
+    """Build the BPE of these merges on this table of tokens, or on the 256 bytes. None if they do not fit."""
     ids = {byte_level_form(token): number for token, number in (table or {}).items()} or {
         n: b for b, n in BYTE_NAMES.items()
     }
@@ -113,7 +114,7 @@ def bpe_from_merges(merges: list[tuple[Any, Any, int | None]], table: Mapping[An
 
 
 def _text(part: int | str | bytes) -> str:
-    """A merge of two digits, such as "1 9", was read as two numbers."""
+    """Return a merge's part as text. A merge of two digits, such as "1 9", was read as two numbers."""
     return str(part) if isinstance(part, int) else byte_level_form(part)
 
 
@@ -122,7 +123,7 @@ def _joins(merge: tuple[Any, Any, int | None], ids: Mapping[str, int]) -> bool:
 
 
 def bpe_from_ranks(table: Mapping[Any, int]) -> BytePairs:
-    """The BPE that joins any two neighbours which make a token, the lowest id first, as tiktoken does."""
+    """Build the BPE that joins any two neighbours which make a token, the lowest id first, as tiktoken does."""
     ids = {byte_level_form(token): number for token, number in table.items()}
     cuts = ((token[:cut], token[cut:]) for token in sorted(ids, key=ids.__getitem__) for cut in range(1, len(token)))
     merges = [(left, right) for left, right in cuts if left in ids and right in ids]
@@ -130,7 +131,7 @@ def bpe_from_ranks(table: Mapping[Any, int]) -> BytePairs:
 
 
 def from_text(text: str, path: Path) -> Vocabulary:
-    """A file with one merge on each line: GPT-2's merges.txt beside its table of tokens, minbpe's, or pairs of ids."""
+    """Read a file with one merge on each line: GPT-2's merges.txt beside its vocabulary, minbpe's, or pairs of ids."""
     lines = text.splitlines()
     content: dict[str, Any] = {}
     with explained(f"{path} is no file of merges"):
@@ -147,13 +148,13 @@ def from_text(text: str, path: Path) -> Vocabulary:
 
 
 def is_bare(content: Any) -> bool:
-    """Whether this is merges of ids and nothing else, and so no list of symbols."""
+    """Return whether this is merges of ids and nothing else, and so no list of symbols."""
     merges = merge_list(content)
     return merges is not None and all(type(left) is int and type(right) is int for left, right, _ in merges)
 
 
 def from_record(content: Any, path: Path) -> Vocabulary:
-    """Merges alone, or a dict of `merges` and, optionally, `vocab`, `pattern` and `special_tokens`."""
+    """Read merges alone, or a dict of `merges` and, optionally, `vocab`, `pattern` and `special_tokens`."""
     record = content if isinstance(content, dict) and "merges" in content else {"merges": content}
     merges, table = merge_list(record["merges"]), token_table(record.get("vocab"))
     readings = (bpe_from_merges(merges, table) for table in (table, None)) if merges else ()
@@ -176,7 +177,7 @@ def from_record(content: Any, path: Path) -> Vocabulary:
 
 
 def token_table(value: Any) -> dict[Any, int] | None:
-    """Each token's id, if `value` lists tokens as text or bytes, or maps them to ids, or ids to them."""
+    """Return each token's id, if `value` lists tokens as text or bytes, or maps them to ids, or ids to them."""
     if not isinstance(value, dict | list | tuple) or not 0 < len(value) <= MAX_PIECES:
         return None
     table: dict[Any, int] = {}
@@ -189,7 +190,7 @@ def token_table(value: Any) -> dict[Any, int] | None:
 
 
 def _evident_pattern(pairs: BytePairs, path: Path, is_gpt2s_format: bool) -> str | None:
-    """The usual split under which these merges could have been learned, or None if they cross both usual ones."""
+    """Return the usual split under which these merges could have been learned, or None if neither fits."""
     fitting = (pattern for pattern in (GPT2_PATTERN, GPT4_PATTERN) if _could_learn(pairs, pattern))
     first = next(fitting, None)
     if not is_gpt2s_format and (second := next(fitting, None)):
@@ -205,13 +206,13 @@ def _evident_pattern(pairs: BytePairs, path: Path, is_gpt2s_format: bool) -> str
 
 
 def _merged_texts(pairs: BytePairs) -> list[str]:
-    """The text of each token that a merge makes, but for those that hold a part of a character."""
+    """Return the text of each token that a merge makes, but for those that hold a part of a character."""
     texts = (decoders.ByteLevel().decode([left + right]) for left, right in pairs.merges)
     return [text for text in texts if "\ufffd" not in text]
 
 
 def _could_learn(pairs: BytePairs, pattern: str) -> bool:
-    """Whether each token lies within one match of the pattern, as it must if the text was split so in training."""
+    """Return whether each token lies within one match of the pattern, as it must if training split by it."""
     split = regex_split(pattern).pre_tokenize_str
     endings = ("", "l", "e")  # "'l" and "'v" are the starts of "'ll" and "'ve".
     return all(any(len(split(text + end)) == 1 for end in endings) for text in _merged_texts(pairs))

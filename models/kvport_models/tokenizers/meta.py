@@ -1,4 +1,4 @@
-"""The meta.pkl that nanoGPT's and ReaLLMASIC's data preparation writes."""
+"""Reads the meta.pkl that nanoGPT's and ReaLLMASIC's data preparation writes."""
 
 import io
 from pathlib import Path
@@ -11,6 +11,7 @@ from kvport_models.tokenizers import characters, encodings, merges
 
 
 def from_pickle(data: bytes, path: Path) -> Vocabulary:
+    """Read a pickled tokenizer: tables of characters, a tiktoken encoding's name, or merges. No code in it runs."""
     origin = str(path)
     meta = _plain(_unpickle(data, origin))
     if merges.is_bare(meta) or (isinstance(meta, dict) and "merges" in meta):
@@ -39,7 +40,7 @@ def _unpickle(data: bytes, origin: str) -> object:
 
 
 def _plain(value: object) -> object:
-    """An OrderedDict or a defaultdict comes as the record of a call, with its entries."""
+    """Return the entries of an OrderedDict or a defaultdict, which is unpickled as the record of a call."""
     return value.entries if isinstance(value, Pickled) and value.entries else value
 
 

@@ -1,4 +1,4 @@
-"""A vocabulary as a plain list or mapping: of characters, or of words."""
+"""Reads a vocabulary that is a plain list or mapping, of characters or of words."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _PIECE_OF_A_WORD = re.compile(r"^(Ġ|▁|##\w)|(</w>|@@)$|\S\s|\s\S")
 
 
 def ids_in(table: Any) -> dict[str, int] | None:
-    """Each symbol's id, if `table` is a list of symbols, or maps symbols to ids or ids to symbols."""
+    """Return each symbol's id, if `table` is a list of symbols, or maps symbols to ids or ids to symbols."""
     if isinstance(table, Mapping):
         inner = next((table[key] for key in _TABLE_KEYS if isinstance(table.get(key), Mapping | list)), None)
         if inner is not None:
@@ -35,11 +35,12 @@ def ids_in(table: Any) -> dict[str, int] | None:
 
 
 def unknown_in(ids: Mapping[str, int]) -> str | None:
-    """The symbol that stands for any other, if there is one."""
+    """Return the symbol that stands for any other, such as <unk>, if there is one."""
     return next((symbol for symbol in ids if symbol.lower() in _UNKNOWN), None)
 
 
 def from_ids(ids: dict[str, int], origin: str) -> Vocabulary:
+    """Make a tokenizer of characters, or of words with spaces between. Pieces of words are refused."""
     unknown = unknown_in(ids)
     if all(len(symbol) <= 1 or _SPECIAL.fullmatch(symbol) for symbol in ids):
         fields = {} if unknown is None else {"unknown_id": ids[unknown]}

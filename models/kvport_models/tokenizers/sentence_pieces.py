@@ -1,4 +1,4 @@
-"""A SentencePiece model, rebuilt in the `tokenizers` library so that running does not need SentencePiece."""
+"""Rebuilds a SentencePiece model in the `tokenizers` library, so that running does not need SentencePiece."""
 
 import re
 from typing import Any
@@ -18,6 +18,7 @@ PRIVATE_USE = 0x100000
 
 
 def from_model(data: bytes, origin: str) -> Vocabulary:
+    """Read the bytes of a SentencePiece .model file."""
     model = parse(data, origin)
     control = {piece.piece: number for number, piece in enumerate(model.pieces) if piece.type == CONTROL}
     spec = {"kind": "tokenizers", "json": serialized(convert(model, origin)), "silent_ids": list(control.values())}
@@ -32,6 +33,7 @@ def from_model(data: bytes, origin: str) -> Vocabulary:
 
 
 def parse(data: bytes, origin: str) -> Any:
+    """Return a .model file's protobuf message, once SentencePiece itself has accepted it."""
     from sentencepiece import SentencePieceProcessor
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
@@ -45,6 +47,7 @@ def parse(data: bytes, origin: str) -> Any:
 
 
 def convert(model: Any, origin: str) -> Tokenizer:
+    """Build the equivalent tokenizer of the `tokenizers` library."""
     if model.trainer_spec.treat_whitespace_as_suffix or model.trainer_spec.model_type == WORD:
         raise KvportError(
             f"{origin} was trained with model_type=word or treat_whitespace_as_suffix, which kvport cannot reproduce. "
@@ -80,7 +83,7 @@ def _segmenter(model: Any) -> models.Model:
 
 
 def _merges(model: Any) -> list[tuple[str, str]]:
-    """SentencePiece joins any two neighbours that make a piece, the best-scored piece first."""
+    """List the merges: SentencePiece joins any two neighbours that make a piece, the best-scored piece first."""
     scores = {piece.piece: piece.score for piece in model.pieces if piece.type == NORMAL}
     return [
         (piece[:cut], piece[cut:])
@@ -103,7 +106,7 @@ def _normalizer(model: Any) -> normalizers.Normalizer:
 
 
 def _character_map(model: Any) -> list[normalizers.Normalizer]:
-    """A user's symbols (often the newline) are exempt from the map, so they pass it as private-use characters."""
+    """Apply the model's character map. User-defined symbols are exempt, so they pass it as private-use characters."""
     mapping = normalizers.Precompiled(model.normalizer_spec.precompiled_charsmap)
     exempt = [symbol for symbol in _pieces(model, USER_DEFINED) if mapping.normalize_str(symbol) != symbol]
     masks = [(symbol, chr(PRIVATE_USE + n)) for n, symbol in enumerate(sorted(exempt, key=len, reverse=True))]

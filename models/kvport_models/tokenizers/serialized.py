@@ -1,4 +1,4 @@
-"""A tokenizer.json as a model file stores it."""
+"""Serializes a tokenizer as a model file stores it."""
 
 import json
 
@@ -6,7 +6,10 @@ from tokenizers import Tokenizer
 
 
 def serialized(tokenizer: Tokenizer) -> str:
-    """Merges are written "a b" where that reads back the same, as they then load a fifth faster than ["a", "b"]."""
+    """Return the tokenizer's JSON.
+
+    Merges are written "a b" where that reads back the same, as they then load a fifth faster than ["a", "b"].
+    """
     text: str = tokenizer.to_str()
     record = json.loads(text)
     merges = record["model"].get("merges", [])

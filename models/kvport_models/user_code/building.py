@@ -1,4 +1,4 @@
-"""The steps that every module of the user's goes through: weights, an adapter, a way of calling, a context."""
+"""Finishes any module of the user's: loads its weights, merges an adapter, and finds its call and its context."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,28 +29,31 @@ _UNSTATED_CONTEXT = 1024
 
 @dataclass(frozen=True)
 class ModuleInfo:
-    """What is known of a module beside itself."""
+    """What is known of a module from the code and the checkpoint around it."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     variables: list[tuple[str, Any]] = field(default_factory=list)
-    """Those of the script or the file that made it."""
+    """The variables of the script or the file that made it."""
     call: FirstCall | None = None
     is_training: bool = False
     keywords: dict[str, Any] = field(default_factory=dict)
-    """For every call of its forward pass."""
+    """Arguments for every call of its forward pass."""
     comparison: Comparison | None = None
-    """Of its settings with those of the checkpoint that its weights come from."""
+    """Compares its settings with those of the checkpoint that its weights come from."""
     batch: stored_loss.Batch | None = None
     """The text that its script began with."""
 
 
 def is_pretrained(module: Any) -> TypeGuard[Any]:
-    """Whether this is a transformers model, without importing the library."""
+    """Return whether this is a transformers model, without importing the library."""
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
 def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, info: ModuleInfo) -> Built:
-    """`module` is on the CPU, in float32, and ours to change. A checkpoint's weights replace its own."""
+    """Load, check and wrap `module`, which is on the CPU, in float32, and ours to change.
+
+    A checkpoint's weights replace its own.
+    """
     quantized.require_no_live_layers(module)
     comparison = info.comparison
     try:
@@ -83,7 +86,7 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, info
 
 
 def _fill(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> tuple[list[str], adapters.Adapter | None]:
-    """Gives the notes, and an adapter that is still to be merged."""
+    """Load the checkpoint's weights. Returns the notes, and an adapter that is still to be merged."""
     with explained(f"The weights cannot be loaded into this {type(module).__name__}"):
         if adapters.is_peft(module) and checkpoint.path.name in hub.ADAPTER_FILES:
             adapters.load_into(module, adapters.adapter_weights(checkpoint))
@@ -95,7 +98,7 @@ def _fill(module: Any, checkpoint: Checkpoint, options: LoadOptions) -> tuple[li
 
 
 def _prepare(module: nn.Module) -> None:
-    """Eval mode and no gradients; any transformers model inside runs its plain, uncached code."""
+    """Switch to eval mode with no gradients, and any transformers model inside to its plain, uncached code."""
     module.eval()
     for parameter in module.parameters():
         parameter.requires_grad = False
@@ -107,7 +110,7 @@ def _prepare(module: nn.Module) -> None:
 
 
 def _pretrained(model: Any, options: LoadOptions) -> Built | None:
-    """None for a class of the user's that does not take the library's arguments."""
+    """Build a transformers model. Returns None for a subclass that does not take the library's arguments."""
     if getattr(model.config, "is_encoder_decoder", False):
         tasks.require_decoder(model.config, f"This {type(model).__name__}")
     built = pretrained.with_conventions(model, model.generation_config.to_diff_dict(), options, [])
@@ -123,6 +126,7 @@ def _pretrained(model: Any, options: LoadOptions) -> Built | None:
 
 
 def _custom(model: nn.Module, options: LoadOptions, info: ModuleInfo) -> Built:
+    """Find how any other module is called, and its context length."""
     stated = context_length.in_settings(model, {} if info.call else info.settings)
     named = [*filter(None, [stated, context_length.in_settings(model, info.settings)])]
     named += context_length.in_variables(info.variables, info.is_training)
@@ -152,7 +156,7 @@ def _custom(model: nn.Module, options: LoadOptions, info: ModuleInfo) -> Built:
 
 
 def _context(wrapper: Wrapper, named: list[ContextLength], info: ModuleInfo) -> ContextLength | None:
-    """A table of positions sets a limit, whatever the variables are called."""
+    """Choose the context length of a script's model. Learned positions set it, whatever the variables are called."""
     if table := context_length.position_table(wrapper):
         named = [found for found in named if found.length == table.length] or [table]
     elif not named and info.call:
@@ -166,5 +170,5 @@ def _context(wrapper: Wrapper, named: list[ContextLength], info: ModuleInfo) -> 
 
 
 def _whole_chunks(length: int, wrapper: Wrapper) -> int:
-    """Padding must not take a text past the context."""
+    """Round a length down to whole chunks, so that padding never takes a text past the context."""
     return length - length % wrapper.chunk or length

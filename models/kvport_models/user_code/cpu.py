@@ -1,4 +1,4 @@
-"""A float32 CPU twin of a module, made without touching the original."""
+"""Brings a module to the CPU and to float32: by a copy that leaves the original alone, and by redirecting GPU calls."""
 
 import copy
 import re
@@ -15,18 +15,21 @@ _SEQUENCES = (list, tuple, set)
 
 
 def cpu_copy(module: nn.Module, share_weights: bool = True) -> nn.Module:
-    """With `share_weights`, parameters that need no cast or move keep their memory. Wrappers are left out."""
+    """Return a float32 CPU copy of a module, without torch.compile's and the data-parallel wrappers.
+
+    With `share_weights`, parameters that need no cast or move keep their memory.
+    """
     return _copier_for(module, share_weights).copy(module)
 
 
 def cpu_copy_with(module: nn.Module, arguments: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
-    """A twin, and copies of a call's arguments. An argument that is a part of the module is that part of the twin."""
+    """Copy a module and a call's arguments together. An argument that is a part of the module stays one."""
     copier = _copier_for(module, share_weights=True)
     return copier.copy(module), copier.copy(arguments)
 
 
 def on_cpu(value: Any) -> Any:
-    """A float32 CPU copy of any other value, and of the tensors inside it."""
+    """Return a float32 CPU copy of any other value, and of the tensors inside it."""
     return _Copier(True, _HALF).copy(value)
 
 
@@ -36,7 +39,7 @@ def _copier_for(module: nn.Module, share_weights: bool) -> "_Copier":
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside torch.compile's and the data-parallel wrappers."""
+    """Return the module inside torch.compile's and the data-parallel wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     inner = module._modules.get("_orig_mod")
@@ -44,7 +47,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 class _Copier:
-    """`copy.deepcopy` would duplicate the weights, and it refuses what a model in training often holds."""
+    """Copies a module. `copy.deepcopy` would duplicate the weights, and refuse what a model in training often holds."""
 
     def __init__(self, share_weights: bool, cast: tuple[torch.dtype, ...]) -> None:
         self.share_weights = share_weights
@@ -95,7 +98,7 @@ class _Copier:
         return nn.Parameter(copied, requires_grad=False) if is_weight else copied
 
     def _callable(self, function: Any) -> Any:
-        """The same function, working on the twins of the modules that it is bound to or closes over."""
+        """Return the same function, working on the copies of the modules that it is bound to or closes over."""
         if isinstance(function, partial):
             return partial(self.copy(function.func), *self.copy(function.args), **self.copy(function.keywords))
         if isinstance(function, MethodType):
@@ -132,7 +135,7 @@ _ACCELERATOR = re.compile(r"(cuda|mps)(:\d+)?")
 
 
 class OnCpu(TorchFunctionMode):
-    """Every device is the CPU. With `widen`, a cast to half precision is one to float32, like the weights."""
+    """Makes every device the CPU. With `widen`, a cast to half precision becomes one to float32, like the weights."""
 
     def __init__(self, widen: bool = False) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A tokenizer that the user wrote, turned into one that a file can store, with their own `encode` as the judge."""
+"""Turns a tokenizer that the user wrote into one that a file can store, with their own `encode` as the reference."""
 
 import inspect
 import re
@@ -34,7 +34,7 @@ def read_tokenizer(source: object) -> Vocabulary:
 
 
 def _named_object(reference: str) -> object:
-    """FILE.py:Name is a tokenizer, an `encode` function, or a class or function that makes one with no arguments."""
+    """Import FILE.py:Name: a tokenizer, an `encode` function, or a callable that makes one with no arguments."""
     found = import_defined(reference, "--tokenizer")
     if not inspect.isclass(found) and (not inspect.isroutine(found) or _required(found)):
         return found
@@ -63,7 +63,7 @@ def _from_object(source: Any) -> Vocabulary:
 def reproduce(
     encode: Encode, name: str, function: Any, variables: Variables, known: Iterable[Vocabulary], width: int = 256
 ) -> Vocabulary:
-    """The tokenizer that gives `encode`'s ids: one of those `known`, or one made of what the user's code holds."""
+    """Return the tokenizer that gives `encode`'s ids: one of those `known`, or one made of the code's variables."""
 
     def guesses() -> Iterator[Vocabulary]:
         yield from candidates(variables, _patterns(function, variables))
@@ -80,7 +80,7 @@ def reproduce(
 
 
 def library_tokenizers(variables: Variables) -> Iterator[Vocabulary]:
-    """The tiktoken, tokenizers, transformers and SentencePiece objects among the values."""
+    """Yield the tiktoken, tokenizers, transformers and SentencePiece objects among the values."""
     for name, value in variables:
         if tokenizers.is_library_object(value):
             with suppress(KvportError):
@@ -89,14 +89,14 @@ def library_tokenizers(variables: Variables) -> Iterator[Vocabulary]:
 
 
 def variables_of_function(function: Any) -> Variables:
-    """What a function or method can reach: its object, its closure and the globals that its module has."""
+    """Return what a function or method can reach: its object, its closure and its module's globals."""
     plain = inspect.unwrap(getattr(function, "__func__", function))
     scope = {"self": getattr(function, "__self__", None), getattr(plain, "__name__", "encode"): plain}
     return variables_in([scope, getattr(plain, "__globals__", {})])
 
 
 def as_encode(function: Callable[..., Any], *, width: int | None = None, with_start: bool = True) -> Encode | None:
-    """`function` as one from a text to a list of ids, or None if it is no such thing.
+    """Adapt `function` to take a text and return a list of ids. Returns None if it does no such thing.
 
     Required switches such as `bos` and `eos` are set as for a prompt. Ids from `width` on are not the model's.
     """
@@ -119,7 +119,7 @@ def as_encode(function: Callable[..., Any], *, width: int | None = None, with_st
 
 
 def encodable_text(encode: Encode) -> str | None:
-    """A short text whose ids `encode` can give, and which has other ids than the same text repeated."""
+    """Return a short text that `encode` takes, and which has other ids than the same text repeated."""
     texts = ("the ", "a ", *map(chr, range(32, 127)), *"的一是да")
     return next((text for text in texts if (ids := encode(text)) and encode(text * 3) not in (ids, None)), None)
 
@@ -149,7 +149,7 @@ def _required(function: Callable[..., Any]) -> list[str]:
 
 
 def _patterns(function: Any, variables: Variables) -> list[str]:
-    """The regular expressions that the code holds, compiled or as text, or that it spells out in a function."""
+    """Return the regular expressions that the code holds, compiled or as text, or spells out in a function."""
     owner = type(getattr(function, "__self__", None))
     functions = [function, *(member for kind in owner.__mro__ for member in vars(kind).values())]
     texts = [value.pattern if type(value).__name__ == "Pattern" else value for _, value in variables]

@@ -1,4 +1,4 @@
-"""A module that already exists, in a training script or a notebook."""
+"""Builds from a module that already exists, in a training script or a notebook."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from kvport_models.user_code.cpu import cpu_copy, unwrapped
 
 
 def build_live(module: nn.Module, options: LoadOptions) -> tuple[str, str, Built]:
-    """The family's name, the source's name and a twin of the module."""
+    """Build from a copy of the module. Returns the family's name, the source's name and the model."""
     with explained(f"This {type(module).__name__} cannot be copied to the CPU", "Export a saved checkpoint of it."):
         copied: Any = cpu_copy(
             module, share_weights=not adapters.is_peft(unwrapped(module))

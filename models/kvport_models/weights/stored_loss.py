@@ -54,7 +54,7 @@ class _Stored(NamedTuple):
 
 
 def check(module: nn.Module, checkpoint: Checkpoint, batch: Batch | None, options: LoadOptions) -> list[str]:
-    """Refuse a model that does much worse on `batch` than its checkpoint says. Gives the evidence, if there is any."""
+    """Refuse a model that does much worse on `batch` than its checkpoint says. Returns the evidence, if any."""
     if batch is None:
         return []
     stored = [one for one in _stored_losses(checkpoint.contents) if not options.ignores(one.name)]
@@ -98,7 +98,10 @@ def without_losses(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_overfitted(module: nn.Module, training_text: Batch | None, expected: _Stored) -> bool:
-    """A trainer may store its last weights with the best loss of the whole run."""
+    """Return whether the model beats the stored best loss on training text.
+
+    A trainer may store its last weights with the best loss of the whole run.
+    """
     if training_text is None or "best" not in words(expected.name):
         return False
     rows = list(token_losses(module, training_text))
@@ -106,7 +109,7 @@ def _is_overfitted(module: nn.Module, training_text: Batch | None, expected: _St
 
 
 def token_losses(module: nn.Module, batch: Batch) -> Iterator[Tensor]:
-    """The cross-entropy of each counted token, one sequence at a time. Nothing, if the ids do not fit the model."""
+    """Yield the cross-entropy of each counted token, one sequence at a time. It stops if the model fails."""
     length = min(batch.ids.shape[1], _LONGEST)
     count = max(_MOST_TOKENS // length, 1)
     for ids, targets in zip(batch.ids[:count, :length], batch.targets[:count, :length], strict=True):
@@ -125,13 +128,16 @@ def token_losses(module: nn.Module, batch: Batch) -> Iterator[Tensor]:
 
 
 def standard_error(rows: list[Tensor]) -> float:
-    """Of the mean over all tokens. Texts differ from each other by more than their tokens' spread would say."""
+    """Return the standard error of the mean loss.
+
+    It is the larger of those over tokens and over sequences, since texts differ by more than their tokens' spread says.
+    """
     samples = [torch.cat(rows), torch.stack([row.mean() for row in rows])]
     return max(float(sample.std()) / math.sqrt(len(sample)) for sample in samples if len(sample) > 1)
 
 
 def dataset_folders(checkpoint: Checkpoint) -> list[Path]:
-    """nanoGPT reads data/DATASET from its repository's root: the current folder, or one above the checkpoint."""
+    """Return where nanoGPT's data/DATASET may be: under the current folder, or one above the checkpoint."""
     training = checkpoint.contents.get("config")
     dataset = training.get("dataset") if isinstance(training, dict) else None
     if not isinstance(dataset, str) or "\0" in dataset or len(dataset.encode(errors="replace")) > 200:
@@ -140,7 +146,7 @@ def dataset_folders(checkpoint: Checkpoint) -> list[Path]:
 
 
 def validation_batch(checkpoint: Checkpoint, context: int) -> Batch | None:
-    """Windows from all over the val.bin that a checkpoint in nanoGPT's manner names."""
+    """Return windows from all over the val.bin that a nanoGPT-style checkpoint names, if it is found."""
     path = next((file for folder in dataset_folders(checkpoint) if (file := folder / "val.bin").is_file()), None)
     batch = _windows(path, context) if path else None
     return replace(batch, training_text=_windows(path.with_name("train.bin"), context)) if batch and path else None

@@ -1,4 +1,4 @@
-"""Strict loading: every tensor is used or known to be ignorable, and none is missing."""
+"""Loads weights strictly: every tensor is used or known to be ignorable, and none is missing."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -20,7 +20,7 @@ _SCRIPT_FLAG = Remedy(script_args=("--FLAG=VALUE",))
 
 
 def assemble(make: Callable[[], M], weights: dict[str, Tensor], options: LoadOptions) -> tuple[M, list[str]]:
-    """Build one of our own modules around `weights`, with no initialisation. Also gives the notes for the user."""
+    """Build a built-in family's module around `weights`, with no initialisation. Returns it with the notes."""
     with torch.device("meta"), size_limit(weights):
         module = make()
     expected = module.state_dict()
@@ -33,7 +33,7 @@ def assemble(make: Callable[[], M], weights: dict[str, Tensor], options: LoadOpt
 
 
 def copy_weights_into(module: nn.Module, weights: dict[str, Tensor], options: LoadOptions) -> list[str]:
-    """Copy `weights` into a module that its own code has built. Gives the notes for the user."""
+    """Copy `weights` into a module that the user's code has built. Returns the notes for the report."""
     expected = {name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     own_names = {clean_name(name): name for name in expected}
     weights = {own_names.get(name, name): tensor for name, tensor in align_names(weights, own_names).items()}
@@ -59,7 +59,7 @@ def check_keys(
     wanted: Collection[str],
     options: LoadOptions,
 ) -> list[str]:
-    """Refuse the missing and unused tensors that no option lets through, and report those that one does."""
+    """Refuse the missing and unused tensors that no option allows, and return notes on those that one does."""
     allowed, missing = _split(missing, options.allow_missing)
     ignored, unused = _split(unused, options.ignore_key)
     if missing or unused:
@@ -85,7 +85,10 @@ def check_keys(
 
 
 def refuse_quantized(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    """Integer codes, and 8-bit floats beside their scales, are not the weights. A cast would lose the scales."""
+    """Refuse integer codes, and 8-bit floats beside scales, where the model has floats.
+
+    A cast would lose the scales.
+    """
     scaled = any("scale" in name for name in weights if name not in expected)
     for name, tensor in weights.items():
         coded = tensor.itemsize == 1 and scaled if tensor.is_floating_point() else not tensor.is_complex()
@@ -108,13 +111,13 @@ def check_shapes(tensors: Iterable[tuple[str, Any, Any]], by_script: bool = Fals
 
 
 def tied(weights: dict[str, Tensor], *names: str) -> dict[str, Tensor]:
-    """The weights, with a tied tensor under each of its `names`: a safetensors file keeps only one."""
+    """Return the weights with a tied tensor under each of its `names`. A safetensors file keeps only one of them."""
     stored = next((weights[name] for name in names if name in weights), None)
     return weights if stored is None else {**dict.fromkeys(names, stored), **weights}
 
 
 def is_mask(name: str, tensor: Tensor) -> bool:
-    """Whether this is a causal mask, which some versions of a model store and others make as they go."""
+    """Return whether this is a causal mask, which some versions of a model store and others make as they go."""
     if name.endswith(".masked_bias"):
         return tensor.numel() == 1
     if name.endswith("weight") or tensor.ndim < 2 or not 1 < tensor.shape[-1] ** 2 == tensor.numel():
@@ -126,7 +129,7 @@ def is_mask(name: str, tensor: Tensor) -> bool:
 
 
 def as_parameters(weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
-    """float32 copies that no longer depend on the file, which a trainer may overwrite at any time.
+    """Return float32 copies that no longer depend on the file, which a trainer may overwrite at any time.
 
     Equal matrices become one parameter: a cast or a move between devices before saving unties tied weights.
     """
@@ -151,7 +154,7 @@ def as_parameters(weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
 
 
 def _first_equal(twins: list[nn.Parameter]) -> nn.Parameter:
-    """The first of `twins` that equals the last. If that is an earlier one, the last is dropped."""
+    """Return the first of `twins` that equals the last. If that is an earlier one, the last is dropped."""
     first = next(twin for twin in twins if twin is twins[-1] or torch.equal(twin, twins[-1]))
     if first is not twins[-1]:
         twins.pop()
@@ -159,7 +162,7 @@ def _first_equal(twins: list[nn.Parameter]) -> nn.Parameter:
 
 
 def _is_cache_buffer(name: str, tensor: Tensor) -> bool:
-    """An empty KV cache, which a sampling script adds to the model that was trained."""
+    """Return whether this is an empty KV cache, which a sampling script adds to the model that was trained."""
     return not isinstance(tensor, nn.Parameter) and "cache" in name and not tensor.any()
 
 
@@ -168,7 +171,7 @@ def _is_mask_buffer(name: str, tensor: Tensor) -> bool:
 
 
 def _is_stale(module: nn.Module, expected: dict[str, Tensor], name: str, tensor: Tensor) -> bool:
-    """Whether a stored tensor is a mask or a table that the module has made for itself."""
+    """Return whether a stored tensor is a mask or a table that the module has made for itself."""
     if name in expected:
         return _is_mask_buffer(name, expected[name]) and tensor.shape != expected[name].shape and is_mask(name, tensor)
     try:
@@ -181,7 +184,7 @@ def _is_stale(module: nn.Module, expected: dict[str, Tensor], name: str, tensor:
 
 
 def _check_ties(expected: dict[str, Tensor], weights: dict[str, Tensor]) -> Collection[int]:
-    """Refuse two values for one tied tensor. Gives the ids of the module's tensors that have a value."""
+    """Refuse two values for one tied tensor. Returns the ids of the module's tensors that have a value."""
     first: dict[int, str] = {}
     for name in (name for name in expected if name in weights):
         other = first.setdefault(id(expected[name]), name)

@@ -1,4 +1,4 @@
-"""A transformers generation config, as the sampling defaults of a file."""
+"""Translates a transformers generation config into the sampling defaults of a file."""
 
 import reprlib
 from pathlib import Path
@@ -53,7 +53,7 @@ def sampling_defaults(generation: dict[str, Any], eos_ids: list[int]) -> dict[st
 
 
 def unapplied(generation: dict[str, Any]) -> list[str]:
-    """A note that names the settings which would change transformers' output and do not change the file's."""
+    """Return a note that names the settings which would change transformers' output, and do not change the file's."""
     names = [
         f"{name}={str(value)[:40]}"
         for name, value in generation.items()

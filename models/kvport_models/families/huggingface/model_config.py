@@ -1,4 +1,4 @@
-"""A transformers model's config.json, with --set applied. transformers is imported only when one is loaded."""
+"""Reads a transformers model's config.json, and applies --set to it."""
 
 import json
 import tempfile

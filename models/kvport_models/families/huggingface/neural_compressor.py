@@ -1,4 +1,4 @@
-"""Intel Neural Compressor's weight-only checkpoints (TEQ, RTN, GPTQ), over a transformers base model."""
+"""Loads Intel Neural Compressor's weight-only checkpoints (TEQ, RTN, GPTQ) into a transformers model."""
 
 import re
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ _PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx", "scale_bf16_to_fp8")
 
 @dataclass(frozen=True)
 class Scheme:
+    """How qconfig.json says that one layer was quantized."""
+
     algorithm: str
     dtype: str
     bits: int
@@ -50,7 +52,7 @@ class ScaledInput(nn.Module):
 
 
 def _schemes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Scheme]:
-    """Each module's entry in qconfig.json, whose keys are tuples written as strings."""
+    """Read each module's entry in qconfig.json, whose keys are tuples written as strings."""
     path = Path(options.qconfig or checkpoint.folder / "qconfig.json")
     if not path.is_file():
         raise KvportError(
@@ -69,7 +71,7 @@ def _schemes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Scheme]:
 
 
 def _plain_names(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The weights under the base model's module names, and apart from them each module's input scale."""
+    """Return the weights under the base model's names, and apart from them each module's input scale."""
     scales = {name.removesuffix(".input_scale"): weights[name] for name in weights if name.endswith(".input_scale")}
     plain = {}
     for name, tensor in weights.items():
@@ -93,7 +95,7 @@ def _check_scheme(name: str, scheme: Scheme | None) -> Scheme:
 
 
 def _unpack(name: str, stored: dict[str, Tensor], scheme: Scheme, inputs: int, outputs: int) -> PackedLinear:
-    """Raises KeyError for a missing part."""
+    """Unpack one layer's codes. A missing part raises KeyError."""
     per_word = WORD_BITS // scheme.bits
     size = min(scheme.group_size, inputs) if scheme.group_size > 0 else inputs
     count = -(-inputs // size)
@@ -139,7 +141,7 @@ def _widths(base: nn.Module, name: str) -> tuple[int, int]:
 
 
 def _stored_widths(stored: dict[str, Tensor], scheme: Scheme) -> tuple[int, int]:
-    """With no base model to ask, the padding of the last word may be counted as columns."""
+    """Guess a layer's widths with no base model to ask. The last word's padding may be counted as columns."""
     words, outputs = stored["qweight"].shape
     inputs = words * (WORD_BITS // scheme.bits)
     if scheme.group_size > 0:

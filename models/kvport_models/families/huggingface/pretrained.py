@@ -1,4 +1,4 @@
-"""Causal language models of the transformers library, which is imported only when one is built."""
+"""Builds a transformers model from its config, and loads its weights strictly."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +36,7 @@ OPTIONS = frozenset({"overrides", "base_model", "allow_missing", "ignore_key", "
 
 
 class Logits(nn.Module):
-    """A transformers model's plain forward pass."""
+    """Calls a transformers model with no cache, and returns its logits."""
 
     model: Any
 
@@ -70,9 +70,11 @@ class Base:
 
     @property
     def name(self) -> str:
+        """The hub name or the folder, for messages."""
         return self.repository.name if self.repository else str(self.folder)
 
     def find_tokenizer(self) -> Vocabulary | None:
+        """Return the model's tokenizer, from the hub or from the first folder that has one."""
         if not self.repository:
             return tokenizers.find([self.folder, *self.others])
         place = self.repository
@@ -82,7 +84,7 @@ class Base:
 
 
 def base_of(checkpoint: Checkpoint, options: LoadOptions) -> Base:
-    """The model that --base-model names, or else the checkpoint's own folder."""
+    """Return where the model that --base-model names is, or else the checkpoint's own folder."""
     if not options.base_model:
         config = checkpoint.beside("config.json")
         return Base(config.parent if config else checkpoint.folder, checkpoint.repository, tuple(checkpoint.folders))
@@ -118,7 +120,7 @@ def empty_model(base: Base, weights: dict[str, Tensor], options: LoadOptions, pa
 
 
 def without_images(built: Built) -> Built:
-    """Of a vision-language model, keep only the parts that text goes through."""
+    """Keep only the parts of a vision-language model that text goes through."""
     whole: Any = built.module
     if not isinstance(whole, Logits) or not _has_vision(whole.model.config):
         return built
@@ -213,14 +215,14 @@ def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
 
 
 def _unwrapped(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without the name under which a training wrapper held the model. transformers renames the others by itself."""
+    """Drop the prefix of a training wrapper. transformers renames the rest by itself."""
     renamed = [without_prefix(weights, prefix) for prefix in shared_prefixes(weights)]
     best = max(renamed, key=lambda one: sum(name in expected for name in one))
     return best if sum(name in expected for name in best) > 1 else weights
 
 
 def _memory_aligned(tensor: Tensor) -> Tensor:
-    """A float32 weight is used where it lies in the mapped file, unless an old format put it at an odd address."""
+    """Copy a tensor that an old format put at an odd address. Others are used where they lie in the mapped file."""
     return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
 
 
@@ -230,13 +232,13 @@ def _is_stored_mask(name: str, weights: dict[str, Tensor], prefix: str) -> bool:
 
 
 def _is_zero_bias(name: str, weights: dict[str, Tensor]) -> bool:
-    """Whether this is a bias of zeros, which some quantizers store for every layer."""
+    """Return whether this is a bias of zeros, which some quantizers store for every layer."""
     return name.endswith(".bias") and name in weights and not weights[name].any()
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would print a progress bar, and a report of the keys that `check_keys` reports."""
+    """Hide transformers' progress bar, and its report of the keys that `check_keys` reports."""
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

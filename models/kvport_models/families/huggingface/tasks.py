@@ -92,7 +92,7 @@ def _library_task(module: str, kind: str) -> str | None:
 
 
 def _pools(modules: Path) -> bool:
-    """Whether sentence-transformers' list of modules exists, and has one that pools."""
+    """Return whether sentence-transformers' list of modules exists, and has one that pools."""
     if not modules.is_file():
         return False
     with explained(f"{modules} is not valid JSON", "Correct it, and save it as UTF-8."):

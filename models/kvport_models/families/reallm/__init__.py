@@ -1,4 +1,4 @@
-"""ReaLLMASIC's fork of nanoGPT, at commit a5e75924."""
+"""Builds the model of ReaLLMASIC's fork of nanoGPT, at commit a5e75924."""
 
 import re
 
@@ -22,7 +22,7 @@ _NOT_FOR_INFERENCE = re.compile(rf"{_DUMPED.pattern}|\._step$|^softmax_layer_out
 
 
 def _expert_layers(checkpoint: Checkpoint, config: Config) -> set[int]:
-    """Sharing moves the expert layers away from where `moe_layer_freq` says, so the tensors decide."""
+    """Find the expert layers by their tensors, since weight sharing moves them from where `moe_layer_freq` says."""
     routers = {layer: f"transformer.h.{layer}.mlp.router.route_linear.weight" for layer in range(config.n_layer)}
     return {layer for layer, name in routers.items() if name in checkpoint.weights}
 

@@ -1,4 +1,4 @@
-"""Attention, with its rotary and FIRE positions."""
+"""Defines the fork's attention, with its RoPE, SOAP and FIRE positions."""
 
 import math
 
@@ -34,6 +34,8 @@ class Fire(nn.Module):
 
 
 class Attention(nn.Module):
+    """Grouped-query attention, with an optional window, softmax variant and quantized activations."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -59,7 +61,7 @@ class Attention(nn.Module):
         return self._round(self.c_proj(join_heads(heads)), "output")
 
     def _visible(self, length: int) -> Tensor:
-        """A window of w shows w + 1 keys."""
+        """Return the causal mask. A window of w shows w + 1 keys."""
         causal = torch.ones(length, length, dtype=torch.bool).tril()
         window = self.config.window_size
         return causal if window is None or window >= self.config.block_size else causal.triu(-window)
@@ -71,7 +73,7 @@ class Attention(nn.Module):
         width = config.rope_length or config.head_width
         if config.rope_variant == "rope":
             return rotate_pairs(x, rotary_angles(length, width, 10000.0))
-        # The original also turns one step further on every call, which cancels between q and k.
+        # The original also rotates by one more angle on every call, which cancels between q and k.
         steps = torch.arange(length) % config.sym_rot_num_angles
         return rotate_pairs(x, (steps * (2 * math.pi / config.sym_rot_num_angles))[:, None].expand(-1, width // 2))
 
@@ -79,7 +81,7 @@ class Attention(nn.Module):
         return round_activation(x, self.config.activation_rounding(f"attn_act_{point}"))
 
     def _round_weights(self, weights: Tensor) -> Tensor:
-        """Normalised weights always span the same range. Stating it shows that no position depends on a later one."""
+        """Quantize the attention weights, by their known range if they have one, which keeps the layer causal."""
         rounding = self.config.activation_rounding("attn_act_pv_mult_p_input")
         largest = self.softmax_layer_attn.largest
         if rounding is None or largest is None:

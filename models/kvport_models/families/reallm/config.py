@@ -1,4 +1,4 @@
-"""The fork's options. One that a file lacks takes the fallback of the fork's config class, as it does there."""
+"""Reads the fork's options. One that a file lacks takes the default of the fork's config class, as it does there."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -29,11 +29,15 @@ PROJECTIONS = {
 
 
 class Rounding(NamedTuple):
+    """How a tensor is fake-quantized."""
+
     method: Method
     bits: int
 
 
 class Config(Settings):
+    """The `model_args` that the fork stores."""
+
     vocab_size: Size
     n_layer: Layers
     n_embd: Size
@@ -180,27 +184,31 @@ class Config(Settings):
 
     @property
     def head_width(self) -> int:
+        """The number of channels in each head."""
         return self.n_embd // self.n_head
 
     @property
     def groups(self) -> int:
+        """The number of key-value heads."""
         return self.n_kv_group or self.n_head
 
     def linear_kind(self, projection: str) -> Linear:
+        """Return the kind of linear layer that one of PROJECTIONS has."""
         group = projection.partition("_")[0]
         return getattr(self, f"linear_variant_{PROJECTIONS[projection]}") or getattr(self, f"linear_variant_{group}")
 
     def linear_rounding(self, projection: str) -> Rounding:
+        """Return how the weight of one of PROJECTIONS is quantized."""
         method = getattr(self, f"quantize_linear_{projection}_method") or self.quantize_linear_method
         return Rounding(method, getattr(self, f"quantize_linear_{projection}_bits") or self.quantize_linear_bits)
 
     def embedding_rounding(self, table: str) -> Rounding | None:
-        """For `wte` or `wpe`."""
+        """Return how `wte` or `wpe` is quantized, or None if it is not."""
         rounding = Rounding(getattr(self, f"quantize_{table}_method"), getattr(self, f"quantize_{table}_bits"))
         return rounding if getattr(self, f"quantize_{table}") else None
 
     def activation_rounding(self, point: str) -> Rounding | None:
-        """For one of POINTS."""
+        """Return how the activations at one of POINTS are quantized, or None if they are not."""
         group = f"quantize_{point.partition('_')[0]}_act"
         bits = getattr(self, f"quantize_{point}_bits") or getattr(self, f"{group}_bits")
         on = getattr(self, f"quantize_{point}") or getattr(self, group)
@@ -212,6 +220,7 @@ POINTS = [name.removeprefix("quantize_") for name in Config.model_fields if "_ac
 
 
 def read_config(checkpoint: Checkpoint, options: LoadOptions) -> Config:
+    """Return the checkpoint's options with --set applied. One that this commit of the fork lacks is refused."""
     stored = stored_settings(checkpoint, options)
     if not stored and not options.overrides:
         raise KvportError(

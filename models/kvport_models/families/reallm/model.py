@@ -1,4 +1,4 @@
-"""The blocks, and the transformer that they make."""
+"""Defines the blocks, and the transformer that they make."""
 
 import math
 from collections.abc import Collection
@@ -13,6 +13,8 @@ from kvport_models.families.reallm.quantization import WeightQuantizer, round_ac
 
 
 class MLP(nn.Module):
+    """A plain or SwiGLU feed-forward layer. In an expert, `routed` marks the tokens that chose it."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -42,7 +44,7 @@ class MLP(nn.Module):
 
 
 class Experts(nn.Module):
-    """Every expert runs on every token, and what it gives for a token that did not choose it is dropped."""
+    """A mixture of experts. Each runs on every token, and its output is dropped for those that did not choose it."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -60,6 +62,8 @@ class Experts(nn.Module):
 
 
 class Block(nn.Module):
+    """A transformer block: pre-norm or post-norm, with attention and MLP in sequence or in parallel."""
+
     def __init__(self, config: Config, has_experts: bool) -> None:
         super().__init__()
         self.post_norm = config.use_post_ln
@@ -81,7 +85,7 @@ class Block(nn.Module):
 
 
 class QuantizedEmbedding(nn.Embedding):
-    """Only the lookup is quantized: the head keeps the float table."""
+    """An embedding whose lookup may be quantized. The tied head keeps the float weights."""
 
     def __init__(self, rows: int, width: int, rounding: Rounding | None) -> None:
         super().__init__(rows, width)
@@ -89,6 +93,8 @@ class QuantizedEmbedding(nn.Embedding):
 
 
 class Transformer(nn.Module):
+    """The embeddings, the blocks and the final norm."""
+
     def __init__(self, config: Config, positions: int, expert_layers: Collection[int]) -> None:
         super().__init__()
         self.wte = QuantizedEmbedding(config.vocab_size, config.n_embd, config.embedding_rounding("wte"))

@@ -1,4 +1,7 @@
-"""The kinds of linear layer. Each takes `routed`: in an expert, which tokens are its own."""
+"""Defines the fork's linear layers, activations and norms.
+
+Each linear layer takes `routed`, which in an expert marks the tokens that chose it.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,6 +17,8 @@ from kvport_models.families.reallm.quantization import WeightQuantizer, binary, 
 
 
 class Linear(nn.Linear):
+    """A linear layer whose weight may be quantized once it is loaded."""
+
     weight_quantizer: WeightQuantizer | None = None
 
     def forward(self, x: Tensor, routed: Tensor | None = None) -> Tensor:
@@ -70,6 +75,7 @@ _KINDS = {"linear": Linear, "quantized_linear": Linear, "bitlinear": BinaryLinea
 
 
 def make_linear(projection: str, inputs: int, outputs: int, config: Config) -> nn.Module:
+    """Build the kind of linear layer that the options choose for one of PROJECTIONS."""
     kind = config.linear_kind(projection)
     if kind == "kan":
         return LegendreNetwork(inputs, outputs, config)
@@ -82,6 +88,8 @@ def make_linear(projection: str, inputs: int, outputs: int, config: Config) -> n
 
 
 class SquaredReLU(nn.Module):
+    """The square of ReLU."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x.relu().square()
 
@@ -134,6 +142,8 @@ _DIVISORS: dict[str, Callable[[Tensor, Config], Tensor]] = {
 
 
 class RMSNorm(nn.Module):
+    """RMSNorm over all channels or a part of them, with no epsilon."""
+
     def __init__(self, kind: str, config: Config) -> None:
         super().__init__()
         self.kind, self.config = kind, config
@@ -146,4 +156,5 @@ class RMSNorm(nn.Module):
 
 
 def make_norm(kind: str, config: Config) -> nn.Module:
+    """Build the norm of this kind."""
     return nn.LayerNorm(config.n_embd, bias=config.bias) if kind == "layernorm" else RMSNorm(kind, config)

@@ -1,4 +1,4 @@
-"""Fake quantization, with one scale for a whole tensor."""
+"""Implements the fork's fake quantization, with one scale for a whole tensor."""
 
 import math
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from kvport_models.families.reallm.config import Rounding
 
 
 def extremes(x: Tensor, routed: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The least and greatest value. In an expert, only the `routed` tokens count."""
+    """Return the least and the greatest value. In an expert, only the `routed` tokens count."""
     if routed is None:
         return x.amin(), x.amax()
     return torch.where(routed, x, math.inf).amin(), torch.where(routed, x, -math.inf).amax()
 
 
 def quantize(x: Tensor, rounding: Rounding, least: Tensor, most: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, as floats, with their zero point and scale."""
+    """Return the codes, as floats, with their zero point and scale."""
     low, high = -(1 << rounding.bits - 1), (1 << rounding.bits - 1) - 1
     if rounding.method == "symmetric_quant":
         scale = torch.maximum(-least, most) / high
@@ -32,17 +32,21 @@ def quantize(x: Tensor, rounding: Rounding, least: Tensor, most: Tensor) -> tupl
 
 
 def rounded(x: Tensor, rounding: Rounding, least: Tensor, most: Tensor) -> Tensor:
-    """`x` after quantization. With no range to divide, where the original gives NaN, it stays as it is."""
+    """Return `x` quantized and dequantized. With no range, where the original gives NaN, it stays as it is."""
     codes, zero, scale = quantize(x, rounding, least, most)
     return torch.where(scale > 0, (codes - zero) * scale, x)
 
 
 def round_activation(x: Tensor, rounding: Rounding | None, routed: Tensor | None = None) -> Tensor:
+    """Fake-quantize an activation by its own range, if `rounding` is given."""
     return x if rounding is None else rounded(x, rounding, *extremes(x, routed))
 
 
 def round_linear(weight: Tensor, rounding: Rounding) -> tuple[Tensor, bool]:
-    """The original subtracts the zero point in the codes' own integer type. Also says if that wrapped around."""
+    """Fake-quantize a weight, and say whether it wrapped around.
+
+    The original subtracts the zero point in the codes' own integer type, which can overflow.
+    """
     codes, zero, scale = quantize(weight, rounding, *extremes(weight))
     if scale == 0:
         return weight, False
@@ -52,28 +56,31 @@ def round_linear(weight: Tensor, rounding: Rounding) -> tuple[Tensor, bool]:
 
 
 def round_embedding(weight: Tensor, rounding: Rounding) -> tuple[Tensor, bool]:
+    """Fake-quantize an embedding. It never wraps around."""
     return rounded(weight, rounding, *extremes(weight)), False
 
 
 def ternary(weight: Tensor, rounding: Rounding | None) -> tuple[Tensor, bool]:
+    """Round a weight to -1, 0 and 1 times its mean magnitude, as BitNet b1.58 does."""
     inverse = 1 / weight.abs().mean().clamp(min=1e-5)
     return (weight * inverse).round().clamp(-1, 1) / inverse, False
 
 
 def binary(weight: Tensor, rounding: Rounding | None) -> tuple[Tensor, bool]:
+    """Round a weight to its sign about its mean, as BitNet does."""
     return (weight - weight.mean()).sign(), False
 
 
 @dataclass(frozen=True)
 class WeightQuantizer:
-    """What happens to a layer's weight once it is loaded. The original does it on every call."""
+    """How a layer's weight is quantized once it is loaded. The original does it on every call."""
 
     function: Callable[..., tuple[Tensor, bool]]
     rounding: Rounding | None = None
 
 
 def quantize_weights(model: nn.Module) -> list[str]:
-    """Apply each layer's `weight_quantizer`, keeping shared weights shared. Gives the notes for the user."""
+    """Apply each layer's `weight_quantizer`, keeping shared weights shared. Returns the notes."""
 
     @cache
     def quantized(weight: Tensor, weight_quantizer: WeightQuantizer) -> tuple[nn.Parameter, bool]:

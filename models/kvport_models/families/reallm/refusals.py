@@ -1,4 +1,4 @@
-"""The options that are random, crash or give NaN in the original, each refused by name."""
+"""Refuses the options that are random, crash or give NaN in the original."""
 
 from collections.abc import Collection, Iterator
 
@@ -11,6 +11,7 @@ RANDOM, CRASHES, NAN = "is random in eval mode", "crashes in the original", "giv
 
 
 def check_options(config: Config, has_experts: bool, overridden: Collection[str]) -> None:
+    """Raise one error that names every option that cannot be exported."""
     problems = [
         *_shapes(config, overridden),
         *_blocks(config, has_experts),

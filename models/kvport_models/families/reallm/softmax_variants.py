@@ -1,4 +1,4 @@
-"""How scores become attention weights: softmax and what the fork puts in its place.
+"""Turns scores into attention weights: by softmax, or by what the fork puts in its place.
 
 Each function takes the scores and which keys are visible. Those that are a softmax in disguise are written as one.
 """
@@ -17,6 +17,8 @@ _BY_LENGTH = ("strongermax", "saturatingconsmax", "polymax", "vpolymax", "exppol
 
 
 class Weighting(nn.Module):
+    """Applies the variant that the options choose, and holds its learned terms."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -36,7 +38,7 @@ class Weighting(nn.Module):
 
     @property
     def largest(self) -> float | None:
-        """The weight that the first position gives its one key, where no weight can be larger."""
+        """The weight that the first position gives its one key, if no weight can be larger."""
         config = self.config
         if config.softmax_variant_attn in ("softmax", "softermax", "sigsoftmax"):
             return 1.0
@@ -97,7 +99,7 @@ def _exppolymax(scores: Tensor, layer: Weighting) -> Tensor:
 
 
 def _each(weigh: Callable[[Tensor, Weighting], Tensor]) -> Callable[[Tensor, Tensor, Weighting], Tensor]:
-    """A kind that weighs each score by itself."""
+    """Make a variant of a function that weighs each score by itself."""
     return lambda scores, visible, layer: weigh(scores, layer).masked_fill(~visible, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""What a forward pass may be given beside the ids, so that it reads one whole text from its start."""
+"""Proposes what a forward pass may be given beside the ids, so that it reads one whole text from its start."""
 
 import inspect
 import re
@@ -57,41 +57,49 @@ class FirstCall:
 
     @property
     def ids(self) -> Tensor | None:
+        """The token ids that the script passed."""
         return self.arguments.get(self.ids_name or "")
 
     @property
     def targets(self) -> Tensor | None:
+        """The targets that the script passed, if any."""
         named = (value for name, value in self.arguments.items() if TARGETS.fullmatch(name) and name != self.ids_name)
         return next(filter(is_ids, named), None)
 
     @property
     def ids_name(self) -> str | None:
+        """The name of the argument that holds the token ids."""
         names = [name for name, value in self.arguments.items() if is_ids(value)]
         names = [name for name in names if not (TARGETS.fullmatch(name) or _POSITIONS.fullmatch(name))] or names
         return next((name for name in _IDS if name in names), next(iter(names), None))
 
 
 def is_ids(value: Any) -> bool:
+    """Return whether this is an integer tensor that could hold token ids."""
     return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32) and value.ndim <= 2
 
 
 def forward_parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters of the model's `forward`, by name."""
     return inspect.signature(model.forward).parameters
 
 
 def ids_parameter(names: list[str]) -> str:
-    """The first parameter, unless it is plainly something else."""
+    """Choose the parameter that takes the ids: `input_ids`, or else the first, unless that is a mask."""
     if "input_ids" in names or not names:
         return "input_ids"
     return next((name for name in _IDS if name in names), names[0]) if MASK.fullmatch(names[0]) else names[0]
 
 
 def the_ids(call: CallInputs) -> Tensor:
+    """Pass the call's ids."""
     return call.ids
 
 
 @dataclass(frozen=True, eq=False)
 class Fixed:
+    """An argument that has the same value in every call."""
+
     value: Any
 
     def __call__(self, call: CallInputs) -> Any:
@@ -135,20 +143,22 @@ class Limited:
 
 
 def ones(call: CallInputs) -> Tensor:
+    """Pass an attention mask that hides nothing."""
     return torch.ones(call.ids.shape, dtype=torch.long)
 
 
 def targets_like_ids(call: CallInputs) -> Tensor:
+    """Pass a copy of the ids as targets."""
     return call.ids.clone()
 
 
 def every_position(call: CallInputs) -> Tensor:
-    """For an argument that picks the positions to predict from, where the script picks the last."""
+    """Pass every position, for an argument that picks the positions to predict from."""
     return torch.arange(call.length)
 
 
 def choices(model: nn.Module, name: str, required: bool, call: FirstCall | None) -> Choices:
-    """What to try for the parameter `name`. A script's `call` shows what it is, and else only its name does."""
+    """Return the values to try for the parameter `name`, judged by a script's `call` or else by the name."""
     seen = call.arguments.get(name) if call else None
     is_none = call is not None and name in call.arguments and seen is None
     absent: Choices = [] if required else [None]
@@ -186,7 +196,7 @@ def _by_name(model: nn.Module, name: str, required: bool, seen: Any) -> Choices:
 
 
 def _by_value(seen: Any, ids: Tensor) -> Choices:
-    """What a script's argument may be for other texts. Repeating the script's own call tells which one it is."""
+    """Return what a script's argument may be for other texts. Repeating the script's call tells which is right."""
     if hasattr(seen, "mask_mod"):
         return [lambda call: flex.block_mask(seen.mask_mod, call.batch, call.length)]
     length, batch = ids.shape[-1] if ids.ndim else 1, ids.shape[0] if ids.ndim == 2 else 1
@@ -205,7 +215,7 @@ def _by_value(seen: Any, ids: Tensor) -> Choices:
 
 
 def _like_tensor(seen: Tensor, ids: Tensor, length: int) -> Choices:
-    """Positions, lengths, masks, and anything else that has an entry for each token."""
+    """Recognise positions, lengths, masks, and anything else that has an entry for each token."""
     first = seen.flatten()[0]
     is_constant = bool((seen == first).all())
     per_token: Choices = [lambda call: torch.full(call.ids.shape, first.item(), dtype=seen.dtype)]
@@ -224,7 +234,7 @@ def _like_tensor(seen: Tensor, ids: Tensor, length: int) -> Choices:
 
 
 def _is_mask(seen: Tensor, lengths: set[int]) -> bool:
-    """Whether this has a row for each token, and its first row tells the first key from the last."""
+    """Return whether this has a row for each token, and its first row tells the first key from the last."""
     rows, columns = seen.shape[-2:]
     if rows not in lengths or columns < rows or seen.is_complex():
         return False
@@ -266,7 +276,7 @@ _CAUSAL_MASKS: Choices = [_additive, _allowed, _hidden]
 
 
 def _masks(seen: Tensor) -> Choices:
-    """A causal mask in each usual form, and then the script's own, cut to the length.
+    """Return a causal mask in each usual form, and then the script's own, cut to the length.
 
     One with more columns than rows is for a cache, and keeps its columns.
     """
@@ -279,7 +289,7 @@ def _masks(seen: Tensor) -> Choices:
 
 
 def _makers(model: nn.Module, name: str) -> Choices:
-    """The module's own methods that make a first state."""
+    """Return the module's own methods that make an initial state."""
     methods = [method for method in _STATE_MAKERS if callable(getattr(model, method, None))]
     return [partial(_made_state, method) for method in methods] if STATE.fullmatch(name) else []
 
@@ -295,7 +305,7 @@ def _made_state(method: str, call: CallInputs) -> Any:
 
 
 def _rnn_zeros(call: CallInputs) -> Any:
-    """For code that unpacks or detaches the state of its one nn.LSTM or nn.GRU."""
+    """Pass zeros as the state of the model's one nn.LSTM or nn.GRU, for code that unpacks or detaches it."""
     (rnn,) = (module for module in call.model.modules() if isinstance(module, nn.RNNBase))
     zeros = torch.zeros(rnn.num_layers, call.batch, rnn.hidden_size)
     return (zeros, zeros.clone()) if isinstance(rnn, nn.LSTM) else zeros

@@ -13,7 +13,7 @@ _IDS = ""
 
 
 class Dataflow(TorchFunctionMode):
-    """While it is active, the memory of each result is given the sources of all the operation's inputs."""
+    """While it is active, labels the memory of each op's result with the weights behind all of the op's inputs."""
 
     def __init__(self, model: nn.Module, ids: Tensor) -> None:
         super().__init__()
@@ -38,12 +38,12 @@ class Dataflow(TorchFunctionMode):
         return result
 
     def missing_from(self, logits: Tensor) -> list[str]:
-        """The weights that the pass read, and that have no part in `logits`."""
+        """Return the weights that the pass read, and that have no part in `logits`."""
         reached = self._of(logits)
         return [name for name in self.weights if name in self.read and name not in reached]
 
     def unread(self) -> list[str]:
-        """The weights that the pass did not read, but for those like an expert, whose numbered siblings it did."""
+        """Return the weights that the pass did not read. An idle expert does not count if a numbered sibling ran."""
         kinds = {re.sub(r"\d+", "N", name) for name in self.read}
         return [name for name in self.weights if re.sub(r"\d+", "N", name) not in kinds]
 

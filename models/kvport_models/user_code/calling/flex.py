@@ -1,4 +1,4 @@
-"""FlexAttention in plain torch operations, which can be traced, and torch's own as the judge of those."""
+"""Runs FlexAttention as plain torch ops, which can be traced, or by torch's own function, as the reference."""
 
 import copy
 import functools
@@ -21,12 +21,12 @@ _CALLS: ContextVar[list[bool]] = ContextVar("calls")
 
 
 def block_mask(mask_mod: Callable[..., Tensor], batch: int, length: int) -> Any:
-    """A BlockMask for a whole text. Call this under `flex_attention_by`."""
+    """Return a BlockMask for a whole text. Call this under `flex_attention_by`."""
     return sys.modules[MODULE].create_block_mask(mask_mod, batch, None, length, length, device="cpu")
 
 
 def is_called(run: Callable[[], object]) -> bool:
-    """Whether `run` uses FlexAttention."""
+    """Return whether `run` uses FlexAttention."""
     if MODULE not in sys.modules:
         return False
     calls: list[bool] = []
@@ -40,7 +40,7 @@ def is_called(run: Callable[[], object]) -> bool:
 
 @functools.cache
 def _plain_mask() -> Any:
-    """The class of a BlockMask that keeps only its function. It is made late, as torch's is slow to import."""
+    """Return the class of a BlockMask that keeps only its function. It is made late, as torch's is slow to import."""
 
     class PlainMask(sys.modules[MODULE].BlockMask):  # type: ignore[misc]
         def __init__(self, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, *args: Any, **kwargs: Any) -> None:
@@ -72,7 +72,7 @@ def _plain_attention(
     *,
     return_aux: Any = None,
 ) -> Any:
-    """The mask and score functions are written for single indices, and are given indices that broadcast."""
+    """Compute FlexAttention densely. The mask and score functions take single indices, and get ones that broadcast."""
     _CALLS.get([]).append(True)
     if enable_gqa:
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
@@ -99,7 +99,10 @@ def _allowed(mask: Any, batch: Tensor, head: Tensor, query: Tensor, key: Tensor)
 
 
 def _by_torch(original: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """Uncompiled, torch reads only a mask's function. Its kernels also skip the blocks that the mask leaves out."""
+    """Call torch's own function.
+
+    Uncompiled it reads only a mask's function, so the mask's blocks are folded into that.
+    """
     keywords = dict(zip(list(inspect.signature(_plain_attention).parameters)[3:], args, strict=False)) | kwargs
     if (mask := keywords.get("block_mask")) is not None:
         keywords["block_mask"] = copy.copy(mask)

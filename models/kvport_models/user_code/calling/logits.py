@@ -24,6 +24,8 @@ class NoLogits(Exception):
 
 @dataclass(frozen=True)
 class LogitsChoice:
+    """A complete convention, with the report's sentence on why its output is the logits."""
+
     convention: Convention
     evidence: str
     is_last_resort: bool = False
@@ -72,7 +74,10 @@ class _Outputs:
         return self._by_width()
 
     def _script_use(self, uses: tuple[OutputUse, ...]) -> OutputUse | None:
-        """A model may return more in training, and then positions in the result mean nothing here."""
+        """Return the script's use of the one output that it treats as logits.
+
+        A model may return more in training than in eval mode, and positions in the result then mean nothing here.
+        """
         uses = tuple(use for use in uses if use.is_loss) or uses
         if len({use.key for use in uses}) > 1:
             uses = tuple(use for use in uses if use.targets is not None)
@@ -127,7 +132,7 @@ class _Outputs:
         return self._chosen(keys[0], f"{called}, the only output as wide as the vocabulary")
 
     def _with_head(self) -> LogitsChoice:
-        """A trainer with a fused loss takes the last hidden state, and applies the head itself."""
+        """Apply the head to the last hidden state, as a trainer with a fused loss does itself."""
         keys = self._likeliest(list(self.axes))
         key = min(keys, key=lambda key: len(self.dataflow.missing_from(self.all[key])))
         unread = self.dataflow.unread()
@@ -173,7 +178,7 @@ class _Outputs:
         return LogitsChoice(convention, f"The logits are {evidence}.")
 
     def _likeliest(self, keys: list[str]) -> list[str]:
-        """Those that score every position. A recurrent state has the shape of the last position's logits."""
+        """Prefer the outputs that score every position. A recurrent state has the shape of one position's logits."""
         ranks = {
             key: (self.all[key].numel() == self.ids.numel() * self._width(key), self.all[key].ndim) for key in keys
         }
@@ -182,7 +187,7 @@ class _Outputs:
         return [key for key in keys if ranks[key][0]] or [key for key in keys if ranks[key] == max(ranks.values())]
 
     def _distinct(self, keys: list[str]) -> list[str]:
-        """One for each distribution: a model may return its logits, and their softmax too."""
+        """Keep one output for each distribution: a model may return its logits, and their softmax too."""
         found: dict[str, Tensor] = {}
         for key in sorted(keys, key=lambda key: is_probabilities(self.all[key])):
             values = self.all[key].permute(self.axes[key]) if self.axes[key] else self.all[key]
@@ -212,7 +217,7 @@ def _modules(model: nn.Module, kind: type[M]) -> dict[str, M]:
 
 
 def _axes(shape: torch.Size, first: int, second: int) -> tuple[int, ...] | None:
-    """How to permute logits for ids [first, second]: () if there is no need, and None if they cannot be logits."""
+    """Return how to permute logits for ids [first, second]: () if there is no need, None if they cannot be logits."""
     if len(shape) == 2:
         return () if shape[0] in (first, first * second) else None
     for axes in ((0, 1, 2), (1, 0, 2), (0, 2, 1)):

@@ -20,7 +20,7 @@ class _Reached(BaseException):
 def entering_loss(
     forward: Callable[[], Any], unshifted: Tensor | None, vocabularies: Collection[int], to_the_end: bool
 ) -> dict[str, Tensor]:
-    """What enters the first loss, and the tensor that it was only cut or reshaped from, as in `logits[:, :-1]`.
+    """Return the tensor that enters the first loss, and the one that it was cut from, as in `logits[:, :-1]`.
 
     A trainer's wrapper may read `ids[:, :-1]` and keep the last id as a target. Of `unshifted` it gets every id.
     A loss whose classes are far from all the `vocabularies`, such as a router's, is passed over.
@@ -60,7 +60,7 @@ class _Watcher(TorchFunctionMode):
         return result
 
     def _is_vocabulary(self, classes: int) -> bool:
-        """A size that is no int is a symbolic length."""
+        """Return whether this many classes may be the vocabulary. A size that is no int is a symbolic length."""
         return isinstance(classes, int) and (not self.vocabularies or is_vocabulary(classes, self.vocabularies))
 
 

@@ -1,4 +1,4 @@
-"""What a forward pass returns, and what is still to be done to it before it is the logits."""
+"""Describes what a forward pass returns, and what must still be applied to it to give the logits."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
@@ -24,20 +24,21 @@ class OutputOp:
 
 @dataclass(frozen=True)
 class OutputUse:
-    """A script passed one output of its model on, to its loss or its sampler."""
+    """Records that a script passed one output of its model on to its loss or its sampler."""
 
     key: str
     keys: frozenset[str]
-    """Of all the outputs of that call."""
+    """The keys of all the outputs of that call."""
     ops: tuple[OutputOp, ...]
     function: str
     """The torch function that took it."""
     width: int
     targets: Tensor | None = None
-    """Those of a loss, negative where they do not count."""
+    """The targets of a loss, negative where they do not count."""
 
     @property
     def is_loss(self) -> bool:
+        """Whether a loss function took it."""
         return self.function in ("cross_entropy", "nll_loss")
 
 
@@ -45,11 +46,12 @@ LOGARITHM = OutputOp("the logarithm", lambda model, x: x.clamp(min=torch.finfo(t
 
 
 def head(name: str) -> OutputOp:
+    """Return the op that applies the model's submodule of this name."""
     return OutputOp(f"the layer {name}", lambda model, x: model.get_submodule(name)(x), has_weights=True)
 
 
 def tensors_in(result: Any, key: str = "", depth: int = 0) -> dict[str, Tensor]:
-    """The tensors of a result that have the rank of logits, under keys such as "0", "logits" or "1.aux"."""
+    """Return the tensors of a result that have the rank of logits, under keys such as "0", "logits" or "1.aux"."""
     if isinstance(result, Tensor):
         return {key or "0": result} if result.is_floating_point() and result.ndim in (2, 3) else {}
     found: dict[str, Tensor] = {}
@@ -59,16 +61,20 @@ def tensors_in(result: Any, key: str = "", depth: int = 0) -> dict[str, Tensor]:
 
 
 def is_vocabulary(width: int, sizes: Collection[int]) -> bool:
-    """Whether logits for one of these vocabularies may have this width. A head may be padded, or lack a few ids."""
+    """Return whether logits for one of these vocabularies may have this width.
+
+    A head may be padded, or lack a few ids.
+    """
     return any(0.9 * size <= width <= max(1.1 * size, size + -size % 128) for size in sizes)
 
 
 def is_probabilities(values: Tensor) -> bool:
+    """Return whether each row is non-negative and sums to 1."""
     return bool((values >= 0).all() and ((values.sum(-1) - 1).abs() < 1e-3).all())
 
 
 def close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Whether two tensors agree, to within a share of the largest expected value."""
+    """Return whether two tensors agree, to within a share of the largest expected value."""
     limit = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
     return found.shape == expected.shape and torch.allclose(found, expected, rtol=0, atol=limit)
 

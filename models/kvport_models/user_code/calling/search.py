@@ -23,7 +23,7 @@ from kvport_models.user_code.calling.wrapper import Convention, Wrapper
 _WAY_OUT = "Wrap it in a module whose forward(ids) returns logits [batch, length, vocabulary], for --model to name."
 _BATCH, _LENGTH = 2, 3
 _MAX_CALLS = 48
-"""Combinations of arguments."""
+"""The most combinations of arguments that are tried."""
 _CHUNKS = (4, 8, 16, 32, 64, 128, 256, 512)
 _CALLS_IN_CHUNKS = 5
 _REPLAYED_TOKENS = 2048
@@ -31,6 +31,8 @@ _NOT_FOR_INFERENCE = re.compile(r"cache|^(is_)?train")
 
 
 class Wrapped(NamedTuple):
+    """The wrapper to trace, the reference model if the wrapper is simplified, and the report's evidence."""
+
     wrapper: Wrapper
     unsimplified: nn.Module | None
     evidence: list[str]
@@ -91,6 +93,7 @@ class _Search:
         self.state_name = next((name for name in self.others if STATE.fullmatch(name) and self._is_used(name)), None)
 
     def first_that_works(self) -> LogitsChoice | None:
+        """Return the first convention that gives logits, and agrees with the script's own call."""
         last_resort, settled = None, None
         for convention in self._conventions():
             shape = (convention.layout, convention.chunk)
@@ -113,6 +116,7 @@ class _Search:
         return last_resort
 
     def failure(self) -> KvportError:
+        """Return the error that best says why no convention worked."""
         if self.refusal:
             return self.refusal
         name = type(self.model).__name__
@@ -125,7 +129,7 @@ class _Search:
         return KvportError(f"{needs}{problem}{_WAY_OUT} {script}", Remedy(script="SCRIPT.py"))
 
     def about_arguments(self, convention: Convention) -> list[str]:
-        """The evidence for the arguments beside the ids."""
+        """Return the evidence for the arguments beside the ids."""
         kept = [
             name
             for name, make in convention.keywords.items()
@@ -142,7 +146,7 @@ class _Search:
         return [sentence for sentence, applies in sentences.items() if applies]
 
     def _conventions(self) -> Iterator[Convention]:
-        """The likeliest first."""
+        """Yield the conventions to try, the likeliest first."""
         options = [self._choices(name, required) for name, required in self.others.items()]
         picks = itertools.islice(itertools.product(*(range(len(choices)) for choices in options)), 1 << 14)
         calls = []
@@ -241,7 +245,7 @@ class _Search:
         return False
 
     def _differs(self, name: str, value: Any, convention: Convention) -> bool:
-        """Whether the script passed something for `name` that may change the logits, and the convention does not."""
+        """Return whether the script passed something for `name` that may matter, and the convention does not."""
         if name not in self.others or name in self.given or value is None or TARGETS.fullmatch(name):
             return False
         if isinstance(value, bool | str):
@@ -249,7 +253,7 @@ class _Search:
         return not (name == "attention_mask" and getattr(value, "ndim", 0) == 2)
 
     def _repeat(self, convention: Convention, ids: Tensor, values: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """The script's ids as [batch, length], and the logits that its `values` give for them."""
+        """Return the script's ids as [batch, length], and the logits that its `values` give for them."""
         if ids.numel() > _REPLAYED_TOKENS and ids.ndim == 2 and convention.layout == "batch_first":
             batched = [name for name, v in values.items() if isinstance(v, Tensor) and v.ndim and len(v) == len(ids)]
             if all(isinstance(value, Tensor | int | float | str) for value in values.values()):
@@ -262,7 +266,7 @@ class _Search:
 
 
 def _reads_columns(wrapper: Wrapper, ids: Tensor) -> bool:
-    """Whether the first id reaches the next sequence and not its own, as in a model that expects [length, batch]."""
+    """Return whether the first id reaches the next sequence and not its own, as if ids were [length, batch]."""
     changed = ids.clone()
     changed[0, 0] = 1
     before, after = wrapper(ids).clone(), wrapper(changed)
@@ -272,7 +276,7 @@ def _reads_columns(wrapper: Wrapper, ids: Tensor) -> bool:
 
 
 def _require_causal(wrapper: Wrapper, ids: Tensor) -> None:
-    """A mask of the wrong form may hide nothing, or everything. And padding must not reach the text before it."""
+    """Reject a call that is not causal: a mask of the wrong form may hide nothing, and padding may leak backwards."""
     changed = ids.clone()
     changed[:, 1:] = 1
     before, after = wrapper(ids).clone(), wrapper(changed)
@@ -281,7 +285,7 @@ def _require_causal(wrapper: Wrapper, ids: Tensor) -> None:
 
 
 def _require_memory(wrapper: Wrapper, ids: Tensor) -> None:
-    """A model that takes one position a call may run on a whole text, and take it for a batch."""
+    """Reject a call that ignores earlier tokens, as when a recurrent cell takes a whole text for a batch."""
     changed = ids.clone()
     changed[:, 0] = 1
     if torch.equal(wrapper(ids)[:, -1].clone(), wrapper(changed)[:, -1]):
@@ -289,7 +293,7 @@ def _require_memory(wrapper: Wrapper, ids: Tensor) -> None:
 
 
 def _require_unread_targets(model: nn.Module, convention: Convention, ids: Tensor) -> None:
-    """A second sequence of ids may be no target at all, but the input of a decoder."""
+    """Refuse a model whose logits depend on its targets, which are then a decoder's input."""
     names = [name for name, make in convention.keywords.items() if make is arguments.targets_like_ids]
     others = convention.keywords | {name: lambda call: call.ids + 1 for name in names}
     if names and not close(

@@ -1,6 +1,6 @@
-"""Finds the call that is easiest to trace, and keeps the model's own as the judge of it.
+"""Finds the call that is easiest to trace, and keeps the model's own call as the reference.
 
-Each simplification is tried on a few texts here. Verification then compares the file with the judge.
+Each simplification is tried on a few texts here. Verification then compares the file with the reference.
 """
 
 from contextlib import suppress
@@ -33,7 +33,7 @@ class OneAtATime(nn.Module):
 
 
 def simplified(model: nn.Module, convention: Convention, context: int | None) -> Convention:
-    """Without a loop over positions or a cache of the model's own, where the logits stay the same."""
+    """Return the convention without a loop over positions or a static cache, if the logits stay the same."""
     if convention.layout == "token_by_token":
         simpler = replace(convention, layout="tokens_as_batch")
     elif caches := _caches(model, convention, context):
@@ -46,7 +46,7 @@ def simplified(model: nn.Module, convention: Convention, context: int | None) ->
 
 
 def reference_model(model: nn.Module, convention: Convention, simpler: Convention) -> nn.Module | None:
-    """The call with nothing of kvport's in it, or None if `simpler` is that already."""
+    """Return a model that makes the unsimplified call, or None if `simpler` is that call already."""
     own = replace(convention, padding=1) if convention.chunk > 1 else convention  # Other padding must change nothing.
     ids = some_ids(1, 2)
     if flex.is_called(lambda: Wrapper(model, convention)(ids)):
@@ -57,16 +57,18 @@ def reference_model(model: nn.Module, convention: Convention, simpler: Conventio
 
 
 def sets_up_caches(model: nn.Module, context: int | None) -> bool:
+    """Have the model make its static caches on the CPU. Returns whether it has a method for that."""
     with OnCpu(widen=True):
         return set_up(model, context or USUAL_CONTEXT)
 
 
 def some_ids(batch: int, length: int, width: int = 2) -> Tensor:
+    """Return random ids below `width`, the same each time."""
     return torch.randint(width, (batch, length), generator=torch.Generator().manual_seed(length))
 
 
 def _caches(model: nn.Module, convention: Convention, context: int | None) -> tuple[StaticCache, ...]:
-    """The model's own, and those that its caller makes for it."""
+    """Find the static caches: the model's own, and those that its caller makes for it."""
     ids = some_ids(1, 5 if convention.chunk == 1 else convention.chunk)
     if min(context or USUAL_CONTEXT, convention.longest or USUAL_CONTEXT) <= ids.shape[1]:
         return ()

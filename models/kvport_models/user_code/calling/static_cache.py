@@ -1,4 +1,4 @@
-"""A model's own KV cache of fixed size, made exactly as long as the text, so that it is no cache at all.
+"""Resizes a model's own static KV cache to exactly the length of the text, so that it is no cache at all.
 
     before                                          after
     cache = zeros(8, heads, 2048, width)            cache = zeros(batch, heads, length, width)
@@ -31,6 +31,8 @@ _MASKING = frozenset("masked_fill masked_fill_ where add add_ __add__ __radd__ _
 
 @dataclass(frozen=True)
 class StaticCache:
+    """Where a model keeps one preallocated cache tensor, and what its axes mean."""
+
     owner: str
     """The module that holds it, or the parameter of the forward pass that it is passed in."""
     name: str | int
@@ -41,6 +43,7 @@ class StaticCache:
 
     @property
     def capacity(self) -> int:
+        """The most positions that it has room for."""
         return self.shape[self.length_axis]
 
 
@@ -63,7 +66,7 @@ def set_up(model: nn.Module, context: int) -> bool:
 def find_caches(
     model: nn.Module, passed: dict[str, Any], run: Callable[[], object], batch: int, length: int
 ) -> tuple[StaticCache, ...]:
-    """The tensors of the model, or of the `passed` arguments, that `run` writes `length` entries of along one axis."""
+    """Find the tensors of the model, or of `passed`, in which `run` writes `length` entries along one axis."""
     places: list[tuple[str, dict[Any, Any]]] = [
         *((owner, {**vars(module), **module._buffers}) for owner, module in model.named_modules()),
         *((owner, dict(enumerate(tree_flatten(value)[0]))) for owner, value in passed.items()),
@@ -137,7 +140,10 @@ class _WholeCacheMode(TorchFunctionMode):
         return is_float and all(map(self._is_length, value.shape[-2:]))
 
     def _is_length(self, size: int) -> bool:
-        """Symbolic sizes are not compared, which would tie a trace to some lengths."""
+        """Return whether a size is the length.
+
+        Symbolic sizes are not compared, which would tie a trace to some lengths.
+        """
         return (
             size == self.length if isinstance(size, int) and isinstance(self.length, int) else not isinstance(size, int)
         )
@@ -148,7 +154,7 @@ class _WholeCacheMode(TorchFunctionMode):
 
 
 def _whole_index(tensor: Tensor, index: Any, cache: StaticCache) -> Tensor:
-    """`tensor[index]`, with every sequence and position."""
+    """Return `tensor[index]`, with every sequence and position."""
     parts = list(index) if isinstance(index, tuple) else [index]
     for place in [place for place, part in enumerate(parts) if part is Ellipsis]:
         parts[place : place + 1] = [slice(None)] * (tensor.ndim - len(parts) + 1)

@@ -1,4 +1,4 @@
-"""The wrapper that calls a user's module by a convention."""
+"""Defines the wrapper that calls a user's module by a convention."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -24,6 +24,8 @@ Layout = Literal["batch_first", "length_first", "one_sequence", "token_by_token"
 
 @dataclass(frozen=True)
 class Convention:
+    """How one module is called, and how its result becomes logits."""
+
     keywords: dict[str, Argument]
     ids_name: str | None = None
     """None if the ids go first, by position."""
@@ -58,6 +60,8 @@ class Convention:
 
 
 class Wrapper(nn.Module):
+    """Takes ids [batch, length], calls the model by its convention, and returns logits [batch, length, width]."""
+
     def __init__(self, model: nn.Module, convention: Convention) -> None:
         super().__init__()
         self.model = model
@@ -82,7 +86,7 @@ class Wrapper(nn.Module):
         return logits
 
     def outputs(self, ids: Tensor, to_the_end: bool = False) -> dict[str, Tensor]:
-        """The tensors from one pass over ids [batch, length] that could be logits, by their keys."""
+        """Run one pass over ids [batch, length], and return the tensors that could be logits, by their keys."""
         batch, length = ids.shape
         layout, shape = self.convention.layout, self.convention.token_shape
         if layout == "token_by_token":
@@ -129,7 +133,7 @@ class Wrapper(nn.Module):
             return self.model(**keywords) if convention.ids_name else self.model(call.ids, **keywords)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
-        """A user's module may hold what deepcopy refuses, such as a lock or an open log."""
+        """Copy the model by `cpu_copy`, since it may hold what deepcopy refuses, such as a lock or an open log."""
         return Wrapper(cpu_copy(self.model, share_weights=False), self.convention)
 
 
@@ -151,7 +155,7 @@ def _clear_kernels(model: nn.Module) -> None:
 
 
 def next_state(result: Any) -> Any:
-    """Of `logits, state`, or `logits, h, c`."""
+    """Return the state from a result of the form `logits, state` or `logits, h, c`."""
     return result[1] if len(result) == 2 else tuple(result[1:])
 
 

@@ -51,6 +51,8 @@ class _Difference(NamedTuple):
 
 
 class Comparison:
+    """Compares one module with one checkpoint's stored settings."""
+
     def __init__(
         self, model: nn.Module, build_record: BuildRecord, checkpoint: Checkpoint, options: LoadOptions
     ) -> None:
@@ -70,7 +72,10 @@ class Comparison:
         ]
 
     def require_agreement(self) -> list[str]:
-        """Refuse a setting that differs and may change the logits. Gives the evidence. The weights have fitted."""
+        """Refuse a setting that differs and may change the logits. Returns the evidence.
+
+        Call this once the weights have loaded, so that sizes need no comparing.
+        """
         relevant = [one for one in self.stored if self._affects_logits(one) and canonical_name(one.name) != "width"]
         if differences := list(filter(None, map(self._difference, relevant))) or self._in_pickle():
             raise self._error("The model is not built as it was trained.", differences)
@@ -89,7 +94,7 @@ class Comparison:
         return [NOTHING_STORED]
 
     def explain(self, mismatch: KvportError) -> KvportError:
-        """The refusal of weights that do not fit, with the stored settings that are the likely cause."""
+        """Extend the refusal of weights that do not fit with the stored settings that are the likely cause."""
         likely = [
             one
             for one in self.stored
@@ -103,13 +108,13 @@ class Comparison:
         return self._error(f"{mismatch}\n", differences, can_be_ignored=False) if differences else mismatch
 
     def length(self) -> int | None:
-        """The context length that was trained, where the code has a longer one under the same name."""
+        """Return the context length that was trained, where the code has a longer one under the same name."""
         contexts = (one for one in self.stored if canonical_name(one.name) == "context" and one.name in self.held)
         shorter = (one.value for one in contexts if type(one.value) is int and one.value > 1 and self._difference(one))
         return min(shorter, default=None)
 
     def _by_shapes(self) -> list[_Difference]:
-        """The script's arguments that alone have the size of an axis on which the stored tensors differ."""
+        """Find the script's arguments that alone have the size of an axis on which the stored tensors differ."""
         own = {clean_name(name): tensor.shape for name, tensor in self.model.named_parameters() if not is_lazy(tensor)}
         stored = align_names(self.checkpoint.weights, own)
         shapes = [(own[name], stored[name].shape) for name in own if name in stored]
@@ -124,7 +129,7 @@ class Comparison:
         return found
 
     def _in_pickle(self) -> list[_Difference]:
-        """One for each setting, under the name of the script's argument if it has one."""
+        """Return the differences from a pickled module, under the names of the script's arguments if it has them."""
         named = {one.name: synonym(one.name, self.build_record.parsed) or one.name for one in self.in_pickle}
         return list({one.name: one._replace(name=named[one.name]) for one in self.in_pickle}.values())
 
@@ -133,7 +138,7 @@ class Comparison:
         return affects_logits(one.name, is_read=is_read, in_model_section=is_model_section(one.place))
 
     def _sources(self, one: _Stored) -> list[Values]:
-        """Under that name or its like: what the model holds, the parsed arguments, and the script's variables."""
+        """Look the setting up, also by synonym, in the module, the parsed arguments and the script's variables."""
         places = (self.held, self.build_record.parsed, self.build_record.variables if one.place else {})
         return [_alike(one.name, place) for place in places]
 
@@ -154,7 +159,10 @@ class Comparison:
         )
 
     def _renamed(self, one: _Stored) -> _Difference | None:
-        """A trainer may pass its `no_rope` on as `use_rotary`, which a class alone then leaves at its default."""
+        """Compare a switch that a trainer passes on under another name, as `no_rope` may become `use_rotary`.
+
+        With --model, nothing passes it on, so the class leaves it at its default.
+        """
         about, is_denial = subject(one.name)
         if not self.options.model or not about or not isinstance(one.value, bool | str):
             return None
@@ -167,7 +175,10 @@ class Comparison:
         return None
 
     def _is_unknown(self, one: _Stored) -> bool:
-        """A number may have been passed on under another name, or show in the tensors' shapes."""
+        """Return whether the code lacks this setting of the model.
+
+        A number is not unknown if the code holds it under another name, or if it shows in the tensors' shapes.
+        """
         attends = not self.read.isdisjoint(("softmax", "scaled_dot_product_attention"))
         is_the_models = is_model_section(one.place) or (canonical_name(one.name) == "heads" and attends)
         if not is_the_models or not is_on(one.value) or any(self._sources(one)) or one.name in self.read:
@@ -207,12 +218,12 @@ class Comparison:
 
 
 def stored_names(checkpoint: Checkpoint, options: LoadOptions) -> Collection[str]:
-    """The meanings of the settings that the checkpoint stores."""
+    """Return the canonical names of the settings that the checkpoint stores."""
     return {canonical_name(one.name) for one in _stored(checkpoint, options)}
 
 
 def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
-    """Of one setting in several places, the first: a resumed run stores the model's own beside its defaults."""
+    """Yield each stored setting once, from its first place: a resumed run stores the model's beside its defaults."""
     places: dict[str, Mapping[Any, Any]] = {**sections(checkpoint, options, beside=True)}
     places[""] = top_level_settings(checkpoint)
     known: set[str] = set()
@@ -223,7 +234,7 @@ def _stored(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[_Stored]:
 
 
 def pickled_module(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """The attributes of the module that the weights are in, if one was pickled whole."""
+    """Return the attributes of the module that the weights are in, if one was pickled whole."""
     root: Any = checkpoint.contents
     for key in checkpoint.wrapper.split(".") if checkpoint.wrapper else ():
         root = root.get(key) if isinstance(root, dict) else None
@@ -231,7 +242,7 @@ def pickled_module(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 
 def _pickled_differences(model: nn.Module, constructors: Constructors, checkpoint: Checkpoint) -> Iterator[_Difference]:
-    """A module that was pickled whole has each layer's attributes. Those that were a constructor's arguments count."""
+    """Compare the attributes of a module that was pickled whole, where they were a constructor's arguments."""
     root = pickled_module(checkpoint)
     for path, module in model.named_modules():
         record = root

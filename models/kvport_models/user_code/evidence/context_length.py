@@ -16,12 +16,14 @@ _PROBE = 5
 
 
 class ContextLength(NamedTuple):
+    """A context length, and where it was found, in the report's words."""
+
     length: int
     origin: str
 
 
 def in_settings(module: nn.Module, settings: Mapping[str, Any]) -> ContextLength | None:
-    """The length under one of its usual names: in the settings, the module's config, or the module itself."""
+    """Look for the length under its usual names: in the settings, the module's config, and the module itself."""
     configs = {
         f"the model's {name}.": getattr(module, name, None) for name in ("config", "cfg", "args", "params", "hparams")
     }
@@ -34,7 +36,7 @@ def in_settings(module: nn.Module, settings: Mapping[str, Any]) -> ContextLength
 
 
 def in_variables(variables: list[tuple[str, Any]], is_training: bool) -> Iterator[ContextLength]:
-    """Those of a script that have a usual name, the likeliest first."""
+    """Yield the script's variables that have a usual name for the length, the likeliest first."""
     numbers = [(name, value) for name, value in variables if type(value) is int and value > 1]
     for usual in _IN_SCRIPTS:
         for name, value in numbers if is_training or usual not in _OF_A_SAMPLE else ():
@@ -43,7 +45,7 @@ def in_variables(variables: list[tuple[str, Any]], is_training: bool) -> Iterato
 
 
 def position_table(wrapper: nn.Module) -> ContextLength | None:
-    """The size of an embedding that looks up 0, 1, 2, ... whatever the ids are."""
+    """Return the size of a learned position embedding: one that looks up 0, 1, 2, ... whatever the ids are."""
     found = []
 
     def watch(table: Any, args: tuple[Any, ...]) -> None:
@@ -64,7 +66,7 @@ def position_table(wrapper: nn.Module) -> ContextLength | None:
 
 
 def make_room(module: nn.Module, length: int) -> None:
-    """A sampling script may have cut the model's tables down to one prompt, through a property."""
+    """Grow the model back to `length`, if a sampling script has cut it down to one prompt through a property."""
     for name in CONTEXT_NAMES:
         setting = getattr(type(module), name, None)
         if isinstance(setting, property) and setting.fset and getattr(module, name) < length:

@@ -1,4 +1,4 @@
-"""The settings that a module was built with: its constructors' arguments, its attributes and its configs."""
+"""Collects the settings that a module was built with: its constructors' arguments, its attributes and its configs."""
 
 import dis
 import enum
@@ -30,6 +30,7 @@ class Constructors:
 
     @contextmanager
     def recording(self) -> Iterator["Constructors"]:
+        """Record the constructor calls that are made in this block."""
         with (
             register_module_module_registration_hook(self._note),
             register_module_parameter_registration_hook(self._note),
@@ -37,11 +38,11 @@ class Constructors:
             yield self
 
     def of(self, module: nn.Module) -> list[dict[str, Any]]:
-        """One set of arguments for each `__init__` on the way to its base class, that of its own class first."""
+        """Return the arguments of each `__init__` on the way to the module's base class, its own class's first."""
         return self._calls.get(id(module), (module, []))[1]
 
     def _note(self, module: nn.Module, name: str, value: Any) -> None:
-        """A module registers its first layer from inside its constructor, whose frame is then on the stack."""
+        """Read the arguments from the stack: a module registers its first layer from inside its constructor."""
         if id(module) in self._calls or _is_torchs(module):
             return
         calls = []
@@ -59,6 +60,7 @@ class Constructors:
 
 
 def settings_of(model: nn.Module, constructors: Constructors) -> Values:
+    """Return every plain value that the model's modules hold, or were constructed with, by name."""
     found: Values = defaultdict(list)
     seen: set[int] = set()
     for module in model.modules():
@@ -71,7 +73,7 @@ def settings_of(model: nn.Module, constructors: Constructors) -> Values:
 
 
 def plain_values(place: Mapping[Any, Any], seen: set[int], depth: int = 2) -> Iterator[tuple[str, Any]]:
-    """The numbers, strings, switches and lists of those in `place`, and in the configs that it holds."""
+    """Yield the numbers, strings, booleans and lists of those in `place`, and in the configs that it holds."""
     for name, value in list(place.items()):
         if not isinstance(name, str) or (name.startswith("_") and name != "_hparams"):
             continue
@@ -83,7 +85,7 @@ def plain_values(place: Mapping[Any, Any], seen: set[int], depth: int = 2) -> It
 
 
 def fields_of(config: Any) -> Mapping[Any, Any]:
-    """What a config holds, whether it is a mapping, an object or a class. Nothing, for anything else."""
+    """Return the fields of a config that is a mapping, an object or a class. Anything else has none."""
     fields: Mapping[Any, Any] = {}
     with suppress(Exception):  # A mapping of the user's may raise anything.
         if isinstance(config, Mapping):
@@ -99,13 +101,14 @@ def fields_of(config: Any) -> Mapping[Any, Any]:
 
 
 def is_plain(value: Any) -> bool:
+    """Return whether this is a number, a string, an enum's member, None, or a list of scalars."""
     if isinstance(value, list | tuple):
         return not hasattr(value, "_asdict") and all(isinstance(item, int | float | str | None) for item in value)
     return isinstance(value, int | float | str | enum.Enum | None)
 
 
 def names_read(model: nn.Module) -> set[str]:
-    """The attributes and globals that the forward passes name, also in the methods and functions that they name."""
+    """Return the attributes and globals that the forward passes name, also in the functions that they name."""
     names: set[str] = set()
     seen: set[CodeType] = set()
     kinds = {type(module) for module in model.modules() if not type(module).__module__.startswith("torch.")}
@@ -123,7 +126,7 @@ def names_read(model: nn.Module) -> set[str]:
 
 
 def words_compared(model: nn.Module, own: str) -> list[str]:
-    """The other values that a setting may have which is now the word `own`, as the model's code shows them.
+    """Return the other values that a string setting, now `own`, may have, as the model's code shows them.
 
     They are the keys of a table that has `own`, and the words that the model's classes compare anything with.
     """
@@ -143,6 +146,6 @@ def words_compared(model: nn.Module, own: str) -> list[str]:
 
 
 def _is_torchs(module: nn.Module) -> bool:
-    """A plain layer of torch's, whose `dim`, `eps` or `bias` is no setting of the model."""
+    """Return whether this is a plain layer of torch's, whose `dim`, `eps` or `bias` is no setting of the model."""
     is_attention = isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
     return type(module).__module__.startswith("torch.") and not is_attention

@@ -1,4 +1,4 @@
-"""The values that a stopped script holds."""
+"""Collects the variables of a stopped script, and the values inside them."""
 
 import sys
 from collections import deque
@@ -30,13 +30,13 @@ _NOT_THE_SCRIPTS = {
 
 
 def variables_of_frames(frames: list[FrameType]) -> Variables:
-    """The variables of the script's frames, and what they hold."""
+    """Return the variables of the script's frames, and what they hold."""
     own = [frame for frame in frames if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_SCRIPTS]
     return variables_in([*(frame.f_locals for frame in own), *(frame.f_globals for frame in own)])
 
 
 def variables_in(scopes: list[dict[str, Any]]) -> Variables:
-    """The variables of these scopes, and what they hold, breadth first."""
+    """Return the variables of these scopes, and what they hold, breadth first."""
     queue = deque((name, value, 1) for scope in scopes for name, value in list(scope.items()))
     found: Variables = []
     seen = set()
@@ -52,7 +52,7 @@ def variables_in(scopes: list[dict[str, Any]]) -> Variables:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """Read without calling anything: a property may download, or compute."""
+    """Yield what a value holds without calling anything, since a property may download or compute."""
     if isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # Not yet assigned.

@@ -1,4 +1,4 @@
-"""A checkpoint of the model that --model names."""
+"""Builds the class that --model names, with a checkpoint's settings and weights."""
 
 import sys
 from contextlib import nullcontext, redirect_stdout
@@ -31,13 +31,13 @@ def _settings(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
 
 
 def _stored(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
-    """Trainers often keep a number such as `vocab_size` beside the config, not in it."""
+    """Return the stored settings, with the numbers such as `vocab_size` that trainers keep beside the config."""
     stored = next(iter(sections(checkpoint, options, beside=True).values()), {})
     return {**top_level_settings(checkpoint), **stored}
 
 
 def _construct(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, dict[str, Any], BuildRecord]:
-    """The module, the --set values that belong to its forward pass, and how it was built."""
+    """Construct the module. Also returns the --set values for its forward pass, and a record of how it was built."""
     make = import_named(options.model or "", "--model")
     config = import_named(options.model_config, "--model-config") if options.model_config else None
     construction = Construction(options.overrides)

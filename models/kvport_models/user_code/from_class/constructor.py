@@ -28,7 +28,7 @@ class Construction:
         """The settings that went to a parameter, as they were stored."""
 
     def model(self, make: Callable[..., Any], config: Callable[..., Any] | None, settings: dict[str, Any]) -> Any:
-        """`make(config(**settings))`, or with no `config`, `make(**settings)` or what its signature asks for."""
+        """Call `make(config(**settings))`, or with no `config`, `make(**settings)` or what its signature asks for."""
         settings = _on_the_cpu(settings)
         parameters = _parameters(make)
         holder = _config_parameter(parameters, settings, named=config is not None)
@@ -124,9 +124,9 @@ class _Settings(Record):
 def _stored_as(
     name: str, settings: Mapping[str, Any], parameters: Collection[str], required: bool = False
 ) -> str | None:
-    """The setting for a parameter: of the same name, or of another usual one that no other parameter has.
+    """Return the name of the setting for a parameter: the same, or a synonym that no other parameter has.
 
-    A default for the longest text stays, since a table may have that size whatever length was trained.
+    A default for the longest text stays, since a buffer may have that size whatever length was trained.
     """
     if name in settings:
         return name
@@ -137,7 +137,7 @@ def _stored_as(
 
 
 def _on_the_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored `init_device` may be a GPU, or the meta device, where a tensor has no values."""
+    """Replace a stored `init_device` or its like, which may be a GPU, or the meta device, with the CPU."""
     return {
         name: "cpu" if str(name).endswith("_device") and isinstance(value, str) else value
         for name, value in settings.items()
@@ -145,7 +145,7 @@ def _on_the_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The named parameters, with those of the base classes that `**kwargs` is passed on to."""
+    """Return the named parameters, with those of the base classes that `**kwargs` is passed on to."""
     with explained(f"The signature of {_name(make)} cannot be read", "Let --model name a plain function."):
         found = inspect.signature(make).parameters.values()
     named = {
@@ -160,7 +160,7 @@ def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _evaluated(annotation: Any, make: Callable[..., Any]) -> Any:
-    """An annotation that was left as text, if its module can resolve it."""
+    """Evaluate an annotation that was left as text, if its module can resolve it."""
     if not isinstance(annotation, str):
         return annotation
     owner = make.__init__ if isinstance(make, type) else make  # type: ignore[misc]
@@ -172,7 +172,7 @@ def _evaluated(annotation: Any, make: Callable[..., Any]) -> Any:
 
 
 def _config_parameter(parameters: dict[str, inspect.Parameter], settings: dict[str, Any], named: bool) -> str | None:
-    """The parameter that takes the whole config, if one does."""
+    """Return the parameter that takes the whole config, if one does."""
     names = [name for name in parameters if name != "device"]
     for name in names:
         kind = _config_class(parameters[name].annotation)
@@ -185,7 +185,7 @@ def _config_parameter(parameters: dict[str, inspect.Parameter], settings: dict[s
 
 
 def _config_class(annotation: Any) -> type | None:
-    """The user's class that an annotation names, alone or as optional."""
+    """Return the user's class that an annotation names, alone or as optional."""
     optional = type(None) in typing.get_args(annotation)
     kinds = typing.get_args(annotation) if optional else [annotation]
     return next((kind for kind in kinds if isinstance(kind, type) and _is_users(kind)), None)

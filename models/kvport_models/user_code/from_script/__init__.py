@@ -1,4 +1,8 @@
-"""A model taken alive from the user's own script, with the script's weights or with a checkpoint's."""
+"""Takes the model alive from the user's script, with the script's weights or with a checkpoint's.
+
+`execution` runs the script. Meanwhile `flags`, `initial_weights` and `output_tracking` watch it. Afterwards `trials`
+tests its settings on its `first_batch`, and `tokenizer` finds its tokenizer.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -34,6 +38,7 @@ _CONFIGS = ("args", "config", "cfg", "conf", "opt", "opts", "flags", "hparams", 
 
 
 def build_self_loading(script: Path, options: LoadOptions) -> Built:
+    """Build the model of a script that loads its own weights. Any that it never loads are refused."""
     script_run = run_script(script, options.script_args, watch_weights=True)
     initial = never_loaded(script_run.module)
     refused = [name for name in initial if not any(fnmatchcase(name, glob) for glob in options.allow_missing)]
@@ -92,7 +97,7 @@ def _built(script_run: ScriptRun, checkpoint: Checkpoint | None, options: LoadOp
 
 
 def _variables(script_run: ScriptRun) -> Values:
-    """The script's own plain variables, and the fields of its config."""
+    """Return the script's own plain variables, and the fields of its config."""
     found: Values = {}
     for name, value in script_run.variables:
         if "." not in name:
@@ -102,7 +107,7 @@ def _variables(script_run: ScriptRun) -> Values:
 
 
 def _loaded_by_script(script_run: ScriptRun) -> Checkpoint | None:
-    """The last checkpoint that the script read with the shapes of its model's weights, for what else it stores."""
+    """Return the last checkpoint that the script read with its model's shapes, for the settings that it stores."""
     shapes = {weight.shape for weight in script_run.module.parameters()}
     for path in reversed(script_run.files_loaded):
         with suppress(KvportError, OSError):

@@ -36,6 +36,8 @@ _SECONDS_TO_THE_LOSS = 20
 
 @dataclass(frozen=True)
 class ScriptRun:
+    """What a script had when it was stopped: its model, its first call of it, and its variables."""
+
     module: nn.Module
     call: FirstCall
     variables: Variables
@@ -45,11 +47,14 @@ class ScriptRun:
     constructors: Constructors
     flags: Flags
     files_loaded: list[Path]
-    """By `torch.load`."""
+    """The files that the script read with `torch.load`."""
 
 
 def run_script(script: Path, args: Sequence[str], *, watch_weights: bool) -> ScriptRun:
-    """With `watch_weights`, `provenance.never_loaded` can be asked about the module."""
+    """Run the script to its first forward pass on token ids, and on to its loss or its sampler.
+
+    With `watch_weights`, `initial_weights.never_loaded` can be asked about the module.
+    """
     if not script.is_file():
         raise KvportError(f"There is no file {script}. Check the path.")
     watcher, ending = _ScriptWatcher(sys._getframe()), "ended"
@@ -148,7 +153,7 @@ class _ScriptWatcher:
 
 
 def _as_it_is_now(call: FirstCall) -> FirstCall:
-    """The script may go on to write to its ids and positions. Also notes what it has computed from its weights."""
+    """Copy a call's ids and positions, which the script may overwrite, and note what it computed from its weights."""
     arguments = {name: value.clone() if is_ids(value) else value for name, value in call.arguments.items()}
     computed = (
         name
@@ -164,7 +169,7 @@ def _is_callers(frame: FrameType) -> bool:
 
 
 def _traceback(error: Exception) -> str:
-    """The last lines of the user's own code, and the error."""
+    """Format the last frames of the user's own code, and the error."""
     ours = str(Path(__file__).parents[2])
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if is_users(frame.filename) and not frame.filename.startswith(ours)]
@@ -173,7 +178,7 @@ def _traceback(error: Exception) -> str:
 
 @contextmanager
 def _as_main(script: Path) -> Iterator[ModuleType]:
-    """Also gives the script its own `model.py` or `config.py`, whatever this process imported under those names."""
+    """Make the script `__main__`, with its own `model.py` or `config.py`, whatever this process has imported."""
     path = script.absolute()
     root = make_importable(path)
     main = ModuleType("__main__")

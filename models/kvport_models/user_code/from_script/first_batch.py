@@ -1,4 +1,4 @@
-"""The text in a script's first batch, on which the model's loss can be measured."""
+"""Finds the text in a script's first batch, on which the model's loss can be measured."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from kvport_models.weights.stored_loss import Batch
 
 
 def batch_of(call: FirstCall, is_training: bool, variables: dict[str, list[Any]]) -> Batch | None:
-    """None if the script computes no plain loss on next tokens, or its ids are no text, as in a warm-up."""
+    """Return the script's first batch. None if it has no next-token loss, or its ids are no text, as in a warm-up."""
     ids = call.ids
     if ids is None or any("loss" in name and isinstance(value, Tensor) for name, value in call.arguments.items()):
         return None
@@ -28,7 +28,7 @@ def batch_of(call: FirstCall, is_training: bool, variables: dict[str, list[Any]]
 
 
 def align_targets(ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The ids as [batch, length] and the target of each, if `targets` are the next tokens, shifted or not."""
+    """Return the ids as [batch, length] and the target of each, if `targets` are the next tokens, shifted or not."""
     if targets.is_floating_point() or not ids.ndim:
         return None
     ids = torch.atleast_2d(ids).long()
@@ -46,14 +46,14 @@ def align_targets(ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _without_padding(targets: Tensor) -> Tensor:
-    """A run of one id at either end of a sequence is padding, which the trainer may not have counted."""
+    """Mask out a run of one id at either end of a sequence: it is padding, which the trainer may not count."""
     runs = [(side == side[:, :1]).cummin(1).values for side in (targets, targets.flip(1))]
     start, end = (run & (run.sum(1, keepdim=True) > 2) for run in runs)
     return targets.masked_fill(start | end.flip(1), -1)
 
 
 def _is_text(ids: Tensor) -> bool:
-    """Whether tokens, or pairs of tokens, recur more often than they would in random ids."""
+    """Return whether tokens, or pairs of tokens, recur more often than they would in random ids."""
     symbols = int(ids.max() - ids.min()) + 1
     for items, kinds in ((ids.flatten(), symbols), ((ids[:, :-1] * symbols + ids[:, 1:]).flatten(), symbols**2)):
         counts = items.unique(return_counts=True)[1]

@@ -12,6 +12,8 @@ from kvport_models.user_code.running.process import is_users
 
 
 class Flags:
+    """Records a script's `argparse` arguments, or that it sets its globals from `sys.argv`."""
+
     def __init__(self) -> None:
         self.actions: dict[str, list[argparse.Action]] = {}
         self.variables: Collection[str] = ()
@@ -22,7 +24,7 @@ class Flags:
 
     @contextmanager
     def recording(self) -> Iterator["Flags"]:
-        """Enter this once `sys.argv` is the script's."""
+        """Watch the script read its arguments in this block. Enter it once `sys.argv` is the script's."""
         flags = self
 
         class Argv(list[str]):
@@ -36,17 +38,18 @@ class Flags:
 
     @property
     def parsed(self) -> Values:
-        """As the script has left them: it may have replaced some by a checkpoint's."""
+        """The parsed arguments as the script has left them: it may have replaced some by a checkpoint's."""
         found: Values = {}
         for namespace in self.namespaces:
             found |= {name: [value] for name, value in vars(namespace).items() if is_plain(value)}
         return found
 
     def spelling(self, name: str) -> str:
+        """Return the longest flag of the argument `name`."""
         return max(self.actions[name][0].option_strings, key=len)
 
     def is_given(self, name: str) -> bool:
-        """Whether the argument was typed, or has got another value than its default in some other way."""
+        """Return whether the argument was typed, or has got another value than its default in some other way."""
         flags = [flag for action in self.actions[name] for flag in action.option_strings]
         is_typed = any(
             word.partition("=")[0] in flags or (word[:2] in flags and word[1] != "-") for word in self._typed
@@ -55,7 +58,7 @@ class Flags:
         return is_typed or str(self.parsed.get(name, [default])[0]) != str(default)
 
     def that_give(self, name: str, value: Any) -> tuple[str, ...]:
-        """The arguments that give the setting this value. Nothing, if there are none or they are unknown."""
+        """Return the command-line words that give the setting this value, or none if they are unknown."""
         for action in self.actions.get(name, ()):
             flag = next((flag for flag in action.option_strings if flag.startswith("--")), action.option_strings[0])
             if isinstance(action, argparse.BooleanOptionalAction):
@@ -81,6 +84,6 @@ class Flags:
 
 
 def _called_by_user() -> bool:
-    """Code that a script passes to `exec` has no file."""
+    """Return whether the caller is the user's code. Code that a script passes to `exec` has no file."""
     file = sys._getframe(2).f_code.co_filename
     return file == "<string>" or is_users(file)

@@ -42,6 +42,7 @@ class InitialWeightTracker(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Mark the random tensors that are made in this block, by torch, NumPy or `random`."""
         generator, random_state = self._counting(np.random.Generator), self._counting(np.random.RandomState)
         with ExitStack() as stack:
             for owner, names in ((np.random, _NUMPY_DRAWS), (random, _PYTHON_DRAWS)):
@@ -83,7 +84,7 @@ class InitialWeightTracker(TorchFunctionMode):
         return result
 
     def _counting(self, kind: type) -> type:
-        """A subclass of a NumPy generator, whose methods cannot be replaced. Plain ones pass for its instances."""
+        """Subclass a NumPy generator, whose methods cannot be replaced. Plain ones pass for its instances."""
 
         def counted(method: Any) -> Any:
             return lambda *args, **kwargs: self._draw(method, *args, **kwargs)
@@ -104,13 +105,14 @@ class InitialWeightTracker(TorchFunctionMode):
 
 
 def _read_from_file(original: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """What torch.load gives was not drawn, whatever its size."""
+    """Mark a tensor from torch.load as read, so that it is never taken for a random draw of its size."""
     tensor = original(*args, **kwargs)
     setattr(tensor.untyped_storage(), _READ, True)
     return tensor
 
 
 def never_loaded(module: nn.Module) -> list[str]:
+    """Return the names of the parameters that still hold their random initial values."""
     return [name for name, weight in module.named_parameters() if _is_marked(weight)]
 
 

@@ -1,7 +1,7 @@
-"""Follows the outputs of a script's first forward pass, as far as its loss or its sampler.
+"""Tracks the outputs of a script's first forward pass, as far as its loss or its sampler.
 
-The pass is run by a twin of the model, so that it changes nothing in the one that is exported. Each tensor that it
-returns gets a class that notes what is done to it. Reshaping is passed over, and other operations become steps.
+A copy of the model runs the pass, so that the exported one does not change. Each tensor that it returns gets a class
+that records the ops applied to it. Reshaping is passed over.
 """
 
 from collections.abc import Callable
@@ -55,10 +55,13 @@ class _Tracked(Tensor):
 
 
 def is_tracked(value: Any) -> bool:
+    """Return whether this is an output of the first forward pass, or was computed from one."""
     return isinstance(value, _Tracked)
 
 
 class OutputTracker:
+    """Runs a script's first forward pass for it, and records what the script does with the outputs."""
+
     def __init__(self, module: nn.Module, call: FirstCall, is_training: bool, stop: Callable[[], None]) -> None:
         self.module, self.call, self.is_training, self.stop = module, call, is_training, stop
         self._uses: list[OutputUse] = []
@@ -66,9 +69,10 @@ class OutputTracker:
         self.keys: frozenset[str] = frozenset()
 
     def uses(self, went_backward: bool) -> tuple[OutputUse, ...]:
-        """Only `backward` tells a loss that the script writes out by itself from a sampler.
+        """Return how the script used each output, without the ops that belong to a sampler.
 
-        Distillation divides the logits by a temperature, as a sampler does.
+        Only `backward` tells a loss that the script writes out by itself from a sampler. Distillation divides the
+        logits by a temperature, as a sampler does.
         """
         keeps_ops = went_backward and not self._distils
         return tuple(
@@ -76,7 +80,7 @@ class OutputTracker:
         )
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of the script's call, to be handed to the script."""
+        """Run the script's call on a copy of the model, and return the tracked result for the script."""
         ids = self.call.ids
         with torch.inference_mode(False), torch.no_grad(), flex_attention_by("plain"):
             copied, given = cpu_copy_with(self.module, {"args": args, "kwargs": kwargs})
@@ -93,6 +97,7 @@ class OutputTracker:
         return result
 
     def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tracked: list[_Tracked]) -> Any:
+        """Run one torch function on tracked tensors, and record it as a use, an op or mere reshaping."""
         name, history = getattr(func, "__name__", ""), tracked[0].history
         self._distils |= name == "kl_div"
         is_layout = name in _LAYOUT or _masks_positions(name, args)
@@ -132,7 +137,7 @@ class OutputTracker:
         return result
 
     def _targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """Those of a loss, if they are the next tokens, and the script does not go on to mask some."""
+        """Return a loss's targets, if they are the next tokens and the script does not go on to mask some."""
         targets = args[1] if len(args) > 1 else kwargs.get("target")
         if self.call.ids is None or not isinstance(targets, Tensor) or kwargs.get("reduction") == "none":
             return None
@@ -140,7 +145,7 @@ class OutputTracker:
         return targets if align_targets(self.call.ids, targets) else None
 
     def _op(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tracked: list[Any]) -> OutputOp:
-        """An operation can be repeated if its other tensors are the model's own, which a checkpoint will fill."""
+        """Record an op. It can be replayed if its other tensors are the model's own, which a checkpoint will fill."""
         others = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor) and not is_tracked(value)]
         getters = {id(tensor): self._getter(tensor) for tensor in others}
         has_weights = name in ("linear", "matmul", "__matmul__", "einsum") or any(getters.values())
@@ -180,7 +185,7 @@ def _track(tensor: Any, history: _History) -> None:
 
 
 def _masks_positions(name: str, args: tuple[Any, ...]) -> bool:
-    """Whether an operation only blanks whole positions, as a loss does with padding."""
+    """Return whether an operation only blanks whole positions, as a loss does with padding."""
     masks = [value for value in args if isinstance(value, Tensor) and not is_tracked(value)]
     if name.strip("_") not in ("masked_fill", "mul") or len(masks) != 1 or isinstance(masks[0], nn.Parameter):
         return False
@@ -188,7 +193,7 @@ def _masks_positions(name: str, args: tuple[Any, ...]) -> bool:
 
 
 def _without_sampling(ops: tuple[OutputOp, ...]) -> tuple[OutputOp, ...]:
-    """Temperature, top-k and penalties are a sampler's settings. The head, a logarithm and a soft cap are not."""
+    """Drop a sampler's temperature, top-k and penalties. The head, a logarithm and a soft cap stay."""
     ends = [
         index + (2 if op.description == "tanh" and _is_scaling(ops[index + 1 : index + 2]) else 1)
         for index, op in enumerate(ops)

@@ -38,7 +38,7 @@ Finder = Callable[[], Vocabulary | None]
 
 
 def script_tokenizer(variables: Variables, first_ids: list[int], width: int, elsewhere: Finder) -> Vocabulary | None:
-    """The tokenizer for a model with `width` logits, whose sequences in the script's call began with `first_ids`.
+    """Choose the tokenizer of a model with `width` logits, whose script's sequences began with `first_ids`.
 
     Where the script has an `encode` of its own, the result gives its ids, or the export is refused. `elsewhere` looks
     for a tokenizer outside the script, such as beside the checkpoint.
@@ -64,7 +64,7 @@ def _outside_the_script(width: int, elsewhere: Finder) -> Vocabulary | None:
 
 
 def _held_tokenizer(variables: Variables, width: int) -> Vocabulary | None:
-    """A library's tokenizer that fits a model of `width` logits, or else a table of symbols: the closest in size."""
+    """Return the script's library tokenizer, or else its table of symbols, that is closest to `width` in size."""
     for candidates in (library_tokenizers(variables), _tables(variables, width)):
         if fitting := [found for found in candidates if width / 2 < (found.size or 0) <= width + width // 1000]:
             found = min(fitting, key=lambda vocabulary: abs((vocabulary.size or 0) - width))
@@ -80,7 +80,10 @@ def _tables(variables: Variables, width: int) -> Iterator[Vocabulary]:
 
 
 def _table(name: str, value: Any, width: int) -> dict[str, int] | None:
-    """A list or a string could be any text, so its name and its exact size must speak for it too."""
+    """Read a variable as a table of symbols.
+
+    A list or a string could be any text, so its name and size must fit too.
+    """
     if type(value) in (list, tuple, str):
         is_symbols = len(value) == width and _NAMED_LIKE_SYMBOLS.search(name.rpartition(".")[2])
         ids = plain.ids_in(list(value)) if is_symbols else None
@@ -97,7 +100,7 @@ def _is_longer(value: Any, most: int) -> bool:
 
 
 def _encode_functions(variables: Variables) -> Iterator[tuple[str, Any]]:
-    """The user's own functions, and methods of their objects, whose names say that they encode text."""
+    """Yield the user's functions, and methods of their objects, whose names say that they encode text."""
     for name, value in variables:
         if isinstance(value, FunctionType):
             if _NAMED_LIKE_ENCODE.fullmatch(name.rpartition(".")[2]) and is_users(value.__code__.co_filename):
@@ -116,7 +119,7 @@ def _own_encoders(kind: type) -> list[tuple[str, FunctionType]]:
 
 
 def _outermost_encode(functions: dict[str, Any], width: int, first_ids: list[int]) -> tuple[str, Encode] | None:
-    """The nearest function that gives ids for this model, leaving out those that another such function calls."""
+    """Return the nearest function that gives ids for this model, and that no other such function calls."""
     encoders: dict[str, Encode] = {}
     inner: set[CodeType] = set()
     for name, function in functions.items():
@@ -131,7 +134,7 @@ def _outermost_encode(functions: dict[str, Any], width: int, first_ids: list[int
 
 
 def _called_by(run: Callable[[], object]) -> set[CodeType]:
-    """The code of every Python function that `run` calls, at any depth."""
+    """Return the code of every Python function that `run` calls, at any depth."""
     called: set[CodeType] = set()
     before = sys.getprofile()
     sys.setprofile(lambda frame, event, _: called.add(frame.f_code) if event == "call" else None)
@@ -143,7 +146,7 @@ def _called_by(run: Callable[[], object]) -> set[CodeType]:
 
 
 def _with_start_token(vocabulary: Vocabulary, first_ids: list[int]) -> Vocabulary:
-    """A script's own `encode` may put a start token first, where the tokenizer inside it does not."""
+    """Add the start token that the script's call shows, where the tokenizer itself does not add it."""
     start = vocabulary.start_ids
     if vocabulary.special_tokens or not first_ids:  # transformers' tokenizers know whether to add one.
         return vocabulary

@@ -72,14 +72,14 @@ class _Trial(NamedTuple):
 
 
 class SettingTrials:
-    """`arguments` are those of the model's constructor. Use this under `running.guarded`."""
+    """Rebuilds a model with other values for its constructor's `arguments`. Use it under `running.guarded`."""
 
     def __init__(self, wrapper: Wrapper, arguments: dict[str, Any], flags: Flags, options: LoadOptions) -> None:
         self.wrapper, self.arguments, self.flags, self.options = wrapper, arguments, flags, options
         self.globals = getattr(type(wrapper.model).__init__, "__globals__", {})
 
     def check(self, stored: Collection[str], text: Batch | None, context: int) -> list[str]:
-        """Refuse a wrong or an unfounded value, and give the evidence. The `stored` meanings have other evidence."""
+        """Refuse a wrong or an unproven value, and return the evidence. Settings named in `stored` have their own."""
         settings = [
             one
             for one in self._settings()
@@ -150,7 +150,7 @@ class SettingTrials:
         return setting.flag is not None and not self.flags.is_given(setting.flag)
 
     def _settings(self) -> Iterator[_Setting]:
-        """Those of the constructor and its configs, and the flags and globals that the model's code reads itself."""
+        """Yield the settings of the constructor and its configs, and the flags and globals that the model reads."""
         parsed = {name: values[0] for name, values in self.flags.parsed.items() if name in self.flags.actions}
         heads = {name: value for name, value in self.globals.items() if canonical_name(name) == "heads"}
         reads_flags = any(value is namespace for value in self.globals.values() for namespace in self.flags.namespaces)
@@ -188,7 +188,7 @@ class SettingTrials:
         return [type(own)(own * factor) for factor in factors] if flag else []
 
     def _losses_with(self, setting: _Setting, value: Any, batch: Batch) -> Tensor:
-        """The losses of the same weights under another value. Empty, if they do not fit such a model."""
+        """Return the losses of the same weights under another value. Empty, if they do not fit such a model."""
         model = self.wrapper.model
         with suppress(Exception, SystemExit), ExitStack() as stack:  # The model's own code may raise anything.
             arguments = {
@@ -208,7 +208,7 @@ class SettingTrials:
 
 
 def _flag_of(name: str, value: Any, parsed: dict[str, Any]) -> str | None:
-    """The argument with this value that means the same, or else the only one with a word of its name."""
+    """Return the argument with this value that means the same, or else the only one with a word of its name."""
     equal = [flag for flag in parsed if type(parsed[flag]) is type(value) and parsed[flag] == value]
     own_words = {word for word in words(name).split("_") if len(word) > 3} - {"size"}
     alike = [flag for flag in equal if canonical_name(flag) == canonical_name(name)] or [
@@ -218,7 +218,7 @@ def _flag_of(name: str, value: Any, parsed: dict[str, Any]) -> str | None:
 
 
 def _changed(config: Any, setting: _Setting, value: Any) -> Any:
-    """A copy of a config with the other value, or the same object if it does not hold the setting."""
+    """Return a copy of a config with the other value, or the same object if it does not hold the setting."""
     changes = {name: value for name, held in fields_of(config).items() if setting.is_at(name, held)}
     if not changes:
         return config
@@ -236,7 +236,7 @@ def _changed(config: Any, setting: _Setting, value: Any) -> Any:
 
 
 def _any_ids(context: int) -> Batch:
-    """These show whether a setting changes the logits, and no more."""
+    """Return random ids, which show whether a setting changes the logits, and no more."""
     ids = torch.randint(2, (1, min(context, _TOKENS // 2)), generator=torch.Generator().manual_seed(0))
     return Batch(ids, ids, "any ids")
 

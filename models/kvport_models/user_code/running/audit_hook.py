@@ -119,7 +119,7 @@ def _in_force(guard: "_Guard | None") -> Iterator[None]:
 
 
 def _current_guard() -> "_Guard | None":
-    """The guard of the calling thread. A thread that has outlived its script is ended here."""
+    """Return the guard of the calling thread. A thread that has outlived its script is ended here."""
     thread = threading.current_thread()
     guard = _guards.get(started_by.get(thread, thread))
     if thread in started_by and (guard is None or guard.is_for_a_whole_job):
@@ -129,7 +129,7 @@ def _current_guard() -> "_Guard | None":
 
 @functools.cache
 def _install_hook() -> None:
-    """An audit hook cannot be removed, so there is one for the life of the process."""
+    """Install the audit hook, once for the life of the process, since one cannot be removed."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if event in _WATCHED and (guard := _current_guard()):
@@ -196,7 +196,7 @@ def _train_pieces(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _start_process(original: Any, process: BaseProcess) -> None:
-    """multiprocessing's `spawn` method raises no audit event of its own."""
+    """Start a process after raising an audit event, which multiprocessing's `spawn` method does not."""
     sys.audit("kvport.process", process.name)
     original(process)
 
@@ -208,7 +208,7 @@ def _announce(*files: Any) -> None:
 
 
 class _Guard:
-    """What one run of the user's code has made, and so may change."""
+    """Tracks the files that one run of the user's code has made, and so may change."""
 
     def __init__(self, writable: list[Path], is_for_a_whole_job: bool) -> None:
         """The first of `writable` is the scratch folder."""
@@ -218,7 +218,7 @@ class _Guard:
         self._copies: dict[Path, str] = {}
 
     def redirected(self, file: Any, writes: bool, keeps_contents: bool) -> Any:
-        """The scratch copy that stands in for an earlier file from its first write on, or else `file` itself."""
+        """Return the scratch copy that replaces an earlier file from its first write on, or else `file` itself."""
         path = _resolved(file)
         if path and writes and path not in self._copies and os.path.isfile(path) and not self._owns(path):
             copy = Path(tempfile.mkdtemp(dir=self._scratch), path.name)
@@ -255,7 +255,7 @@ class _Guard:
             self._write(_resolved(_database_file(args[0])))
 
     def remove_new_files(self) -> None:
-        """A new folder stays if another program has put a file into it meanwhile."""
+        """Delete what the code made. A new folder stays if another program has put a file into it."""
         for path in sorted((path for path in self._new if not self._is_writable(path)), reverse=True):
             if _entry(path) != path:  # A folder on the way has since become a link, perhaps to earlier files.
                 continue
@@ -298,7 +298,7 @@ class _Guard:
 
 
 def _resolved(file: Any) -> Path | None:
-    """The file that a path leads to, through any links. None for a descriptor or a stream."""
+    """Return the file that a path leads to, through any links. None for a descriptor or a stream."""
     return Path(os.path.realpath(os.fsdecode(file))) if isinstance(file, str | bytes | os.PathLike) else None
 
 
@@ -311,7 +311,7 @@ def _entry(file: Any) -> Path | None:
 
 
 def _database_file(database: Any) -> str | None:
-    """The file that `sqlite3.connect` may write."""
+    """Return the file that `sqlite3.connect` may write."""
     name = os.fsdecode(database)
     if name.startswith("file:"):
         address = urlsplit(name)

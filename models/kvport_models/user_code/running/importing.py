@@ -16,7 +16,7 @@ from kvport_models.user_code.running.stopping import stopping
 
 
 def import_named(reference: str, flag: str) -> Callable[..., Any]:
-    """The class or function that FILE.py:Name or package.module:Name refers to."""
+    """Import the class or function that FILE.py:Name or package.module:Name refers to."""
     found = import_defined(reference, flag)
     if not callable(found):
         raise KvportError(
@@ -26,7 +26,7 @@ def import_named(reference: str, flag: str) -> Callable[..., Any]:
 
 
 def import_defined(reference: str, flag: str) -> Any:
-    """Whatever FILE.py:Name or package.module:Name refers to."""
+    """Import whatever FILE.py:Name or package.module:Name refers to."""
     place, _, name = reference.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise KvportError(
@@ -52,7 +52,7 @@ def _naming(flag: str, reference: str = "FILE.py:Name") -> Remedy:
 
 
 def make_importable(path: Path) -> Path:
-    """Let a file import its neighbours, its package and what the current folder holds. Gives its package's root."""
+    """Let a file import its neighbours, its package and what the current folder holds. Returns its package's root."""
     above = path.parents[1:] if path.name == "__main__.py" else path.parents  # `python -m` needs no __init__.py.
     root = next(folder for folder in above if not (folder / "__init__.py").exists())
     _put_first(Path.cwd())
@@ -63,7 +63,7 @@ def make_importable(path: Path) -> Path:
 
 
 def _import_until_training(place: str, name: str) -> ModuleType:
-    """A file may train at its top level. It is stopped there, and what it has defined by then is used."""
+    """Import a module. One that trains at its top level is stopped there, and used as far as it is defined."""
     before = set(sys.modules)
     unfinished: dict[str, ModuleType] = {}
 
@@ -95,7 +95,7 @@ def _is_place(module: ModuleType, place: str) -> bool:
 
 
 def _put_first(folder: Path) -> None:
-    """The folder stays on the path, since a forward pass may import too."""
+    """Put a folder first on `sys.path`. It stays there, since a forward pass may import too."""
     if str(folder) in sys.path:
         sys.path.remove(str(folder))
     sys.path.insert(0, str(folder))

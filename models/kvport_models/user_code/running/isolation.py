@@ -37,7 +37,7 @@ overlays: Overlays | None = None
 
 
 def runs_user_code(source: object, options: LoadOptions) -> bool:
-    """Whether loading this source runs Python source that the user named."""
+    """Return whether loading this source runs Python source that the user named."""
     is_script = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".py"
     return bool(is_script or options.script or options.model or names_code(options.tokenizer))
 
@@ -64,7 +64,7 @@ def isolated(job: Callable[[Listener], Result], listener: Listener, writable: Se
 
 
 def can_fork() -> bool:
-    """Only Linux has namespaces, and a GPU driver that this process has started would not work in a fork."""
+    """Return whether the job can be isolated: only on Linux, and only before a GPU driver has started."""
     if sys.platform != "linux" or not os.path.isdir("/proc/self/fd"):
         return False
     return not any(os.path.realpath(entry).startswith(_GPU_DEVICES) for entry in os.scandir("/proc/self/fd"))
@@ -167,7 +167,7 @@ def _run_job(job: Callable[[Listener], Any], send: Listener, scratch: Path, writ
 
 
 def _picklable(error: BaseException) -> BaseException:
-    """The error itself, or else one of its nearest base class that survives pickling with the same message."""
+    """Return the error, or else one of its nearest base class that survives pickling with the same message."""
     for kind in type(error).__mro__:
         with suppress(Exception):
             copy: BaseException = pickle.loads(pickle.dumps(error if kind is type(error) else kind(str(error))))

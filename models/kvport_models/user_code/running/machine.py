@@ -25,6 +25,7 @@ _CUDA_ANSWERS = {
 
 @contextmanager
 def as_single_process() -> Iterator[None]:
+    """Run a block as the only rank, with no loader workers, and with the CPU in place of a missing GPU."""
     with ExitStack() as stack:
         stack.enter_context(replaced(torch, "load", _load))
         stack.enter_context(replaced(torch.multiprocessing, "spawn", _spawn))
@@ -41,7 +42,7 @@ def as_single_process() -> Iterator[None]:
 
 
 def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """torch.load does not look at an archive's checksums."""
+    """Call torch.load, after checking the archive's CRCs, which it does not. With no GPU, tensors go to the CPU."""
     if isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f):
         with zipfile.ZipFile(f) as archive:
             if all(entry.CRC or not entry.file_size for entry in archive.infolist()) and archive.testzip():
@@ -51,7 +52,7 @@ def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs:
 
 
 def _spawn(original: Any, fn: Any, args: tuple[Any, ...] = (), nprocs: int = 1, *rest: Any, **kwargs: Any) -> None:
-    """Another process would train, out of reach. The first rank runs here, and finds itself alone."""
+    """Run the first rank in this process. Another process would train, out of our reach."""
     fn(0, *args)
 
 
@@ -61,7 +62,7 @@ def _without_workers(original: Any, loader: DataLoader) -> Any:
 
 
 def _group_of_one(original: Any, *args: Any, **kwargs: Any) -> None:
-    """It stays, as a model's layers may ask for their rank in each forward pass."""
+    """Start a process group of one rank. It stays, as a model's layers may ask for their rank in each pass."""
     if not dist.is_initialized():
         os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # The loopback interface.
         original("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -1,4 +1,4 @@
-"""Copy-on-write views of the whole file system, made of Linux's overlay mounts.
+"""Makes copy-on-write views of the whole file system, from Linux's overlay mounts.
 
 A view is a tree of mounts that mirrors the real one, and a thread enters it with `chroot`. It reads the real files and
 its own writes, which all land in a scratch folder. Threads and processes stay in the view in which they were started.
@@ -89,7 +89,7 @@ class Overlays:
             os.chdir(folder)
 
     def _working_options(self) -> str:
-        """The mount options with which an overlay works here. The scratch folder moves into memory if it must."""
+        """Find the mount options with which an overlay works here. The scratch folder moves into memory if it must."""
         for in_memory in (False, True):
             if in_memory:  # The temporary folder is on NFS, or itself on an overlay.
                 _mount("tmpfs", self._scratch, "tmpfs")
@@ -167,14 +167,14 @@ def _within(root: Path, path: Path) -> Path:
 
 
 def _mount_points() -> set[Path]:
-    """The fifth field of each line, in which a space is spelt \\040."""
+    """Read the mount points: the fifth field of each line of mountinfo, with octal escapes for spaces."""
     fields = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
     names = (re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field) for field in fields)
     return {Path(os.fsdecode(name)) for name in names}
 
 
 def _top_of_own_folders(place: str) -> Path | None:
-    """The highest folder above `place` that is reached through the user's own folders alone.
+    """Return the highest folder above `place` that is reached through the user's own folders alone.
 
     A user namespace cannot copy up another user's folder, so a write below one fails unless an overlay starts here.
     """

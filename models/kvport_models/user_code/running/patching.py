@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> Iterator[None]:
-    """Calls of `owner.name` go to `substitute(original, *args, **kwargs)`.
+    """Send the calls of `owner.name` in this block to `substitute(original, *args, **kwargs)`.
 
     Code that ran `from owner import name` meanwhile keeps the replacement, which afterwards is the original again.
     """
@@ -27,4 +27,4 @@ def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> Iterator[
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
-    """A substitute that leaves the call out."""
+    """Do nothing, as a substitute that leaves the call out."""

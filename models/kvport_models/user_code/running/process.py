@@ -1,4 +1,4 @@
-"""Puts back what a script changes in the process, which may be the caller's own program."""
+"""Undoes what a script changes in the process, which may be the caller's own program, and ends its threads."""
 
 import atexit
 import builtins
@@ -34,7 +34,7 @@ _TORCH_STATE: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 def is_users(file: object) -> bool:
-    """Whether source at this path is outside Python's library and the installed packages."""
+    """Return whether the source at this path is outside Python's library and the installed packages."""
     if not isinstance(file, str) or not os.path.isfile(file):
         return False
     path = os.path.realpath(file)
@@ -43,6 +43,7 @@ def is_users(file: object) -> bool:
 
 @contextmanager
 def restoring_process_state(argv: Sequence[str]) -> Iterator[None]:
+    """Run a block with `argv`, and then restore torch's global state, the environment, signals and streams."""
     with ExitStack() as stack:
         for get, put in _TORCH_STATE:
             with suppress(RuntimeError):  # The precision cannot be read once two of torch's interfaces have set it.
@@ -76,7 +77,7 @@ def _restore_environment(saved: dict[str, str]) -> None:
 
 
 def _answer(answers: Iterator[str], original: Any, *args: Any) -> str:
-    """With nobody to ask, "0" serves as a prompt and as a menu's first choice, and an empty line ends a list."""
+    """Answer `input()` once standard input has ended: "0" is a prompt or a menu's first choice, and "" ends a list."""
     try:
         return original(*args)
     except EOFError:
@@ -86,14 +87,14 @@ def _answer(answers: Iterator[str], original: Any, *args: Any) -> str:
 
 
 def _register_at_exit(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """A script's handler may save the untrained model, long after its guard has gone."""
+    """Drop a script's exit handler, which may save the untrained model long after its guard has gone."""
     is_scripts = is_users(sys._getframe(2).f_code.co_filename)
     return function if is_scripts else original(function, *args, **kwargs)
 
 
 @contextmanager
 def _children_print_to_stderr() -> Iterator[None]:
-    """Compiled code and child processes write to the descriptor, whatever `sys.stdout` is."""
+    """Redirect descriptor 1, which compiled code and child processes write to whatever `sys.stdout` is."""
     if sys.__stdout__ is None or sys.__stdout__.closed:
         yield
         return
@@ -114,7 +115,7 @@ started_by: WeakKeyDictionary[threading.Thread, threading.Thread] = WeakKeyDicti
 
 @contextmanager
 def ending_threads() -> Iterator[None]:
-    """Threads that this block starts get a SystemExit when it ends. One that is waiting gets it when it wakes."""
+    """Raise SystemExit in the threads that this block starts, when it ends. A waiting one gets it when it wakes."""
     owner, started = threading.current_thread(), list[threading.Thread]()
 
     def start(original: Any, thread: threading.Thread) -> None:

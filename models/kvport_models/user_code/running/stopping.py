@@ -26,9 +26,9 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Stopped(BaseException):
-    """Not an Exception, which a script might catch and carry on from.
+    """Unwinds the script. It is no Exception, which a script might catch and carry on from.
 
-    A bare `except` catches it all the same. It is then dropped, and so has the script's next line raise another.
+    A bare `except` catches it all the same. When it is then garbage, it makes the script's next line raise another.
     """
 
     def __init__(self, stopper: "Stopper") -> None:
@@ -56,23 +56,27 @@ class Answer(NamedTuple):
 
 
 class Stopper:
+    """Stops the code that runs in the thread that made it, from that thread or any other."""
+
     def __init__(self) -> None:
         self.owner, self.is_stopped, self.is_over = threading.current_thread(), False, False
         self._tracer = sys.gettrace()
         self._timer: threading.Timer | None = None
 
     def stop(self) -> NoReturn:
+        """Raise `Stopped` here, and interrupt the owning thread if this is another."""
         if not self.is_stopped and threading.current_thread() is not self.owner:
             self._interrupt()  # It may be waiting for this thread's text.
         self.is_stopped = True
         raise Stopped(self)
 
     def stop_after(self, seconds: float) -> None:
-        """For code that goes on to wait or to work for long, and never comes to another place to be stopped at."""
+        """Interrupt the code after a time, in case it never comes to another place where it can be stopped."""
         self._timer = threading.Timer(seconds, self._interrupt)
         self._timer.start()
 
     def raise_at_next_line(self) -> None:
+        """Have the user's code raise `Stopped` at its next line, after it has swallowed one."""
         if self.is_over or threading.current_thread() is not self.owner:
             return
         for frame in _stack(sys._getframe(2)):
@@ -83,6 +87,7 @@ class Stopper:
                 sys.settrace(lambda *_: None)
 
     def end(self) -> None:
+        """Cancel the timer and the line tracing, once the code has ended."""
         self.is_over = True
         if self._timer:
             self._timer.cancel()
@@ -104,7 +109,10 @@ class Stopper:
 
 @contextmanager
 def stopping(at_forward: Callable[[Forward], bool | Answer], at_training: Callable[[], None]) -> Iterator[Stopper]:
-    """`at_forward` says whether to stop at a forward pass, or answers it. Passes that it makes itself are let run."""
+    """Run a block until `at_forward` stops it at a forward pass on ids, or until it starts to train.
+
+    `at_forward` may also answer for the pass. Passes that it makes itself are let run.
+    """
     stopper, deciding = Stopper(), threading.local()
 
     def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +166,10 @@ def _has_ids(values: Any) -> bool:
 
 
 def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType]) -> Forward:
-    """`model.forward(ids)` goes past `__call__`, so the first module to be called may be only the embedding."""
+    """Find the outermost module of this pass on the stack.
+
+    `model.forward(ids)` bypasses `__call__`, so the first module to be called may be only the embedding.
+    """
     selves = [(frame, frame.f_locals.get("self")) for frame in reversed(frames)]
     owners = [(frame, owner) for frame, owner in selves if isinstance(owner, nn.Module) and not _passes_on(owner)]
     for frame, owner in owners:
@@ -194,7 +205,7 @@ def _first_call(arguments: dict[str, Any]) -> FirstCall:
 
 
 def _passes_on(module: nn.Module) -> bool:
-    """A library's wrapper, for parallelism or precision, that hands its arguments to the module inside."""
+    """Return whether this is a library's wrapper that hands its arguments to the module inside."""
     file = getattr(sys.modules.get(type(module).__module__), "__file__", None)
     if file is None or is_users(file) or adapters.is_peft(module) or next(module.children(), None) is None:
         return False

@@ -1,4 +1,7 @@
-"""Weights that arrive quantized. Each format has one reader, which gives integer codes or dequantized weights."""
+"""Reads weights that arrive quantized.
+
+Each format has one reader, which yields integer codes or dequantized weights.
+"""
 
 from kvport_models.weights.quantized.bnb import require_no_live_layers
 from kvport_models.weights.quantized.formats import Unpacked, dumped, read

@@ -1,4 +1,4 @@
-"""bitsandbytes: nf4 and fp4, which that library dequantizes, and LLM.int8(), whose codes are kept."""
+"""Reads bitsandbytes: nf4 and fp4, which that library dequantizes, and LLM.int8(), whose codes are kept."""
 
 import logging
 import sys

@@ -1,4 +1,7 @@
-"""compressed-tensors, as llm-compressor writes it. Integer codes are kept, and that library dequantizes the others."""
+"""Reads compressed-tensors, as llm-compressor writes it.
+
+Integer codes are kept, and the library dequantizes the rest.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""fp8: 8-bit floats with a scale for each block, row or tensor. They are dequantized."""
+"""Reads fp8: 8-bit floats with a scale for each block, row or tensor. They are dequantized."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""GPTQ and AWQ: integer codes packed into 32-bit words, with a scale and a zero point for each group of columns.
+"""Reads GPTQ and AWQ: integer codes in 32-bit words, with a scale and a zero point for each group of columns.
 
 Their libraries are built around GPU kernels, so the words are unpacked here.
 """

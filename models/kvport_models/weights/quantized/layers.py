@@ -50,7 +50,7 @@ class _Codes(Tensor):
 
 
 def placeholders(unpacked: Unpacked, empty: Any) -> dict[str, Tensor]:
-    """Return a float weight for each quantized one, for transformers to load into a model like `empty`."""
+    """Return a float placeholder for each quantized weight, for transformers to load into a model like `empty`."""
     conv1d = {f"{name}.weight" for name, module in empty.named_modules() if _is_conv1d(module)}
     weights: dict[str, Tensor] = {}
     for name, found in unpacked.quantized.items():
@@ -63,7 +63,7 @@ def placeholders(unpacked: Unpacked, empty: Any) -> dict[str, Tensor]:
 
 
 def keep_codes(model: nn.Module, unpacked: Unpacked) -> list[str]:
-    """Give each linear layer that holds a stand-in its codes, and dequantize the others. Returns the note."""
+    """Give each linear layer that holds a placeholder its codes, and dequantize the others. Returns the note."""
     kept = 0
     for name, module in list(model.named_modules()):
         weight = module._parameters.get("weight")
@@ -115,12 +115,15 @@ def _float_weight(packed: PackedLinear) -> Tensor:
 
 
 def _is_conv1d(module: nn.Module) -> bool:
-    """Whether this is GPT-2's linear layer, whose weight is [inputs, outputs]."""
+    """Return whether this is GPT-2's linear layer, whose weight is [inputs, outputs]."""
     return hasattr(module, "nx") and hasattr(module, "nf")
 
 
 def _is_plain_linear(module: Any) -> bool:
-    """Whether a module only multiplies by its weight and adds its bias. A subclass may do more, as some routers do."""
+    """Return whether a module only multiplies by its weight and adds its bias.
+
+    A subclass may do more, as some routers do.
+    """
     if type(module) is nn.Linear or _is_conv1d(module):
         return True
     if not isinstance(module, nn.Linear):

@@ -1,4 +1,4 @@
-"""What the readers of all formats share."""
+"""Defines the interface of a quantized format's reader, and the helpers that all readers share."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,6 +38,7 @@ def drop_activation_scales(weights: Weights) -> None:
 
 
 def unsupported(what: str) -> KvportError:
+    """Return the error for a variant of a format that kvport does not read."""
     return KvportError(
         f"This model is quantized with {what}, which kvport does not read. Export its float original.",
         Remedy(source="FLOAT_ORIGINAL"),
