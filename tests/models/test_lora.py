@@ -210,6 +210,9 @@ def test_factors_on_a_built_in_family(nanogpt, save):
     nanogpt["model"] |= {f"{layer}.lora_A": down, f"{layer}.lora_B": up}
     found = load(save({**nanogpt, "lora_alpha": 3}), LoadOptions(tokenizer="none")).module(IDS)
     torch.testing.assert_close(found, expected)
+    already_merged = save({**nanogpt, "model": nanogpt["model"] | merged, "lora_alpha": 3})
+    found = load(already_merged, LoadOptions(tokenizer="none", overrides={"lora_alpha": 0})).module(IDS)
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(

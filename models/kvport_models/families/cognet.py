@@ -259,6 +259,7 @@ def _build(checkpoint: Checkpoint, options: LoadOptions) -> Built:
         defaults={"temperature": 0.8, "top_k": 40},
         notes=notes,
         evidence=evidence,
+        context_origin=Built.context_origin if "max_seq_len" in config.model_fields_set else "CogNet's default",
     )
 
 

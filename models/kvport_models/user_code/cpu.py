@@ -125,7 +125,7 @@ class _Copier:
         known = len(self.memo)
         try:
             return copy.deepcopy(value, self.memo)
-        except Exception:  # A lock, a file or a process group, which the twin can share.
+        except Exception:  # A lock, a file or a process group, which the copy can share.
             while len(self.memo) > known:  # Forget what was left half made.
                 self.memo.popitem()
             return value
