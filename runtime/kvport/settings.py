@@ -68,13 +68,13 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_new_tokens: Annotated[
-        int, Use(in_request=False, beside_prompt=True, aliases=("--max_new_tokens", "--max-tokens"))
-    ] = Field(default=256, ge=0, description="The most tokens to generate.")
+    max_new_tokens: Annotated[int, Use(in_request=False, beside_prompt=True, aliases=("--max-tokens",))] = Field(
+        default=256, ge=0, description="The most tokens to generate."
+    )
     temperature: Annotated[float, _BESIDE_PROMPT] = Field(
         default=1.0, ge=0, le=1e6, description="Higher is more varied; 0 is greedy."
     )
-    top_k: Annotated[int, Use(beside_prompt=True, aliases=("--top_k",))] = Field(
+    top_k: Annotated[int, _BESIDE_PROMPT] = Field(
         default=0, ge=0, description="Draw from this many best tokens; 0 is all."
     )
     top_p: Annotated[float, _BESIDE_PROMPT] = Field(
@@ -95,7 +95,7 @@ class Settings(BaseModel):
     seed: Annotated[int | None, Use(in_file=False, beside_prompt=True)] = Field(
         default=None, ge=0, lt=1 << 64, description="Makes the output repeatable."
     )
-    stop: Annotated[tuple[StopString, ...], Use(beside_prompt=True, aliases=("--stop_string",))] = Field(
+    stop: Annotated[tuple[StopString, ...], Use(beside_prompt=True, aliases=("--stop-string",))] = Field(
         default=(), max_length=MAX_STOP_STRINGS, description="End just before this text."
     )
     ignore_eos: Annotated[bool, _BESIDE_PROMPT] = Field(default=False, description="Go on past the model's end tokens.")
@@ -115,7 +115,7 @@ class Settings(BaseModel):
         max_length=MAX_REGEX_CHARACTERS,
         description="Write a text that matches this regular expression.",
     )
-    choices: Annotated[tuple[str, ...] | None, Use(aliases=("--choice",))] = Field(
+    choices: tuple[str, ...] | None = Field(
         default=None, min_length=1, max_length=MAX_CHOICES, description="Write one of these texts."
     )
     grammar: Annotated[str | None, Use(metavar="FILE")] = Field(
@@ -140,9 +140,9 @@ class Settings(BaseModel):
     stop_token_ids: Annotated[tuple[TokenId, ...], Use(metavar="ID")] = Field(
         default=(), max_length=MAX_LISTED, fail_fast=True, description="A further end token, also under --ignore-eos."
     )
-    chat_template_kwargs: Annotated[
-        dict[str, Any], Use(flag="--template-var --chat-template-kwargs", metavar="KEY=VALUE")
-    ] = Field(default={}, description="A switch of the chat template. The value is JSON, or else text.")
+    chat_template_kwargs: Annotated[dict[str, Any], Use(flag="--template-var", metavar="KEY=VALUE")] = Field(
+        default={}, description="A switch of the chat template. The value is JSON, or else text."
+    )
 
     def __hash__(self) -> int:
         return hash(tuple(value for _, value in self if not isinstance(value, dict)))

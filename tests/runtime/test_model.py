@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from kvport import KvportError
+from kvport.analysis import analyze
+from kvport.decode.scoring import SCORED_CHUNK
 from toy import chaotic, plain_greedy, reciting
 
 
@@ -105,6 +107,15 @@ def test_events_carry_the_models_own_scores(toy):
     logprobs = logits - np.log(np.exp(logits).sum())
     assert event.logprob == pytest.approx(logprobs[event.token_id], abs=1e-5)
     assert [candidate.token_id for candidate in event.top] == np.argsort(-logits)[:3].tolist()
+
+
+def test_analysis_holds_the_logits_of_few_positions_at_a_time(toy):
+    model, ids = toy(), list(range(150)) * 2
+    analysis = analyze(model, ids, top=1)
+    assert max(count for (count,) in model.passes) == SCORED_CHUNK
+    assert analysis.top_predictions[0].token_id == chaotic(ids).argmax()
+    logits = chaotic(ids[:200]).astype(np.float64)
+    assert analysis.tokens[200].surprise == pytest.approx(np.log(np.exp(logits).sum()) - logits[ids[200]], abs=1e-5)
 
 
 def test_a_second_turn_reads_only_its_new_tokens(toy):

@@ -1,4 +1,4 @@
-"""The same blocks, on Ray Data."""
+"""Runs a job's blocks on Ray Data."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from typing import Any
 
 from kvport.backend.providers import is_cuda
 from kvport.backend.session import has_cuda
-from kvport.bulk.crashes import Attempts, Worker
+from kvport.bulk.crashes import Attempts, GuardedRunner
 from kvport.bulk.runner import JobSpec
 from kvport.bulk.source import InputBlock
 from kvport_common.errors import KvportError
@@ -27,21 +27,21 @@ class RayActor:
     """A Ray actor. It loads the model once; Ray restarts it, and gives it its block again, if it dies."""
 
     def __init__(self, spec: JobSpec, attempts: Any) -> None:
-        """`attempts` is the handle of the job's `Attempts` actor."""
+        """Take the job, and the handle of its `Attempts` actor."""
         import ray
 
-        self._worker = Worker(spec, lambda work, change: ray.get(attempts.count.remote(work, change)))
+        self._runner = GuardedRunner(spec, lambda work, change: ray.get(attempts.count.remote(work, change)))
 
     def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
         block = InputBlock(*(int(item[name]) for name in InputBlock._fields))
         try:
-            return {"answers": self._worker.run(block), "error": ""}
+            return {"answers": self._runner.run(block), "error": ""}
         except KvportError as error:  # Raised, it would reach the user inside Ray's tracebacks.
             return {"answers": b"", "error": str(error)}
 
 
 def run_on_ray(spec: JobSpec, blocks: list[InputBlock], address: str, workers: int | None) -> Iterator[bytes]:
-    """The blocks' output lines, in order."""
+    """Yield the blocks' output lines, in order."""
     with ExitStack() as stack:
         log_level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")  # Failures reach us as exceptions.
         stack.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0", RAY_BACKEND_LOG_LEVEL=log_level))
@@ -76,6 +76,7 @@ def _connect(address: str, cpus_needed: int) -> None:
 
 
 def _dataset(spec: JobSpec, blocks: list[InputBlock], workers: int | None) -> Any:
+    """Build the dataset that maps each block to its output lines, on a pool of `RayActor`s."""
     import ray.data
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -102,7 +103,7 @@ def _dataset(spec: JobSpec, blocks: list[InputBlock], workers: int | None) -> An
 
 
 def worker_placement(placement: dict[str, Any], gpus: float) -> tuple[dict[str, Any], bool]:
-    """Where each worker runs, and whether it needs one of the cluster's GPUs. Ray shows it that one as the first."""
+    """Decide where each worker runs, and whether it needs a GPU. Ray shows it that one as the first."""
     device, provider = placement.get("device", "auto"), placement.get("provider")
     if is_cuda(device, provider):
         return placement | {"device": device.partition(":")[0]}, True
@@ -112,7 +113,7 @@ def worker_placement(placement: dict[str, Any], gpus: float) -> tuple[dict[str, 
 
 
 def _share_out(workers: int | None, threads: int | None, on_gpu: bool) -> tuple[int, int]:
-    """How many workers, with how many threads each. Asking for more than there is would wait for ever."""
+    """Choose the number of workers, and of threads for each. Asking for more than there is would wait for ever."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

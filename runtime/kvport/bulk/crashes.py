@@ -1,4 +1,4 @@
-"""Finding the line that kills a worker process, so that it is not retried for ever.
+"""Finds the line that kills a worker process, so that it is not retried for ever.
 
 A worker cannot report its own death. So it counts each piece of work up before it begins, and down when it ends, in
 another process. What is left counted is the number of workers that died of it.
@@ -25,7 +25,7 @@ class Attempts:
         self._open: Counter[Hashable] = Counter()
 
     def count(self, work: Hashable, change: int) -> int:
-        """Change the number of open attempts at the work, and give the number before."""
+        """Change the number of open attempts at the work, and return the number before."""
         before = self._open[work]
         self._open[work] += change
         if not self._open[work]:
@@ -33,7 +33,7 @@ class Attempts:
         return before
 
 
-class Worker:
+class GuardedRunner:
     """Runs blocks in a process that may die. `count` calls the job's `Attempts.count`."""
 
     def __init__(self, spec: JobSpec, count: Callable[[Hashable, int], int]) -> None:
@@ -42,7 +42,7 @@ class Worker:
         self._runner: Runner | None = None
 
     def run(self, block: InputBlock) -> bytes:
-        """Give the block's output lines. If it has killed workers before, its lines run one at a time."""
+        """Return the block's output lines. If it has killed workers before, its lines run one at a time."""
         runner = self._load(block)
         with self._attempt("block", block) as deaths:
             if deaths <= _RETRIES:

@@ -1,4 +1,4 @@
-"""Which fields of an input line are for kvport, and which are the data's own."""
+"""Tells which fields of an input line are for kvport, and which are the data's own."""
 
 import difflib
 import re
@@ -18,6 +18,7 @@ _SUSPECT = re.compile(f'"({"|".join([*_LOOKALIKES, "settings"])})"'.encode())
 
 
 def own_prompt(record: InputRecord) -> Prompt | ChatPrompt:
+    """Return the line's prompt, or raise why it has none."""
     if record.error:
         raise KvportError(record.error)
     prompt, messages = record.fields.get("prompt"), record.fields.get("messages")
@@ -29,6 +30,7 @@ def own_prompt(record: InputRecord) -> Prompt | ChatPrompt:
 
 
 def own_settings(record: InputRecord) -> dict[str, Any]:
+    """Return the settings that the line gives, beside its prompt or in `settings`."""
     top = {name: value for name, value in record.fields.items() if name in _TOP_LEVEL or name == "max_tokens"}
     return _renamed(top) | _renamed(record.fields["settings"] if _has_settings(record) else {})
 
@@ -41,7 +43,7 @@ def _renamed(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_settings(record: InputRecord) -> bool:
-    """A `settings` field is the data's own unless it names a setting, even if misspelt."""
+    """Whether the line's `settings` field names a setting, even if misspelt. Any other is the data's own."""
     given = record.fields.get("settings")
     return isinstance(given, dict) and any(
         name in Settings.model_fields or difflib.get_close_matches(name[:50], Settings.model_fields, 1, 0.8)
@@ -50,7 +52,7 @@ def _has_settings(record: InputRecord) -> bool:
 
 
 def unapplied_fields(lines: Iterable[bytes]) -> list[str]:
-    """The fields that look as if they would change the result, and only pass through."""
+    """List the fields that look as if they would change the result, and only pass through."""
     found: set[str] = set()
     for data in lines:
         if not found.issuperset(name.decode() for name in _SUSPECT.findall(data)):

@@ -1,4 +1,4 @@
-"""A whole file's records, generated here or on Ray."""
+"""A job: all records of an input file, generated in this process or on Ray."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -16,7 +16,7 @@ from kvport.settings import Settings
 
 
 class BatchJob:
-    """Checks all that it can when it is made, which is before the output file is touched."""
+    """One run of `kvport batch`. It checks all that it can when it is made, before the output file is touched."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class BatchJob:
     ) -> None:
         settings = Settings.resolve(open_model_file(model).manifest.defaults, **given)
         seed = fresh_seed() if settings.seed is None else settings.seed
-        if settings.seed is not None:  # A draft is used as the clock suggests, which no second run would repeat.
+        if settings.seed is not None:  # Use of a draft model depends on timing, which no second run would repeat.
             placement = {name: value for name, value in placement.items() if name != "draft"}
         self._spec = JobSpec(model.absolute(), source.absolute(), placement, settings, seed, batch_size)
         self._address = address
@@ -48,10 +48,11 @@ class BatchJob:
             self.notices += [f"Device: {self._runner.engines.device}", *self._runner.engines.notices]
 
     def records(self) -> Iterator[InputRecord]:
+        """Yield the input's records."""
         return (record for block in self._blocks for record in read_block(self._spec.source, block))
 
     def answers(self, skip: int) -> Generator[bytes, None, None]:
-        """The output lines after the first `skip`. A block that was cut short runs whole, so it comes out the same."""
+        """Yield the output lines after the first `skip`. An unfinished block runs whole, so it comes out the same."""
         if skip < self.total:
             with closing(self._run(self._blocks[skip // BLOCK_RECORDS :])) as answers:
                 yield from islice(answers, skip % BLOCK_RECORDS, None)

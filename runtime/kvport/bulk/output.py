@@ -1,4 +1,4 @@
-"""The output file. It only ever grows by whole lines in input order, so it is its own record of progress."""
+"""The output file and its lines. It only ever grows by whole lines in input order, so it records its own progress."""
 
 import json
 import sys
@@ -11,9 +11,12 @@ from kvport.bulk.source import MAX_LINE_BYTES, InputRecord
 from kvport_common.errors import KvportError
 
 _MAX_ANSWER_BYTES = 64 * MAX_LINE_BYTES
+_OURS = ("completion", "finish_reason", "error")
 
 
 class Output:
+    """Appends lines to the open output file, and counts them and their errors."""
+
     def __init__(self, path: Path, stream: BinaryIO) -> None:
         self._path = path
         self._stream = stream
@@ -37,6 +40,7 @@ class Output:
         self._stream.seek(end)
 
     def write(self, answer: bytes) -> None:
+        """Append one line."""
         self._stream.write(answer)
         self._stream.flush()
         self._count(answer)
@@ -56,7 +60,7 @@ class Output:
 
 @contextmanager
 def open_output(path: Path, *, resume: bool, overwrite: bool) -> Iterator[Output]:
-    """For this job alone, under whatever name or link another may know the file."""
+    """Open the output file and lock it for this job, under whatever name or link another may know it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a+b" if resume else "ab") as stream:
@@ -74,12 +78,13 @@ def open_output(path: Path, *, resume: bool, overwrite: bool) -> Iterator[Output
 
 
 def require_empty(path: Path) -> None:
+    """Refuse an output file that has contents."""
     if path.is_file() and path.stat().st_size:
         raise KvportError(f"{path} exists. Add --resume to continue it, or --overwrite to replace it.")
 
 
 def _lock(stream: BinaryIO, path: Path) -> None:
-    """The lock is on the file itself, and ends with the process. A file system without locks goes without."""
+    """Lock the file itself until the process ends. A file system without locks goes without."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -95,25 +100,25 @@ def _lock(stream: BinaryIO, path: Path) -> None:
             raise KvportError(f"Another job is writing {path}. Wait for it, or give another output file.") from None
 
 
-_OURS = ("completion", "finish_reason", "error")
-
-
 def completed(record: InputRecord, text: str, finish_reason: str, notice: str | None = None) -> bytes:
+    """Make the output line of a record that was generated."""
     noted = {"notice": notice} if notice else {}
     return _encode(_kept(record, (*_OURS, *noted)) | {"completion": text, "finish_reason": finish_reason} | noted)
 
 
 def failed(record: InputRecord, message: str) -> bytes:
+    """Make the output line of a record that failed."""
     return _encode(_kept(record, (*_OURS, "line")) | {"error": message, "line": record.line})
 
 
 def error_in(answer: bytes) -> str | None:
+    """Return the error of an output line, if it has one."""
     error: str | None = json.loads(answer).get("error")
     return error
 
 
 def belongs(answer: bytes, record: InputRecord) -> bool:
-    """Whether the answer is one that this record could have given."""
+    """Whether the output line is one that this record could have given."""
     try:
         fields = json.loads(answer)
         answer = _encode(fields)
@@ -126,7 +131,7 @@ def belongs(answer: bytes, record: InputRecord) -> bool:
 
 
 def _kept(record: InputRecord, taken: tuple[str, ...]) -> dict[str, Any]:
-    """The record's fields. One whose name we need stays too, behind `input_`."""
+    """Return the record's fields. One whose name is `taken` gets `input_` in front."""
     kept = {}
     for name, value in record.fields.items():
         if name in taken:

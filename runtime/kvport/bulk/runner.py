@@ -1,4 +1,4 @@
-"""One block of records, generated."""
+"""Generates the output lines for a block of records."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +32,10 @@ class JobSpec:
 
 
 class Runner:
-    """Each block gets a new engine, so its passes, and with them its rounding, are the same wherever it runs."""
+    """Loads the model, and runs blocks on it.
+
+    Each block gets a new engine, so its passes, and with them its rounding, are the same wherever it runs.
+    """
 
     def __init__(self, spec: JobSpec) -> None:
         self._spec = spec
@@ -41,15 +44,15 @@ class Runner:
         self._tokenizer = load_tokenizer(self._info.tokenizer)
 
     def run(self, block: InputBlock) -> Iterator[bytes]:
-        """The block's output lines, in order, each as soon as those before it are done."""
+        """Yield the block's output lines in order, each as soon as it and those before it are done."""
         records = read_block(self._spec.source, block)
         done: dict[int, bytes] = {}
         running: dict[Generation, int] = {}
-        scheduler = GenerationLoop(self.engines.new_engine(self._spec.batch_size))
-        outcomes = scheduler.run(self._generations(records, block.record, running, done))
+        loop = GenerationLoop(self.engines.new_engine(self._spec.batch_size))
+        outcomes = loop.run(self._generations(records, block.record, running, done))
         for index in range(len(records)):
-            while index not in done and (moved := next(outcomes, None)):
-                generation, outcome = moved
+            while index not in done and (advanced := next(outcomes, None)):
+                generation, outcome = advanced
                 record = records[running[generation]]
                 if isinstance(outcome, Exception):
                     done[running.pop(generation)] = output.failed(record, str(outcome))
@@ -61,6 +64,7 @@ class Runner:
     def _generations(
         self, records: list[InputRecord], first: int, running: dict[Generation, int], done: dict[int, bytes]
     ) -> Iterator[Generation]:
+        """Yield each record's generation and note it in `running`, or put the record's error line in `done`."""
         for index, record in enumerate(records):
             try:
                 generation = self._prepare(record, nth_seed(self._spec.seed, first + index))

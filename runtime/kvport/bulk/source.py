@@ -32,9 +32,10 @@ class InputBlock(NamedTuple):
     record: int
     size: int = 0
     checksum: int = 0
-    """Of its `size` records when the job began."""
+    """The CRC-32 of its `size` records when the job began."""
 
     def extended(self, data: bytes) -> "InputBlock":
+        """Return the block with one more record."""
         return self._replace(size=self.size + 1, checksum=zlib.crc32(data.strip(), self.checksum))
 
 
@@ -51,7 +52,7 @@ class InputRecord:
 
 
 def survey(path: Path) -> tuple[list[InputBlock], int]:
-    """The file's blocks, and how many records it has."""
+    """Read the whole file, and return its blocks and the number of its records."""
     blocks: list[InputBlock] = []
     for start, data in _lines(path, _START):
         if not blocks:
@@ -63,10 +64,12 @@ def survey(path: Path) -> tuple[list[InputBlock], int]:
 
 
 def all_lines(path: Path) -> Iterator[bytes]:
+    """Yield each line that is not blank."""
     return (data for _, data in _lines(path, _START))
 
 
 def read_block(path: Path, block: InputBlock) -> list[InputRecord]:
+    """Read and parse a block's records, and raise if they have changed since `survey`."""
     lines, now = list(islice(_lines(path, block), block.size)), block._replace(size=0, checksum=0)
     for _, data in lines:
         now = now.extended(data)
@@ -91,6 +94,7 @@ def _refuse_other_formats(path: Path, first_line: bytes) -> None:
 
 
 def _lines(path: Path, start: InputBlock) -> Iterator[tuple[InputBlock, bytes]]:
+    """Yield each line from `start` on that is not blank, with an empty block that begins at it."""
     offset, line, record = start.offset, start.line, start.record
     try:
         with path.open("rb") as stream:  # Binary, so that an offset means the same in every process.
@@ -112,6 +116,7 @@ def _skip_rest(stream: BinaryIO, data: bytes) -> None:
 
 
 def parse(line: int, data: bytes) -> InputRecord:
+    """Parse one line. What is wrong with it goes into the record's `error`."""
     if len(data) > MAX_LINE_BYTES:
         return InputRecord(line, {}, f"The line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
     try:

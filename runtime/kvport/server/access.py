@@ -35,6 +35,7 @@ class Access:
     """The addresses or networks whose X-Forwarded-For is believed."""
 
     def require_key(self, request: Request) -> None:
+        """Refuse a request that has none of the API keys, if there are any."""
         if not self.api_keys:
             return
         given = _bearer_token(request.headers).encode()

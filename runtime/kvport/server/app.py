@@ -17,7 +17,7 @@ from kvport.server.access import Access, Gate
 from kvport.server.bodies import ChatBody, CompletionBody, DetokenizeBody, SimpleBody, TokenizeBody
 from kvport.server.errors import Refusal, answer_error
 from kvport.server.page import MarkdownBody, page, page_file, render_markdown
-from kvport.server.parsing import Kind, read_body
+from kvport.server.parsing import BodyType, read_body
 from kvport.server.replies import ChatReply, CompletionReply, Reply
 from kvport.server.request_log import LogRequests
 from kvport.server.responses.body import ResponsesBody
@@ -36,6 +36,8 @@ _USAGE = (
 
 
 def create_app(service: Service, access: Access = Access()) -> ASGIApp:  # noqa: B008
+    """Build the ASGI app. It starts and stops the service's worker."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.worker.start()
@@ -73,6 +75,8 @@ def create_app(service: Service, access: Access = Access()) -> ASGIApp:  # noqa:
 
 
 class Routes:
+    """The handlers of the routes that `create_app` lists."""
+
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
@@ -139,7 +143,7 @@ class Routes:
         self._access.require_key(request)
         return JSONResponse(tokenizer_info(self._service))
 
-    async def _read(self, request: Request, kind: type[Kind]) -> Kind:
+    async def _read(self, request: Request, kind: type[BodyType]) -> BodyType:
         """Check the request's key, and only then read its body."""
         self._access.require_key(request)
         return await read_body(request, kind)

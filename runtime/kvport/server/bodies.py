@@ -1,4 +1,4 @@
-"""The bodies of requests."""
+"""The bodies of the requests, as pydantic models."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
@@ -49,6 +49,7 @@ class Body(SettingFields):
 
     @property
     def streamed(self) -> bool:
+        """Whether the answer comes as server-sent events."""
         return False
 
     @property
@@ -58,6 +59,7 @@ class Body(SettingFields):
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the prompt's tokens get log-probabilities too."""
         return False
 
     def cache_labels(self) -> list[str | int | None]:
@@ -65,6 +67,7 @@ class Body(SettingFields):
         return [self.cache_salt, self.prompt_cache_key, self.safety_identifier, self.user]
 
     def settings(self) -> dict[str, Any]:
+        """Translate the fields to the arguments of `Settings.resolve`."""
         given = {name: getattr(self, name) for name in _REQUEST_SETTINGS}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return given | {
@@ -77,6 +80,8 @@ class Body(SettingFields):
 
 
 class SimpleBody(Body):
+    """A request to `POST /`."""
+
     prompt: str
 
 
@@ -92,6 +97,7 @@ class ResponseFormat(RequestObject):
     json_schema: NamedSchema | None = None
 
     def required_schema(self) -> Json | None:
+        """Return the JSON schema that the answer must fit, if any."""
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None:
@@ -104,6 +110,8 @@ class StreamOptions(RequestObject):
 
 
 class OpenAIBody(Body):
+    """What completions and chat completions have in common."""
+
     n: int | None = Field(default=None, ge=1, le=MAX_SAMPLES)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -127,6 +135,8 @@ class OpenAIBody(Body):
 
 
 class CompletionBody(OpenAIBody):
+    """A request to /v1/completions."""
+
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool | None = None
@@ -146,6 +156,7 @@ class CompletionBody(OpenAIBody):
         return bool(self.echo) and self.logprobs is not None
 
     def prompts(self) -> list[Any]:
+        """List the prompts, each a text or a list of token ids."""
         is_several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if is_several else [self.prompt]
 
@@ -156,6 +167,8 @@ class CompletionBody(OpenAIBody):
 
 
 class ChatBody(OpenAIBody, ChatOptions):
+    """A request to /v1/chat/completions."""
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=0)
     separate_reasoning: bool | None = None
@@ -181,6 +194,8 @@ class ChatBody(OpenAIBody, ChatOptions):
 
 
 class TokenizeBody(ChatOptions):
+    """A request to /tokenize."""
+
     prompt: str | None = None
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
     add_special_tokens: bool | None = None
@@ -190,4 +205,6 @@ class TokenizeBody(ChatOptions):
 
 
 class DetokenizeBody(RequestObject):
+    """A request to /detokenize."""
+
     tokens: Ids

@@ -23,6 +23,8 @@ _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
 
 
 class ChatOptions(RequestObject):
+    """Those fields, for every body that has messages."""
+
     tools: Tools | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None

@@ -1,4 +1,4 @@
-"""Failures, as HTTP statuses and bodies."""
+"""Turns failures into HTTP statuses and bodies."""
 
 import logging
 from typing import Any
@@ -18,6 +18,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class Refusal(KvportError):
+    """A failure with its HTTP status, and OpenAI's `code` and `param`."""
+
     def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -25,16 +27,19 @@ class Refusal(KvportError):
         self.param = param
 
     def openai_body(self) -> dict[str, Any]:
+        """Return the error in OpenAI's shape."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
 def not_supported(name: str) -> Refusal:
+    """Make the refusal of a parameter that the server does not apply."""
     message = f"This server does not support {name}. Leave it out."
     return Refusal(400, message, code="unsupported_parameter", param=name.partition(" ")[0])
 
 
 def as_refusal(error: Exception) -> Refusal:
+    """Choose the status and the message for any exception. An unexpected one is logged, and its text not sent."""
     match error:
         case Refusal():
             return error
@@ -57,7 +62,7 @@ def as_refusal(error: Exception) -> Refusal:
 
 
 async def answer_error(request: Request, error: Exception) -> JSONResponse:
-    """OpenAI's shape under /v1, and the simple routes' shape elsewhere."""
+    """Answer with the error: in OpenAI's shape under /v1, and in the simple routes' shape elsewhere."""
     refusal = as_refusal(error)
     is_openai = request.scope["path"].startswith("/v1/")
     body = refusal.openai_body() if is_openai else {"error": str(refusal), "status": "error"}

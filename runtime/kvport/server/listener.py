@@ -1,8 +1,8 @@
-"""The socket, and the life of the process that answers on it."""
+"""The listening socket, the time limits on its connections, and the uvicorn server that answers on it."""
 
 import asyncio
+import errno
 import ipaddress
-import os
 import signal
 import socket
 from typing import Any
@@ -14,6 +14,14 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from kvport.server import limits
 from kvport.server.limits import HEADER_BYTES, SHUTDOWN_SECONDS
 from kvport_common.errors import KvportError
+
+_CHECK_SECONDS = 0.5
+# On Windows, `os.strerror` has no words for a socket's errors.
+_REASONS = {
+    errno.EADDRINUSE: "the port is already in use",
+    errno.EACCES: "the port is reserved, or needs more rights",
+    errno.EADDRNOTAVAIL: "that is no address of this machine",
+}
 
 
 def resolve(host: str) -> str:
@@ -35,22 +43,25 @@ def require_loopback(address: str) -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Bind a socket to the address, or say why that cannot be done."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno or 0)
+        reason = _REASONS.get(error.errno or 0) or error.strerror or error
         raise KvportError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # A token should not wait for the next.
     return listener
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the URL at which the socket listens."""
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def create_server(app: ASGIApp) -> uvicorn.Server:
+    """Configure uvicorn for the app."""
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -69,9 +80,6 @@ def stop_on_signals(server: uvicorn.Server) -> None:
     """Make SIGTERM and Ctrl-C a clean exit. Uvicorn raises the signal again once the last request is over."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-
-
-_CHECK_SECONDS = 0.5
 
 
 class Connection(H11Protocol):
@@ -122,6 +130,7 @@ class Connection(H11Protocol):
             self.transport.close()
 
     def _check(self, unsent_before: int, stalled: float) -> None:
+        """Drop the client once it has read nothing for too long, and otherwise look again later."""
         unsent = self.transport.get_write_buffer_size()
         stalled = 0 if unsent < unsent_before else stalled
         if stalled >= (limits.SHUTDOWN_STALL_SECONDS if self._leaving else limits.STALL_SECONDS):

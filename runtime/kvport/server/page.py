@@ -28,10 +28,12 @@ class MarkdownBody(RequestObject):
 
 
 async def page() -> Response:
+    """Answer with the chat page."""
     return await page_file("index.html")
 
 
 async def page_file(name: str) -> Response:
+    """Answer with one of the page's files."""
     file = next((file for file in _FILES.iterdir() if file.name == name), None)
     if file is None:
         raise HTTPException(404)

@@ -1,4 +1,4 @@
-"""What a request may hold beside the fields that the server acts on."""
+"""Reads a request's body, and refuses the fields that the server would not apply."""
 
 import asyncio
 from typing import Any, Self, TypeVar
@@ -55,11 +55,11 @@ class RequestObject(BaseModel):
         return self
 
 
-Kind = TypeVar("Kind", bound=RequestObject)
+BodyType = TypeVar("BodyType", bound=RequestObject)
 
 
-async def read_body(request: Request, kind: type[Kind]) -> Kind:
-    """Parse JSON whatever the content type says, as `curl -d` calls it a form."""
+async def read_body(request: Request, kind: type[BodyType]) -> BodyType:
+    """Receive and validate a body. It is JSON whatever the content type says, as `curl -d` calls it a form."""
     try:
         async with asyncio.timeout(BODY_SECONDS):
             data = await _receive(request)

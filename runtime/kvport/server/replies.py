@@ -1,4 +1,4 @@
-"""Events, in the shapes that OpenAI's clients read: whole, or as server-sent chunks."""
+"""Writes a job's events in the shapes that OpenAI's clients read: whole, or as server-sent chunks."""
 
 import asyncio
 import json
@@ -27,9 +27,11 @@ _ID_LENGTH = 9  # Mistral's templates take no other.
 _ITEMS_AT_ONCE = 128
 _MARK_TOKENS = 64  # At most, in a mark that opens thinking.
 
+_json = json.JSONEncoder(separators=(",", ":")).encode
+
 
 class Reply(ABC):
-    """A whole choice and a chunk are made alike, one from all of its events and the other from a few."""
+    """The answer to one request. A whole choice is made from all of its events, and a chunk alike from a few."""
 
     ID_PREFIX: ClassVar[str]
     WHOLE: ClassVar[str]
@@ -44,6 +46,7 @@ class Reply(ABC):
         self._head = {"id": self.ID_PREFIX + secrets.token_hex(12), "created": int(time.time()), "model": service.name}
 
     async def whole(self) -> bytes:
+        """Wait for the job, and return the whole JSON body."""
         choices: list[list[Event]] = [[] for _ in self._job.generations]
         async for events in self._job:
             for event in events:
@@ -61,12 +64,14 @@ class Reply(ABC):
         return f'{head[:-1]},"choices":[{",".join(texts)}]}}'.encode()
 
     async def chunks(self) -> AsyncIterator[str]:
+        """Yield the server-sent events as the tokens come."""
         head = self._head | {"object": self.CHUNK}
+        opening = f'data: {_json(head)[:-1]},"choices":['
 
         def frames(events: list[Event]) -> str:
             shown = events if self._with_logprobs else filter(_has_news, events)
             choices = [choice for event in shown for choice in self._choices([event], streamed=True)]
-            return "".join(_frame(head | {"choices": [choice]}) for choice in choices)
+            return "".join([f"{opening}{_json(choice)}]}}\n\n" for choice in choices])
 
         try:
             async for events in self._job:
@@ -104,16 +109,21 @@ class Reply(ABC):
         return result.finish_reason
 
     def _is_large(self, events: list[Event]) -> bool:
+        """Whether shaping these events takes so long that it should run in a thread."""
         return False
 
     @abstractmethod
-    def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]: ...
+    def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]:
+        """Return the fields that hold the events' text, once for each chunk that they need."""
 
     @abstractmethod
-    def _logprobs(self, index: int, events: list[Event]) -> Json: ...
+    def _logprobs(self, index: int, events: list[Event]) -> Json:
+        """Return the `logprobs` field for the events."""
 
 
 class CompletionReply(Reply):
+    """The answer of /v1/completions."""
+
     ID_PREFIX = "cmpl-"
     WHOLE = CHUNK = "text_completion"
 
@@ -129,7 +139,7 @@ class CompletionReply(Reply):
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
     def _is_large(self, events: list[Event]) -> bool:
-        """A choice's first chunk has work to do on all of its prompt."""
+        """Whether these are a choice's first events, and there is work to do on all of its prompt."""
         return (self._echo or self._with_logprobs) and events[0].prompt_index not in self._echoed
 
     def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]:
@@ -162,7 +172,7 @@ class CompletionReply(Reply):
         ids, text = self._job.generations[index].prompt_ids, self._prompt_text(index // self._job.n)
         decoder = self._tokenizer.stream()
         is_added = not text or (ids[:1] == self._tokenizer.prefix_ids and not text.startswith(self._label(ids[0])))
-        lengths = [0] * is_added + [len(decoder.push(token)) for token in ids[is_added:]]
+        lengths = [0 if is_added and number == 0 else len(decoder.push(token)) for number, token in enumerate(ids)]
         return list(zip(ids, [None, *scores], accumulate(lengths[:-1], initial=0), strict=True))
 
     def _by_label(self, token: int, scores: Scores) -> dict[str, float]:
@@ -173,6 +183,8 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
+    """The answer of /v1/chat/completions."""
+
     ID_PREFIX = "chatcmpl-"
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
@@ -226,6 +238,7 @@ class TokenEntries:
         self._spelling = cache(lambda token: (tokenizer.label(token), tuple(tokenizer.token_bytes(token))))
 
     def of(self, events: list[Event]) -> list[Json]:
+        """Return an entry for each of the events that has a token and its scores."""
         return [
             self._entry(token, scores.chosen) | {"top_logprobs": [self._entry(*one) for one in scores.top]}
             for token, scores in _scored(events)
@@ -254,15 +267,17 @@ def _scored(events: list[Event]) -> Iterator[tuple[int, Scores]]:
 
 
 def new_call_id() -> str:
+    """Make a random id for a tool call."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
 
 
 def arguments_text(call: ToolCall) -> str:
+    """Return a call's arguments as JSON text."""
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
 def custom_input(call: ToolCall) -> str:
-    """Give the text of a custom tool's call, which the model wrote as a function's one argument."""
+    """Return the text of a custom tool's call, which the model wrote as a function's one argument."""
     return str(call.arguments.get("input", ""))
 
 
@@ -270,12 +285,8 @@ def _finite(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
-
-
 def json_pieces(value: Any) -> Iterator[str]:
-    """A value's JSON, with long lists in several calls: no other thread runs during one."""
+    """Yield a value's JSON, with long lists in several pieces: no other thread runs while one is encoded."""
     if isinstance(value, dict) and value:
         for number, (key, item) in enumerate(value.items()):
             yield f"{',' if number else '{'}{_json(key)}:"

@@ -1,4 +1,4 @@
-"""From a request's prompts and settings to a running job."""
+"""Turns a request's prompts and settings into a running job."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from kvport.server.limits import MAX_ANSWER_SCORES, MAX_PROMPT_SCORES, MAX_SEQUE
 from kvport.server.metrics import Metrics
 from kvport.server.request_log import JOB
 from kvport.server.worker import Job, Worker
-from kvport.settings import Settings
+from kvport.settings import Settings, overridden
 from kvport.text.chat.messages import ChatPrompt
 from kvport.text.generation import Generation
 from kvport.text.prompts import EncodedPrompt, Prompt, encode_prompt
@@ -23,7 +23,7 @@ from kvport.text.tokenizers import load_tokenizer
 
 
 class Service:
-    """One model, served. `defaults` are the operator's settings, which come before the file's."""
+    """Serves one model. `defaults` are the operator's settings, which override the file's."""
 
     def __init__(
         self, name: str, engines: EngineFactory, limits: Limits, defaults: Mapping[str, Any], reasoning: bool = False
@@ -42,7 +42,7 @@ class Service:
 
     def settings(self, given: Mapping[str, Any], route_defaults: Mapping[str, Any]) -> Settings:
         """Resolve a request's settings. Clients ask for long answers by habit, so the server's limit caps them."""
-        settings = Settings.resolve({**self.info.defaults, **route_defaults, **self._defaults}, **given)
+        settings = Settings.resolve(overridden({**self.info.defaults, **route_defaults}, self._defaults), **given)
         return settings.model_copy(update={"max_new_tokens": min(settings.max_new_tokens, self.limits.max_tokens)})
 
     async def start(
@@ -62,17 +62,18 @@ class Service:
         return job
 
     async def _cancel_when_gone(self, request: Request, job: Job) -> None:
-        """An ASGI server reports a disconnect when the client leaves, and also once the response has been sent."""
+        """Free the job's places once ASGI reports a disconnect: when the client leaves, or the response is sent."""
         try:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
         finally:
             self.worker.cancel(job)
-            job.deliver(ClientDisconnect())
+            job.put(ClientDisconnect())
 
     def _prepare(
         self, body: Body, prompts: Sequence[Prompt | ChatPrompt], route_defaults: Mapping[str, Any], owner: bytes
     ) -> list[Generation]:
+        """Encode the prompts and make their generations. This can take a while, so it runs in a thread."""
         settings, n, top = self.settings(body.settings(), route_defaults), body.samples, body.top
         encoded = [encode_prompt(prompt, settings, self.tokenizer, self.info) for prompt in prompts]
         if top is not None:

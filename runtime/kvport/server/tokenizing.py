@@ -8,7 +8,7 @@ from kvport.text.prompts import checked_ids, encode_prompt, text_ids
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
-    """The ids that the generating routes would make of the same prompt or messages."""
+    """Answer with the ids that the generating routes would make of the same prompt or messages."""
     tokenizer = service.tokenizer
     if body.messages is not None and body.prompt is None:
         ids = (tokenizer.prefix_ids if body.add_special_tokens else []) + _chat_ids(service, body)
@@ -30,11 +30,12 @@ def _chat_ids(service: Service, body: TokenizeBody) -> list[int]:
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
+    """Answer with the text of the ids."""
     return {"prompt": service.tokenizer.decode(checked_ids(body.tokens, service.info.vocab_size))}
 
 
 def tokenizer_info(service: Service) -> Json:
-    """What lm-evaluation-harness asks before it uses the two routes above."""
+    """Answer what lm-evaluation-harness asks before it uses the two routes above."""
     info, label = service.info, service.tokenizer.label
     listed = {"bos_token": info.start_ids, "eos_token": info.eos_ids or info.start_ids}
     named = {name: label(ids[0]) for name, ids in listed.items() if ids} | info.special_tokens

@@ -18,6 +18,8 @@ from kvport.text.running import GenerationLoop, Outcome, is_last
 
 
 class Usage(NamedTuple):
+    """A request's counts of tokens."""
+
     prompt: int
     cached: int
     completion: int
@@ -37,11 +39,11 @@ class Job:
         self._streamed = streamed
         self._unfinished = len(generations)
         self._held: list[Event] = []
-        self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[Outcome | None] = asyncio.Queue()
 
     @property
     def finished(self) -> bool:
+        """Whether all its generations have ended with a result."""
         return not self._unfinished
 
     def usage(self) -> Usage:
@@ -53,28 +55,30 @@ class Job:
             completion=sum(generation.token_count for generation in self.generations),
         )
 
-    def deliver(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Exception):
-            self._send(outcome)
-            return
-        self._held += outcome
-        self._unfinished -= is_last(outcome)
-        if self._streamed or not self._unfinished:  # Waking the event loop takes time from the model.
-            self._send(self._held)
-            self._held = []
-        if not self._unfinished:
-            self._send(None)
+    def collect(self, events: list[Event]) -> list[Outcome | None]:
+        """Take one generation's new events, and return what is now due to the request. None marks the end."""
+        if is_last(events):
+            self._unfinished -= 1
+        self._held += events
+        if self._unfinished and not self._streamed:
+            return []
+        due, self._held = self._held, []
+        return [due] if self._unfinished else [due, None]
 
-    def _send(self, item: Outcome | None) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
+    def put(self, item: Outcome | None) -> None:
+        """Hand an item to the request's task. Call this on the event loop."""
+        self._queue.put_nowait(item)
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         while (item := await self._queue.get()) is not None:
             if isinstance(item, Exception):
                 raise item
             yield item
-            await asyncio.sleep(0)  # With a backlog nothing else waits, and a hang-up would go unnoticed.
+            if not self._queue.empty():  # With a backlog nothing else waits, and a hang-up would go unnoticed.
+                await asyncio.sleep(0)
+
+
+Deliveries = list[tuple[Job, Outcome | None]]
 
 
 class Worker:
@@ -82,7 +86,7 @@ class Worker:
 
     def __init__(self, new_engine: Callable[[], Engine], limits: Limits, metrics: Metrics) -> None:
         self._new_engine = new_engine
-        self._scheduler = GenerationLoop(new_engine())
+        self._generations = GenerationLoop(new_engine())
         self._metrics = metrics
         self._jobs: dict[Generation, Job] = {}
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -90,13 +94,16 @@ class Worker:
         self._taken = 0
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="kvport-engine", daemon=True)
-        metrics.running.set_function(lambda: self._scheduler.engine.running)
-        metrics.waiting.set_function(lambda: max(self._taken - self._scheduler.engine.running, 0))
+        metrics.running.set_function(lambda: self._generations.engine.running)
+        metrics.waiting.set_function(lambda: max(self._taken - self._generations.engine.running, 0))
 
     def start(self) -> None:
+        """Start the thread. Call this on the event loop that the requests run on."""
+        self._event_loop = asyncio.get_running_loop()
         self._thread.start()
 
     def stop(self) -> None:
+        """End the thread, after the commands that it has been given."""
         self._commands.put(None)
         self._thread.join()
 
@@ -115,6 +122,7 @@ class Worker:
             self._count(-count)
 
     def submit(self, job: Job) -> None:
+        """Queue a job's generations."""
         self._count(len(job.generations))
         self._commands.put(partial(self._add, job))
 
@@ -139,42 +147,66 @@ class Worker:
     def _add(self, job: Job) -> None:
         for generation in job.generations:
             self._jobs[generation] = job
-            self._scheduler.add(generation)
+            self._generations.add(generation)
 
     def _drop(self, job: Job) -> None:
         for generation in job.generations:
             self._forget(generation)
-            self._scheduler.remove(generation)
+            self._generations.remove(generation)
 
     def _forget(self, generation: Generation) -> None:
         if self._jobs.pop(generation, None) is not None:
             self._count(-1)
 
     def _step(self) -> None:
-        for generation, outcome in self._scheduler.step():
+        due: Deliveries = []
+        try:
+            self._collect_step(due)
+        finally:  # A job that has just ended is no longer among those that a restart would answer.
+            self._deliver(due)
+
+    def _collect_step(self, due: Deliveries) -> None:
+        """Step the engine, count what it made, and add to `due` what the requests should get."""
+        tokens = 0
+        for generation, outcome in self._generations.step():
             if (job := self._jobs.get(generation)) is None:  # Another of its choices has just failed.
                 continue
             if isinstance(outcome, Exception):
-                job.deliver(outcome)
+                due.append((job, outcome))
                 self._drop(job)
                 continue
-            self._record(job, generation, outcome)
+            new = len(outcome)
             if is_last(outcome):
+                new -= 1
                 self._forget(generation)
-            job.deliver(outcome)
+            if outcome and generation.token_count == new:
+                self._record_first_token(job, generation)
+            tokens += new
+            due += [(job, item) for item in job.collect(outcome)]
+        self._metrics.generated_tokens.inc(tokens)
 
-    def _record(self, job: Job, generation: Generation, events: list[Event]) -> None:
-        new = sum(event.result is None for event in events)
-        self._metrics.generated_tokens.inc(new)
-        if events and generation.token_count == new:
-            now = time.perf_counter()
-            job.first_token_at = job.first_token_at or now
-            self._metrics.prompt_tokens.inc(len(generation.prompt_ids))
-            self._metrics.reused_tokens.inc(generation.reused_tokens)
-            self._metrics.first_token.observe(now - job.created)
+    def _deliver(self, due: Deliveries) -> None:
+        """Wake the event loop once for a whole step, as each waking takes time from the model."""
+        if due:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._event_loop.call_soon_threadsafe(_put_all, due)
+
+    def _record_first_token(self, job: Job, generation: Generation) -> None:
+        now = time.perf_counter()
+        job.first_token_at = job.first_token_at or now
+        self._metrics.prompt_tokens.inc(len(generation.prompt_ids))
+        self._metrics.reused_tokens.inc(generation.reused_tokens)
+        self._metrics.first_token.observe(now - job.created)
 
     def _restart(self, error: Exception) -> None:
-        self._scheduler = GenerationLoop(self._new_engine())
-        for job in set(self._jobs.values()):
-            job.deliver(error)
+        """Fail every job with the error, and go on with a new engine."""
+        self._generations = GenerationLoop(self._new_engine())
+        jobs = set(self._jobs.values())
+        for job in jobs:
             self._drop(job)
+        self._deliver([(job, error) for job in jobs])
+
+
+def _put_all(due: Deliveries) -> None:
+    for job, item in due:
+        job.put(item)

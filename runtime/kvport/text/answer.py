@@ -1,4 +1,4 @@
-"""An assistant's answer, split into its thinking, its text and its tool calls while it arrives."""
+"""Splits an answer into its thinking, its text and its tool calls while it arrives, and ends it at a stop string."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ class Framing(NamedTuple):
     """What a template writes around the text of an answer. Most write nothing."""
 
     header: str = ""
+    """What opens the text, such as the name of a channel."""
     endings: tuple[str, ...] = ()
     """Marks that end the text, after which another message of the answer may begin."""
     closing: str = ""
@@ -34,9 +35,11 @@ class AnswerForm(NamedTuple):
 
     thinking: ThinkingMarks | None = None
     thinking_open: bool = False
+    """Whether the prompt has opened the thinking, so that the answer begins inside it."""
     calls: CallFormat | None = None
     tools: Tools = MappingProxyType({})
     several: bool = True
+    """Whether more than one call counts."""
     framing: Framing = Framing()
     thinking_in_content: bool = False
     """Whether the thinking and its marks stay in the content."""
@@ -53,6 +56,8 @@ class AnswerForm(NamedTuple):
 
 
 class AnswerPiece(NamedTuple):
+    """What one piece of an answer's text has added to each of its three parts."""
+
     reasoning: str
     content: str
     calls: list[ToolCall]
@@ -79,6 +84,7 @@ class AnswerReader:
         self._texts: list[str] = []
         self._is_last = False
         is_plain = not (form.thinking or form.calls or form.framing.header or self._text_marks)
+        self._is_verbatim = is_plain and not (form.end_text or form.set_schema)
         self._state = self._thinking if form.thinking_open else self._plain if is_plain else self._message_start
 
     @property
@@ -87,10 +93,12 @@ class AnswerReader:
         return self._stops.stopped or self._turn_end.stopped
 
     def push(self, text: str, last: bool, *, cut_short: bool = False) -> AnswerPiece:
-        """Return what is now known. The pieces of an answer are the same in sum however its text is cut.
+        """Take the next piece of text, and return what is now known. However the text is cut, the sum is the same.
 
-        `cut_short` says that the token limit ended the answer, and not the model.
+        `last` says that no more follows, and `cut_short` that the token limit ended the answer, and not the model.
         """
+        if self._is_verbatim and not last:  # The usual case, on every token.
+            return AnswerPiece("", self._stops.push(text), [])
         self._held += self._turn_end.push(text) + (self._turn_end.flush() if last else "")
         self._is_last = last
         while not self._stops.stopped and self._state():
@@ -221,6 +229,7 @@ class AnswerReader:
         self._texts.append(self._stops.push(text))
 
     def _finish(self, cut_short: bool) -> list[ToolCall]:
+        """Empty what is held at the end of the answer, and return the calls in it."""
         in_thinking = self._state in (self._thinking, self._thinking_or_calling)
         text = "".join([*self._call_text, self._held])
         self._held, self._call_text = "", []
@@ -229,7 +238,9 @@ class AnswerReader:
             pieces = self._form.calls.read(text, self._form.tools)
         calls = [piece for piece in pieces if not isinstance(piece, str)]
         texts = [piece for piece in pieces if isinstance(piece, str) and piece.strip()]
-        if in_thinking and calls and texts not in ([], pieces[:1]):  # Text after a call shows that it was a draft.
+        if (
+            in_thinking and calls and texts not in ([], pieces[:1])
+        ):  # Text after a call shows that it was only considered.
             calls, texts = [], [text]
         if texts or not calls:
             (self._think if in_thinking else self._say)(self._take_space() + "".join(texts))
@@ -247,7 +258,7 @@ class StopFilter:
         self.stopped = False
 
     def push(self, piece: str) -> str:
-        """The text that is now known to come before any stop string."""
+        """Take the next piece, and return the text that is now known to come before any stop string."""
         if not self._stops:
             return piece
         if self.stopped:
@@ -263,11 +274,12 @@ class StopFilter:
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back, now that no more text follows."""
+        """Return what was held back, now that no more text follows."""
         held, self._held = self._held, ""
         return held
 
     def _first_open_match(self, text: str) -> int:
+        """Find the first place from which the text could still grow into a stop string."""
         for start, character in enumerate(text):
             if character in self._initials:
                 tail = text[start:]

@@ -1,4 +1,4 @@
-"""The text of one sequence, as it grows."""
+"""One prompt's generation, as the events and the result that every interface reads."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Result:
     token_ids: list[int]
     finish_reason: FinishReason
     seed: int
-    """Gives this result again when its prompt runs alone."""
+    """The seed that was used. docs/python.md says when it is sure to give this result again."""
     prompt_tokens: int
     reused_tokens: int
     """The prompt's tokens that were already in a cache."""
@@ -57,6 +57,7 @@ class Event(NamedTuple):
     reasoning: str = ""
     """A chat answer's thinking, where it is kept out of `text`."""
     calls: tuple[ToolCall, ...] = ()
+    """On the last event: a chat answer's tool calls."""
     prompt_scores: tuple[Scores, ...] = ()
     """On the first event, if the prompt was scored: the scores of each of its tokens but the first."""
     end_token: tuple[int, Scores] | None = None
@@ -86,11 +87,11 @@ class Generation:
 
     def drain(self) -> list[Event]:
         """Make the events for the tokens since the last call. Raises what the sequence failed with."""
-        is_first, output = not self._token_ids, self.sequence.output(self.token_count)
+        is_first, output = not self._token_ids, self.sequence.output(len(self._token_ids))
         if output.error is not None:
             raise output.error
         self.reused_tokens = output.reused
-        notice, events = self._new_notice(output), []
+        notice, events = self._new_notice(output) if output.overflowed else None, []
         for token, scores in zip_longest(output.tokens, output.scores):
             events.append(self._token_event(token, scores))
             if self._reader.stopped:
@@ -103,7 +104,7 @@ class Generation:
 
     def _new_notice(self, output: Output) -> str | None:
         """Say, once, that text has left the context."""
-        if self._notices or not output.overflowed or not (output.tokens or output.finish_reason):
+        if self._notices or not (output.tokens or output.finish_reason):
             return None
         notice = _OVERFLOW_NOTICES[self._overflow]
         if self._dropped:
@@ -116,7 +117,7 @@ class Generation:
         self._token_ids.append(token)
         self._pieces.append(text)
         logprob, top = scores or (None, ())
-        return Event(self._index, token, text, logprob, top, reasoning=reasoning, calls=tuple(calls))
+        return Event(self._index, token, text, logprob, top, None, None, reasoning, tuple(calls))
 
     def _last_event(self, output: Output, reason: FinishReason) -> Event:
         now, end_token = time.perf_counter(), None if self._reader.stopped else output.end_token

@@ -1,4 +1,4 @@
-"""From what a caller gives as a prompt, be it text, token ids or messages, to the ids that the model reads."""
+"""Turns a caller's prompt, be it text, token ids or messages, into the ids that the model reads."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class EncodedPrompt(NamedTuple):
 
     ids: list[int]
     settings: Settings
-    """The caller's. A chat adds what ends a turn, and the grammar of its tool calls."""
+    """The caller's settings. A chat adds what ends a turn, and the grammar of its tool calls."""
     form: AnswerForm = AnswerForm()
 
 
@@ -57,6 +57,7 @@ def encode_prompt(
 
 
 def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
+    """Return the ids as a list of ints, and refuse any that is outside the vocabulary."""
     try:
         checked = [operator.index(token) for token in ids]
     except TypeError:
@@ -102,13 +103,13 @@ def _bare_ids(text: str, tokenizer: Tokenizer) -> list[int]:
 
 def _encode_chat(chat: ChatPrompt, settings: Settings, tokenizer: Tokenizer, info: Manifest) -> EncodedPrompt:
     """Render and encode messages. Where a user's or a tool's message spells a special token, that stays text."""
-    from kvport.text.chat.markers import ending_turns, turns_of
+    from kvport.text.chat.markers import stopping_at_turn_end, turn_marks
     from kvport.text.chat.messages import ToolOffer
     from kvport.text.chat.rendering import render_chat
     from kvport.text.chat.template import ChatTemplate  # Plain prompts do not wait for Jinja's import.
     from kvport.text.tools.plan import plan_answer
 
-    turns, settings = turns_of(tokenizer, info), ending_turns(settings, tokenizer, info)
+    turns, settings = turn_marks(tokenizer, info), stopping_at_turn_end(settings, tokenizer, info)
     offer = chat.tools or ToolOffer()
     plan = plan_answer(
         template_messages(chat.messages), settings, tokenizer, info, offer, reasoning=chat.split_thinking
@@ -137,7 +138,7 @@ def _refuse_if_far_too_long(text: str, tokenizer: Tokenizer, context: int) -> No
 
 
 def start_length(ids: list[int], tokenizer: Tokenizer, info: Manifest) -> int:
-    """How many of `ids` are start tokens. A newline that only stands in for an empty prompt is none."""
+    """Count the start tokens at the front of `ids`. A newline that only stands in for an empty prompt is none."""
     if tokenizer.size is None:
         return common_length(ids, info.start_ids)
     special = [token for token in info.start_ids if token in tokenizer.special_ids]
@@ -145,7 +146,7 @@ def start_length(ids: list[int], tokenizer: Tokenizer, info: Manifest) -> int:
 
 
 def last_ids(ids: list[int], count: int, tokenizer: Tokenizer, info: Manifest) -> list[int]:
-    """At most `count` of `ids`: the start tokens, and then the latest."""
+    """Cut `ids` to at most `count`: the start tokens, and then the latest."""
     if len(ids) <= count:
         return ids
     start = min(start_length(ids, tokenizer, info), count - 1)

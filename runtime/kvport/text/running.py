@@ -1,4 +1,4 @@
-"""Starts generations, for the library, the commands, `batch` and the server alike."""
+"""Starts generations and runs them on an engine, for the library, the commands, `batch` and the server alike."""
 
 from __future__ import annotations
 
@@ -88,6 +88,7 @@ def _constraint(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> Gra
 
 
 Outcome = list[Event] | Exception
+"""What one step gave a generation: its new events, or what it failed with."""
 
 
 def is_last(outcome: Outcome) -> bool:
@@ -96,7 +97,10 @@ def is_last(outcome: Outcome) -> bool:
 
 
 class GenerationLoop:
-    """Steps an engine, and frees a place as soon as its text ends. For one thread at a time."""
+    """Steps an engine, and turns the new tokens of its sequences into events. It is for one thread at a time.
+
+    The engine knows only token ids, so this removes a sequence whose text has reached a stop string.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -106,19 +110,22 @@ class GenerationLoop:
         return len(self._generations)
 
     def add(self, generation: Generation) -> None:
+        """Queue a generation on the engine."""
         self._generations[generation.sequence] = generation
         self.engine.add(generation.sequence)
 
     def remove(self, generation: Generation) -> None:
+        """Stop a generation and free its place, if it is still there."""
         if self._generations.pop(generation.sequence, None) is not None:
             self.engine.remove(generation.sequence)
 
     def clear(self) -> None:
+        """Stop all generations."""
         for generation in list(self._generations.values()):
             self.remove(generation)
 
     def step(self) -> list[tuple[Generation, Outcome]]:
-        """Each generation that moved, with its new events or what it failed with."""
+        """Step the engine once, and return each generation that advanced with its outcome."""
         generations = [self._generations[sequence] for sequence in self.engine.step()]
         return [(generation, self._outcome(generation)) for generation in generations]
 

@@ -43,7 +43,7 @@ def run(tmp_path, monkeypatch):
         while (workers := workers + 1) < 20:
             dead.clear()
             with suppress(Killed):
-                worker = crashes.Worker(spec, lambda *given: 0 if dead else attempts.count(*given))
+                worker = crashes.GuardedRunner(spec, lambda *given: 0 if dead else attempts.count(*given))
                 return [json.loads(line) for line in worker.run(survey(source)[0][0]).splitlines()], workers
         pytest.fail("The job never ends.")
 

@@ -210,7 +210,7 @@ def test_sigterm_finishes_what_is_running(chat_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [([], "Cannot listen"), (["--top-p", "2"], "top_p"), (["--api-key", ""], "API key")]
+    ("flags", "message"), [([], "port is already in use"), (["--top-p", "2"], "top_p"), (["--api-key", ""], "API key")]
 )
 def test_it_does_not_start_on_a_mistake(server, chat_model, flags, message):
     port = server.url.rpartition(":")[2]

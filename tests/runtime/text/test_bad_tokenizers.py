@@ -120,3 +120,10 @@ def test_any_spec_is_refused_or_works(kind, rest):
         assert "export it again" in str(error)
     else:
         assert isinstance(tokenizer.decode(range(5)), str)
+
+
+def test_a_text_that_tiktoken_gives_up_on_is_refused(encodings):
+    tokenizer, text = load_tokenizer(resolve(encodings["r50k"]).spec), " " * 1_040_000 + "x"
+    for encode in (tokenizer.encode, lambda text: tokenizer.encode_parts([text], frozenset())):
+        with pytest.raises(KvportError, match="cannot encode this text"):
+            encode(text)

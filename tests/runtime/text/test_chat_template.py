@@ -94,6 +94,12 @@ def test_smollm2_gives_transformers_ids(messages):
         ("{{ 9 ** (9 ** 9) }}", "4096 bits"),
         ("{{ 'a' | center(1000000000) }}", "limit"),
         ("{{ 'a'.ljust(1000000000) }}", "limit"),
+        ("{{ [1] | tojson(indent=1000000000) }}", "limit"),
+        ("{{ [1] | batch(1000000000, 0) | list }}", "limit"),
+        ("{{ '%*d' % (10**15, 1) }}", "limit"),
+        ("{{ '%1000000000000000d' | format(1) }}", "limit"),
+        ("{{ '{:>{}}'.format(1, 10**15) }}", "limit"),
+        ("{{ '{:>1000000000000000}'.format(1) }}", "limit"),
         ("{% set a = 'a' * 30000 %}{{ a | replace('a', a) }}", "limit"),
         ("{% set a = 'a' * 30000 %}{{ a.join(a) }}", "limit"),
         ("{% set n = namespace(a='a') %}{% for _ in range(30) %}{% set n.a = n.a ~ n.a %}{% endfor %}", "limit"),
@@ -104,3 +110,16 @@ def test_smollm2_gives_transformers_ids(messages):
 def test_refusals(template, message):
     with pytest.raises(KvportError, match=message):
         render_chat(manifest(template), MESSAGES)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["n | tojson", "n | string", "'%d' | format(n)", "'{}'.format(n)", "'%s' % n", "show(n)", "namespace(v=n).v"],
+)
+def test_a_large_number_is_data_and_no_width(expression):
+    source = "{% macro show(v) %}{{ v }}{% endmacro %}{{ " + expression + " }}"
+    assert ChatTemplate(source).render(MESSAGES, False, {"n": 1767225600}) == "1767225600"
+
+
+def test_a_switch_may_have_any_name():
+    assert ChatTemplate("{{ level }}").sample(MESSAGES, True, **{"self": 1, "level": 2}) == "2"

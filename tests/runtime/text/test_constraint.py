@@ -37,7 +37,8 @@ def generate(vocabulary, schema, seed, padding=0):
     processor = GrammarConstraint(tokenizer, grammar_of(Settings(json_schema=schema)), vocabulary.eos_ids, size)
     generator, ids = np.random.default_rng(seed), []
     while not processor.finished:
-        ids.append(int(processor.mask(generator.normal(size=size)).argmax()))
+        processor.mask(logits := generator.normal(size=size))
+        ids.append(int(logits.argmax()))
         processor.accept(ids[-1])
     assert max(ids) < vocabulary.size
     return tokenizer.decode(token for token in ids if token not in vocabulary.eos_ids)

@@ -24,7 +24,8 @@ def follow(**constraint):
     noise = np.random.default_rng(0)
     for _ in range(12):
         if not processor.finished:
-            processor.accept(int(processor.mask(noise.normal(size=256)).argmax()))
+            processor.mask(logits := noise.normal(size=256))
+            processor.accept(int(logits.argmax()))
 
 
 def chain(count, body, name="r"):

@@ -101,7 +101,9 @@ class Chat:
             logits[[*b"\"'}])</>\n", *range(256, TOKENIZER.size)]] += 3
             wanted = script[len(ids)] if len(ids) < len(script) else END
             logits[wanted] += 100
-            token = int((constraint.mask(logits) if constraint else logits).argmax())
+            if constraint:
+                constraint.mask(logits)
+            token = int(logits.argmax())
             assert token == wanted or noise is not None, f"It is not allowed after {TOKENIZER.decode(ids)!r}."
             if token in self.ends or len(ids) > 600:
                 break

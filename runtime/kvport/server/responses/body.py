@@ -19,6 +19,7 @@ class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
 
     def required_schema(self) -> Json | None:
+        """Return the JSON schema that the answer must fit, if any."""
         return {"text": None, "json_object": {"type": "object"}, "json_schema": self.schema_ or {}}[self.type]
 
 
@@ -28,7 +29,7 @@ class TextOptions(RequestObject):
 
 
 class ReasoningOptions(RequestObject):
-    """The thinking always comes whole, so the options for its summary change nothing."""
+    """The `reasoning` field. Thinking always comes whole, so the options for its summary change nothing."""
 
     effort: Effort | None = None
     summary: str | None = None
@@ -38,6 +39,8 @@ class ReasoningOptions(RequestObject):
 
 
 class ResponsesBody(Body, ChatOptions):
+    """A request to /v1/responses."""
+
     input: str | Annotated[list[Json], Field(fail_fast=True)] | None = None
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=0)

@@ -1,4 +1,4 @@
-"""A job's events as a response: its output items, and the server-sent events that build them."""
+"""Writes a job's events as a response: its output items, and the server-sent events that build them."""
 
 import asyncio
 import json
@@ -33,7 +33,7 @@ class _OpenText:
 
 
 class ResponseReply:
-    """A whole response is what the stream's last event holds, so both are built by the same steps."""
+    """The answer of /v1/responses. A whole one is what a stream's last event holds, so the same code builds both."""
 
     def __init__(self, service: Service, job: Job, body: ResponsesBody) -> None:
         self._job = job
@@ -68,32 +68,34 @@ class ResponseReply:
         )
 
     async def whole(self) -> bytes:
+        """Wait for the job, and return the whole JSON body."""
         events = [event async for some in self._job for event in some]
         return await asyncio.to_thread(self._whole, events)
 
     def _whole(self, events: list[Event]) -> bytes:
         for event in events:
-            for _ in self._steps(event):
+            for _ in self._updates(event):
                 pass
         return "".join(json_pieces(self._response)).encode()
 
     async def chunks(self) -> AsyncIterator[str]:
-        yield "".join(self._frame(_step(name, response=self._response)) for name in ("created", "in_progress"))
+        """Yield the server-sent events as the tokens come."""
+        yield "".join(self._frame(_update(name, response=self._response)) for name in ("created", "in_progress"))
         try:
             async for events in self._job:
-                if text := "".join(self._frame(step) for event in events for step in self._steps(event)):
+                if text := "".join(self._frame(update) for event in events for update in self._updates(event)):
                     yield text
         except Exception as error:  # The status line has gone out.
             failure = self._job.failure = as_refusal(error)
             code = "server_error" if failure.status >= 500 else "invalid_prompt"
             self._response |= {"status": "failed", "error": {"code": code, "message": str(failure)}}
-            yield self._frame(_step("failed", response=self._response))
+            yield self._frame(_update("failed", response=self._response))
 
-    def _frame(self, step: Json) -> str:
-        numbered = step | {"sequence_number": next(self._numbers)}
-        return f"event: {step['type']}\ndata: {json.dumps(numbered, separators=(',', ':'))}\n\n"
+    def _frame(self, update: Json) -> str:
+        numbered = update | {"sequence_number": next(self._numbers)}
+        return f"event: {update['type']}\ndata: {json.dumps(numbered, separators=(',', ':'))}\n\n"
 
-    def _steps(self, event: Event) -> Iterator[Json]:
+    def _updates(self, event: Event) -> Iterator[Json]:
         """Add one event to the response, and yield the stream's events for that."""
         self._tokens += event.token_id is not None
         self._unsent_logprobs += self._entries.of([event])
@@ -164,22 +166,23 @@ class ResponseReply:
                 "total_tokens": prompt + completion,
             },
         }
-        yield _step(status, response=self._response)
+        yield _update(status, response=self._response)
 
     def _add(self, item: Json) -> Json:
         item["status"] = "in_progress"
         self._output.append(item)
-        return _step("output_item.added", output_index=len(self._output) - 1, item=item)
+        return _update("output_item.added", output_index=len(self._output) - 1, item=item)
 
     def _done(self, status: str) -> Json:
         self._output[-1]["status"] = status
-        return _step("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+        return _update("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
 
     def _of_item(self, event_name: str, /, **fields: object) -> Json:
-        return _step(event_name, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+        return _update(event_name, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
 
-def _step(event_name: str, /, **fields: object) -> Json:
+def _update(event_name: str, /, **fields: object) -> Json:
+    """Make one event of the stream."""
     return {"type": f"response.{event_name}", **fields}
 
 

@@ -1,4 +1,4 @@
-"""Comparing what a chat template writes for sample messages, without cutting through a tag or a word."""
+"""Compares what a chat template writes for sample messages, by atoms: whole tags, words and single characters."""
 
 import re
 from itertools import takewhile
@@ -13,18 +13,22 @@ def atoms(text: str) -> list[str]:
 
 
 def first_atom(text: str) -> str:
+    """Return the text's first atom that is not whitespace."""
     return "".join(atoms(text.strip())[:1])
 
 
 def last_atom(text: str) -> str:
+    """Return the text's last atom that is not whitespace."""
     return "".join(atoms(text.strip())[-1:])
 
 
 def starts_with_tag(text: str) -> bool:
+    """Whether the first atom is a tag."""
     return len(atom := first_atom(text)) > 1 and atom[0] in "<["
 
 
 def common_start(one: str, other: str) -> str:
+    """Return the whole atoms that both texts begin with."""
     return "".join(_common(atoms(one), atoms(other)))
 
 
@@ -40,6 +44,7 @@ def after_common_start(text: str, other: str) -> str:
 
 
 def common_end(one: str, other: str) -> str:
+    """Return the whole atoms that both texts end with."""
     return "".join(reversed(_common(atoms(one)[::-1], atoms(other)[::-1])))
 
 

@@ -1,4 +1,4 @@
-"""Keeping a chat's markers, such as the end of a turn, apart from a message's text that merely spells one.
+"""A chat's markers: the special tokens that frame its turns, and that a user's text must not be able to forge.
 
     user: "a<end>b"  ->  hidden: "a91..0791..b"  ->  rendered: "<user>a91..0791..b<end>"  ->  [USER, "a<end>b", END]
 
@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 
 _FENCE = str(secrets.randbits(96) + 10**30)
 _HIDDEN = re.compile(rf"{_FENCE}(\d{{8}}){_FENCE}")
+_SHORTEST_END = 3  # Characters. Anything shorter, such as a newline, is also a part of ordinary answers.
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 class Markers:
+    """Finds markers in a text by their spelling. `ids` maps each spelling to its token id."""
+
     def __init__(self, ids: Mapping[str, int]) -> None:
-        """`ids` has each marker's spelling."""
         self.ids = frozenset(ids.values())
         self._by_spelling = dict(ids)
         self._spellings = {token: spelling for spelling, token in ids.items()}
@@ -34,7 +37,7 @@ class Markers:
         self._initials = re.compile("|".join({re.escape(spelling[0]) for spelling in ids}) or "(?!)")
 
     def split(self, text: str) -> Iterator[str | int]:
-        """The text, with each marker as its id."""
+        """Yield the pieces of the text, with each marker as its id. Texts and ids alternate, from a text to a text."""
         done = 0
         for initial in self._initials.finditer(text):
             start = initial.start()
@@ -46,10 +49,11 @@ class Markers:
         yield text[done:]
 
     def spelling(self, token: int) -> str:
+        """Return how a marker is spelt."""
         return self._spellings[token]
 
     def hide(self, value: Any) -> Any:
-        """A message, or any part of one, with no marker's spelling in it."""
+        """Return a message, or any part of one, with digits in place of each marker's spelling."""
         if isinstance(value, str):
             parts = self.split(value)
             return "".join(part if isinstance(part, str) else f"{_FENCE}{part:08}{_FENCE}" for part in parts)
@@ -58,15 +62,12 @@ class Markers:
         return [self.hide(item) for item in value] if isinstance(value, list) else value
 
     def reveal(self, text: str) -> str:
+        """Put back the spellings that `hide` replaced."""
         return _HIDDEN.sub(lambda found: self._spellings[int(found[1])], text)
 
 
-_SHORTEST_END = 3  # Characters. Anything shorter, such as a newline, is also a part of ordinary answers.
-_OWN_ROLES = ("system", "developer", "assistant")
-
-
-class Turns:
-    """What the template writes around an answer, as one tokenizer reads it."""
+class TurnMarks:
+    """What a template writes to frame and end an assistant's turn, as one tokenizer reads it."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, eos_ids: list[int]) -> None:
         answered = [ASKED, {"role": "assistant", "content": ANSWER}]
@@ -92,28 +93,33 @@ class Turns:
         """What ends an answer where the template has plain text for that."""
 
     def _leading_marker(self, text: str) -> Any:
+        """Return the id of the marker that the text begins with, or None."""
         blank, *rest = self.markers.split(text.lstrip())
         return rest[0] if rest and not blank else None
 
     def hide_markers(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [message if message.get("role") in _OWN_ROLES else self.markers.hide(message) for message in messages]
+        """Hide the markers that users' and tools' messages spell."""
+        return [
+            message if message.get("role") in _TRUSTED_ROLES else self.markers.hide(message) for message in messages
+        ]
 
 
-_known: WeakKeyDictionary[Tokenizer, dict[ChatTemplate, Turns]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Tokenizer, dict[ChatTemplate, TurnMarks]] = WeakKeyDictionary()
 
 
-def turns_of(tokenizer: Tokenizer, info: Manifest) -> Turns:
+def turn_marks(tokenizer: Tokenizer, info: Manifest) -> TurnMarks:
+    """Learn the marks of the model's template, once for each tokenizer."""
     template, known = ChatTemplate.of(info), _known.setdefault(tokenizer, {})
     if template not in known:
-        known[template] = Turns(template, tokenizer, info.eos_ids)
+        known[template] = TurnMarks(template, tokenizer, info.eos_ids)
     return known[template]
 
 
-def ending_turns(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> Settings:
-    """The settings for an assistant's answer, which stops where its turn ends."""
+def stopping_at_turn_end(settings: Settings, tokenizer: Tokenizer, info: Manifest) -> Settings:
+    """Add to the settings what stops an assistant's answer where its turn ends."""
     if settings.ignore_eos and not settings.constrained:
         return settings
-    turns = turns_of(tokenizer, info)
+    turns = turn_marks(tokenizer, info)
     update: Mapping[str, Any] = {"stop_token_ids": (*settings.stop_token_ids, *turns.end_ids)}
     if turns.end_text and not settings.constrained:
         update = {"stop": (*settings.stop, turns.end_text)}

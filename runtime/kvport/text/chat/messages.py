@@ -19,13 +19,15 @@ _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-class Echoed(BaseModel):
+class Lenient(BaseModel):
     """An object whose unknown fields are ignored: clients send an answer back with whatever their library added."""
 
     model_config = ConfigDict(strict=True, extra="ignore", defer_build=True)
 
 
-class Part(Echoed):
+class Part(Lenient):
+    """One part of a message's content."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -39,17 +41,19 @@ class Part(Echoed):
         return self
 
 
-class CalledFunction(Echoed):
+class CalledFunction(Lenient):
     name: str
     arguments: str | Json | None = None
 
 
-class CalledCustomTool(Echoed):
+class CalledCustomTool(Lenient):
     name: str
     input: str
 
 
-class EarlierCall(Echoed):
+class EarlierCall(Lenient):
+    """A tool call in one of the assistant's earlier messages."""
+
     id: str | None = None
     function: CalledFunction | None = None
     custom: CalledCustomTool | None = None
@@ -63,7 +67,9 @@ class EarlierCall(Echoed):
         return self
 
 
-class Message(Echoed):
+class Message(Lenient):
+    """One message of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[Part], Field(fail_fast=True)] | None = None
     name: str | None = None
@@ -89,16 +95,19 @@ class Message(Echoed):
 
     @property
     def text(self) -> str:
+        """The content as one string."""
         if isinstance(self.content, str):
             return self.content or self.refusal or ""
         return "".join(part.text or part.refusal or "" for part in self.content or ()) or self.refusal or ""
 
     @property
     def thinking(self) -> str | None:
+        """The assistant's thinking, under either of its names."""
         return self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None)
 
     @property
     def calls(self) -> list[EarlierCall]:
+        """The tool calls, in their present or their older form."""
         return self.tool_calls or ([EarlierCall(function=self.function_call)] if self.function_call else [])
 
 
@@ -110,8 +119,10 @@ class ToolOffer(NamedTuple):
     callable: Mapping[str, Json] = MappingProxyType({})
     """The tools that may be called, each with the schema of its arguments."""
     strict: frozenset[str] = frozenset()
+    """Those whose calls are held to their schema even where no call is required."""
     required: bool = False
     several: bool = True
+    """Whether one answer may have more than one call."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +145,7 @@ class ChatPrompt:
             raise KvportError(f'{path}: {reason}. A message is like {{"role": "user", "content": "..."}}.') from None
 
 
-class _Listed(Echoed):
+class _Listed(Lenient):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
 
 

@@ -1,24 +1,31 @@
 """jinja2's immutable sandbox, with limits on the work that one rendering may do."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2 import Environment, Template, TemplateError, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 MAX_SOURCE = 256 << 10
 MAX_STEPS = 1_000_000
-"""Turns of a loop, calls, filters and operators."""
+"""Loop iterations, calls, filters and operators."""
 MAX_VALUE = 16 << 20
 """The length of the result, and of any text or list on the way to it."""
 MAX_BUILT = 512 << 20
 """The lengths of all of those together."""
 MAX_INTEGER_BITS = 4096
+
+# The filters and methods that build a value as long as a number among their arguments says. To any other, a number is
+# data, such as a timestamp in a tool call.
+_TAKE_A_WIDTH = frozenset("batch center expandtabs indent ljust rjust round slice to_bytes tojson zfill".split())
+_COMPUTED_WIDTH = re.compile(r"%[-+ #0-9.]{0,20}\*|:[^{}]{0,20}\{")  # As in "%*d" and "{:{}}".
+_WRITTEN_WIDTH = re.compile(r"(?:%[-+ #.]{0,5}|:.?[<>^=]?[-+ #.]{0,3})(\d{8,20})")
 
 
 @dataclass
@@ -47,13 +54,30 @@ def _charged(value: Any) -> Any:
 
 
 def _check_call(name: str, arguments: list[Any]) -> None:
-    """Refuse beforehand what could fill the memory in one step: a vast width, or a long text put in many places."""
-    _check_length(max((value for value in arguments if isinstance(value, int)), default=0))
+    """Refuse beforehand what could fill the memory in one step: a vast width, or a long text put in many places.
+
+    The first argument is the value that is filtered, or the object whose method is called.
+    """
     texts = [value for value in arguments if isinstance(value, str)]
-    if name == "replace" and len(texts) == 3:
+    if name in _TAKE_A_WIDTH:
+        _check_widths(arguments[1:])
+    elif name == "format" and isinstance(arguments[0], str):
+        _check_format(arguments[0], arguments[1:])
+    elif name == "replace" and len(texts) == 3:
         _check_length(texts[0].count(texts[1]) * len(texts[2]))
     elif name == "join" and len(lengths := [len(value) for value in arguments if isinstance(value, Sized)]) == 2:
         _check_length(lengths[0] * lengths[1])
+
+
+def _check_widths(values: Iterable[Any]) -> None:
+    _check_length(max((value for value in values if isinstance(value, int)), default=0))
+
+
+def _check_format(form: str, values: Iterable[Any]) -> None:
+    """Refuse a format string that pads a value to a vast width."""
+    _check_widths(map(int, _WRITTEN_WIDTH.findall(form)))
+    if _COMPUTED_WIDTH.search(form):
+        _check_widths(values)
 
 
 def _check_operator(operator: str, left: Any, right: Any) -> None:
@@ -63,12 +87,15 @@ def _check_operator(operator: str, left: Any, right: Any) -> None:
             raise TemplateError(f"it computes a number of over {MAX_INTEGER_BITS} bits")
     elif operator == "*" and (isinstance(left, Sized) or isinstance(right, Sized)):
         _check_length(len(left) * right if isinstance(left, Sized) else left * len(right))
+    elif operator == "%" and isinstance(left, str):
+        _check_format(left, right if isinstance(right, tuple) else ())
 
 
 def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
-        _check_call(name, [*args, *kwargs.values()])
+        own = (value for value in args if not isinstance(value, Context | Environment | nodes.EvalContext))
+        _check_call(name, [*own, *kwargs.values()])
         return _charged(function(*args, **kwargs))
 
     return metered
@@ -104,7 +131,7 @@ def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
 
 
 class BoundedEnvironment(ImmutableSandboxedEnvironment):
-    """Compile with `bounded_template`, and render with `render`."""
+    """A sandbox that counts work. Compile with `bounded_template`, and render with `render`."""
 
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
@@ -116,6 +143,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
 
     def bounded_template(self, source: str) -> Template:
+        """Compile a template so that its work is counted."""
         if len(source) > MAX_SOURCE:
             raise TemplateError(f"it is longer than the limit of {MAX_SOURCE:,} characters")
         _work.set(_Work())  # Filters on constants run while it compiles.
@@ -123,7 +151,8 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
-        _check_call(getattr(function, "__name__", ""), [getattr(function, "__self__", None), *args, *own])
+        method = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
+        _check_call(getattr(method, "__name__", ""), [getattr(method, "__self__", None), *args, *own])
         return _charged(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -132,6 +161,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
 
 
 def render(template: Template, variables: dict[str, Any]) -> str:
+    """Render a template from `bounded_template`, with a fresh budget of work."""
     _work.set(_Work())
     pieces, length = [], 0
     for piece in template.generate(variables):

@@ -1,4 +1,4 @@
-"""A conversation as the text that a chat model was trained on, rendered as transformers renders it."""
+"""Renders messages with a model's Jinja chat template, as transformers renders them."""
 
 import json
 import re
@@ -21,11 +21,14 @@ ASKED = {"role": "user", "content": QUESTION}
 
 
 class ChatTemplate(NamedTuple):
+    """A template's source, and the special tokens that it may name, such as `bos_token`."""
+
     source: str
     special_tokens: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, info: Manifest) -> "ChatTemplate":
+        """Return the model's template, or raise if it has none."""
         if info.chat_template is None:
             raise KvportError(
                 "This model has no chat template. Give it plain text, or add one: "
@@ -57,8 +60,8 @@ class ChatTemplate(NamedTuple):
             cause = str(error)[:500].rstrip(".") or type(error).__name__
             raise KvportError(f"The chat template failed: {cause}. Change the messages, or give plain text.") from error
 
-    def sample(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False, **variables: Any) -> str:
-        """Render messages to see how the template writes them. Gives an empty text where it refuses them."""
+    def sample(self, messages: list[dict[str, Any]], add_generation_prompt: bool = False, /, **variables: Any) -> str:
+        """Render messages to see how the template writes them. Return an empty text where it refuses them."""
         try:
             return self.render(messages, add_generation_prompt, variables)
         except KvportError:
@@ -102,6 +105,7 @@ def _roles_in_parts(template: ChatTemplate) -> frozenset[str]:
 
 
 def shared_start(one: str, other: str) -> str:
+    """Return the characters that both texts begin with."""
     return one[: next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]
 
 
@@ -118,7 +122,7 @@ def _compiled(source: str) -> Template:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """jinja2's own filter escapes for HTML and sorts keys."""
+    """Write JSON as transformers does. jinja2's own filter escapes for HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

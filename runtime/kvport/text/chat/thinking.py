@@ -1,4 +1,4 @@
-"""How a chat template marks a model's thinking, learned by having it write a sample thought."""
+"""Learns how a chat template marks a model's thinking, by having it write a sample thought."""
 
 import re
 from functools import lru_cache
@@ -16,6 +16,8 @@ _NAMED_TAG = re.compile(r"(<)/?([\w:]*(?:think|thought|reason)\w*)(>)|(\[)/(thin
 
 
 class ThinkingMarks(NamedTuple):
+    """The texts that open and close a thought, such as `<think>` and `</think>`."""
+
     opening: str
     closing: str
     field: str = _FIELDS[0]
@@ -48,6 +50,8 @@ def thinking_marks(template: ChatTemplate) -> ThinkingMarks | None:
 
 
 def _written_marks(template: ChatTemplate, field: str, switches: dict[str, bool]) -> ThinkingMarks | None:
+    """Read the marks off an answer and a call that have a thought in `field`."""
+
     def sample(*messages: dict[str, Any]) -> str:
         return template.sample([ASKED, *messages], not messages, **switches).partition(QUESTION)[2]
 

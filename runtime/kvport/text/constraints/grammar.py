@@ -1,4 +1,4 @@
-"""Schemas, regular expressions and choices, as grammars in llguidance's form of Lark."""
+"""Translates JSON schemas, regular expressions and choices to grammars in llguidance's form of Lark."""
 
 import json
 import reprlib
@@ -9,7 +9,8 @@ from llguidance import LLMatcher, regex_to_lark
 
 from kvport.settings import MAX_GRAMMAR_CHARACTERS, Settings
 from kvport.text.constraints.limits import OverLimitError, check_limits, on_large_stack
-from kvport.text.constraints.schemas import Schema, make_enforceable, subschemas
+from kvport.text.constraints.rewriting import make_enforceable
+from kvport.text.constraints.schemas import Schema, subschemas
 from kvport.text.tokenizers.base import checked_text
 from kvport_common.errors import KvportError
 
@@ -22,6 +23,8 @@ _PATTERNS_TRIED = 20
 
 
 class Grammar(NamedTuple):
+    """A grammar's text, and the JSON schema that it was made from, if any."""
+
     lark: str
     name: str
     """What the user gave, for messages."""
@@ -42,10 +45,12 @@ class Grammar(NamedTuple):
         return messages[0] if failed else None
 
     def require_usable(self) -> None:
+        """Raise unless the grammar compiles."""
         if error := self.error():
             raise self.failure("used", error)
 
     def failure(self, verb: str, error: str) -> KvportError:
+        """Word an error of llguidance's as "The grammar cannot be `verb`"."""
         cause = (_bad_pattern(self.schema, error) if self.schema and verb == "used" else None) or _cause(error)
         return KvportError(f"The {self.name} cannot be {verb}: {cause}. Correct or simplify it.")
 
@@ -63,6 +68,7 @@ def grammar_of(settings: Settings) -> Grammar:
 
 
 def one_of(texts: Iterable[str]) -> str:
+    """Return the terminal that matches exactly one of the texts."""
     return " | ".join(map(json.dumps, texts))
 
 
@@ -79,6 +85,7 @@ def json_rule(schema: Schema) -> str:
 
 
 def _as_text(schema: Schema, *, allow_nan: bool) -> str:
+    """Write a schema as JSON, and stop as soon as it passes the limit on size."""
     pieces, length = [], 0
     try:
         for piece in json.JSONEncoder(allow_nan=allow_nan).iterencode(schema):
@@ -93,12 +100,12 @@ def _as_text(schema: Schema, *, allow_nan: bool) -> str:
 
 
 def require_usable(schema: Schema, name: str) -> None:
-    """Refuse a schema by its own name. In a larger grammar, a failure could not be traced to it."""
+    """Refuse a schema that does not compile, by its own name. In a larger grammar it could not be traced."""
     _schema_grammar(schema, name).require_usable()
 
 
 def require_all_usable(schemas: Mapping[str, Schema]) -> None:
-    """Do so for each named schema. They are compiled together first, so that many take one trial."""
+    """Refuse the first named schema that does not compile. They are tried together first, in one trial."""
     _as_text(dict(schemas), allow_nan=True)
     rules = [f"schema{n}: {json_rule(enforceable(schema))}" for n, schema in enumerate(schemas.values())]
     start = " ".join(f"schema{n}" for n in range(len(rules)))
@@ -113,12 +120,15 @@ def _schema_grammar(schema: Schema, name: str) -> Grammar:
 
 
 def regex_rule(pattern: str) -> str:
-    r"""\d and \w are ASCII, as in a schema's patterns."""
+    """Return the terminal for a regex, in which digits and word characters are ASCII, as in a schema's patterns."""
     return f"/{regex_to_lark(checked_text(pattern), 'dw')}/"
 
 
 def _bad_pattern(schema: Schema, failure: str) -> str | None:
-    """llguidance does not say where a pattern stands. Those that its message quotes are tried first."""
+    """Find the schema's pattern that does not compile, as llguidance does not say where it stands.
+
+    Those that its message quotes are tried first.
+    """
     places: dict[str, str] = {}
     for place, part in subschemas(schema):
         of_names = part.get("patternProperties")
@@ -133,7 +143,7 @@ def _bad_pattern(schema: Schema, failure: str) -> str | None:
 
 
 def _cause(error: str) -> str:
-    """The one line that says why. The rest quotes the grammar."""
+    """Pick the line of llguidance's message that says why. The rest quotes the grammar."""
     lines = error.strip().splitlines()
     line = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), lines[0])
     return line.rpartition("compile JSON schema: ")[2].rpartition("(in regex): ")[2][:200]

@@ -33,6 +33,7 @@ _TRIAL_WALL_SECONDS = 30
 
 _PLAIN_PARTS = 4000
 _PLAIN_PATTERN_CHARACTERS = 2000
+_FORMAT_PARTS = 21  # What a schema with a `format` is worth.
 _APPLICATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "const", "enum"})
 
 _LARK_PIECE = re.compile(
@@ -54,7 +55,7 @@ T = TypeVar("T")
 
 
 class OverLimitError(Exception):
-    """Its text says which limit, and completes "The grammar ..."."""
+    """A grammar is over a limit. The text says which, and completes the sentence "The grammar ..."."""
 
 
 @lru_cache(maxsize=16)  # An agent sends the same tools with every request.
@@ -124,13 +125,13 @@ class _Size:
             elif found["regex"]:
                 self._add_pattern(found["regex"], terminal)
             if terminal and not found["defined"]:
-                own = _count_parts(found["regex"] or "") + bool(
-                    found["operator"] or found["terminal"] or found["string"] == '""'
-                )
+                is_part = found["operator"] or found["terminal"] or found["string"] == '""'
+                own = 1 if is_part else _count_parts(found["regex"] or "")
                 self._terminal_parts[terminal] = self._terminal_parts.get(terminal, 0) + own
                 self._references.setdefault(terminal, []).extend(filter(None, [found["terminal"]]))
 
     def is_plain(self) -> bool:
+        """Whether the grammar is so small and ordinary that it needs no trial."""
         characters = self._pattern_characters + sum(map(len, self._patterns))
         return self._parts <= _PLAIN_PARTS and characters <= _PLAIN_PATTERN_CHARACTERS and not self._is_unusual
 
@@ -162,9 +163,8 @@ class _Size:
         self._is_unusual |= keyword[0].startswith("%regex")
         for place, schema in subschemas(value):
             _check_members(place, schema)
-            self._parts += (
-                20 * ("format" in schema) + 1 + sum(len(own) for own in schema.values() if isinstance(own, list | dict))
-            )
+            self._parts += _FORMAT_PARTS if "format" in schema else 1
+            self._parts += sum(len(own) for own in schema.values() if isinstance(own, list | dict))
             self._is_unusual |= _is_unusual(schema)
             of_names = schema.get("patternProperties")
             patterns = (schema.get("pattern"), *(of_names if isinstance(of_names, dict) else ()))

@@ -1,4 +1,4 @@
-"""`uniqueItems`, which no grammar can enforce: a model may repeat an item, and the repeat is then taken out."""
+"""Enforces `uniqueItems`, which no grammar can, by removing repeats afterwards. Such an array is called a set here."""
 
 import json
 from typing import Any
@@ -17,6 +17,7 @@ _LEVELS_COMPARED = 2
 
 
 def has_sets(schema: Schema) -> bool:
+    """Whether any part of the schema asks for `uniqueItems`."""
     return any(part.get("uniqueItems") is True for _, part in subschemas(schema))
 
 

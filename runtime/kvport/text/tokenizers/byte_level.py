@@ -1,4 +1,4 @@
-"""How a tokenizer.json spells bytes: each as one printable character."""
+"""Byte-level BPE as a tokenizer.json spells it: each byte as one printable character."""
 
 from collections.abc import Mapping
 
@@ -11,16 +11,17 @@ BYTES = {character: byte for byte, character in CHARACTERS.items()}
 
 
 def spell(data: bytes) -> str:
+    """Spell bytes in that alphabet."""
     return data.decode("latin-1").translate(CHARACTERS)
 
 
 def unspell(token: str) -> bytes:
-    """A token from outside the alphabet stands for itself, as it does in the library's decoder."""
+    """Return the bytes that a token spells. One from outside the alphabet stands for itself, as in the library."""
     return bytes(map(BYTES.__getitem__, token)) if BYTES.keys() >= set(token) else token.encode()
 
 
 def byte_pair_json(ranks: Mapping[bytes, int], pattern: str | None, special: Mapping[str, int]) -> str:
-    """The tokenizer.json that splits by `pattern`, then joins neighbours in the order of their ranks."""
+    """Write the tokenizer.json that splits by `pattern`, then merges neighbours in the order of their ranks."""
     merges = [
         (spell(token[:cut]), spell(token[cut:]))
         for token in sorted(ranks, key=ranks.__getitem__)

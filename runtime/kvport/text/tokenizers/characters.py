@@ -1,4 +1,4 @@
-"""A vocabulary that reads text one character at a time. Its pieces may be longer when it writes."""
+"""A character-level tokenizer."""
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
@@ -10,6 +10,8 @@ SUFFIX = "\ue000"  # A private-use character. With the id after it, it makes a r
 
 
 class CharacterTokenizer(Tokenizer):
+    """Encodes one character at a time. The pieces that it decodes to may be longer."""
+
     def __init__(
         self,
         pieces: list[str],
@@ -43,9 +45,10 @@ class CharacterTokenizer(Tokenizer):
 
     def _unknown(self, character: str) -> KvportError:
         known = "".join(sorted(piece for piece in self._ids if len(piece) == 1))
+        more = "..." if len(known) > 150 else ""
         return KvportError(
             f"The character {character!r} (U+{ord(character):04X}) is not in this model's vocabulary. "
-            f"Leave it out, or use one of the {len(known)} that are: {known[:150]!r}{'...' * (len(known) > 150)}"
+            f"Leave it out, or use one of the {len(known)} that are: {known[:150]!r}{more}"
         )
 
     def token_bytes(self, token: int) -> bytes:
@@ -55,7 +58,7 @@ class CharacterTokenizer(Tokenizer):
         return self._pieces[token] if token in self.special_ids else None
 
     def tokenizer_json(self) -> str:
-        """Byte-pair encoding with no merges is one token for each character."""
+        """Write it as byte-pair encoding with no merges, which is one token for each character."""
         names = self._unique_names()
         unknown = None if self._unknown_id is None else names[self._unknown_id]
         tokenizer = tokenizers.Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, [], unk_token=unknown))

@@ -8,15 +8,16 @@ from itertools import takewhile
 
 import tokenizers
 
-from kvport.text.tokenizers.base import Tokenizer, checked_text
+from kvport.text.tokenizers.base import Tokenizer, checked_text, library_errors
 from kvport.text.tokenizers.byte_level import spell, unspell
-from kvport_common.errors import KvportError
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ANCHORS = ("\n", ".", "0", "a")  # Any text will do that the tokenizer keeps, and does not join to what follows.
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """Wraps the library's tokenizer. `silent_ids` decode to nothing."""
+
     def __init__(self, text: str, silent_ids: list[int]) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
@@ -48,7 +49,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return added[: len(list(takewhile(lambda origin: origin is None, encoding.sequence_ids)))]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Where the text alone would gain or lose a space, it is encoded behind another, which is then cut off."""
+        """Encode the text, behind an anchor that is then cut off if alone it would gain or lose a space."""
         spaces = len(text) - len(text.lstrip(" "))
         for anchor in ("", *_ANCHORS):
             known, ids = self._plain(anchor), self._plain(anchor + text)
@@ -69,7 +70,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._raw_bytes(token, name) or self._added_text("a", name).encode()
 
     def bytes_after(self, previous: int | None, token: int) -> bytes:
-        """A decoder treats a token by its neighbour at most: it may put a space between them, or drop the first."""
+        """Decode the pair: a decoder looks at one neighbour at most, to put a space between them or drop one."""
         name = self._name(token) or ""
         raw = self._raw_bytes(token, name)
         if previous is not None:
@@ -77,7 +78,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return raw if raw and not raw.isascii() else self._join(name).encode()
 
     def _raw_bytes(self, token: int, name: str) -> bytes | None:
-        """The bytes of a token that spells bytes. The decoder cannot give them, as they need not be whole text."""
+        """Return the bytes of a token that spells bytes. The decoder cannot, as they need not be whole characters."""
         if self._byte_level:
             return name.encode() if token in self._added else unspell(name)
         if self._byte_fallback and (match := BYTE_TOKEN.fullmatch(name)):
@@ -119,6 +120,7 @@ class _Aliased:
         self._meanings = {tokenizer.token_to_id(alias): token for token, alias in self._aliases.items()}
 
     def encode(self, parts: Sequence[str | int]) -> list[int]:
+        """Encode texts and marker ids as one text."""
         text = checked_text("".join(part if isinstance(part, str) else self._aliases[part] for part in parts))
         found = _ids(self._tokenizer, text, False)
         # A vocabulary may hold a marker as an ordinary piece too. The unknown token is the one that no text spelt.
@@ -136,8 +138,6 @@ class _Aliased:
 
 
 def _ids(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    try:
+    with library_errors():
         # Only the batch call lets other threads run meanwhile.
         return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-    except Exception as error:
-        raise KvportError(f"The model's tokenizer cannot encode this text ({error}). Reword it.") from error

@@ -1,4 +1,4 @@
-"""No tokenizer: the text is the ids."""
+"""The stand-in for a model that has no tokenizer."""
 
 import re
 
@@ -7,6 +7,8 @@ from kvport_common.errors import KvportError
 
 
 class IdTokenizer(Tokenizer):
+    """Reads and writes the ids themselves as text, such as "5 17 2"."""
+
     size = None
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

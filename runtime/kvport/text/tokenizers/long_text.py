@@ -1,4 +1,4 @@
-"""The token ids of a text that is never held whole."""
+"""Encodes a text piece by piece, so that it is never held whole."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +10,7 @@ _LONGEST_UNCUT = 1 << 20
 
 
 def encode_in_pieces(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[int]:
-    """What `tokenizer.encode` gives for the joined pieces, without the tokens that it adds to every text.
+    """Yield what `tokenizer.encode` gives for the joined pieces, without the tokens that it adds to every text.
 
     Text is cut only where a token ends whatever follows. It is encoded behind the end of the text before it, so that
     no tokenizer takes it for a new text.
@@ -28,11 +28,13 @@ def encode_in_pieces(pieces: Iterable[str], tokenizer: Tokenizer) -> Iterator[in
 
 
 def _after(lead: str, text: str, tokenizer: Tokenizer) -> list[int]:
+    """Encode the text behind `lead`, and drop the lead's own tokens."""
     known = len(tokenizer.encode(lead, add_special_tokens=False))
     return tokenizer.encode(lead + text, add_special_tokens=False)[known:]
 
 
 def _clean_cut(text: str, tokenizer: Tokenizer) -> int | None:
+    """Find a place near the end where cutting the text changes no token before it."""
     last = len(text) - _MARGIN
     places = range(last, max(_MARGIN, last - 4 * _MARGIN), -1)
     word_ends = [place for place in places if text[place].isspace() and not text[place - 1].isspace()]

@@ -3,11 +3,13 @@
 import base64
 import re
 
-from kvport.text.tokenizers.base import Tokenizer, checked_text
+from kvport.text.tokenizers.base import Tokenizer, checked_text, library_errors
 from kvport.text.tokenizers.byte_level import byte_pair_json
 
 
 class RankTokenizer(Tokenizer):
+    """Runs tiktoken on `tokens`, which lists each rank's bytes in base64, with spaces between them."""
+
     def __init__(self, pattern: str, tokens: str, special: dict[str, int]) -> None:
         import tiktoken
 
@@ -25,10 +27,13 @@ class RankTokenizer(Tokenizer):
         self.whole_tokens = special
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._encoding.encode(text, allowed_special="all")
+        with library_errors():
+            return self._encoding.encode(text, allowed_special="all")
 
     def _plain(self, text: str) -> list[int]:
-        return self._encoding.encode_ordinary(checked_text(text))
+        text = checked_text(text)
+        with library_errors():  # `encode_ordinary` would panic where this raises.
+            return self._encoding.encode(text, disallowed_special=())
 
     def token_bytes(self, token: int) -> bytes:
         return self._bytes.get(token, b"")
@@ -38,6 +43,6 @@ class RankTokenizer(Tokenizer):
 
 
 def _portable(pattern: str) -> str:
-    """tiktoken's possessive quantifiers only add speed. Other regex dialects misread them, and its `$` too."""
+    """Rewrite a pattern for other regex dialects, which misread tiktoken's possessive quantifiers and its `$`."""
     pattern = re.sub(r"(?<!\\)([+*?]|\d\})\+", r"\1", pattern)
     return re.sub(r"(?<!\\)\$(?=\||\Z)", lambda _: r"(?![\s\S])", pattern)

@@ -5,6 +5,8 @@ from kvport.text.tokenizers.byte_level import byte_pair_json
 
 
 class ByteTokenizer(Tokenizer):
+    """Takes the bytes of a text as its ids."""
+
     size = 256
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -43,7 +43,7 @@ def _header(rules: LarkRules, form: AnswerForm) -> Rule:
 
 
 def _text_and_calls(rules: LarkRules, form: AnswerForm, calls: "_Calls") -> Rule:
-    """Free text, which ends where a call opens."""
+    """Return the rule for free text, which ends where a call opens."""
     assert form.calls
     first = SOME_TEXT
     if form.calls.is_bare and isinstance(part := form.calls.parts[0], JsonCall):
@@ -77,6 +77,7 @@ class _Calls:
         self._rest = rules.sequence(more, rules.one_of(map(rules.sequence, tails)))
 
     def from_start(self) -> Rule:
+        """Return the rule for calls that begin a message."""
         rules, form = self._rules, self._form
         if form.header:
             opening = rules.one_of(
@@ -92,6 +93,7 @@ class _Calls:
         return rules.sequence(rules.optional(rules.any_special_token()) if has_tag else "", first, self._rest)
 
     def after_trigger(self) -> Rule:
+        """Return the rule for calls whose opening mark has been written."""
         form = self._form
         opening = form.after_text + form.head if form.is_bare else form.head
         return self._rules.sequence(opening.partition(form.trigger or "")[2], self._call, self._rest)
@@ -132,7 +134,7 @@ class _Calls:
         return self._rules.named(json_rule(schema or {"type": "object"}))
 
     def _json_call(self, part: JsonCall, name: str, schema: Schema | None) -> list[Piece]:
-        """The object has the terminals that a schema's has, so that the answer may also be one that fits a schema."""
+        """Spell a call's object with the terminals that a schema's has, so that the answer may also be such JSON."""
         rules, gap = self._rules, Rule(r"/[ \n]{1,12}/?")
         comma, colon, other = Rule(f"/, ?/ {gap.lark}"), Rule("/: ?/"), Rule("")
         if part.other_keys:

@@ -38,6 +38,7 @@ class ArgumentGrammar:
         self._nested_rules: dict[tuple[int, bool], tuple[Any, Rule]] = {}
 
     def rule(self, name: str) -> Rule:
+        """Return the rule for all the arguments. `name` is the tool's, for a message."""
         rules, notation = self._rules, self._notation
         if self._is_free:
             argument = self._argument(None, True)
@@ -59,7 +60,7 @@ class ArgumentGrammar:
         return [(key, schemas[key], key in required) for key in keys if schemas[key] is not False]
 
     def _members(self, members: list[tuple[Rule, bool]], separator: Piece) -> Rule:
-        """Each member in its turn, an optional one or not, with the separator between those that come."""
+        """Return the rule for the members in order, optional or not, with the separator between those that come."""
         rules = self._rules
         if not separator:
             return rules.sequence(
@@ -75,7 +76,7 @@ class ArgumentGrammar:
         return from_start
 
     def _argument(self, key: str | None, schema: Any) -> Rule:
-        """One argument. A `key` of None allows any."""
+        """Return the rule for one argument. A `key` of None allows any."""
         notation = self._notation
         if isinstance(notation, QuotedArguments):
             return self._rules.sequence(
@@ -108,7 +109,7 @@ class ArgumentGrammar:
         return rules.sequence(tag, self._text(plain, padding, mark), rest)
 
     def _text(self, plain: Schema, padding: str, mark: str) -> Rule:
-        """A string with no escapes, and the mark that ends it."""
+        """Return the rule for a string with no escapes, and the mark that ends it."""
         rules, limits = self._rules, _limits(plain)
         if rules.has_tokens(mark) or len(mark) == 1 or listed_values(plain) or string_pattern(plain):
             return rules.ended(f"({' & '.join([without(mark), *limits])})", padding + mark)
@@ -126,7 +127,7 @@ class ArgumentGrammar:
         return self._rules.one_of([rule, Rule(words)]) if words else rule
 
     def _nested(self, schema: Any, depth: int) -> Rule:
-        """A value in a notation that quotes its strings. It has one rule, however often the schema refers to it."""
+        """Return the rule for a value in a notation that quotes strings. All references to a schema share it."""
         if isinstance(schema, dict) and schema.keys() == {"$ref"}:
             schema = referenced(schema["$ref"], self._root) or schema
         schema = schema or True
@@ -156,7 +157,7 @@ class ArgumentGrammar:
             yield self._json(plain)
 
     def _container(self, plain: Schema, depth: int) -> list[Piece]:
-        """A list or an object in the template's own notation. Nothing where its schema asks for more than this does."""
+        """Spell a list or an object in the template's own notation, or nothing if its schema is too demanding."""
         rules, keywords = self._rules, plain.keys() - {"type"}
         if plain.get("type") == "array" and keywords <= {"items", "minItems", "maxItems"}:
             least, most, items = plain.get("minItems", 0), plain.get("maxItems"), plain.get("items", True)
@@ -181,7 +182,7 @@ class ArgumentGrammar:
         return ["{", rules.optional(entry, rules.repeated(_COMMA, entry)), "}"]
 
     def _key(self, key: str | None) -> Rule:
-        """A key within an object, and its colon. Python quotes it, and a notation with its own quote does not."""
+        """Return the rule for a key within an object, and its colon. Only Python's notation quotes it."""
         name = _ANY_KEY.lark if key is None else quoted(key)
         if self._notation.closing != "'":
             return Rule(f'{name} ":"')

@@ -1,4 +1,4 @@
-"""Giving an argument the type that its schema asks for, where the way that it was written leaves that open."""
+"""Gives an argument the type that its schema asks for, where the way that it was written leaves that open."""
 
 import re
 from contextlib import suppress
@@ -18,6 +18,7 @@ class ArgumentTypes:
         self._objects = alternatives(schema, schema)
 
     def lists(self, key: str) -> bool:
+        """Whether the schema names this argument."""
         return any(key in properties_of(plain) for plain in self._objects)
 
     def from_bare_text(self, key: str, text: str) -> Any:

@@ -1,4 +1,4 @@
-"""One model's way of writing the tool calls of a turn."""
+"""Reads the tool calls of an answer, in one model's format."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _ANY_TAG = r"\s*+(?:<[^<>\s]{1,40}+>)?"
 
 @dataclass(frozen=True)
 class CallFormat:
-    """`head` call `between` call ... `tail`, where a call is `parts`."""
+    """How the calls of one answer are written: `head` call `between` call ... `tail`, where a call is `parts`."""
 
     head: str
     parts: Sequence[CallPart]
@@ -95,6 +95,7 @@ class CallFormat:
         return [piece for piece in (*pieces, text[done:]) if piece]
 
     def _read_group(self, scanner: Scanner, tools: Tools) -> list[ToolCall]:
+        """Read the calls that follow each other from here on, and their tail."""
         scanner.skip(self.after_text)
         if self.header:
             scanner.take(rf"(?:{loosely(first_atom(self.header.channel))}\w++)?")
@@ -146,7 +147,7 @@ class CallFormat:
 
 
 PLAIN = CallFormat("", [JsonCall("name", "arguments")], "\n", "")
-"""For a template that has no way of its own."""
+"""The format for a template that has none of its own: one line of JSON for each call."""
 
 
 def _mark(text: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Building a grammar in llguidance's Lark from fixed text, in which special tokens stand as their ids."""
+"""Builds a grammar in llguidance's Lark from fixed text, in which special tokens stand as their ids."""
 
 import json
 from collections.abc import Collection, Iterable
@@ -27,6 +27,7 @@ Piece = str | Rule
 
 
 def quoted(text: str) -> str:
+    """Return the Lark literal of a text."""
     return json.dumps(text, ensure_ascii=True)
 
 
@@ -36,7 +37,10 @@ def without(mark: str) -> str:
 
 
 class LarkRules:
-    """llguidance's lexer takes the longest match and never goes back, so free text must end in a lazy terminal."""
+    """Collects the rules of one grammar, within limits on their number and size.
+
+    llguidance's lexer takes the longest match and never goes back, so free text must end in a lazy terminal.
+    """
 
     def __init__(self, markers: Markers, end_ids: Collection[int]) -> None:
         self._markers, self._end_ids = markers, end_ids
@@ -45,6 +49,7 @@ class LarkRules:
         self._count = self._length = 0
 
     def text(self, start: Rule) -> str:
+        """Return the whole grammar, with this start rule."""
         return "\n".join([f"start: {start.lark}", *self._lines])
 
     def reserve(self) -> Rule:
@@ -53,11 +58,13 @@ class LarkRules:
         return Rule(f"part{self._count}")
 
     def define(self, name: Rule, body: str, attribute: str = "") -> Rule:
+        """Give a reserved name its body."""
         self.charge(len(body))
         self._lines.append(f"{name.lark}{attribute}: {body}")
         return name
 
     def charge(self, characters: int) -> None:
+        """Count work towards the limits, and refuse the grammar once it is over them."""
         self._length += characters
         if self._length > MAX_CHARACTERS or self._count > MAX_RULES:
             raise KvportError(
@@ -78,6 +85,7 @@ class LarkRules:
         return self.named(terminal, "[lazy]")
 
     def terminal(self, body: str) -> Rule:
+        """Define a terminal, and return its name."""
         self._count += 1
         return self.define(Rule(f"PART{self._count}"), body)
 
@@ -101,35 +109,41 @@ class LarkRules:
         return Rule(" ".join(filter(None, parts)))
 
     def one_of(self, options: Iterable[Rule]) -> Rule:
+        """Return the rule for any one of the options."""
         return self.named(" | ".join(dict.fromkeys(option.lark or '""' for option in options)))
 
     def optional(self, *pieces: Piece) -> Rule:
+        """Return the rule for the pieces or nothing."""
         return Rule(f"({lark})?" if (lark := self.sequence(*pieces).lark) else "")
 
     def repeated(self, *pieces: Piece, counts: str = "*") -> Rule:
+        """Return the rule for the pieces, as many times as the quantifier `counts` says."""
         return Rule(f"({lark}){counts}" if (lark := self.sequence(*pieces).lark) else "")
 
     def until(self, mark: str) -> Rule:
-        """Any text, up to and with the first `mark`, whether that comes as special tokens or is spelled out."""
+        """Return the rule for any text up to and with the first `mark`, as special tokens or spelled out."""
         spelled = self.lazy(f"{ANY_TEXT} {quoted(mark)}")
         return self.one_of([spelled, self.ended(ANY_TEXT, mark)]) if self.has_tokens(mark) else spelled
 
     def ended(self, terminal: str, mark: str) -> Rule:
-        """The terminal and then `mark`, which the terminal cannot hold."""
+        """Return the rule for the terminal and then `mark`, which the terminal cannot hold."""
         first, *rest = self._split(mark) or [""]
         if isinstance(first, int):
             return Rule(" ".join([self.terminal(terminal).lark, *map(_spelling, (first, *rest))]))
         return Rule(" ".join([self.terminal(f"{terminal} {quoted(first)}").lark, *map(_spelling, rest)]))
 
     def any_special_token(self, but: str = "") -> Rule:
+        """Return the rule for one special token, other than an end token or one in `but`."""
         ids = sorted(self._markers.ids.difference(self._end_ids, self._split(but)))
         runs = [[token for _, token in run] for _, run in groupby(enumerate(ids), key=lambda pair: pair[1] - pair[0])]
         return Rule(f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else "")
 
     def has_tokens(self, text: str) -> bool:
+        """Whether the text spells a special token."""
         return any(isinstance(part, int) for part in self._markers.split(text))
 
     def ends_turn(self, text: str) -> bool:
+        """Whether the text spells an end token."""
         return any(part in self._end_ids for part in self._markers.split(text))
 
     def _split(self, text: str) -> list[str | int]:

@@ -1,4 +1,4 @@
-"""Learning a template's way of writing tool calls, by having it write samples.
+"""Learns a template's way of writing tool calls, by having it write samples.
 
     The sample:  name Nzme, arguments {"kzone": "vzone", "kztwo": "vztwo"}
     Rendered:    <call>Nzme({"kzone": "vzone", "kztwo": "vztwo"})</call>
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from kvport.text.chat.atoms import atoms, common_end, common_start, first_atom, last_atom, starts_with_tag
 from kvport.text.chat.template import ANSWER, ASKED, ChatTemplate
 from kvport.text.tools.call_format import CallFormat
-from kvport.text.tools.samples import ID_STYLES, NAME, SAMPLE_ID, CallStyle, Writer
+from kvport.text.tools.samples import ID_STYLES, NAME, SAMPLE_ID, CallStyle, SampleWriter
 from kvport.text.tools.scanner import MismatchError, Scanner
 from kvport.text.tools.syntax import (
     CDATA,
@@ -69,13 +69,13 @@ class ToolConventions(NamedTuple):
     format: CallFormat
     style: CallStyle
     lists_tools: bool
-    """It shows the model its tools."""
+    """Whether it shows the model its tools."""
     shows_definitions: bool
-    """It shows what a schema's `$ref` points to. One that writes schemas in its own notation may not."""
+    """Whether it shows what a schema's `$ref` points to. One that writes schemas in its own notation may not."""
     needs_tools: bool
-    """It writes earlier calls only when it is given tools."""
+    """Whether it writes earlier calls only when it is given tools."""
     calls_stand_alone: bool
-    """It leaves out the calls of a message that also has text."""
+    """Whether it leaves out the calls of a message that also has text."""
     example: str
     """A call as it writes one, to show a model whose template lists no tools."""
     closing: str
@@ -96,7 +96,7 @@ def conventions_of(template: ChatTemplate) -> ToolConventions | None:
     if "tool_calls" not in template.source:
         return None
     for ids, text_arguments in product(ID_STYLES, (False, True)):
-        writer = Writer(template, CallStyle(text_arguments, ids))
+        writer = SampleWriter(template, CallStyle(text_arguments, ids))
         if not writer.takes_id("1"):
             continue
         for found in _formats(writer):
@@ -105,7 +105,7 @@ def conventions_of(template: ChatTemplate) -> ToolConventions | None:
     return None
 
 
-def _conventions(template: ChatTemplate, writer: Writer, found: CallFormat) -> ToolConventions:
+def _conventions(template: ChatTemplate, writer: SampleWriter, found: CallFormat) -> ToolConventions:
     call = ToolCall(NAME, _SIMPLE)
     ending = last_atom(found.tail)
     has_own_end = not writer.closes_calls(call) and starts_with_tag(ending) and ending not in (found.between or "")
@@ -125,7 +125,8 @@ def _conventions(template: ChatTemplate, writer: Writer, found: CallFormat) -> T
     )
 
 
-def _reads_back(writer: Writer, found: CallFormat) -> bool:
+def _reads_back(writer: SampleWriter, found: CallFormat) -> bool:
+    """Whether the format reads the hard sample back unchanged, one call at a time and several together."""
     hard = _HARD
     if any(isinstance(part, QuotedArguments) and not part.closing for part in found.parts):
         hard = [_HARD[0], ToolCall(_HARD[1].name, _HARD[1].arguments | {"query": "red fox"})]  # Quotes are Python's.
@@ -138,7 +139,7 @@ def _reads_back(writer: Writer, found: CallFormat) -> bool:
     return True
 
 
-def _formats(writer: Writer) -> Iterator[CallFormat]:
+def _formats(writer: SampleWriter) -> Iterator[CallFormat]:
     """Yield formats that explain the simple sample, the likeliest first."""
     call = ToolCall(NAME, _SIMPLE)
     one, two = writer.write([call]), writer.write([call, call])
@@ -162,7 +163,7 @@ def _formats(writer: Writer) -> Iterator[CallFormat]:
         yield single
 
 
-def _with_header(found: CallFormat, writer: Writer) -> CallFormat:
+def _with_header(found: CallFormat, writer: SampleWriter) -> CallFormat:
     """Recognise a call that names its tool in the header of a message, whose other fields follow the name."""
     header = writer.framing.header
     match found.parts:
@@ -197,7 +198,7 @@ def _json_spans(text: str) -> Iterator[_Span]:
             yield _Span(brace.start(), scanner.position, JsonCall(name, arguments, others))
 
 
-def _keyed_spans(text: str, writer: Writer) -> Iterator[_Span]:
+def _keyed_spans(text: str, writer: SampleWriter) -> Iterator[_Span]:
     """Find arguments that are written one by one, each with its key."""
     found = re.search(f"{NAME}(.*?)kzone(.+?)vzone(.+?)kztwo\\2vztwo(.*)", text, re.DOTALL)
     if not found or not found[2].strip():
@@ -223,7 +224,7 @@ def _keyed_spans(text: str, writer: Writer) -> Iterator[_Span]:
         yield _Span(start, end, TaggedArguments(opening, middle, closing, separator, is_sorted, typed, has_cdata))
 
 
-def _typed_tags(writer: Writer, start: int, for_string: tuple[str, str]) -> dict[str, tuple[str, str]]:
+def _typed_tags(writer: SampleWriter, start: int, for_string: tuple[str, str]) -> dict[str, tuple[str, str]]:
     """Find what stands before and after the key for a value of each other type, if that differs from a string's."""
     tags = {}
     for kind, (value, spelling) in _TYPED_SAMPLES.items():

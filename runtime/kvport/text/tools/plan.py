@@ -1,4 +1,4 @@
-"""From a chat and its tools to the template's input, the constraint on the answer, and the way to read that answer."""
+"""Decides, for a chat and its tools, the template's input, the constraint on the answer and the way to read it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kvport.format.manifest import Manifest
 from kvport.settings import CONSTRAINTS, Settings
 from kvport.text.answer import AnswerForm
 from kvport.text.chat.atoms import starts_with_tag
-from kvport.text.chat.markers import Markers, Turns, turns_of
+from kvport.text.chat.markers import Markers, TurnMarks, turn_marks
 from kvport.text.chat.messages import ToolOffer
 from kvport.text.chat.template import ASKED, ChatTemplate
 from kvport.text.chat.thinking import thinking_marks
@@ -26,8 +26,10 @@ Json = dict[str, Any]
 
 
 class AnswerPlan(NamedTuple):
+    """What `plan_answer` decided."""
+
     messages: list[Json]
-    """In the form that the template takes."""
+    """The messages, in the form that the template takes."""
     variables: Mapping[str, Any]
     answer_start: str
     """Text to put after the rendered prompt."""
@@ -45,7 +47,7 @@ def plan_answer(
     reasoning: bool = False,
 ) -> AnswerPlan:
     """Decide how to prompt for an answer, constrain it and read it. `reasoning` keeps thinking out of the content."""
-    template, turns = ChatTemplate.of(info), turns_of(tokenizer, info)
+    template, turns = ChatTemplate.of(info), turn_marks(tokenizer, info)
     variables, marks, calls = settings.chat_template_kwargs, thinking_marks(template), None
     if variables.get("reasoning_effort") == "none" and not template.sample([ASKED], True, reasoning_effort="none"):
         # openai-agents sends it by default, and a template with levels of its own may refuse it.
@@ -92,7 +94,9 @@ def _with_thinking_as(field: str, message: Json) -> Json:
     return message | {field: thinking} if (thinking := message.get("reasoning_content")) else message
 
 
-def _with_end_tokens(settings: Settings, form: AnswerForm, turns: Turns, info: Manifest, after_calls: str) -> Settings:
+def _with_end_tokens(
+    settings: Settings, form: AnswerForm, turns: TurnMarks, info: Manifest, after_calls: str
+) -> Settings:
     """Add the token that ends a turn of calls, and take out those that only end one message of several."""
 
     def tokens_in(*texts: str | None) -> set[int]:
@@ -105,7 +109,7 @@ def _with_end_tokens(settings: Settings, form: AnswerForm, turns: Turns, info: M
     return settings.model_copy(update={"stop_token_ids": tuple(ends)})
 
 
-def _with_closing_marks(form: AnswerForm, after_calls: str, turns: Turns, end_ids: set[int]) -> AnswerForm:
+def _with_closing_marks(form: AnswerForm, after_calls: str, turns: TurnMarks, end_ids: set[int]) -> AnswerForm:
     """Expect the marks that some templates write between an answer and the token that ends it."""
 
     def before_end(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A conversation with tools, in the form that a model's template takes."""
+"""Puts a conversation with tools into the form that a model's template takes."""
 
 import json
 from collections.abc import Sequence
@@ -94,6 +94,7 @@ def _in_native_form(messages: list[Json], conventions: ToolConventions) -> list[
 
 
 def _in_plain_form(messages: list[Json]) -> list[Json]:
+    """Write calls and results as ordinary text, for a template that has no form for them."""
     plain: list[Json] = []
     for role, group in groupby(messages, key=lambda message: "user" if message["role"] == "tool" else message["role"]):
         turns = list(group)

@@ -1,4 +1,4 @@
-"""Having a chat template write sample answers, and cutting off what it writes around every answer."""
+"""Has a chat template write sample answers, and cuts off what it writes around every answer."""
 
 import hashlib
 import json
@@ -27,11 +27,12 @@ class CallStyle(NamedTuple):
     """The form in which a template takes earlier calls."""
 
     text_arguments: bool = False
-    """It wants the arguments as JSON text, and not as a mapping."""
+    """Whether it wants the arguments as JSON text, and not as a mapping."""
     ids: IdStyle = "any"
     """`short` is nine letters and digits. `named` is for a template that writes a call's id in place of its name."""
 
     def call_id(self, given: str, name: str, number: int) -> str:
+        """Return the id under which the template takes a chat's call number `number`, whose own id is `given`."""
         if self.ids == "named":
             return f"functions.{name}:{number}"
         if self.ids == "any" or re.fullmatch("[a-zA-Z0-9]{9}", given):
@@ -39,11 +40,14 @@ class CallStyle(NamedTuple):
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
     def call(self, call_id: str, name: str, arguments: Any) -> Json:
+        """Make one entry of a message's `tool_calls`."""
         written = json.dumps(arguments, ensure_ascii=False) if self.text_arguments else arguments
         return {"id": call_id, "type": "function", "function": {"name": name, "arguments": written}}
 
 
-class Writer:
+class SampleWriter:
+    """Renders sample answers with one template, and keeps of each only what the model itself would write."""
+
     def __init__(self, template: ChatTemplate, style: CallStyle) -> None:
         self._template, self.style, self._thinking = template, style, thinking_marks(template)
         call = ToolCall(NAME, {"kzone": "vzone"})
@@ -62,6 +66,7 @@ class Writer:
         self.framing = self._framing(header, after.strip(), call)
 
     def message(self, calls: Sequence[ToolCall], content: str = "") -> Json:
+        """Make an assistant's message with these calls."""
         listed = [self.style.call(self._id(call, n), call.name, call.arguments) for n, call in enumerate(calls)]
         return {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
 
@@ -97,6 +102,7 @@ class Writer:
         return self.style.call_id(given if self.style.ids == "short" else f"call_{given}_and_more", call.name, number)
 
     def _turn(self, messages: list[Json], calls: Sequence[ToolCall]) -> str:
+        """Return what the template writes after the question."""
         text = self.render(messages, calls) or self._template.sample([ASKED, *messages], not messages)
         return text.rpartition(QUESTION)[2] if QUESTION in text else ""
 
@@ -117,10 +123,11 @@ class Writer:
 @lru_cache(maxsize=8)
 def framing_of(template: ChatTemplate, style: CallStyle) -> Framing:
     """Learn what the template writes around the text of an answer."""
-    return Writer(template, style).framing
+    return SampleWriter(template, style).framing
 
 
 def _tool_for(call: ToolCall) -> Json:
+    """Make the definition of a tool that the call fits."""
     properties: dict[str, Json] = {
         key: {"type": type_of(value), "description": key} for key, value in call.arguments.items()
     }

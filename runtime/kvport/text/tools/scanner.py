@@ -40,21 +40,26 @@ _compiled = lru_cache(maxsize=1024)(re.compile)
 
 @dataclass
 class Scanner:
+    """A position in a text. A method that does not find what it is to read raises `MismatchError`."""
+
     text: str
     position: int = 0
     quote: str = ""
     """A template's own mark on both sides of a string, within which nothing is escaped."""
 
     def peek(self, pattern: str, offset: int | None = None) -> re.Match[str] | None:
+        """Match a regex here, or at `offset`, without moving."""
         return _compiled(pattern).match(self.text, self.position if offset is None else offset)
 
     def take(self, pattern: str | re.Pattern[str]) -> re.Match[str]:
+        """Move past a match of the regex, and return it."""
         if not (found := _compiled(pattern).match(self.text, self.position)):
             raise MismatchError
         self.position = found.end()
         return found
 
     def expect(self, literal: str) -> None:
+        """Move past the text, whatever whitespace is in it."""
         self.take(loosely(literal))
 
     def skip(self, literal: str) -> bool:
@@ -65,11 +70,13 @@ class Scanner:
         return False
 
     def object(self) -> dict[str, Any]:
+        """Read a value that must be an object."""
         if not isinstance(value := self.value(), dict):
             raise MismatchError
         return value
 
     def value(self, depth: int = 0) -> Any:
+        """Read one value of any type."""
         if depth > MAX_NESTING:
             raise MismatchError
         self.take(_SPACE)

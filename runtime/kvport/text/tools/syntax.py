@@ -1,4 +1,7 @@
-"""The parts of a written tool call, each of which can read itself. `answer_grammar.py` has their grammar."""
+"""The parts of a written tool call. Each has a `read` that moves a scanner past it and fills in the call.
+
+`answer_grammar.py` has their grammar.
+"""
 
 import re
 from collections.abc import Mapping
@@ -21,6 +24,8 @@ _QUOTED_KEY = r"\s*+([\w$@.\-][\w$@.\- ]{0,200}?)"
 
 @dataclass
 class ToolCall:
+    """A call that a model made."""
+
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
 
@@ -42,6 +47,8 @@ class Reading(NamedTuple):
 
 
 class FixedText(NamedTuple):
+    """Text that is the same in every call."""
+
     text: str
 
     def read(self, reading: Reading) -> None:
@@ -67,6 +74,8 @@ class HeaderEnd(NamedTuple):
 
 
 class ToolName:
+    """The tool's name."""
+
     def read(self, reading: Reading) -> None:
         reading.call.name = reading.scanner.take(_NAME)[1]
 
@@ -82,11 +91,15 @@ class CallId(NamedTuple):
 
 
 class CallNumber:
+    """The number of the call within its answer."""
+
     def read(self, reading: Reading) -> None:
         reading.scanner.take(r"\s*+\d++")
 
 
 class JsonArguments:
+    """All arguments, as one JSON object."""
+
     def read(self, reading: Reading) -> None:
         _set_arguments(reading, reading.scanner.object())
 
@@ -100,6 +113,7 @@ class JsonCall(NamedTuple):
 
     @property
     def arguments_keys(self) -> tuple[str, ...]:
+        """The keys under which a model may put the arguments."""
         return (self.arguments_key, "arguments", "parameters")
 
     def read(self, reading: Reading) -> None:
@@ -199,6 +213,7 @@ class QuotedArguments(KeyedArguments):
 
     @property
     def own_quote(self) -> str:
+        """The template's own mark around strings, or nothing if it uses Python's quotes."""
         return "" if self.closing in ("'", '"') else self.closing
 
     def read(self, reading: Reading) -> None:
