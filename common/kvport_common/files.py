@@ -58,6 +58,14 @@ def require_onnx_output(output: AnyPath) -> None:
         )
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Make `target` a hard link to the file that `source` names or links to, or else a copy of it."""
+    try:
+        os.link(source.resolve(), target)
+    except OSError:  # Another disk, or one without hard links.
+        shutil.copyfile(source, target)
+
+
 @contextmanager
 def written_whole(path: AnyPath, *, folder: bool = False) -> Iterator[Path]:
     """Yield a temporary path with the same name. On success it, and all that was written beside it, moves into place.

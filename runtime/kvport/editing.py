@@ -1,7 +1,6 @@
 """Copies an exported file with other defaults, special tokens, chat template or tokenizer."""
 
 import filecmp
-import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from kvport.settings import file_defaults
 from kvport.text.chat.template import ChatTemplate
 from kvport.text_input import read_text
 from kvport_common.errors import KvportError
-from kvport_common.files import require_apart, require_onnx_output, written_whole
+from kvport_common.files import link_or_copy, require_apart, require_onnx_output, written_whole
 
 
 def edit_file(
@@ -76,7 +75,4 @@ def _link_weights(data: Path, staging: Path, destination: Path) -> None:
     there = destination / data.name
     if there.exists() and not (there.samefile(data) or filecmp.cmp(there, data, shallow=False)):
         raise KvportError(f"{there} holds another model's weights, which would be lost. Write to another folder.")
-    try:
-        os.link(data.resolve(), staging / data.name)
-    except OSError:  # Another disk, or one without links.
-        shutil.copyfile(data, staging / data.name)
+    link_or_copy(data, staging / data.name)

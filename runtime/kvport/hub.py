@@ -2,10 +2,12 @@
 
 import os
 import re
+import tempfile
 from pathlib import Path, PurePosixPath
 
 from kvport.format.model_file import read_model_file
-from kvport_common.errors import ModelFileError, listed
+from kvport_common.errors import ModelFileError, explained, listed
+from kvport_common.files import link_or_copy
 from kvport_common.hub import CHECK_THE_NAME, REPOSITORY_NAME, HubRepository, is_hub_name, is_offline, refuse_url
 
 _HUB_MODEL = re.compile(rf"(?P<name>{REPOSITORY_NAME})(@(?P<revision>\w[\w./-]*))?(:(?P<file>.+))?")
@@ -52,8 +54,21 @@ def _download_model(repository: HubRepository, filename: str) -> Path:
     """Download a model, and from the same commit the file that holds its weights if it is too large for one."""
     path = _download(repository, filename)
     if data := read_model_file(path).record.get("external_data"):
-        _download(repository, str(PurePosixPath(filename).parent / PurePosixPath(data["name"]).name))
+        weights = _download(repository, str(PurePosixPath(filename).parent / PurePosixPath(data["name"]).name))
+        if weights.is_symlink():
+            _replace_link(weights)
     return path
+
+
+def _replace_link(link: Path) -> None:
+    """Put the file itself in the place of the cache's symbolic link.
+
+    ONNX Runtime reads weights only from the model's own folder. The cache may hold plain files, as it does on Windows.
+    """
+    with explained(f"{link} cannot be replaced by the file that it links to", "Is the hub's cache read-only?"):
+        with tempfile.TemporaryDirectory(dir=link.parent) as folder:
+            link_or_copy(link, file := Path(folder, link.name))
+            file.replace(link)
 
 
 def _download(repository: HubRepository, filename: str) -> Path:

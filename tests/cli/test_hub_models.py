@@ -157,7 +157,7 @@ def test_weights_beside_the_model_come_along(cli, hub, monkeypatch):
     hub.files["onnx/large.onnx_data"] = Path("large.onnx_data").read_bytes()
     text = cli.text("run", "large.onnx", *GREEDY)
     assert cli.text("run", "owner/model:onnx/large.onnx", *GREEDY) == text
-    cli.text("edit", "owner/model:onnx/large.onnx", "copy/large.onnx", "--bos-token-id", 1)  # The cache holds links.
+    cli.text("edit", "owner/model:onnx/large.onnx", "copy/large.onnx", "--bos-token-id", 1)
     assert cli.text("run", "copy/large.onnx", *GREEDY) == text
 
 

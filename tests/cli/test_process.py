@@ -70,6 +70,7 @@ def test_the_export_help_is_grouped(cli):
     sections = re.findall(r"^(\w.*):\n((?:  .*\n)+)", cli.text("export", "--help"), re.MULTILINE)
     flags = {title: re.findall(r"^  (?:-h, )?(--[\w-]+)", body, re.MULTILINE) for title, body in sections}
     assert "--precision" in flags["Size and accuracy"] and "--script" in flags["Your own model code"]
+    assert "\n  SOURCE\n" not in cli.text("export", "--help")
     assert max(map(len, flags.values())) <= 8
 
 
