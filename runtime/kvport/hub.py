@@ -65,10 +65,10 @@ def _replace_link(link: Path) -> None:
 
     ONNX Runtime reads weights only from the model's own folder. The cache may hold plain files, as it does on Windows.
     """
-    with explained(f"{link} cannot be replaced by the file that it links to", "Is the hub's cache read-only?"):
-        with tempfile.TemporaryDirectory(dir=link.parent) as folder:
-            link_or_copy(link, file := Path(folder, link.name))
-            file.replace(link)
+    what = f"{link} cannot be replaced by the file that it links to"
+    with explained(what, "Make the hub's cache writable."), tempfile.TemporaryDirectory(dir=link.parent) as folder:
+        link_or_copy(link, file := Path(folder, link.name))
+        file.replace(link)
 
 
 def _download(repository: HubRepository, filename: str) -> Path:
