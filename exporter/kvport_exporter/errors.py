@@ -33,20 +33,18 @@ class LooksAhead(Unsupported):
     """On some texts, which the probe did not meet, later tokens change earlier logits."""
 
 
-def bugs_are_fatal() -> bool:
-    return False
+def log_bug(error: BaseException) -> None:
+    """Log an exception of kvport's own with its traceback. The tests fail on any such record."""
+    _LOG.info("An export met a bug in kvport", exc_info=error)
 
 
 @contextmanager
 def reporting_internal_errors() -> Iterator[None]:
-    """Turn the exceptions that only a bug raises into an InternalError, after which the export can step down.
-
-    Each is logged with its traceback. The tests fail on any such record.
-    """
+    """Turn the exceptions that only a bug raises into an InternalError, after which the export can step down."""
     try:
         yield
     except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
-        _LOG.info("An export met a bug in kvport", exc_info=True)
+        log_bug(error)
         raise InternalError(
             f"it met a bug in kvport ({type(error).__name__}: {error}), which you may report"
         ) from error

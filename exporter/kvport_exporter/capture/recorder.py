@@ -1,11 +1,10 @@
 """One run of a module on tensors that have sizes and no values."""
 
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,14 +14,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from kvport_common.errors import Remedy
+from kvport_common.model_calls import preserved
 from kvport_exporter.capture.operators import arithmetic, complex_numbers, gather_scatter, layers, layout  # noqa: F401
 from kvport_exporter.capture.operators.opaque import record_opaque
 from kvport_exporter.capture.operators.registry import RULES, as_type, is_dependent
 from kvport_exporter.capture.operators.subscripts import get_item, set_item
 from kvport_exporter.capture.readback.reader import READER, Answers, Reader
 from kvport_exporter.capture.symbolic.aliasing import with_torchs_aliasing
-from kvport_exporter.capture.symbolic.frames import is_our_bug, source_line
-from kvport_exporter.capture.symbolic.guards import GUARDS, Guards
+from kvport_exporter.capture.symbolic.frames import (
+    source_line,
+    was_caught_by_the_model,
+    was_raised_by_a_slip,
+    was_raised_on_purpose,
+)
+from kvport_exporter.capture.symbolic.guards import GUARDS, Guards, refusal
 from kvport_exporter.capture.symbolic.memory import Memory
 from kvport_exporter.capture.symbolic.strides import ALWAYS_CONTIGUOUS, ask_torch, note_call
 from kvport_exporter.capture.symbolic.sym_numbers import SYMBOLIC, unwrap, wrap
@@ -36,10 +42,10 @@ from kvport_exporter.capture.symbolic.torch_internals import (
     version_of,
     writes_to_a_tensor,
 )
-from kvport_exporter.errors import Unsupported, bugs_are_fatal
+from kvport_exporter.errors import log_bug
 from kvport_exporter.ir.node import ORIGIN, Node, Origin, leaves, made_at
 from kvport_exporter.ir.ops import Constant, InputIds
-from kvport_exporter.ir.sizes import Shape
+from kvport_exporter.ir.sizes import Shape, is_symbolic
 
 MAX_OPERATIONS = 1_000_000
 
@@ -52,6 +58,10 @@ class Run:
     error: Exception | None = None
     """What the model's code, or the tracer, raised instead."""
     operations: int = 0
+    explored_operations: int = 0
+    """The operations of this run and of those that explored the other sides of its branches."""
+    forks: frozenset[str] = frozenset()
+    """The lines of the data-dependent branches that have both sides in the graph."""
     looped: bool = False
     """Whether any node was made inside a loop over the length."""
 
@@ -71,25 +81,16 @@ def run(module: nn.Module, ids: Shape, guards: Guards, answers: Answers, limit: 
     try:
         copy_context().run(record)
     except Exception as error:  # The model's own code may raise anything.
-        if bugs_are_fatal() and is_our_bug(error):
-            raise
+        if was_raised_by_a_slip(error):
+            log_bug(error)
         result.error = error
+    else:
+        # With real tensors the model's `except` would not have run, so this graph is not what the model computes.
+        if swallowed := next(filter(was_caught_by_the_model, guards.refusals), None):
+            result.logits, result.error = None, swallowed
     finally:
         forget_sizes()
     return result
-
-
-@contextmanager
-def preserved(module: nn.Module) -> Iterator[None]:
-    """Put back whatever a forward pass stores on the module, so that every run starts alike."""
-    saved = [(part.__dict__, dict(part.__dict__)) for part in module.modules()]
-    held = [(one, copy(one)) for state, _ in saved for one in state.values() if type(one) in (dict, OrderedDict, list)]
-    try:
-        yield
-    finally:
-        for container, contents in [*saved, *held]:
-            container.clear()
-            container.update(contents) if isinstance(container, dict) else container.extend(contents)
 
 
 @contextmanager
@@ -140,7 +141,10 @@ class _Recorder(TorchDispatchMode):
     def recording(self, name: str) -> Iterator[None]:
         self._run.operations += 1
         if self._run.operations > self._limit:
-            raise Unsupported(f"a pass takes over {self._limit:,} operations; a smaller --context avoids that")
+            raise refusal(
+                f"a forward pass takes over {self._limit:,} operations; a smaller --context avoids that",
+                Remedy(context="N"),
+            )
         origin = None if ORIGIN.get() else Origin(f"{name} at {source_line()}")
         with made_at(origin or ORIGIN.get()), DisableTorchFunction():
             yield
@@ -175,10 +179,12 @@ class _Recorder(TorchDispatchMode):
                 if (result := attempt(*args, **kwargs)) is not NotImplemented:
                     return with_torchs_aliasing(func, args, kwargs, result, is_torchs_own=attempt is not deeper)
             except RuntimeError as error:
-                if "symbolic sizes" not in str(error):  # Some of torch's own take plain sizes only.
+                # Some of torch's definitions take concrete sizes only. If the arguments themselves are at fault,
+                # `record_opaque` raises again, as it calls the operator with concrete sizes.
+                if was_raised_on_purpose(error) or not any(map(_has_symbols, leaves([args, list(kwargs.values())]))):
                     raise
         if writes_to_a_tensor(func):
-            raise Unsupported(f"{ORIGIN.get()} writes to a tensor in a way that is not modelled")
+            raise refusal(f"{ORIGIN.get()} writes to a tensor in a way that is not modelled")
         return with_torchs_aliasing(func, args, kwargs, record_opaque(func, args, kwargs), is_torchs_own=False)
 
     def _write(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -258,7 +264,13 @@ _OWN_VERSIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
 """Torch's own skip steps by sizes and strides that are not the real tensor's, or take plain sizes only."""
 _VERSION, _SET_DATA = Tensor._version.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
-_RESHAPING_IN_PLACE = (Tensor.unsqueeze_, Tensor.squeeze_, Tensor.transpose_, Tensor.t_)
+_RESHAPING_IN_PLACE = tuple(
+    getattr(Tensor, name) for name in "unsqueeze_ squeeze_ transpose_ t_ swapaxes_ swapdims_ as_strided_".split()
+)
+
+
+def _has_symbols(value: Any) -> bool:
+    return any(map(is_symbolic, value.node.shape if isinstance(value, Traced) else [unwrap(value)]))
 
 
 def _without_counters(value: Any, guards: Guards) -> Any:

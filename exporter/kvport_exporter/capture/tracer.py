@@ -37,12 +37,18 @@ from kvport_exporter.capture.control_flow.specialize import on_lengths, paddings
 from kvport_exporter.capture.readback.length_survey import survey
 from kvport_exporter.capture.readback.reader import Answers
 from kvport_exporter.capture.recorder import MAX_OPERATIONS, Run, run
-from kvport_exporter.capture.symbolic.frames import numbers_near, was_raised_on_purpose
+from kvport_exporter.capture.symbolic.frames import (
+    failed_type_checks,
+    failing_line,
+    numbers_near,
+    was_raised_by_a_slip,
+    was_raised_on_purpose,
+)
 from kvport_exporter.capture.symbolic.guards import Guards, Lengths, Tests
 from kvport_exporter.capture.symbolic.loop_counters import Counters
-from kvport_exporter.capture.symbolic.patched_builtins import EXTREMES, Shadows
+from kvport_exporter.capture.symbolic.patched_builtins import EXTREMES, NUMBER_TYPES, Shadows
 from kvport_exporter.capture.trace import OtherPath, Trace
-from kvport_exporter.errors import Unsupported
+from kvport_exporter.errors import InternalError, Unsupported
 from kvport_exporter.ir.complex_numbers import without_complex
 from kvport_exporter.ir.graph import rewrite, walk
 from kvport_exporter.ir.node import Node
@@ -62,6 +68,10 @@ _LONGEST_PERIOD, _PERIODS_TRIED = 64, 8
 _SURVEYED_OPERATIONS = 30_000
 _OTHER_PATH_OPERATIONS = 100_000
 """A loop over positions is not followed further than this on a path that only long texts take."""
+
+
+class TracerBug(InternalError, Unsupported):
+    """The tracer's own code broke. It is reported as our bug, and the export goes on to the next plan."""
 
 
 class _Rolled(NamedTuple):
@@ -87,8 +97,8 @@ class Tracer:
         self._module = module
         self._context = context
         self._batched = batched
-        self._symbolic = True
-        """False for code that cannot work with symbols, and gets plain sizes."""
+        self._concrete_for = ""
+        """The line that failed on symbolic sizes, if one did. The model then gets concrete sizes throughout."""
         self._shadows = Shadows()
         self._branches = Branches()
         self._tests: Tests = {}
@@ -142,7 +152,8 @@ class Tracer:
         errors = [path.run.error for path in paths if not path.run.logits and not _is_refused(path)]
         is_untraced = not any(path.run.logits for path in paths) and not isinstance(paths[0].run.error, Unsupported)
         if is_untraced or any(isinstance(error, TypeError) for error in errors):  # Such as a length used as a key.
-            self._symbolic, self._branches = False, Branches()
+            culprit = next((error for error in errors if isinstance(error, TypeError)), paths[0].run.error)
+            self._concrete_for, self._branches = failing_line(culprit), Branches()
             self._run.cache_clear()
             paths = self._cover()
         if not any(path.run.logits for path in paths):
@@ -187,9 +198,9 @@ class Tracer:
         def attempt(answers: Answers) -> Run:
             guards = Guards(length, max(self._context, length), self._tests, self._recursive)
             known, guards.counters = len(self._recursive), counters
-            sizes = (BATCH, LENGTH) if self._symbolic else (batch, length)
-            if not self._symbolic:
-                guards.escapes["code that needs plain sizes"] = LENGTH
+            sizes = (batch, length) if self._concrete_for else (BATCH, LENGTH)
+            if self._concrete_for:
+                guards.escapes[self._concrete_for] = LENGTH
                 guards.exact = np.arange(len(guards.holds)) == length
                 guards.same_turns, guards.plain_at = guards.exact.copy(), dict.fromkeys(guards.escapes)
             with self._shadows.in_place():
@@ -197,6 +208,7 @@ class Tracer:
             failed_in = [frame for frame, _ in walk_tb(result.error.__traceback__)][-3:] if result.error else []
             self._notable.update(*map(numbers_near, {*guards.escaped_in, *failed_in}))
             is_outdated = self._shadows.cover(guards.escaped_in) or len(self._recursive) > known
+            is_outdated |= self._shadows.cover(failed_type_checks(result.error), NUMBER_TYPES)
             if is_outdated and counters:
                 counters.plain_numbers.clear()
             return attempt(answers) if is_outdated else result
@@ -255,7 +267,7 @@ class Tracer:
 
         def agrees_alone(length: int) -> bool:
             """A plain batch size is never 1 in a batched run, and a test such as `ids.numel() == 99` needs that."""
-            if self._batched and not self._symbolic and len(lengths) < MANY_POINTS:
+            if self._batched and self._concrete_for and len(lengths) < MANY_POINTS:
                 alone = [self._rolled(one, 1) for one in lengths] + [self._rolled(length, 1, limit)]
                 merge([found for found, _, _ in alone], [point for _, point, _ in alone])
             return True
@@ -348,18 +360,22 @@ class Tracer:
 
     def _next_turn(self, length: int) -> int:
         """The next length that takes more operations."""
-        limit = self._run(length, _BATCHES[0]).operations
+        known = self._run(length, _BATCHES[0])
+        limit = known.operations
 
         def takes_more(other: int) -> bool:
             return self._new_run(other, _BATCHES[0], limit).operations > limit
 
+        changes = length + np.flatnonzero(~known.guards.same_turns[length:])
+        if len(changes) and takes_more(int(changes[0])):
+            return int(changes[0])
         step = next((1 << bits for bits in range(_CHUNK_BITS) if takes_more(length + (1 << bits))), None)
         if step is None:
             raise Diverges("no loop over chunks was found")
         return bisect_left(range(length + step), True, length + step // 2 + 1, key=takes_more)
 
     def _rolled(self, length: int, batch: int, limit: int = MAX_OPERATIONS, chunk: int = 1) -> tuple[Node, Point, int]:
-        batch = batch if self._batched and not self._symbolic else _BATCHES[0]
+        batch = batch if self._batched and self._concrete_for else _BATCHES[0]
         found = self._run(length, batch) if limit == MAX_OPERATIONS else self._new_run(length, batch, limit)
         if not found.logits:
             raise Diverges(str(_failure(found)))
@@ -368,18 +384,21 @@ class Tracer:
 
     def _described(self, graph: Node, own: _Path, known: Lengths, more: list[OtherPath]) -> Trace:
         paths = [path for path in self._paths if path is not own and not _is_refused(path)]
-        others, forks = [self._other(path, own) for path in paths], sorted(self._branches.forks)
+        others = [self._other(path, own) for path in paths]
+        elsewhere = {line for path in paths for line in path.run.forks} - own.run.forks
         for path, other in zip(paths, list(others), strict=True):
             if other.differs and path.run.logits and not path.lengths[2:].any():
                 graph, known = _finish(with_single_token(graph, path.run.logits, other.location)), known | path.lengths
                 others = [one for one in others if one is not other]
+                elsewhere -= path.run.forks
+        forks = sorted(set(self._branches.forks.values()) - elsewhere)
         taken = np.logical_or.reduce([path.lengths for path in self._paths if not _is_refused(path)])
         context = int(np.flatnonzero(taken)[-1])
         branches = self._branches
         lines = {
             "is a shortcut, which changes no result and is left out": branches.shortcuts,
             "tests for values that the operators before it cannot give, and is left out": branches.never_taken,
-            "depends on the tokens, and the file holds both its sides": branches.forks,
+            "depends on the tokens, and the file holds both its sides": set(forks),
         }
         proven = [f"The branch at {', '.join(sorted(places))} {what}." for what, places in lines.items() if places]
         guards, assumed = own.run.guards, []
@@ -412,7 +431,11 @@ def _failure(failed: Run) -> Unsupported:
     error = failed.error
     if isinstance(error, Unsupported):
         return error
-    failure = Unsupported(f"tracing {failed.guards.sizes[LENGTH]} tokens failed with {type(error).__name__}: {error}")
+    tracing, cause = f"tracing {failed.guards.sizes[LENGTH]} tokens", f"{type(error).__name__}: {error}"
+    if error and was_raised_by_a_slip(error):
+        failure: Unsupported = TracerBug(f"{tracing} met a bug in kvport ({cause}), which you may report")
+    else:
+        failure = Unsupported(f"{tracing} failed with {cause}")
     failure.__cause__ = error
     return failure
 

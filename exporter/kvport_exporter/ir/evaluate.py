@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvport_common.errors import Remedy
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.graph import postorder, walk
 from kvport_exporter.ir.node import Node, Values
@@ -125,4 +126,6 @@ def _check_size(node: Node, sizes: Mapping[Size, int]) -> None:
         return
     shape = resolve_shape(node.shape, sizes)
     if math.prod(size for size in shape if isinstance(size, int)) > MAX_ELEMENTS:
-        raise Unsupported(f"{node.origin} makes a table of shape {list(shape)}; a smaller --context avoids that")
+        raise Unsupported(
+            f"{node.origin} makes a table of shape {list(shape)}; a smaller --context avoids that", Remedy(context="N")
+        )

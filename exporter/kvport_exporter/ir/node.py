@@ -57,6 +57,8 @@ class Node:
     """The torch operator and the line of the model's code."""
     data_dependent: bool
     """Whether the value depends on the token ids."""
+    field_values: tuple
+    """The values of the fields, in order."""
     unbound: frozenset["Node"]
     """For a node inside a scan's body, the arguments of the body that it depends on."""
 
@@ -65,9 +67,11 @@ class Node:
         cls.field_names = tuple(field.name for field in fields(cls))  # type: ignore[arg-type]
 
     def __post_init__(self) -> None:
-        inputs = tuple(leaf for leaf in leaves(self.field_values) if isinstance(leaf, Node))
+        field_values = tuple([self.__dict__[name] for name in self.field_names])
+        inputs = tuple([leaf for leaf in leaves(field_values) if isinstance(leaf, Node)])
         unbound = [node.unbound for node in inputs if node.unbound]
         self.__dict__.update(
+            field_values=field_values,
             inputs=inputs,
             origin=ORIGIN.get() or next((node.origin for node in inputs if node.origin), ""),
             data_dependent=any(node.data_dependent for node in inputs),
@@ -87,10 +91,6 @@ class Node:
     @property
     def rank(self) -> int:
         return len(self.shape)
-
-    @property
-    def field_values(self) -> tuple:
-        return tuple(self.__dict__[name] for name in self.field_names)
 
     @property
     def operands(self) -> tuple["Node", ...]:
@@ -131,15 +131,16 @@ class Node:
 
 
 _NONE: frozenset[Node] = frozenset()
+_NESTED = (tuple, list)
 
 
 def leaves(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, tuple | list):
+        if isinstance(value, _NESTED):
             yield from leaves(value)
         else:
             yield value
 
 
 def map_leaves(values: Iterable[Any], change: Callable[[Any], Any]) -> tuple:
-    return tuple(map_leaves(value, change) if isinstance(value, tuple | list) else change(value) for value in values)
+    return tuple([map_leaves(value, change) if isinstance(value, _NESTED) else change(value) for value in values])

@@ -94,7 +94,7 @@ def drop_idle_layout(node: Node) -> Node | None:
     if isinstance(node, Reshape | Expand | Narrow | Cast):
         return node.x if (node.x.shape, node.x.dtype) == (node.shape, node.dtype) else None
     if isinstance(node, Concat):
-        parts = [part for part in node.parts if part.shape[node.axis] != 0] or node.parts[:1]
+        parts = [part for part in node.parts if part.shape[node.axis]] or node.parts[:1]
         if len(parts) < max(len(node.parts), 2):
             return parts[0] if len(parts) == 1 else node.replace(parts=tuple(parts))
     return None

@@ -28,9 +28,13 @@ KEPT = symbol("kept_length")
 """The last positions, whose logits are wanted."""
 
 
+class _Unbacked(sympy.Symbol):
+    """The symbol of a data-dependent number."""
+
+
 def unbacked_symbol(number: int, real: bool = False) -> Size:
     """A number that depends on the ids, such as how many tokens chose an expert."""
-    return sympy.Symbol(f"count_{number}", **{"real" if real else "integer": True})
+    return _Unbacked(f"count_{number}", **{"real" if real else "integer": True})
 
 
 def is_symbolic(size: Any) -> bool:
@@ -42,7 +46,7 @@ def symbols(size: Size) -> frozenset[Size]:
 
 
 def unbacked_symbols(size: Size) -> list[Size]:
-    return [part for part in symbols(size) if part.name.startswith("count_")]
+    return [part for part in symbols(size) if isinstance(part, _Unbacked)]
 
 
 def has(size: Size, part: Size) -> bool:

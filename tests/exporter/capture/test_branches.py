@@ -166,9 +166,39 @@ def test_any_other_branch_keeps_both_sides(function):
 
 def test_too_many_forks_are_refused_with_the_line():
     def many(m, x, ids):
-        for token in range(5):
+        for token in range(7):
             x = m.layer(x) if ids[0, 0] > token else x
         return x
 
-    with pytest.raises(Unsupported, match=r"test_branches.py:\d+ branches on the tokens in more ways than 8"):
+    with pytest.raises(Unsupported, match=r"test_branches.py:\d+ branches on the tokens in more ways than 64"):
         traced(Around(many))
+
+
+def rounded_count(m, x, ids):
+    count = (ids == 19).sum()
+    return x * count if count.bool().float() < 0.5 else x * count.clamp(min=1)
+
+
+def checks_a_type(m, x, ids):
+    if (ids == 19).any():
+        count = (ids == 19).sum().item()
+        assert isinstance(count, int)
+        x = x * (count + 1)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        rounded_count,
+        checks_a_type,
+        lambda m, x, ids: x * 2 if x[ids == 19].isnan().all() else x,
+        lambda m, x, ids: x * 2 if ((x.abs() + 1)[ids == 19] == 0).all() else x,
+    ],
+    ids=["a fractional bound on a bool", "a check of a number's type", "all of none are NaN", "all of none are 0"],
+)
+def test_a_side_that_some_ids_take_is_not_dropped(function):
+    module = Around(function)
+    graph = traced(module, batched=False).logits
+    for ids in ([[1, 2, 3]], [[1, 19, 19]]):
+        assert_computes(graph, module, torch.tensor(ids))

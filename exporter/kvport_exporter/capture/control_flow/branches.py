@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kvport_exporter.capture.control_flow.shortcuts import are_equal_given
-from kvport_exporter.capture.readback.reader import Answers, Question, Told
+from kvport_exporter.capture.readback.reader import Answers, Question, Told, Turn
 from kvport_exporter.capture.recorder import Run
 from kvport_exporter.capture.symbolic.frames import Site, raises_at_once, was_raised_on_purpose
 from kvport_exporter.capture.symbolic.value_numbering import Numbering
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.ops import Where
 
-MAX_FORKS = 7
+MAX_FORKS, MAX_CHEAP_FORKS = 7, 63
+"""How many times a run may fork. It is allowed more while all its sides together take few operations."""
+_FEW_OPERATIONS = 30_000
 MAX_OPERATIONS = 2_000_000
 """The budget of all the runs that explore the branches at one length."""
 _GROUPS = 3
@@ -36,11 +38,14 @@ class Branches:
     """The sites whose other side raises whatever else holds."""
     shortcuts: set[str] = field(default_factory=set)
     never_taken: set[str] = field(default_factory=set)
-    forks: set[str] = field(default_factory=set)
+    forks: dict[Turn, str] = field(default_factory=dict)
 
     def explore(self, attempt: Callable[[Answers], Run]) -> Run:
         """A run whose logits hold for all ids. Its guards are those of every side."""
-        return _Exploration(self, attempt).run({})
+        exploration = _Exploration(self, attempt)
+        run = exploration.run({})
+        run.explored_operations = exploration.operations
+        return run
 
 
 class _Exploration:
@@ -48,7 +53,7 @@ class _Exploration:
         self._known = known
         self._attempt = attempt
         self._forks = 0
-        self._operations = 0
+        self.operations = 0
 
     def run(self, told: Told) -> Run:
         """Run with these answers, and account for the other side of every other question, earliest first."""
@@ -66,6 +71,9 @@ class _Exploration:
             if question is asked[0] and len(asked) > 2 * _GROUPS and self._are_shortcuts(run, told, asked):
                 proven.add(site)
                 continue
+            # Keeping both sides is always right, so a proof that has failed for this branch is not tried again.
+            if question.turn in self._known.forks and (forked := self._fork(told, question)).logits:
+                return forked
             other = self._other_side(run, told, [question])
             if other.error and was_raised_on_purpose(other.error):
                 if raises_at_once(other.error, site):
@@ -101,9 +109,9 @@ class _Exploration:
 
     def _try(self, told: Told) -> Run:
         run = self._attempt(Answers(self._known.numbering, told, self._known.usual))
-        self._operations += run.operations
+        self.operations += run.operations
         self._known.never_taken |= run.reader.never_taken
-        if self._operations > MAX_OPERATIONS and run.reader.questions:
+        if self.operations > MAX_OPERATIONS and run.reader.questions:
             *_, last = run.reader.questions.values()
             raise Unsupported(f"{last.line} branches on the tokens too often for every side to be tried")
         return run
@@ -152,14 +160,15 @@ class _Exploration:
 
     def _fork(self, told: Told, question: Question) -> Run:
         self._forks += 1
-        if self._forks > MAX_FORKS:
-            raise Unsupported(f"{question.line} branches on the tokens in more ways than {MAX_FORKS + 1}")
-        self._known.forks.add(question.line)
+        if self._forks > (MAX_CHEAP_FORKS if self.operations < _FEW_OPERATIONS else MAX_FORKS):
+            raise Unsupported(f"{question.line} branches on the tokens in more ways than {self._forks}")
+        self._known.forks[question.turn] = question.line
         taken, other = (self.run(told | {question.turn: answer}) for answer in (True, False))
         if not (taken.logits and other.logits):
             return other if taken.logits else taken
         taken.logits = Where(question.condition, taken.logits, other.logits).at(f"the branch at {question.line}")
         _include(taken, other)
+        taken.forks |= other.forks | {question.line}
         return taken
 
 

@@ -64,7 +64,7 @@ class LaterTurns:
         if watched.are_counted:
             return self._paths([*changes, *watched.counter_changes(chunk)])
         last = min([self.context, *(change.length - 1 for change in changes)])
-        wanted, each = math.ceil(last / chunk), watched.more.operations * chunk / seen
+        wanted, each = math.ceil(last / chunk), watched.more.explored_operations * chunk / seen
         reach = _longest_that(lambda turns: agrees(turns * chunk), seen // chunk, wanted, each)
         return self._paths([*changes, Change(reach * chunk + 1, self._place)])
 
@@ -84,7 +84,7 @@ class LaterTurns:
                     reach, verified_to = min(reach, self._reach_of_last_turn(reach)), self.context
                 changes.append(Change(reach + 1, self._place))
             else:
-                each, verified_to = watched.more.operations / lengths[-1], self.context
+                each, verified_to = watched.more.explored_operations / lengths[-1], self.context
                 reach = _longest_that(self._has_no_new_steps, lengths[-1], self.context, each)
                 changes.append(Change(reach + 1, self._place))
         more = [OtherPath(rest, self._place, more_iterations=True, verified_to=verified_to)] if rest.any() else []

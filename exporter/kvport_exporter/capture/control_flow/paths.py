@@ -47,7 +47,7 @@ def compared(path: Run, own: Run, lengths: Lengths, place: str, number: Numberin
     if not (graph and own_graph):
         return OtherPath(lengths, place, differs=isinstance(path.error, Unsupported) or last > FEW_LENGTHS)
     found = OtherPath(lengths, place, rounds=rounds_activations(graph), verified_to=last)
-    if (lengths & ~own.guards.by_strides).any():
+    if (lengths & ~own.guards.by_strides).any() or not path.forks <= own.forks:
         return replace(found, differs=True)
     if path.guards.escapes or own.guards.escapes:
         steps, own_steps = kinds_of_step(path), kinds_of_step(own)

@@ -159,7 +159,8 @@ def _var(x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = Fals
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     count = math.prod(x.shape[axis] for axis in _axes(x, dim))
-    squares = (x - _reduce("mean", x, dim, keepdim=True)).square()
+    deviations = x - _reduce("mean", x, dim, keepdim=True)
+    squares = (deviations.abs() if x.is_complex() else deviations).square()
     return _reduce("sum", squares, dim, keepdim) / (count - (int(unbiased) if correction is None else correction))
 
 
@@ -168,18 +169,9 @@ rule("std")(lambda *args, **options: _var(*args, **options).sqrt())
 
 @rule("var_mean")
 def _var_mean(x: Tensor, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Any:
-    return _var(x, dim, unbiased, keepdim, correction), _reduce("mean", x, dim, keepdim)
-
-
-@rule("linalg_vector_norm norm")
-def _norm(x: Tensor, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    x = as_type(x, dtype or x.dtype)
-    if ord in (2, None):
-        return _reduce("sum", x * x, dim, keepdim).sqrt()
-    assert ord is not None
-    if math.isinf(ord):
-        return _reduce("amax" if ord > 0 else "amin", x.abs(), dim, keepdim)
-    return _reduce("sum", x.abs() ** ord, dim, keepdim) ** (1 / ord)
+    return _var(x, dim, unbiased, keepdim, correction), _reduce(
+        "mean", x, None if isinstance(dim, bool) else dim, keepdim
+    )
 
 
 @rule("softmax _softmax _safe_softmax")
@@ -242,13 +234,6 @@ def _blend(share: Tensor, x: Tensor) -> Tensor:
     update = build.add(state, build.mul(rate, build.sub(step, state)))
     scan = Scan(sequences, (_initial(state, 0),), (rate, step), (state,), (update,), (update,))
     return Traced(Result(scan, 0)).movedim(0, -1)
-
-
-@rule("logsumexp")
-def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    top = _reduce("amax", x, dim, keepdim=True).clamp(min=torch.finfo(x.dtype).min)
-    total = _reduce("sum", (x - top).exp(), dim, keepdim=True).log() + top
-    return total if keepdim else total.squeeze(_axes(x, dim))
 
 
 @rule("topk")

@@ -22,7 +22,7 @@ rule("log")(lambda z: torch.complex(z.abs().log(), z.angle()) if z.is_complex() 
 
 @rule("atan2")
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    slope = torch.where((x == 0) & (y == 0), 0.0, y / x).atan()
+    slope = torch.where(x == 0, y.sign() * (torch.pi / 2), (y / x).atan())  # y / -0.0 would have the wrong sign.
     return torch.where(x >= 0, slope, torch.where(y >= 0, slope + torch.pi, slope - torch.pi))
 
 

@@ -28,7 +28,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return matmul(a[None], b).squeeze(-2) if a.ndim == 1 else record(Matmul, a, b)
 
 
-@rule("addmm baddbmm")
+@rule("addmm")
 def _add_product(base: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     product = matmul(a, b) * alpha
     return product + base * beta if beta else product
@@ -167,17 +167,6 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, ep
     grouped = x.unflatten(1, (groups, -1))
     weight, bias = (one if one is None else one.reshape(groups, -1, *[1] * (x.ndim - 2)) for one in (weight, bias))
     return _normalize(grouped, grouped.shape[2:], weight, bias, eps, centred=True).reshape(x.shape)
-
-
-@rule("batch_norm")
-def _batch_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float, *__: Any
-) -> Any:
-    if training:
-        return NotImplemented
-    y = (x.movedim(1, -1) - mean) / (var + eps).sqrt()
-    y = y if weight is None else y * weight
-    return (y if bias is None else y + bias).movedim(-1, 1)
 
 
 @rule("convolution _convolution")

@@ -14,10 +14,9 @@ from kvport_exporter.capture.operators.registry import as_type, axis_of, record,
 from kvport_exporter.capture.readback.reader import READER
 from kvport_exporter.capture.symbolic.aliasing import view_or_copy
 from kvport_exporter.capture.symbolic.frames import source_line
-from kvport_exporter.capture.symbolic.guards import GUARDS
+from kvport_exporter.capture.symbolic.guards import GUARDS, refusal
 from kvport_exporter.capture.symbolic.sym_numbers import unwrap, wrap
 from kvport_exporter.capture.symbolic.tensor import Traced, holds, node_of, shape_of
-from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir.ops import Arange, Concat, Expand, Narrow, Permute, Reshape, Take
 from kvport_exporter.ir.sizes import (
     BATCH,
@@ -147,7 +146,7 @@ def narrow(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int =
         return x
     if any(map(unbacked_symbols, (size, first, stop))):
         if step != 1:
-            raise Unsupported(f"{source_line()} takes a slice with a step, whose size depends on the tokens")
+            raise refusal(f"{source_line()} takes a slice with a step, whose size depends on the tokens")
         return Traced(READER.get().between(x.node, axis, first, stop), x)
     first, stop = _within(first, size), _within(stop, size)
     return Traced(Narrow(x.node, axis, first, first if holds("lt", stop, first) else stop, int(step)), x)
@@ -214,7 +213,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @rule("stack")
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    return _cat([unsqueeze(tensor, dim) for tensor in tensors], dim)
 
 
 @rule("constant_pad_nd")

@@ -5,14 +5,16 @@ An operator with no rule is first taken apart by torch's own decompositions.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvport_exporter.capture.readback.reader import READER
-from kvport_exporter.capture.symbolic.sym_numbers import unwrap
+from kvport_exporter.capture.symbolic.sym_numbers import SYMBOLIC, unwrap
 from kvport_exporter.capture.symbolic.tensor import Traced
+from kvport_exporter.capture.symbolic.torch_internals import DisableTorchFunction, outside_tracing
 from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.ops import Cast
 
@@ -51,8 +53,26 @@ def is_dependent(x: Any) -> bool:
 
 
 def common_type(a: Any, b: Any) -> torch.dtype:
-    a, b = (1 if isinstance(x, torch.SymInt) else 1.0 if isinstance(x, torch.SymFloat) else x for x in (a, b))
-    return torch.result_type(a, b)
+    """Return the type that torch promotes two tensors or numbers to."""
+    return _promoted(_promotion_class(a), _promotion_class(b))
+
+
+def _promotion_class(x: Any) -> tuple[torch.dtype, bool] | type:
+    """Return all that type promotion looks at: a tensor's type and whether it has axes, or a number's Python type."""
+    if isinstance(x, Traced):
+        return x.node.dtype, x.node.rank > 0
+    if isinstance(x, Tensor):
+        return x.dtype, x.ndim > 0
+    return x.node.kind if isinstance(x, SYMBOLIC) else type(x)
+
+
+@cache
+def _promoted(*classes: Any) -> torch.dtype:
+    with DisableTorchFunction(), outside_tracing():
+        a, b = (
+            torch.empty([1] if one[1] else [], dtype=one[0]) if isinstance(one, tuple) else one(1) for one in classes
+        )
+        return torch.result_type(a, b)
 
 
 rule("_local_scalar_dense item")(lambda x: READER.get().item(x))

@@ -10,6 +10,8 @@ from kvport_exporter.capture.operators.layout import narrow, select, unsqueeze
 from kvport_exporter.capture.operators.registry import RULES, as_type, is_dependent
 from kvport_exporter.ir.node import leaves
 
+_MAX_AXES = 32
+
 
 def get_item(x: Tensor, index: Any) -> Tensor:
     view, tensors = _basic(x, index)
@@ -29,7 +31,7 @@ def set_item(x: Tensor, index: Any, value: Any) -> None:
 
 def _basic(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
     """The view that the numbers and slices select, and the tensor that indexes each of its axes, if any does."""
-    is_several = isinstance(index, list) and any(isinstance(part, slice) or part is None for part in index)
+    is_several = isinstance(index, list) and len(index) < _MAX_AXES and any(map(_is_subscript, index))
     parts = [_normal(part) for part in (index if isinstance(index, tuple) or is_several else [index])]
     used = sum(map(_axes_used, parts))
     if used > x.ndim:
@@ -45,13 +47,18 @@ def _basic(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
         else:
             if isinstance(part, slice) and any(one is not None for one in (part.start, part.stop, part.step)):
                 x = narrow(x, axis, part.start, part.stop, 1 if part.step is None else int(part.step))
-            elif part is None or part is True:
-                x = unsqueeze(x, axis)
+            elif part is None or isinstance(part, bool):
+                x = narrow(unsqueeze(x, axis), axis, 0, 0 if part is False else 1)
             tensors += [None] * (skipped if part is ... else 1)
             axis += skipped if part is ... else 1
     while tensors and tensors[-1] is None:
         tensors.pop()
     return x, tensors
+
+
+def _is_subscript(part: Any) -> bool:
+    """Return whether this item makes torch read a list as a tuple, as in `x[[rows, columns]]`."""
+    return part is None or part is ... or isinstance(part, slice | Tensor | list | tuple | range | np.ndarray)
 
 
 def _is_one_index(part: Any) -> bool:

@@ -47,7 +47,8 @@ class Fact(NamedTuple):
 def facts(node: Node, low: float, high: float) -> Iterator[Fact]:
     """This fact, and all that follow from it about the nodes before."""
     low = max(low, 0) if _never_negative(node) else low
-    high = min(high, 1) if node.dtype == torch.bool else high
+    if node.dtype == torch.bool:  # What is below 0.5 is False, and what is above it True.
+        low, high = int(low > 0), int(high >= 1)
     if (low, high) in ((-math.inf, math.inf), (0, math.inf)) or (node.dtype, low, high) == (torch.bool, 0, 1):
         return
     yield Fact(node, low, high)
@@ -60,8 +61,10 @@ def _implied(node: Node, low: float, high: float) -> list[tuple[Node, float, flo
         case Layout() if not any(map(unbacked_symbols, node.shape)) or not isinstance(node, Expand):
             return [(node.x, low, high)]
         case Cast() if node.to == torch.bool:
-            is_count = _never_negative(node.x) and not node.x.dtype.is_floating_point
-            return [(node.x, 0, 0)] if high == 0 else [(node.x, 1, math.inf)] * is_count
+            is_whole = _never_negative(node.x) and not node.x.dtype.is_floating_point
+            if high == 0:
+                return [(node.x, 0, 0)]
+            return [(node.x, 1, math.inf)] if is_whole else []
         case Cast() if _is_exact(node.x.dtype, node.to):
             return [(node.x, low, high)]
         case Unary(kind="logical_not"):
@@ -114,7 +117,9 @@ def only_answer(condition: Node, signs: SignAnalysis) -> bool | None:
         for node, low, high in facts(condition, answer, answer):
             if kind_of(node) in _NOT_FINITE and high == 0:
                 return _with_finite_values(condition, signs)
-            if node.dtype.is_floating_point and low == high == 0 and not (signs(node).zero or signs(node).tiny):
+            # All the elements of an empty tensor are zero, whatever its operators.
+            are_zeros = node.dtype.is_floating_point and low == high == 0 and not _may_be_empty(node)
+            if are_zeros and not (signs(node).zero or signs(node).tiny):
                 return not answer
     return None
 
@@ -132,7 +137,7 @@ def _with_finite_values(condition: Node, signs: SignAnalysis) -> bool | None:
             values[step] = Constant(evaluate(step.with_inputs(values.__getitem__), {}))
         elif (
             isinstance(step, Layout)
-            or kind_of(step) in ("amax", "amin")
+            or (kind_of(step) in ("amax", "amin") and not _is_changed_by_no_elements(step, first))
             or (kind_of(step), scalar_value(first)) == ("sum", 0)
         ):
             values[step] = first
@@ -141,18 +146,27 @@ def _with_finite_values(condition: Node, signs: SignAnalysis) -> bool | None:
     return bool(scalar_value(values[condition]))
 
 
+def _may_be_empty(node: Node) -> bool:
+    return any(map(unbacked_symbols, node.shape))
+
+
+def _is_changed_by_no_elements(reduction: Node, element: Node) -> bool:
+    """Return whether the input may be empty, and `any` or `all` would then not give the value of its elements."""
+    return _may_be_empty(reduction.inputs[0]) and bool(scalar_value(element)) != (kind_of(reduction) == "amin")
+
+
 def special_answer(condition: Node) -> bool | None:
     """The answer that says that there are none of something, or that all of something are within a bound."""
     while isinstance(condition, Layout | Narrow):  # One entry of a mask goes as the mask does.
         condition = condition.x
     for answer in (False, True):
         for node, _, high in facts(condition, answer, answer):
-            if (high == 0 and _is_count(node)) or product(node.shape) not in (1, product(condition.shape)):
+            if (high == 0 and is_count(node)) or product(node.shape) not in (1, product(condition.shape)):
                 return answer
     return None
 
 
-def _is_count(node: Node) -> bool:
+def is_count(node: Node) -> bool:
     while isinstance(node, Layout | Narrow | Cast):
         node = node.x
     return (isinstance(node, Scatter | Dimension) or kind_of(node) == "sum") and _never_negative(node)

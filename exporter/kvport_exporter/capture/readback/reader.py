@@ -12,16 +12,15 @@ import sympy
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.readback.conditions import only_answer, special_answer
+from kvport_exporter.capture.readback.conditions import is_count, only_answer, special_answer
 from kvport_exporter.capture.readback.finiteness import SignAnalysis
 from kvport_exporter.capture.readback.length_survey import number_by_length
 from kvport_exporter.capture.symbolic.frames import Site, current_site, source_line
-from kvport_exporter.capture.symbolic.guards import Guards
+from kvport_exporter.capture.symbolic.guards import Guards, refusal
 from kvport_exporter.capture.symbolic.sym_numbers import wrap
 from kvport_exporter.capture.symbolic.tensor import Traced
 from kvport_exporter.capture.symbolic.torch_internals import outside_tracing
 from kvport_exporter.capture.symbolic.value_numbering import Numbering
-from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.analysis.length import follows_length
 from kvport_exporter.ir.evaluate import evaluate
@@ -158,7 +157,8 @@ class Reader:
 
     def between(self, x: Node, axis: int, start: Size, stop: Size) -> Node:
         size = canonical(stop - start)
-        is_own = is_symbolic(size) and size in self._numbers
+        # A slice is clipped to its tensor, so only a count of tokens, which fits, is also the size of the result.
+        is_own = is_symbolic(size) and size in self._numbers and (start != 0 or is_count(self._numbers[size]))
         node = DynamicSlice(x, axis, self.as_node(start), self.as_node(stop), size if is_own else self._new_symbol())
         self._sized_by.setdefault(node.count, node)
         self._numbers.setdefault(node.count, Dimension(node, axis))
@@ -169,7 +169,7 @@ class Reader:
         own = {count for size in x.shape for count in unbacked_symbols(size)}
         for count in sorted({count for size in shape for count in unbacked_symbols(size)} - own, key=str):
             if count not in self._sized_by:
-                raise Unsupported(f"{source_line()} sizes a tensor by a number that depends on the tokens")
+                raise refusal(f"{source_line()} sizes a tensor by a number that depends on the tokens")
             x = ControlDependency(x, self._sized_by[count])
         return x
 
@@ -194,7 +194,7 @@ class Reader:
         if number.func in _FUNCTIONS:
             return Unary(_FUNCTIONS[number.func], parts[0])
         if number.func not in _OPERATORS:
-            raise Unsupported(f"{source_line()} applies {number.func} to a number that depends on the tokens")
+            raise refusal(f"{source_line()} applies {number.func} to a number that depends on the tokens")
         return reduce(lambda a, b: Binary(_OPERATORS[number.func], a, b), parts)
 
     def _compare(self, comparison: str, difference: Size) -> bool:
@@ -257,7 +257,7 @@ class _Unread:
         self._line = line
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise Unsupported(f"{self._line} reads values that depend on the tokens into Python, and works with them there")
+        raise refusal(f"{self._line} reads values that depend on the tokens into Python, and works with them there")
 
     __getattr__ = __getitem__ = __iter__ = __len__ = __bool__ = __array__ = __contains__ = _refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

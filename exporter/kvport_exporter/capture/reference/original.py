@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kvport_exporter.capture.recorder import preserved
+from kvport_common.model_calls import preserved
 from kvport_exporter.capture.reference.agreement import TOLERANCE, errors_by_position
 from kvport_exporter.capture.symbolic.frames import source_line
 from kvport_exporter.errors import ExportError

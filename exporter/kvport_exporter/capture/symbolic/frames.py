@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from traceback import walk_stack
+from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -19,9 +19,10 @@ import kvport_models.user_code
 
 _TORCH, _HERE = Path(torch.__file__).parent, Path(__file__).parent
 _WRAPPERS = f"{Path(kvport_models.user_code.__file__).parent}{os.sep}"
+_EXPORTER = f"{_HERE.parent.parent}{os.sep}"
 _LIBRARIES = (
     f"{_TORCH}{os.sep}",
-    f"{_HERE.parent.parent}{os.sep}",
+    _EXPORTER,
     _WRAPPERS,
     contextlib.__file__,
     functools.__file__,
@@ -63,6 +64,13 @@ def is_recursive(frame: FrameType) -> bool:
 def source_line() -> str:
     frame = user_frame()
     return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def failing_line(error: BaseException | None) -> str:
+    """Return the innermost line of the model's code in the error's traceback, as `file.py:12`."""
+    steps = list(walk_tb(error.__traceback__)) if error else []
+    lines = [f"{_file_name(frame.f_code.co_filename)}:{line}" for frame, line in steps if not _is_library(frame.f_code)]
+    return lines[-1] if lines else "the model's forward method"
 
 
 def numbers_near(frame: FrameType) -> set[int]:
@@ -126,11 +134,28 @@ def _steps(error: BaseException) -> Iterator[tuple[FrameType, int]]:
         step = step.tb_next
 
 
-def is_our_bug(error: BaseException) -> bool:
-    """A slip in the tracer's own code. Its hooks only hand calls on, and its rules may be given what torch refuses."""
+def was_raised_by_a_slip(error: BaseException) -> bool:
+    """Return whether a line of the exporter broke with a kind of error that only a programming mistake causes.
+
+    Rules may be given what torch refuses, which raises other kinds. `__torch_function__` only hands calls on.
+    """
+    if error.__traceback__ is None or not isinstance(error, TypeError | AttributeError | KeyError | NameError):
+        return False
     code, is_raise = _raised_in(error)
-    is_slip = isinstance(error, TypeError | AttributeError | KeyError | NameError) and not is_raise
-    return is_slip and code.co_filename.startswith(str(_HERE.parent.parent)) and code.co_name != "__torch_function__"
+    return not is_raise and code.co_filename.startswith(_EXPORTER) and code.co_name != "__torch_function__"
+
+
+def was_caught_by_the_model(error: BaseException) -> bool:
+    """Return whether an `except` in the model's code stopped the error, which is where its traceback then begins."""
+    return error.__traceback__ is not None and not _is_library(error.__traceback__.tb_frame.f_code)
+
+
+def failed_type_checks(error: BaseException | None) -> list[FrameType]:
+    """Return the frame that raised the error on purpose, if it may have done so after an `isinstance`."""
+    if error is None or not was_raised_on_purpose(error):
+        return []
+    *_, (frame, _) = _steps(error)
+    return [frame] if "isinstance" in frame.f_code.co_names and not _is_library(frame.f_code) else []
 
 
 def _raised_in(error: BaseException) -> tuple[CodeType, bool]:

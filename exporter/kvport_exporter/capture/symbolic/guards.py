@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from kvport_common.errors import Remedy
 from kvport_exporter.capture.symbolic.frames import (
     asking_frame,
     is_recursive,
@@ -65,6 +66,8 @@ class Guards:
         self.escapes: dict[str, Size] = {}
         self.last_escaped: Size = None
         self.escaped_in: list[FrameType] = []
+        self.refusals: list[Unsupported] = []
+        """What the tracer raised into the model's code, which might catch it."""
         self.ask: Callable[[str, Size], bool]
         """Answers tests on numbers that depend on the ids."""
         self._earlier = earlier
@@ -151,13 +154,13 @@ class Guards:
         frame = user_frame()
         self.escaped_in.append(frame)
         if unbacked_symbols(size):
-            raise Unsupported(f"{source_line()} needs a Python number that depends on the tokens")
+            raise refusal(f"{source_line()} needs a Python number that depends on the tokens")
         loop = loops_in(frame.f_code).get(frame.f_lineno)
         self._loops[frame].add(range(frame.f_lineno, (loop.last_line if loop else frame.f_lineno) + 1))
         self.escapes.setdefault(source_line(), size)
         self.last_escaped = size
         if has(size, BATCH):
-            raise Unsupported(f"{source_line()} needs the batch size as a Python number")
+            raise refusal(f"{source_line()} needs the batch size as a Python number")
         same = self.same_answer("eq", size - resolve(size, self.sizes)) if same is None else same.copy()
         same[self.sizes[LENGTH]] = True
         self.exact &= same
@@ -194,6 +197,14 @@ class Guards:
 
 GUARDS: ContextVar[Guards] = ContextVar("guards")
 """Of the run that is being recorded."""
+
+
+def refusal(message: str, remedy: Remedy | None = None) -> Unsupported:
+    """Make the error for something that cannot be traced, and note it in the current run."""
+    error = Unsupported(message, remedy)
+    if guards := GUARDS.get(None):
+        guards.refusals.append(error)
+    return error
 
 
 @lru_cache(maxsize=64)

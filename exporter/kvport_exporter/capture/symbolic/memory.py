@@ -12,8 +12,7 @@ from collections.abc import Callable
 import torch
 
 from kvport_exporter.capture.symbolic.frames import source_line
-from kvport_exporter.capture.symbolic.guards import GUARDS, Lengths
-from kvport_exporter.errors import Unsupported
+from kvport_exporter.capture.symbolic.guards import GUARDS, Lengths, refusal
 from kvport_exporter.ir import build
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
@@ -42,7 +41,7 @@ class Memory:
 
     def read(self) -> Node:
         if self._lost_at:
-            raise Unsupported(f"{self._lost_at} writes to memory that tensors share in a way that is not modelled")
+            raise refusal(f"{self._lost_at} writes to memory that tensors share in a way that is not modelled")
         if self._known_at is not None:
             _keep_to(self._known_at)
         return self._node
@@ -179,7 +178,7 @@ def _written_back(view: Node, value: Node) -> Node:
         case Permute():
             return Permute(value, tuple(sorted(range(view.rank), key=view.order.__getitem__)))
         case Expand() if product(view.shape) != product(view.x.shape):
-            raise Unsupported(f"{source_line()} writes to a broadcast tensor")
+            raise refusal(f"{source_line()} writes to a broadcast tensor")
         case Reshape() | Expand():
             return Reshape(value, view.x.shape)
         case Narrow(x=base, axis=axis, step=1):

@@ -158,12 +158,16 @@ _MATH = {
         "pow": sympy.Pow,
     }.items()
 }
+NUMBER_TYPES = {
+    id(int): _conversion(int, torch.SymInt, torch.sym_int),
+    id(float): _conversion(float, torch.SymFloat, torch.sym_float),
+}
+"""With these, a symbol passes a check such as `isinstance(count, int)`, as the real number would."""
 _VERSIONS: dict[int, Any] = {
     id(len): _len,
     id(range): _stand_in(range, _range),
     id(enumerate): _stand_in(enumerate, _enumerate),
-    id(int): _conversion(int, torch.SymInt, torch.sym_int),
-    id(float): _conversion(float, torch.SymFloat, torch.sym_float),
+    **NUMBER_TYPES,
     id(math): SimpleNamespace(**{**vars(math), **_MATH}),
     **{id(getattr(math, name)): version for name, version in _MATH.items()},
 }

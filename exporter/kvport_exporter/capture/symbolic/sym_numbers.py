@@ -81,7 +81,7 @@ class Formula:
         return bool(self.expr if self.kind is bool else self._compare("ne", self._wrap(int, 0)).expr)
 
     def is_constant(self) -> bool:
-        return (self.kind is bool or (self.kind is int and _UNWRAPS_INTS)) and not is_symbolic(self.expr)
+        return self.kind in (bool, int) and not is_symbolic(self.expr)
 
     def maybe_as_int(self) -> int | None:
         return self.expr if self.kind is int and not is_symbolic(self.expr) else None
@@ -161,10 +161,3 @@ _METHODS: dict[str, Any] = {
 }
 for _name, _method in _METHODS.items():
     setattr(Formula, _name, _method)
-
-_UNWRAPS_INTS = True
-"""Whether torch turns a formula that comes out as a whole number into a plain one. Older releases raise instead."""
-try:
-    torch.SymInt(Formula(1, int, None)) + 1  # type: ignore[arg-type]
-except AssertionError:
-    _UNWRAPS_INTS = False

@@ -137,6 +137,8 @@ def of_elementwise(node: Node, inputs: list[Range]) -> Range:
             found = _unless_lifted(found, node, inputs)
     else:
         found = _unary(kind_of(node), inputs[0])
+    if found and node.dtype in (torch.uint8, torch.int8, torch.int16):  # Their arithmetic soon wraps around.
+        return _cast(found, torch.int64, node.dtype)
     return found or any_value(node.dtype)
 
 
