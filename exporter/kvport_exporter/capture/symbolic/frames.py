@@ -15,15 +15,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-import kvport_models.user_code
+from kvport_common.model_calls import is_wrapper
 
 _TORCH, _HERE = Path(torch.__file__).parent, Path(__file__).parent
-_WRAPPERS = f"{Path(kvport_models.user_code.__file__).parent}{os.sep}"
 _EXPORTER = f"{_HERE.parent.parent}{os.sep}"
 _LIBRARIES = (
     f"{_TORCH}{os.sep}",
     _EXPORTER,
-    _WRAPPERS,
     contextlib.__file__,
     functools.__file__,
     "<frozen",
@@ -184,11 +182,12 @@ def loops_in(code: CodeType) -> dict[int, Loop]:
 
 def _is_the_models(code: CodeType) -> bool:
     """Whether the code is the model's own, or that of the adapter which calls it."""
-    return not _is_library(code) or code.co_filename.startswith(_WRAPPERS)
+    return not _is_library(code) or is_wrapper(code.co_filename)
 
 
 def _is_library(code: CodeType) -> bool:
-    return code.co_filename.startswith(_LIBRARIES) and not code.co_filename.startswith(_LOOPS)
+    name = code.co_filename
+    return (name.startswith(_LIBRARIES) and not name.startswith(_LOOPS)) or is_wrapper(name)
 
 
 @cache
