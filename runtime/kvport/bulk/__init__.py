@@ -1,1 +1,1 @@
-"""Bulk generation behind `kvport batch`: a JSONL file in, a JSONL file out (docs/serving.md)."""
+"""Bulk generation behind `kvport batch`: a JSONL file in, a JSONL file out (docs/batch.md)."""

@@ -146,7 +146,7 @@ class Engine:
         if sequence.unscored:
             return sequence.score_prompt(self._cache, self._slots[sequence])
         slot, uncached = self._slots[sequence], self._uncached(sequence)
-        if sequence.group.reproducible or not self._decoding:
+        if sequence.group.reproducible or not self._decoding:  # A chunk is cut short only to keep others going.
             budget = self._cache.round_up(len(slot.tokens), budget)
         if self._is_incremental and len(uncached) > budget:
             self._cache.extend([slot], [uncached[:budget]], 1)
@@ -162,9 +162,8 @@ class Engine:
             peers = [other for other in (*self._prefilling, *self._decoding) if other.group.owner == group.owner]
             running = [self._slots[other] for other in peers if other in self._slots]
             queued = (other.window() for other in peers if other is not sequence and other not in self._slots)
-            slot = self._prefixes.open(
-                PrefixQuery(known, group.owner, group.reuse, group.reproducible), running, queued
-            )
+            query = PrefixQuery(known, group.owner, group.reuse, group.reproducible)
+            slot = self._prefixes.open(query, running, queued)
         else:
             slot = self._cache.add()
         self._slots[sequence] = slot

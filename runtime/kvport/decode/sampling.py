@@ -126,8 +126,9 @@ def weigh(logits: np.ndarray, peak: float, settings: Settings) -> np.ndarray:
 
 def _weigh_candidates(logits: np.ndarray, peak: float, settings: Settings) -> np.ndarray:
     weights = logits - peak
-    with np.errstate(over="ignore"):  # A banned token's logit may be the lowest float.
-        weights *= 1 / settings.temperature
+    if settings.temperature != 1:
+        with np.errstate(over="ignore"):  # A banned token's logit may be the lowest float.
+            weights *= 1 / settings.temperature
     np.exp(weights, out=weights)
     floor = max(settings.min_p, _nucleus_floor(weights, settings.top_p) if settings.top_p < 1 else 0)
     if floor:

@@ -157,9 +157,8 @@ class DraftSpeculator(Speculator):
             if self._allowance < catching_up + _TRIAL_TOKENS * cost:
                 return []
             count, self._allowance = min(limit, _TRIAL_TOKENS), 0
-            self._acceptance = AcceptanceRate(
-                self._acceptance.chance, _TRIAL_TOKENS
-            )  # The text may have changed: old misses count less.
+            # The text may have changed since the last trial, so old rejections count less.
+            self._acceptance = AcceptanceRate(self._acceptance.chance, _TRIAL_TOKENS)
         return self._timed_drafts(sequence, tokens, uncomputed, count)
 
     def _timed_drafts(self, sequence: Sequence, tokens: list[int], uncomputed: int, count: int) -> list[int]:
