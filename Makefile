@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lint check test
+.PHONY: setup demo lint check test platforms platform-files windows arm64 webgpu oldest newest
 
 KERNELS := runtime/kvport/kernels
 
@@ -15,7 +15,7 @@ $(KERNELS)/kernels.so: .venv/installed $(wildcard $(KERNELS)/*.[ch])
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "torch==2.13.0+cpu" \
-		|| $(BIN)/pip install --quiet --retries 1 --timeout 15 --index-url https://download.pytorch.org/whl/cpu torch \
+		|| $(BIN)/pip install --quiet --retries 1 --timeout 15 --index-url https://download.pytorch.org/whl/cpu "torch==2.13.0" \
 		|| echo "No CPU build of torch was found, so the default build is installed."
 	$(BIN)/pip install --quiet --editable ".[export,quantized,serve,charts,ray,dev]"
 	touch $@
@@ -38,3 +38,34 @@ check: lint
 # A worker for each core, with one thread each: most tests are too small to use more.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --dist worksteal
+
+# Other platforms and versions, which `make test` leaves out. docs/portability.md lists the programs that they need.
+export WORK ?= $(CURDIR)/build/platforms
+PARITY = platforms/parity.py $(WORK)/files
+
+platforms: windows arm64 webgpu oldest newest
+
+platform-files: setup
+	$(BIN)/python platforms/files.py $(WORK)/files
+
+windows: platform-files
+	platforms/windows.sh $(PARITY) --kernels
+	platforms/windows.sh platforms/windows_checks.py $(WORK)/files
+
+arm64: platform-files
+	platforms/arm64.sh $(PARITY) --kernels
+
+webgpu: platform-files
+	platforms/webgpu.sh $(PARITY) --provider webgpu --may-refuse
+
+# Between them, these tests use each library that has a floor.
+FLOOR_TESTS := tests/cli/test_charts.py tests/cli/test_run.py tests/models/checkpoints tests/models/test_hub.py \
+	tests/runtime/server/test_markdown.py tests/runtime/server/test_routes.py tests/runtime/test_settings.py \
+	tests/runtime/text/test_constraint.py tests/runtime/text/test_streaming.py
+
+oldest: platform-files
+	platforms/versions.sh oldest $(PARITY) --kernels --may-refuse
+	platforms/versions.sh oldest -m pytest $(FLOOR_TESTS) -m "not slow and not hub"
+
+newest: platform-files
+	platforms/versions.sh newest $(PARITY) --kernels

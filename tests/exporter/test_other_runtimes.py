@@ -86,6 +86,31 @@ def test_genai_gives_our_tokens(source, prompt, options, tmp_path):
     assert tokenizer.decode(ours.token_ids) == ours.text
 
 
+@pytest.mark.parametrize("standard_ops", [False, True])
+def test_a_padded_batch_is_right_or_an_error(standard_ops, tmp_path):
+    export(CASES / "nanogpt-char", tmp_path / "out", layout="folder", standard_ops=standard_ops, eos_token_id=36)
+    prompts = [[5, 6, 7, 8, 9, 10, 11], [12, 13, 14]]
+    session = onnxruntime.InferenceSession(tmp_path / "out" / "onnx" / "model.onnx")
+    on_the_left = first_pass_feed(session.get_inputs(), np.array([prompts[0], [36] * 4 + prompts[1]]))
+    on_the_left["attention_mask"] = np.array([[1] * 7, [0] * 4 + [1] * 3])
+    with pytest.raises(Exception, match="cannot take this padded batch"):
+        session.run(None, on_the_left)
+
+    model = genai.Model(str(tmp_path / "out"))
+    parameters = genai.GeneratorParams(model)
+    parameters.set_search_options(do_sample=False, max_length=9, batch_size=2)
+    generator, on_the_right = genai.Generator(model, parameters), np.array([prompts[0], prompts[1] + [36] * 4])
+    if standard_ops:
+        with pytest.raises(RuntimeError, match="cannot take this padded batch"):
+            generator.append_tokens(on_the_right)
+        return
+    generator.append_tokens(on_the_right)
+    while not generator.is_done():
+        generator.generate_next_token()
+    alone = [kvport.load(tmp_path / "out").generate(ids, temperature=0, max_new_tokens=2).token_ids for ids in prompts]
+    assert [generator.get_sequence(row)[7:].tolist() for row in (0, 1)] == alone
+
+
 def test_a_folder_is_replaced_only_if_it_is_ours(tmp_path):
     for _ in range(2):
         export(CASES / "nanogpt-char", tmp_path / "out", layout="folder")

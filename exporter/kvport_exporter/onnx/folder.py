@@ -1,8 +1,10 @@
-"""The files beside `onnx/model.onnx` that onnxruntime-genai and transformers.js read."""
+"""The folder layout, which onnxruntime-genai and transformers.js read: `onnx/model.onnx`, and JSON files beside it."""
 
 import json
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from kvport.format.manifest import Manifest
 from kvport.format.model_file import FOLDER_MODEL
@@ -10,22 +12,25 @@ from kvport.harness import load_tokenizer
 from kvport.settings import Settings
 from kvport_common.errors import Remedy
 from kvport_exporter.errors import ExportError
+from kvport_exporter.ir.sizes import LENGTH
+from kvport_exporter.onnx.builder import Builder
 
-_MARKER = "genai_config.json"
+_GENAI_CONFIG = "genai_config.json"
+_PADDING_CHECK = "This model cannot take this padded batch. Give it one prompt at a time, or prompts of one length"
 
 
 def require_free(folder: Path) -> None:
-    """A source folder has a config.json and a tokenizer of its own, which must not be written over."""
+    """Refuse a folder that holds anything but an earlier export. A source's own config.json must not be replaced."""
     if (
         folder.is_dir()
         and any(folder.iterdir())
-        and not all((folder / name).is_file() for name in (FOLDER_MODEL, _MARKER))
+        and not all((folder / name).is_file() for name in (FOLDER_MODEL, _GENAI_CONFIG))
     ):
         raise ExportError(f"{folder} holds other files. Give a new folder, or one that an earlier export wrote.")
 
 
 def require_plain_cache(manifest: Manifest) -> None:
-    """Both runtimes make the cache from three numbers."""
+    """Refuse a model unless all its state is keys and values of one shape, as both runtimes allocate nothing else."""
     single_file = Remedy(layout=None)
     if not manifest.cached:
         raise ExportError(
@@ -43,7 +48,38 @@ def require_plain_cache(manifest: Manifest) -> None:
         )
 
 
+def fit_logits(b: Builder, logits: str, vocab_size: int) -> str:
+    """Cut a head's padding off the logits, and add one id that is never chosen: the end token of a model without one.
+
+    Both runtimes would sample the padding, and onnxruntime-genai needs an end token.
+    """
+    never = b.literal([torch.finfo(torch.float32).min], torch.float32)
+    if b.states:
+        never = _unless_wrongly_padded(b, never)
+    return b.op("Pad", b.narrow(logits, 2, 0, vocab_size), b.literal([0, 0, 0, 0, 0, 1]), b.op("Squeeze", never))
+
+
+def _unless_wrongly_padded(b: Builder, value: str) -> str:
+    """Pass on a vector of one number, through a node that fails on a batch whose padding would give wrong logits.
+
+    Position p has to be at index p of the KV cache, which rules out transformers.js's padding on the left.
+    onnxruntime-genai pads on the right, and gives the padding position 0, which only fused attention ignores.
+    ONNX has no assertion. But a Reshape to a wrong size fails on any provider, and the error shows the node's name.
+    """
+    nonzero = [b.narrow("attention_mask", 1, 0, 1)]
+    if 2 * sum(node.op_type == "GroupQueryAttention" for node in b.nodes) != len(b.states):
+        nonzero.append(b.narrow("position_ids", 1, 1, LENGTH))
+    size = b.size(1)
+    for name in nonzero:
+        zeros = b.cast(b.op("Equal", name, b.literal(0)), torch.int64)
+        size = b.op("Add", size, b.op("ReduceSum", zeros, keepdims=0))
+    (checked,) = b.several("Reshape", [value, size], [None])
+    b.nodes[-1].name = _PADDING_CHECK
+    return checked
+
+
 def write_side_files(folder: Path, manifest: Manifest) -> None:
+    """Write the configs and the tokenizer that the two runtimes look for."""
     logits_width = manifest.vocab_size + 1  # The last id is never chosen.
     settings = Settings.resolve(manifest.defaults)
     ids = {"bos_token_id": next(iter(manifest.start_ids), 0), "eos_token_id": manifest.eos_ids or [manifest.vocab_size]}
@@ -55,7 +91,7 @@ def write_side_files(folder: Path, manifest: Manifest) -> None:
         "repetition_penalty": settings.repetition_penalty,
     }
     files: dict[str, Any] = {
-        _MARKER: _genai_config(manifest, logits_width, ids, sampling),
+        _GENAI_CONFIG: _genai_config(manifest, logits_width, ids, sampling),
         "config.json": _config(manifest, logits_width),
         "generation_config.json": {**ids, **sampling},
     }
@@ -66,6 +102,8 @@ def write_side_files(folder: Path, manifest: Manifest) -> None:
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": manifest.context_length,
             "clean_up_tokenization_spaces": False,
+            # transformers.js takes each row's last logits. So padding on the right would be wrong, with no error.
+            "padding_side": "left",
             **manifest.special_tokens,
             **template,
         }

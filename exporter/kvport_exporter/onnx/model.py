@@ -19,6 +19,7 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL
 from kvport_exporter.ir.stateful import LinearAttention, RecurrentLayer, RunningSum, Scan
 from kvport_exporter.onnx import attention, basic, experts, kernel_bodies, layers, recurrence, windows  # noqa: F401
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
+from kvport_exporter.onnx.folder import fit_logits
 from kvport_exporter.onnx.limits import with_fitted_weights
 from kvport_exporter.onnx.registry import lower_node
 
@@ -71,8 +72,7 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
             lower_node(b, node)
     scores = b.value(logits, torch.float32)
     if target.vocabulary:
-        pads, floor = b.literal([0, 0, 0, 0, 0, 1]), b.literal(torch.finfo(torch.float32).min, torch.float32)
-        scores = b.op("Pad", b.narrow(scores, 2, 0, target.vocabulary), pads, floor)
+        scores = fit_logits(b, scores, target.vocabulary)
     _name_output(b, scores)
     packed = {
         name: PackedMatrix(bits=node.value.bits, block=node.value.block, rows=node.shape[0], columns=node.shape[1])
