@@ -64,7 +64,7 @@ def _unless_wrongly_padded(b: Builder, value: str) -> str:
 
     Position p has to be at index p of the KV cache, which rules out transformers.js's padding on the left.
     onnxruntime-genai pads on the right, and gives the padding position 0, which only fused attention ignores.
-    ONNX has no assertion. But a Reshape to a wrong size fails on any provider, and the error shows the node's name.
+    ONNX has no assertion. But a Split into a wrong size fails on any provider, and the error shows the node's name.
     """
     nonzero = [b.narrow("attention_mask", 1, 0, 1)]
     if 2 * sum(node.op_type == "GroupQueryAttention" for node in b.nodes) != len(b.states):
@@ -73,7 +73,7 @@ def _unless_wrongly_padded(b: Builder, value: str) -> str:
     for name in nonzero:
         zeros = b.cast(b.op("Equal", name, b.literal(0)), torch.int64)
         size = b.op("Add", size, b.op("ReduceSum", zeros, keepdims=0))
-    (checked,) = b.several("Reshape", [value, size], [None])
+    (checked,) = b.several("Split", [value, size], [None])
     b.nodes[-1].name = _PADDING_CHECK
     return checked
 
