@@ -1,9 +1,10 @@
 """One run of a module on tensors that have sizes and no values."""
 
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -95,9 +96,11 @@ def run(module: nn.Module, ids: Shape, guards: Guards, answers: Answers, limit: 
 
 @contextmanager
 def _eager() -> Iterator[None]:
+    # If Dynamo was never imported, nothing was compiled, and importing it takes seconds.
+    is_compiled = "torch._dynamo" in sys.modules
     with (
         warnings.catch_warnings(action="ignore"),
-        torch.compiler.set_stance("force_eager"),
+        torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(),
         torch.jit.optimized_execution(False),
     ):
         yield
@@ -112,6 +115,10 @@ class _Recorder(TorchDispatchMode):
         self._adopted: dict[int, Traced] = {}
         self._by_storage: dict[int, list[Memory]] = defaultdict(list)
         self._sharing: dict[Memory, list[Memory]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or else torch imports Dynamo, only to switch it off around every operator.
 
     def adopt(self, value: Any) -> Any:
         """Weights and other real tensors enter as constants. Writing to one changes only its stand-in."""

@@ -24,7 +24,7 @@ import numpy as np
 from torch import nn
 
 from kvport_exporter.capture.control_flow.branches import Branches
-from kvport_exporter.capture.control_flow.extrapolation import LaterTurns
+from kvport_exporter.capture.control_flow.extrapolation import LONG_TRACE_OPERATIONS, LaterTurns
 from kvport_exporter.capture.control_flow.merge import MANY_POINTS, Diverges, Point, merge
 from kvport_exporter.capture.control_flow.paths import (
     compared,
@@ -106,6 +106,7 @@ class Tracer:
         self._notable: set[int] = set()
         """Numbers in the code that took the length as a plain number."""
         self._tried_at_every_length: set[Guards] = set()
+        self._operations_spent = 0
         self._run = cache(self._new_run)
 
     def traces(self) -> list[Callable[[], Trace]]:
@@ -214,6 +215,7 @@ class Tracer:
             return attempt(answers) if is_outdated else result
 
         result = self._branches.explore(attempt)
+        self._operations_spent += result.explored_operations
         for test, differences in result.guards.tests.items():
             self._tests.setdefault(test, set()).update(differences)
         return result
@@ -345,12 +347,19 @@ class Tracer:
         def runs(length: int, counters: Counters | None = None) -> Run:
             return self._new_run(length, _BATCHES[0], counters=counters) if counters else self._run(length, _BATCHES[0])
 
-        return LaterTurns(runs, self._branches.numbering, own.run, self._context, bool(self._recursive))
+        return LaterTurns(
+            runs,
+            self._branches.numbering,
+            own.run,
+            self._context,
+            bool(self._recursive),
+            lambda: self._operations_spent,
+        )
 
     def _after_rolling(self, rolled: _Rolled, own: _Path) -> list[OtherPath]:
         def agrees(length: int) -> bool:
             with suppress(Unsupported):
-                graph, point, _ = self._rolled(length, _BATCHES[0], MAX_OPERATIONS - 1, rolled.chunk)
+                graph, point, _ = self._rolled(length, _BATCHES[0], 2 * LONG_TRACE_OPERATIONS, rolled.chunk)
                 merge([*rolled.graphs, graph], [*rolled.points, point])
                 return True
             return False

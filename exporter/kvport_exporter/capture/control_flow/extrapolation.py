@@ -29,7 +29,7 @@ from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, has, values_of
 
 _VERIFIED_TURNS, _FITTED_TURNS = 3, 4
-_MAX_OPERATIONS = 40_000
+LONG_TRACE_OPERATIONS = 40_000
 """The budget for tracing long texts, of ten seconds or so."""
 
 
@@ -53,6 +53,8 @@ class LaterTurns:
     own: Run
     context: int
     is_recursive: bool
+    operations_spent: Callable[[], int]
+    """Gives the number of operations that all runs of the model have taken so far."""
 
     def of_rolled_loop(self, lengths: tuple[int, int], chunk: int, agrees: Callable[[int], bool]) -> list[OtherPath]:
         """For a graph that was merged from these lengths. `agrees` traces another length, and compares its graph."""
@@ -65,7 +67,7 @@ class LaterTurns:
             return self._paths([*changes, *watched.counter_changes(chunk)])
         last = min([self.context, *(change.length - 1 for change in changes)])
         wanted, each = math.ceil(last / chunk), watched.more.explored_operations * chunk / seen
-        reach = _longest_that(lambda turns: agrees(turns * chunk), seen // chunk, wanted, each)
+        reach = self._longest_that(lambda turns: agrees(turns * chunk), seen // chunk, wanted, each)
         return self._paths([*changes, Change(reach * chunk + 1, self._place)])
 
     def of_few_turns(self, rest: Lengths) -> list[OtherPath]:
@@ -79,13 +81,13 @@ class LaterTurns:
             if watched.are_counted and not self.is_recursive:
                 changes += watched.counter_changes(None)
             elif self.is_recursive or lengths[-1] >= 1.9 * lengths[-2]:  # Each turn doubles the reach.
-                reach = _longest_that(self._has_no_new_steps, lengths[-1], self.context, 0)
+                reach = self._longest_that(self._has_no_new_steps, lengths[-1], self.context, 0)
                 if self._operations(reach // 2) >= self._operations(reach):
                     reach, verified_to = min(reach, self._reach_of_last_turn(reach)), self.context
                 changes.append(Change(reach + 1, self._place))
             else:
                 each, verified_to = watched.more.explored_operations / lengths[-1], self.context
-                reach = _longest_that(self._has_no_new_steps, lengths[-1], self.context, each)
+                reach = self._longest_that(self._has_no_new_steps, lengths[-1], self.context, each)
                 changes.append(Change(reach + 1, self._place))
         more = [OtherPath(rest, self._place, more_iterations=True, verified_to=verified_to)] if rest.any() else []
         return more + self._paths(changes)
@@ -120,6 +122,18 @@ class LaterTurns:
                 break
             lengths.append(lengths[-1] + int(later[0]))
         return lengths
+
+    def _longest_that(self, holds: Callable[[int], bool], known: int, wanted: int, operations_each: float) -> int:
+        """Find by bisection the largest size up to `wanted` that holds, as far as the budget allows.
+
+        `operations_each` estimates the cost of a try for each unit of its size. With 0, tries are cheap and unlimited.
+        """
+        low, high = known, min(wanted, int(LONG_TRACE_OPERATIONS / operations_each)) if operations_each else wanted
+        size, budget = high, self.operations_spent() + (LONG_TRACE_OPERATIONS if operations_each else math.inf)
+        while low < size and self.operations_spent() < budget:
+            low, high = (size, high) if holds(size) else (low, size - 1)
+            size = (low + high + 1) // 2
+        return low
 
     def _has_no_new_steps(self, length: int) -> bool:
         return kinds_of_step(self.runs(length)) <= kinds_of_step(self.own)
@@ -185,16 +199,6 @@ class _Watched:
             return False
         asks_no_more = inverted.guards.counters.uses.keys() <= self.more.guards.counters.uses.keys()  # type: ignore[union-attr]
         return asks_no_more and self.number(inverted.logits) == self.number(self.more.logits)
-
-
-def _longest_that(holds: Callable[[int], bool], known: int, wanted: int, operations_each: float) -> int:
-    """The largest size up to `wanted` that is found to hold within the budget. A try costs operations by its size."""
-    low, high = known, min(wanted, int(_MAX_OPERATIONS / operations_each)) if operations_each else wanted
-    size, left = high, float(_MAX_OPERATIONS)
-    while low < size and left > 0:
-        low, high = (size, high) if holds(size) else (low, size - 1)
-        size, left = (low + high + 1) // 2, left - size * operations_each
-    return low
 
 
 def _by_length(formula: Size, context: int) -> np.ndarray:
