@@ -1,6 +1,8 @@
 """Smaller files, judged against the float original."""
 
+import copy
 import runpy
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +10,16 @@ import pytest
 import torch
 
 import kvport
+from graphs import WithHead, some_ids, traced
 from kvport_exporter import export
 from kvport_exporter.api.dump import packed_arrays
+from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.packed import from_groups
-from kvport_exporter.passes.quantize.rounding import Compensation, to_nearest
+from kvport_exporter.passes.quantize.gptq import Gptq, calibrate
+from kvport_exporter.passes.quantize.rounding import to_nearest
+from kvport_exporter.passes.quantize.sensitivity import position_groups
+from kvport_exporter.progress import silent
 from parity import assert_close, in_pieces, logits_of
 
 TESTS = Path(__file__).parents[1]
@@ -73,12 +81,81 @@ def test_calibration_beats_rounding_to_nearest(exported, tmp_path):
     assert max(divergence(), divergence(calibration_text=text)) < 0.7 * divergence(calibration="none")
 
 
-def test_compensation_lowers_the_error_of_the_outputs():
+def correlated_inputs(width):
     torch.manual_seed(0)
-    weight, inputs = torch.randn(40, 150), torch.randn(2000, 20) @ torch.randn(20, 150) + 0.3 * torch.randn(2000, 150)
-    plain, compensated = to_nearest(weight, 4, 64), Compensation(inputs.T @ inputs).round(weight, 64)
-    errors = [(inputs @ (packed.dequantize() - weight).T).square().mean() for packed in (plain, compensated)]
-    assert errors[1] < 0.2 * errors[0]
+    return torch.randn(2000, 20) @ torch.randn(20, width) + 0.3 * torch.randn(2000, width)
+
+
+def test_gptq_lowers_the_error_of_the_outputs_and_reports_it():
+    inputs, weight = correlated_inputs(150), torch.randn(40, 150)
+    packed, reported = Gptq(inputs.T @ inputs).round(weight, 64)
+    plain, errors = (
+        (inputs @ (one.dequantize() - weight).T).square().sum(0) for one in (to_nearest(weight, 4, 64), packed)
+    )
+    assert errors.sum() < 0.2 * plain.sum()
+    torch.testing.assert_close(reported, errors, rtol=1e-3, atol=0)
+
+
+def test_gptq_gives_the_codes_of_the_papers_algorithm():
+    inputs, weight = correlated_inputs(70), torch.randn(30, 70)
+    hessian = inputs.T @ inputs
+    packed, _ = Gptq(hessian).round(weight, 32)
+    inverse = torch.linalg.inv(hessian.double() + 0.5 * hessian.diagonal().mean() * torch.eye(70))
+    rest, codes = weight.double(), torch.empty(30, 70)
+    for k in hessian.diagonal().argsort(descending=True):
+        scale, zero = packed.scales[:, k // 32], packed.zeros[:, k // 32]
+        codes[:, k] = ((rest[:, k] / scale).round() + zero).clamp(0, 15)
+        rest -= torch.outer(rest[:, k] - (codes[:, k] - zero) * scale, inverse[k] / inverse[k, k])
+        inverse -= torch.outer(inverse[k], inverse[k] / inverse[k, k])
+    assert (packed.codes[:, :70] == codes).float().mean() > 0.99  # A tie may round either way.
+
+
+def calibrated(function):
+    """Gives the harm of the two layers that `function` calls, in the order in which it calls them."""
+    torch.manual_seed(0)
+    module = WithHead(function)
+    module.twin = copy.deepcopy(module.layer)
+    module.twin.weight.neg_()
+    logits = traced(module, 64).logits
+    matrices = [node.weight for node in walk(logits) if isinstance(node, Linear)][:2]
+    found = calibrate(logits, {matrix: [16] for matrix in matrices}, list(some_ids(8, 64).split(4)), silent)
+    return [found[matrix][0].harm for matrix in matrices]
+
+
+def test_layers_that_share_their_input_are_charged_their_own_harm():
+    full, tenth = calibrated(lambda m, x, _: m.layer(x) + 0.1 * m.twin(x))
+    assert tenth / full == pytest.approx(0.01, rel=0.1)
+
+
+def test_a_layer_without_gradients_is_still_rounded():
+    used, unused = calibrated(lambda m, x, _: m.layer(x) + 0 * m.twin(x.sin()).sin())
+    assert unused == 0 < used
+
+
+def test_rows_are_grouped_by_position_in_any_layout():
+    logits = traced(WithHead(lambda m, x, _: m.layer(x.transpose(0, 1).cumsum(0)).transpose(0, 1)), 64).logits
+    time_first, batch_first = (node.x for node in walk(logits) if isinstance(node, Linear))
+    assert position_groups(batch_first, torch.Size([2, 5, 16]), 5).tolist() == [0, 1, 2, 2, 3, 0, 1, 2, 2, 3]
+    assert position_groups(time_first, torch.Size([5, 2, 16]), 5).tolist() == [0, 0, 1, 1, 2, 2, 2, 2, 3, 3]
+
+
+def test_progress_counts_the_phases_of_the_whole_export(tmp_path):
+    stages = []
+    export(STYLES["Stack"](), tmp_path / "model.onnx", precision="int4", progress=stages.append)
+    assert [phase for phase, _ in groupby(stage[:5] for stage in stages)] == [f"[{n}/5]" for n in range(1, 6)]
+
+
+def test_a_file_with_no_limit_on_kl_opens(tmp_path):
+    export(STYLES["Stack"](), tmp_path / "model.onnx", max_kl=float("inf"))
+    assert kvport.load(tmp_path / "model.onnx").info.max_kl > 10
+
+
+def test_unusable_options_are_refused_before_loading(tmp_path):
+    (empty := tmp_path / "empty.txt").touch()
+    with pytest.raises(kvport.KvportError, match="holds fewer than two tokens"):
+        export(tmp_path / "absent.pt", tmp_path / "model.onnx", precision="int4", calibration_text=empty)
+    with pytest.raises(kvport.KvportError, match="cannot be split: No closing quotation"):
+        export(tmp_path / "absent.py", tmp_path / "model.onnx", script_args="--name 'a")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from kvport_cli.output.progress import showing_progress
 from kvport_common import mapped
 from kvport_exporter import export
 from kvport_exporter.driver import float_file, pipeline
-from kvport_exporter.passes.quantize.dial import fewest_upgrades
+from kvport_exporter.passes.quantize.target_kl import fewest_upgrades
 from kvport_exporter.progress import Counted, silent
 from kvport_models import LoadOptions, load
 from parity import assert_close, in_pieces, logits_of
@@ -113,6 +113,7 @@ def test_a_lower_target_buys_more_bits(exported, tmp_path):
     assert tight.quality.kl <= 0.001 < loose.quality.kl
     assert [matrix.bits for matrix in loose.packed.values()].count(8) == 1  # The embedding.
     assert sum(matrix.bits for matrix in tight.packed.values()) > sum(matrix.bits for matrix in loose.packed.values())
+    assert kvport.load(exported("nanogpt-char", precision="int4", target_kl=1, max_kl=0.001)).info.quality.kl <= 0.001
     with pytest.raises(kvport.KvportError, match="No mix of 4 and 8 bits is within --target-kl 1e-09"):
         export(CASE, tmp_path / "model.onnx", precision="int4", target_kl=1e-9)
     assert not list(tmp_path.iterdir())

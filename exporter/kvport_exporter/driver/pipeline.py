@@ -1,4 +1,8 @@
-"""An export from a loaded model to a sealed file: verify in float32, quantize if asked, and judge what ships."""
+"""An export from a loaded model to a sealed file.
+
+The model is first written and verified in float32. If another precision was asked for, that file generates the samples
+for calibration and is replaced by a smaller one, which meets the trials of verification again.
+"""
 
 import gc
 from dataclasses import replace
@@ -20,23 +24,25 @@ from kvport_exporter.errors import ExportError, ParityError
 from kvport_exporter.ir.node import Node
 from kvport_exporter.onnx.builder import Target
 from kvport_exporter.options import ExportOptions
-from kvport_exporter.passes.quantize.cache import with_int8_cache
-from kvport_exporter.passes.quantize.dial import within_kl
-from kvport_exporter.passes.quantize.half import require_half_range
+from kvport_exporter.passes.quantize.float16 import require_half_range
+from kvport_exporter.passes.quantize.kv_cache import with_int8_cache
+from kvport_exporter.passes.quantize.target_kl import within_kl
 from kvport_exporter.passes.quantize.weights import quantize
 from kvport_exporter.progress import Progress, counting, in_phase
+from kvport_exporter.verify.inputs import MAX_LENGTH
 from kvport_exporter.verify.parity import require_same_predictions
-from kvport_exporter.verify.quality import Prediction, compare, predictions
+from kvport_exporter.verify.quality import WORST, Prediction, compare, predictions
 from kvport_exporter.verify.samples import Samples, as_batches, export_samples
 from kvport_exporter.verify.trials import Trials
 from kvport_models import LoadedModel
 
 _MORE_PRECISE = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
-_WINDOW_SLACK = 128  # A local layer's cache is moved down once in so many steps.
+_WINDOW_SLACK = 128  # A sliding window's int8 cache drops its old keys once in so many decode steps.
+_MANY_LOGITS = 1 << 24
 
 
 def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, overall: Progress) -> Written:
-    """Write the model to `path`, or raise ExportError."""
+    """Write the model to `path`, or raise ExportError. `overall` is told of each stage and of its phase."""
     file_defaults({}, loaded.defaults)
     parameters = count_parameters(loaded)
     require_room(parameters, options, path.parent)
@@ -48,7 +54,8 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, overa
     written, harness = FloatFile(
         loaded, trials, path, replace(target, streams_weights=streams), options, progress
     ).write()
-    gc.collect()  # The logits of verification are as large as a small model.
+    if original.vocab_size * min(original.context, MAX_LENGTH) >= _MANY_LOGITS:
+        gc.collect()  # It frees what verification left behind, but would be a third of a tiny model's export.
     progress = in_phase(overall, 3, options.phases)
     calibration, held_out = export_samples(harness, original, options, progress)
     expected = predictions(original, held_out, written.manifest.batched, progress)
@@ -66,11 +73,12 @@ def export_loaded(loaded: LoadedModel, path: Path, options: ExportOptions, overa
         progress = in_phase(overall, 5, options.phases)
         _require_trials_passed(written, trials, options, progress)
     progress("Sealing the file")
-    written.record(max_kl=options.kl_limit)
+    written.record(max_kl=min(options.kl_limit, WORST))
     return written
 
 
 def _target(options: ExportOptions, original: Original) -> Target:
+    """Describe what the file is for, and refuse an option that the installed ONNX Runtime cannot run."""
     is_folder = options.layout == "folder"
     target = Target(
         standard_ops=options.standard_ops or options.float_on_cuda,
@@ -100,8 +108,8 @@ def _smaller(
     manifest = verified.manifest.model_copy(update={"precision": options.chosen_precision, "activations": activations})
 
     @lru_cache(maxsize=1)
-    def tried(logits: Node) -> Written:
-        """Write and measure one version. A search's last trial is often its answer."""
+    def measured(logits: Node) -> Written:
+        """Write and measure one version. A search's last attempt is often its answer."""
         if target.half:
             progress("Checking the range of activations")
             require_half_range(logits, as_batches([ids for ids, _ in expected], manifest))
@@ -114,7 +122,7 @@ def _smaller(
         return written
 
     def kl_of(logits: Node) -> float:
-        return _quality(tried(logits)).kl
+        return _quality(measured(logits)).kl
 
     logits, fuses_experts = verified.candidate.before_quantization, "experts" in manifest.fused
     assert logits
@@ -124,14 +132,14 @@ def _smaller(
         slack = _WINDOW_SLACK if drops_old_keys else manifest.context_length
         logits = with_int8_cache(logits, batches, manifest.context_length, slack, progress)
     if options.target_kl:
-        logits = within_kl(logits, options.target_kl, batches, kl_of, progress, fuses_experts)
+        logits = within_kl(logits, options.kl_limit, batches, kl_of, progress, fuses_experts)
     elif bits := {"int8": 8, "int4": 4}.get(options.chosen_precision):
         logits = quantize(logits, bits, batches if options.calibrates else [], progress, fuses_experts)
-    return tried(logits)
+    return measured(logits)
 
 
 def _measure(written: Written, harness: Harness, expected: list[Prediction], progress: Progress) -> None:
-    """Record the file's quality, and its self-test."""
+    """Measure the file's quality, and record that and its self-test in the manifest."""
     manifest = written.manifest
     quality = compare(harness, counting(expected, "Measuring quality", progress))
     is_packed = manifest.precision != "fp32" or any(state.dtype == "int8" for state in manifest.states)
@@ -146,6 +154,7 @@ def _quality(written: Written) -> Quality:
 
 
 def _require_acceptable(quality: Quality, options: ExportOptions) -> None:
+    """Raise ParityError if the measured KL is past the target or the limit."""
     if options.target_kl and quality.kl > options.target_kl:
         raise ParityError(
             f"No mix of 4 and 8 bits is within --target-kl {options.target_kl:g}: with 8 bits throughout, KL is "
@@ -157,7 +166,7 @@ def _require_acceptable(quality: Quality, options: ExportOptions) -> None:
         raise ParityError(
             f"In {options.chosen_precision} the predictions lie too far from the original's: KL is {quality.kl:.3g} "
             f"and the limit {options.kl_limit:g} (top-1 agreement {quality.top1_agreement:.0%}). Nothing was written. "
-            f"{'Raise' if options.is_exact else f'{advice}, or raise'} --max-kl.",
+            + ("Raise --max-kl." if options.is_exact else f"{advice}, or raise --max-kl."),
             remedy,
         )
 
@@ -174,9 +183,9 @@ def _require_trials_passed(written: Written, trials: Trials, options: ExportOpti
 
 
 def _more_precise(options: ExportOptions, precision: str | None = None) -> tuple[str, Remedy]:
-    """The next more precise export, in words and as a remedy."""
+    """Suggest the next more precise export, in words and as a remedy."""
     precision = precision or _MORE_PRECISE.get(options.chosen_precision)
     if precision is None:
-        return "Use no --kv-cache", Remedy(kv_cache=None, calibration_text=None)
+        return "Leave out --kv-cache", Remedy(kv_cache=None, calibration_text=None)
     unused = {"calibration_text": None} if precision == "fp32" and not options.kv_cache else {}
     return f"Use --precision {precision}", Remedy(precision=precision, target_kl=None, **unused)

@@ -12,13 +12,17 @@ from kvport_exporter.capture.reference.agreement import TOLERANCE, errors_by_pos
 from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.errors import ParityError, PathDiffers
 from kvport_exporter.options import MAX_KL
+from kvport_exporter.verify.quality import log_probabilities
 from kvport_exporter.verify.trials import Trial
 
-_FIRST_POSITIONS, _STRETCH = 128, 256
+_FIRST_POSITIONS = 128  # The start of a text, whose KL the rest is held to.
+_STRETCH = 256  # KL is averaged over so many positions at a time.
 _DRIFT = 2  # How much worse than its start any later stretch of a text, or any use of the cache, may be.
 
 
 class Difference(NamedTuple):
+    """An error of a log-probability, as a share of the logits' spread, and the limit that it is held to."""
+
     error: float
     limit: float
     first_position: int
@@ -26,7 +30,7 @@ class Difference(NamedTuple):
 
 
 def closest_to_limit(trial: Trial, original: Original, rounds: bool) -> Difference:
-    """Find the trial's error that is the largest share of its limit. `rounds`: the model rounds its activations."""
+    """Find the error that is the largest share of its limit. `rounds` says that the model rounds its activations."""
     errors = errors_by_position(trial.found, trial.expected)
     limits = original.tolerances_for(errors, rounds, trial.ids, trial.first_position)
     closest = (errors / limits).argmax()
@@ -49,12 +53,17 @@ def require_same_logits(trials: Iterable[Trial], original: Original, rounds: boo
             )
         path = trial.path
         error, limit, position = closest_to_limit(trial, original, rounds or bool(path and path.rounds))
-        if error > limit or (limit > TOLERANCE and _kl(trial).mean() > MAX_KL["fp32"]):
-            raise (PathDiffers if path else ParityError)(
-                f"{trial.how} differs from the original from position {position} on, "
-                f"by up to {error:.1e} of the logits' spread (the limit is {limit:.0e})"
-                + (f"; {path.location} acts on that length" if path else "")
+        problem = None
+        if error > limit:
+            problem = (
+                f"from position {position} on, by up to {error:.1e} of the logits' spread (the limit is {limit:.0e})"
             )
+        elif limit > TOLERANCE and (kl := float(_kl(trial).mean())) > MAX_KL["fp32"]:
+            problem = f"by a KL of {kl:.3g} (the limit is {MAX_KL['fp32']:g})"
+        if problem and path:
+            raise PathDiffers(f"{trial.how} differs from the original {problem}; {path.location} acts on that length")
+        if problem:
+            raise ParityError(f"{trial.how} differs from the original {problem}")
         worst, widest, longest = max(worst, error), max(widest, limit), max(longest, len(trial.ids))
     return Parity(error=worst, tolerance=widest, verified_length=longest)
 
@@ -86,7 +95,6 @@ def require_same_predictions(trials: Iterable[Trial], max_kl: float) -> None:
 
 
 def _kl(trial: Trial) -> Tensor:
-    found, expected = (torch.from_numpy(logits).split(32) for logits in (trial.found, trial.expected))
-    return torch.cat(
-        [kl_by_position(a.log_softmax(-1), b.log_softmax(-1)) for a, b in zip(found, expected, strict=True)]
-    )
+    """Compute the KL divergence at each of the trial's positions."""
+    pairs = zip(log_probabilities(trial.found), log_probabilities(trial.expected), strict=True)
+    return torch.cat([kl_by_position(found, expected) for found, expected in pairs])

@@ -1,4 +1,4 @@
-"""Rounding a matrix to codes, a few rows at a time."""
+"""Round-to-nearest quantization of a matrix, in blocks along its input axis."""
 
 import torch
 from torch import Tensor
@@ -8,106 +8,83 @@ from kvport_common.mapped import on_disk
 from kvport_exporter.ir.packed import BLOCKS, Packed
 
 BLOCK = 64
+"""The block size for a width that no wider block divides."""
+TOP_CODE = 15
+"""The largest 4-bit code."""
 _WIDE_BLOCKS = {4: (128,), 8: (256, 128)}
-_CACHED_ELEMENTS, _COMPENSATED_ELEMENTS = 1 << 17, 1 << 24
-_SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.79, 0.73)
-_DAMPING = 0.5
-"""Added to each channel's moment, as a share of the mean. GPTQ's usual 0.01 fits a few thousand tokens too closely."""
-_PANEL = 64
+_CACHED_ELEMENTS = 1 << 17  # A piece of this size stays in the processor's cache from one op to the next.
+_CLIPPING = (1.0, 0.96, 0.92, 0.88, 0.84, 0.79, 0.73)  # The shares of a block's range that its 4-bit codes may cover.
 
 
 def block_for(width: int, bits: int) -> int:
-    """Wider blocks are faster and round more coarsely. They are used where they fit exactly."""
+    """Choose the block size for a matrix. Wider blocks are faster and coarser, and are used where they fit exactly."""
     return next((block for block in _WIDE_BLOCKS[bits] if not width % block), BLOCK)
 
 
+def fitted_block(width: int, block: int) -> int:
+    """Return `block`, or a smaller size if a narrow matrix then needs less padding."""
+    return max(min(block, 1 << (width - 1).bit_length()), BLOCKS[-1])
+
+
 def in_rows(weight: Tensor, elements: int) -> tuple[Tensor, ...]:
+    """Split a matrix into views of whole rows, of about `elements` values each."""
     return weight.split(max(elements // weight.shape[1], 1))
 
 
-def to_nearest(weight: Tensor, bits: int, block: int) -> Packed:
-    """4-bit blocks get a zero point and a searched scale. At 8 bits neither is worth its cost."""
-    return _packed(*_nearest(weight, bits, block), bits, weight.shape[1])
-
-
-def _packed(scales: Tensor, zeros: Tensor, codes: Tensor, bits: int, width: int) -> Packed:
-    return Packed(on_disk(codes), on_disk(scales), zeros.byte() if bits == 4 else None, bits, width)
-
-
-def _nearest(weight: Tensor, bits: int, block: int, importance: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """Scales and zero points [rows, blocks], and codes [rows, blocks × block]."""
-    block = max(min(block, 1 << (weight.shape[1] - 1).bit_length()), BLOCKS[-1])  # A narrow matrix needs less padding.
-    shares = None if importance is None else _blocks(importance[None], block)
-    parts = [_grid(_blocks(rows, block), bits, shares) for rows in in_rows(weight, _CACHED_ELEMENTS)]
-    scales, zeros, codes = (torch.cat(column).flatten(1) for column in zip(*parts, strict=True))
-    return scales, zeros, codes
-
-
-def _blocks(matrix: Tensor, block: int) -> Tensor:
+def in_blocks(matrix: Tensor, block: int) -> Tensor:
+    """Reshape [rows, width] to [rows, blocks, block], with zeros to fill the last block."""
     return functional.pad(matrix, (0, -matrix.shape[1] % block)).unflatten(1, (-1, block))
 
 
-def _grid(blocks: Tensor, bits: int, importance: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    top = (1 << bits) - 1
-    low, high = blocks.amin(-1, keepdim=True).clamp(max=0), blocks.amax(-1, keepdim=True).clamp(min=0)
-    if bits == 8:
-        scale, zero = _storable(torch.maximum(high, -low) / 127), torch.full_like(low, 128)
-        return scale, zero, _codes(blocks, scale, zero, top).byte()
-    steps = _storable((high - low) * (torch.tensor(_SHRINKS) / top))  # Each block's candidates lie along the last axis.
-    middles = (top / 2 - (high + low) / (2 * steps)).round().clamp(0, top)
-    errors = []
-    for step, middle in zip(steps.split(1, -1), middles.split(1, -1), strict=True):
-        squares = _codes(blocks, step, middle, top).sub_(middle).mul_(step).sub_(blocks).square_()
-        errors.append((squares if importance is None else squares.mul_(importance)).sum(-1))
-    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
-    scale, zero = steps.gather(-1, best), middles.gather(-1, best)
-    return scale, zero, _codes(blocks, scale, zero, top).byte()
+def to_nearest(weight: Tensor, bits: int, block: int) -> Packed:
+    """Round each weight to its nearest code.
 
-
-def _storable(scale: Tensor) -> Tensor:
-    """The file holds scales as float16."""
-    return scale.clamp(2**-24, 65504).half().float()
-
-
-def _codes(values: Tensor, scale: Tensor, zero: Tensor, top: int) -> Tensor:
-    return (values / scale).round_().add_(zero).clamp_(0, top)
-
-
-class Compensation:
-    """4 bits, by GPTQ (Frantar et al., 2022): the columns not yet rounded make up for each one's error.
-
-    `moments` is the sum of x xᵀ over the layer's inputs. The busiest columns go first.
+    A 4-bit block gets a zero point and a searched scale. At 8 bits neither is worth its cost.
     """
+    block = fitted_block(weight.shape[1], block)
+    parts = [_nearest(in_blocks(rows, block), bits) for rows in in_rows(weight, _CACHED_ELEMENTS)]
+    return joined(parts, bits, weight.shape[1])
 
-    def __init__(self, moments: Tensor) -> None:
-        self._order = moments.diagonal().argsort(descending=True)
-        backward = self._order.flip(0)
-        damped = moments[backward[:, None], backward].div_(moments.diagonal().mean().clamp(min=1e-30))
-        damped.diagonal().add_(_DAMPING)
-        lower, failed = torch.linalg.cholesky_ex(damped)
-        upper = (torch.linalg.cholesky(damped.double()).float() if failed else lower).flip(0, 1)
-        del damped, lower
-        # The upper Cholesky factor of the inverse.
-        self._spread = torch.linalg.solve_triangular(upper, torch.eye(len(upper)), upper=True)
 
-    def round(self, weight: Tensor, block: int) -> Packed:
-        parts = [self._round_rows(rows, block) for rows in in_rows(weight, _COMPENSATED_ELEMENTS)]
-        scales, zeros, codes = (torch.cat(column) for column in zip(*parts, strict=True))
-        return _packed(scales, zeros, codes, 4, weight.shape[1])
+def joined(parts: list[tuple[Tensor, Tensor, Tensor]], bits: int, width: int) -> Packed:
+    """Build a matrix from the codes, scales and zero points of consecutive rows, each [rows, blocks, ...]."""
+    codes, scales, zeros = (torch.cat(column).flatten(1) for column in zip(*parts, strict=True))
+    return Packed(on_disk(codes), on_disk(scales), zeros.byte() if bits == 4 else None, bits, width)
 
-    def _round_rows(self, weight: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
-        spread, columns = self._spread, self._order.tolist()
-        grid = _nearest(weight, 4, block, spread.diagonal().pow(-2)[self._order.argsort()])
-        scales, zeros, codes = (part.T.contiguous() for part in grid)
-        block = len(codes) // len(scales)
-        rest = weight.T.clone(memory_format=torch.contiguous_format)[self._order]
-        for start in range(0, len(rest), _PANEL):
-            stop = min(start + _PANEL, len(rest))
-            for index in range(start, stop):
-                scale, zero = scales[columns[index] // block], zeros[columns[index] // block]
-                # Finished rows of `rest` hold their errors.
-                column = rest[index] - spread[start:index, index] @ rest[start:index]
-                codes[columns[index]] = code = _codes(column, scale, zero, 15)
-                rest[index] = (column - (code - zero) * scale) / spread[index, index]
-            rest[stop:].addmm_(spread[start:stop, stop:].T, rest[start:stop], alpha=-1)
-        return grid[0], grid[1], codes.T
+
+def search_scales(weight: Tensor, block: int, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """Find each 4-bit block's scale and zero point, [rows, blocks, 1], with each column's error times `importance`."""
+    importance = in_blocks(importance[None], block)
+    parts = [_best_scales(in_blocks(rows, block), importance) for rows in in_rows(weight, _CACHED_ELEMENTS)]
+    scales, zeros = (torch.cat(column) for column in zip(*parts, strict=True))
+    return scales, zeros
+
+
+def _nearest(blocks: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    if bits == 4:
+        scales, zeros = _best_scales(blocks, None)
+    else:
+        scales = _storable(blocks.abs().amax(-1, keepdim=True) / 127)
+        zeros = torch.full_like(scales, 128)
+    codes = (blocks / scales).round_().add_(zeros).clamp_(0, (1 << bits) - 1)
+    return codes.short().byte(), scales, zeros  # Torch converts a float to a byte more slowly than by way of int16.
+
+
+def _best_scales(blocks: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Try each clipping of each block's range, and keep the scale and zero point with the least squared error."""
+    low, high = blocks.amin(-1, keepdim=True).clamp(max=0), blocks.amax(-1, keepdim=True).clamp(min=0)
+    scales = _storable((high - low) * (torch.tensor(_CLIPPING) / TOP_CODE).view(-1, 1, 1, 1))
+    zeros = (TOP_CODE / 2 - (high + low) / (2 * scales)).round_().clamp_(0, TOP_CODE)
+    errors, unrounded, codes = torch.empty_like(scales), torch.empty_like(blocks), torch.empty_like(blocks)
+    for inverse, zero, error in zip(scales.reciprocal(), zeros, errors, strict=True):
+        torch.mul(blocks, inverse, out=unrounded).add_(zero)
+        misses = unrounded.sub_(torch.round(unrounded, out=codes).clamp_(0, TOP_CODE))
+        weighted = misses if importance is None else misses.mul_(importance)
+        torch.linalg.vector_norm(weighted, dim=-1, keepdim=True, out=error)
+    best = errors.mul_(scales).min(0, keepdim=True).indices
+    return scales.gather(0, best)[0], zeros.gather(0, best)[0]
+
+
+def _storable(scales: Tensor) -> Tensor:
+    """Round scales to the positive float16 values that the file holds."""
+    return scales.clamp(2**-24, 65504).half().float()

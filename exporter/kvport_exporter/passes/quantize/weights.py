@@ -1,4 +1,4 @@
-"""Giving a float graph packed weights."""
+"""Replacing a float graph's matrices with int8 or int4 ones."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,36 +11,37 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant
 from kvport_exporter.ir.packed import Matrix, Packed
 from kvport_exporter.passes.quantize.balance import balance
-from kvport_exporter.passes.quantize.calibrated import Rounded, calibrate
+from kvport_exporter.passes.quantize.gptq import Rounded, calibrate
 from kvport_exporter.passes.quantize.rounding import BLOCK, block_for, to_nearest
 from kvport_exporter.passes.quantize.selection import Group, Selection, select
 from kvport_exporter.progress import Progress, counting
 
-PROMOTED_SHARE = 0.1
-"""Of the weights of a calibrated int4 file, so many go back to 8 bits."""
+_PROMOTED_SHARE = 0.1  # Of the weights of a calibrated int4 file, so many get 8 bits.
 
 Forms = dict[Constant, tuple[int, int]]
 """Each matrix's bits and block size."""
 
 
 def quantize(logits: Node, bits: int, batches: list[Tensor], progress: Progress, fuses_experts: bool = False) -> Node:
-    """With no batches to calibrate on, every weight is rounded to nearest."""
+    """Quantize the graph's matrices to 4 or 8 bits. With no batches to calibrate on, each is rounded to nearest."""
     if batches and bits == 4:
-        return _compensated(balance(logits, batches, progress), batches, progress, fuses_experts)
+        return _calibrated_int4(balance(logits, batches, progress), batches, progress, fuses_experts)
     forms = _forms(select(logits, fuses_experts), bits)
 
     def packed_at_once(matrix: Constant, scaled: Tensor) -> Matrix:
+        """Round a matrix as soon as it is balanced, so that its float values need not be kept."""
         return to_nearest(scaled, *forms.pop(matrix)) if matrix in forms else scaled
 
     logits = balance(logits, batches, progress, packed_at_once)
     return with_packed(logits, _to_nearest(forms, progress))
 
 
-def _compensated(logits: Node, batches: list[Tensor], progress: Progress, fuses_experts: bool) -> Node:
+def _calibrated_int4(logits: Node, batches: list[Tensor], progress: Progress, fuses_experts: bool) -> Node:
+    """Round the body by GPTQ, and give 8 bits to the matrices that this harms most."""
     chosen = select(logits, fuses_experts)
     blocks = {matrix: [group.block(4)] for group in chosen.body for matrix in group.matrices}
-    ladders = calibrate(logits, blocks, batches, progress) if blocks else {}
-    rounded = {matrix: only for matrix, (only,) in ladders.items()}
+    calibrated = calibrate(logits, blocks, batches, progress) if blocks else {}
+    rounded = {matrix: only for matrix, (only,) in calibrated.items()}
     eight_bits = _vocabulary(chosen, 4)
     eight_bits |= {one: (8, group.block(4)) for group in _most_harmed(chosen.body, rounded) for one in group.matrices}
     packed = {matrix: one.packed for matrix, one in rounded.items()}
@@ -53,7 +54,7 @@ def _forms(chosen: Selection, bits: int) -> Forms:
 
 
 def _vocabulary(chosen: Selection, bits: int) -> Forms:
-    """Errors in the head and in embeddings reach the logits with nothing to average them out, so these keep 8 bits."""
+    """Give the head and the embeddings 8 bits: their errors reach the logits with nothing to average them out."""
     return {one: (8, block_for(one.shape[1], 4) if bits == 4 else BLOCK) for one in chosen.vocabulary}
 
 
@@ -62,7 +63,7 @@ def _to_nearest(forms: Forms, progress: Progress) -> dict[Constant, Packed]:
 
 
 def with_packed(logits: Node, packed: Mapping[Constant, Packed]) -> Node:
-    """Matrices that are given the same packed one share it."""
+    """Put the packed matrices into the graph. Two that are given the same one share it."""
     constant = cache(Constant)
     replacements: dict[Node, Node] = {matrix: constant(weights) for matrix, weights in packed.items()}
     for node in walk(logits):  # What arrived packed may now take the fast kernel.
@@ -72,7 +73,8 @@ def with_packed(logits: Node, packed: Mapping[Constant, Packed]) -> Node:
 
 
 def _most_harmed(groups: list[Group], rounded: Mapping[Constant, Rounded]) -> list[Group]:
-    budget = PROMOTED_SHARE * sum(group.weights for group in groups)
+    """Choose the groups with the most harm for each weight, as far as the budget goes."""
+    budget = _PROMOTED_SHARE * sum(group.weights for group in groups)
     chosen = []
     for group in sorted(groups, key=lambda group: -sum(rounded[one].harm for one in group.matrices) / group.weights):
         if group.weights <= budget:

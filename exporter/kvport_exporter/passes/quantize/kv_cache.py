@@ -1,4 +1,4 @@
-"""Keys and values in 8 bits."""
+"""Giving fused attention an int8 KV cache, with a calibrated scale for each channel."""
 
 from typing import Any
 
@@ -14,31 +14,34 @@ from kvport_exporter.progress import Progress, counting
 
 _HEADROOM = 1.5  # Over the largest value in the samples. A larger one is clipped.
 _WINDOW_ALIGNMENT = 16  # The kernel drops old keys only from heads whose width is a multiple of this.
-_QUIETEST = 0.05  # No channel's range is less than this share of its head's mean: the samples may not have woken it.
+_LEAST_RANGE = 0.05  # As a share of the head's mean range: the samples may never have activated a channel.
 
 
 def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: int, progress: Progress) -> Node:
-    """Each channel gets a scale. A layer with a window keeps only that, and `slack` more positions."""
+    """Measure the range of keys and values on the batches, and give each attention node the scales that cover it.
+
+    A layer with a sliding window then caches only that window, and `slack` more positions.
+    """
     largest: dict[Node, Tensor] = {
         node: torch.zeros(2, node.kv_heads, node.width) for node in walk(logits) if isinstance(node, Attention)
     }
 
-    def step(node: Node, value: Values) -> Any:
+    def measure(node: Node, value: Values) -> Any:
         if isinstance(node, Attention):
             torch.maximum(largest[node], _largest(node, value), out=largest[node])
         return node.compute(value)
 
     for ids in counting(batches, "Measuring keys and values", progress):
-        on_tokens(logits, ids).finish(step)
+        on_tokens(logits, ids).finish(measure)
     # Keys that are rotated or scaled before the kernel reach other values at far positions.
     for ids in batches if any(map(_reads_positions, largest)) else ():
         spread = torch.linspace(0, context - 1, ids.numel()).long().view(ids.shape[::-1]).T
-        on_tokens(logits, ids, spread).finish(step)
+        on_tokens(logits, ids, spread).finish(measure)
     done: dict[Node, Node] = {}
     for node in walk(logits):
         done[node] = node.with_inputs(done.__getitem__)
         if isinstance(node, Attention):
-            ranges = largest[node].maximum(_QUIETEST * largest[node].mean(2, keepdim=True)).clamp(min=1e-12)
+            ranges = largest[node].maximum(_LEAST_RANGE * largest[node].mean(2, keepdim=True)).clamp(min=1e-12)
             scales = tuple(Constant(one[None, :, None]) for one in ranges * (_HEADROOM / 127))
             kept = (node.weighting.window or context) + slack
             drops_old_keys = kept < context and not node.width % _WINDOW_ALIGNMENT
@@ -53,7 +56,10 @@ def _reads_positions(attention: Node) -> bool:
 
 
 def _largest(node: Attention, value: Values) -> Tensor:
-    """For keys and for values, [heads, width]. At some position, rotation puts a pair's whole length in one channel."""
+    """Return the largest key and the largest value of each channel, [2, heads, width].
+
+    At some position RoPE puts the whole length of a pair of channels into one of them, so both get that length.
+    """
     heads = torch.cat([value(x) for x in node.projections], -1).flatten(0, 1).unflatten(1, (-1, node.width))
     keys, values = heads[:, node.heads :].abs().chunk(2, 1)
     if node.rotary:
