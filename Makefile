@@ -65,7 +65,7 @@ FLOOR_TESTS := tests/cli/test_charts.py tests/cli/test_run.py tests/models/check
 
 oldest: platform-files
 	platforms/versions.sh oldest $(PARITY) --kernels --may-refuse
-	platforms/versions.sh oldest -m pytest $(FLOOR_TESTS) -m "not slow and not hub"
+	platforms/versions.sh oldest -m pytest --disable-plugin-autoload -p timeout $(FLOOR_TESTS) -m "not slow and not hub"
 
 newest: platform-files
 	platforms/versions.sh newest $(PARITY) --kernels
