@@ -62,7 +62,7 @@ def build(module: Any, checkpoint: Checkpoint | None, options: LoadOptions, info
         raise (comparison.explain(mismatch) if comparison else mismatch) from mismatch.__cause__
     if options.base_model and adapter is None:
         raise KvportError(
-            "With your own code, --base-model applies only to an adapter that kvport merges. Leave it out.",
+            "--base-model does not apply to your own code, unless the checkpoint is an adapter. Leave it out.",
             Remedy(base_model=None),
         )
     evidence = comparison.require_agreement() if comparison else [NOTHING_STORED] if info.call else []

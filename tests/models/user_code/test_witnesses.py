@@ -141,7 +141,7 @@ def build():
 
 
 def test_a_base_model_is_for_an_adapter_and_is_never_ignored(loading, net):
-    with pytest.raises(KvportError, match="--base-model applies only to an adapter"):
+    with pytest.raises(KvportError, match="--base-model does not apply"):
         loading("", model="Net", stored={"num_heads": 2}, base_model="ckpt.pt")
     down, up = torch.randn(2, 32), torch.randn(net.head.out_features, 2)
     torch.save({"model": {"head.lora_A": down, "head.lora_B": up}, "lora_alpha": 2}, "lora.pt")
