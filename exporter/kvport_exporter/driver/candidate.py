@@ -1,4 +1,4 @@
-"""The passes that turn a traced graph into one that is ready to be written, in their order."""
+"""Lists the passes that turn a traced graph into one that is ready to be written, and runs them in order."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from kvport_exporter.ir.printing import dump_graph
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import AppendToCache, Attention, has_fixed_state
 from kvport_exporter.onnx.registry import can_lower
-from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states
+from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states, weak_masks
 from kvport_exporter.passes.cache.states import add_states
 from kvport_exporter.passes.cache.tables import store_tables
 from kvport_exporter.passes.fuse.activations import fuse_activations
@@ -27,8 +27,8 @@ from kvport_exporter.passes.fuse.norms import fuse_norms
 from kvport_exporter.passes.fuse.recurrences import simplify_recurrences
 from kvport_exporter.verify.inputs import Chosen
 
-Method = Literal["with a cache", "with steps that run again", "without a cache", "as a fixed window"]
-CACHED: tuple[Method, ...] = ("with a cache", "with steps that run again")
+Method = Literal["with a cache", "with a partial cache", "without a cache", "as a fixed window"]
+CACHED: tuple[Method, ...] = ("with a cache", "with a partial cache")
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,12 @@ class Candidate:
 
     @property
     def cache(self) -> Literal["kv", "state", "none"]:
+        """The kind of cache, as the manifest names it."""
         return "none" if not self.cached else "state" if any(map(_is_state, walk(self.logits))) else "kv"
 
     @property
     def fused(self) -> dict[str, int]:
-        """Count the fused operators, for the report."""
+        """The counts of the fused operators, for the report."""
         nodes = walk(self.logits)
         kinds = Counter(map(kind_of, nodes))
         attention = [node for node in nodes if isinstance(node, Attention)]
@@ -89,6 +90,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Pass:
+    """One rewrite of a candidate, which runs if `when` holds."""
+
     name: str
     run: Callable[[Candidate], Candidate]
     when: Callable[[Candidate], bool] = lambda candidate: True
@@ -98,29 +101,33 @@ class Pass:
     """Quantization needs the graph from before this pass, which then runs on the quantized graph."""
 
 
-def _on_graph(*steps: Callable[[Node], Node]) -> Callable[[Candidate], Candidate]:
+def _on_graph(*rewrites: Callable[[Node], Node]) -> Callable[[Candidate], Candidate]:
     """Make a pass of functions from graph to graph."""
 
     def run(candidate: Candidate) -> Candidate:
         logits = candidate.logits
-        for step in steps:
-            logits = step(logits)
+        for rewrite in rewrites:
+            logits = rewrite(logits)
         return replace(candidate, logits=logits)
 
     return run
 
 
 def _add_states(candidate: Candidate) -> Candidate:
-    logits, run_again = add_states(candidate.logits, candidate.trace, candidate.method == "with steps that run again")
-    notes = [
-        f"The steps from {place} run again on the whole text for each token." for place in dict.fromkeys(run_again)
-    ]
+    logits, run_again = add_states(candidate.logits, candidate.trace, candidate.method == "with a partial cache")
+    notes = [f"The ops from {place} run again on the whole text for each token." for place in dict.fromkeys(run_again)]
     return replace(candidate, logits=logits, notes=candidate.notes + notes)
 
 
 def _add_kv_cache(candidate: Candidate) -> Candidate:
     logits, positions = add_kv_cache(candidate.logits, candidate.context)
-    return replace(candidate, logits=logits, positions=positions)
+    assumed = list(candidate.assumed)
+    if masks := weak_masks(logits):
+        assumed.append(
+            f"One query's attention scores differ by well under {min(masks.values()):,.0f}, the size of the mask "
+            f"({next(iter(masks))}). Past that, the original reads later tokens. A mask of -inf has no such limit."
+        )
+    return replace(candidate, logits=logits, positions=positions, assumed=assumed)
 
 
 def _fuse_attention(candidate: Candidate) -> Candidate:
@@ -171,36 +178,36 @@ PASSES = (
 
 
 def run_passes(candidate: Candidate) -> Candidate:
-    """Run all passes on a traced graph, but for those that the candidate has switched off."""
-    for step in PASSES:
-        if not step.after_quantization:
-            candidate = _run(step, candidate)
+    """Run all passes on a traced graph, except those that the candidate has switched off."""
+    for graph_pass in PASSES:
+        if not graph_pass.after_quantization:
+            candidate = _run(graph_pass, candidate)
     return with_weights_of(candidate.logits, candidate)
 
 
 def with_weights_of(logits: Node, candidate: Candidate) -> Candidate:
-    """Finish `logits`, which is the candidate's `before_quantization` graph or a quantized copy of it."""
+    """Run the last passes on `logits`, which is the candidate's `before_quantization` graph or a quantized copy."""
     candidate = replace(candidate, logits=logits, before_quantization=logits)
-    for step in PASSES:
-        if step.after_quantization:
-            candidate = _run(step, candidate)
+    for graph_pass in PASSES:
+        if graph_pass.after_quantization:
+            candidate = _run(graph_pass, candidate)
     return candidate
 
 
-def _run(step: Pass, candidate: Candidate) -> Candidate:
-    if step.name in candidate.switched_off or not step.when(candidate):
+def _run(graph_pass: Pass, candidate: Candidate) -> Candidate:
+    if graph_pass.name in candidate.switched_off or not graph_pass.when(candidate):
         return candidate
     try:
         with reporting_internal_errors():
-            result = step.run(candidate)
+            result = graph_pass.run(candidate)
     except (Unsupported, InternalError) as error:
-        if not step.optional:
+        if not graph_pass.optional:
             raise
-        return replace(candidate, switched_off={**candidate.switched_off, step.name: str(error)})
+        return replace(candidate, switched_off={**candidate.switched_off, graph_pass.name: str(error)})
     if result.logits is candidate.logits:
         return result
-    dump_graph(step.name, result.logits)
-    return replace(result, fusions=(*result.fusions, step.name)) if step.optional else result
+    dump_graph(graph_pass.name, result.logits)
+    return replace(result, fusions=(*result.fusions, graph_pass.name)) if graph_pass.optional else result
 
 
 def _is_state(node: Node) -> bool:

@@ -67,11 +67,11 @@ class Written:
         mapped = self.manifest.precision == "fp32" and self.manifest.parameters >= LARGE_MODEL
         return Harness(self.draft.path, device="cpu", threads=self.threads, prepack=not mapped)
 
-    def trials(self, trials: Trials, harness: Harness, progress: Progress) -> Iterator[Trial]:
-        """Run all trials on the open file, and a short one as a stock ONNX Runtime computes it."""
+    def trials(self, trials: Trials, harness: Harness, progress: Progress, on_stock: bool = True) -> Iterator[Trial]:
+        """Run all trials on the open file, and if `on_stock`, a short one as a stock ONNX Runtime computes it."""
         longest = long_length(self.candidate.trace.logits, self.candidate.context)
         yield from trials.run(harness, self.candidate.chosen, longest, progress)
-        if self.manifest.calls_own_kernels and instruction_set():
+        if on_stock and self.manifest.calls_own_kernels and instruction_set():
             stock = Harness(self.draft.path, device="cpu", threads=self.threads, prepack=False, bodies_only=True)
             yield from trials.short(stock, "a short text without kvport's kernels")
 
@@ -137,7 +137,7 @@ class FloatFile:
 
     def _with_most_fusions(self, traced: Candidate) -> tuple[Written, Harness]:
         """Verify the file with all optional passes. If it fails only with them, switch off the one that is at fault."""
-        suspects = tuple(step.name for step in PASSES if step.optional)
+        suspects = tuple(graph_pass.name for graph_pass in PASSES if graph_pass.optional)
         try:
             candidate = self._after_passes(traced)
             suspects = candidate.fusions
@@ -168,7 +168,8 @@ class FloatFile:
             written = Written.write(candidate, lowered, manifest, self._path, self._options.threads)
             self._progress("Verifying against the original")
             harness = written.open()
-            trials = written.trials(self._trials, harness, self._progress)
+            # A file that streams its weights never ships. The smaller one that replaces it gets the stock trial.
+            trials = written.trials(self._trials, harness, self._progress, on_stock=not self._target.streams_weights)
             parity = require_same_logits(trials, self._trials.original, rounds_activations(candidate.trace.logits))
         written.manifest = manifest.model_copy(update={"parity": parity})
         return written, harness

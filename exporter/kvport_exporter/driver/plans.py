@@ -3,7 +3,7 @@
 1. At the full context: with a cache, with a cache and some ops recomputed, and without a cache. Each is tried with
    every trace of the model, first for a batch and then for one sequence at a time.
 2. As a fixed window: every loop unrolled for the whole context, and the text padded to it.
-3. The ways of step 1 at a shorter context, which ends where the model's code takes another path.
+3. The ways of op 1 at a shorter context, which ends where the model's code takes another path.
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import InputIds
 from kvport_exporter.ir.sizes import BATCH
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache
-from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pair
+from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pairwise
 from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.verify.inputs import chosen_tokens, coverage
 
@@ -92,7 +92,7 @@ class Planner:
         wrong_paths = {(one.path, one.context) for one in self.failures if self._has_wrong_path(one)}
         if plan.method == "as a fixed window":
             return not wrong_paths and self._may_be_causal
-        if plan.method == "with steps that run again":
+        if plan.method == "with a partial cache":
             return isinstance(self.failures.get(replace(plan, method="with a cache")), NoStateFound)
         if (plan.path, plan.context) in wrong_paths:
             return False
@@ -264,5 +264,5 @@ def _require_incremental(findings: Findings, trace: Trace) -> None:
     )
     inside = flow_of(trace.logits).inside
     nodes = [node for node in walk_outside_bodies(trace.logits) if node in inside]
-    mixers = [node for node in nodes if not any(map(is_pair, (node, *node.inputs)))]
+    mixers = [node for node in nodes if not any(map(is_pairwise, (node, *node.inputs)))]
     raise _RuledOut(f"{reason}; positions first meet at {first_mixer(mixers).location}" if mixers else reason)

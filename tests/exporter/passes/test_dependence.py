@@ -22,7 +22,7 @@ from kvport_exporter.ir.stateful import (
     RunningSum,
     Scan,
 )
-from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states
+from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states, weak_masks
 from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.passes.fuse.attention import fuse_attention
 
@@ -165,6 +165,37 @@ def test_attention_that_hides_later_keys(case):
     assert outcome(on_pairs(case[0]), 5000) == case[1]
 
 
+def test_scores_that_a_view_moves_to_other_positions_get_no_cache():
+    def weights(s, i, j, _):
+        moved = torch.stack([s, -s], -1).reshape(len(s), 2, len(j), len(j))
+        return softmax(s + (moved.sum(1) - 50).relu(), j <= i)
+
+    with pytest.raises(Unsupported):
+        cached(on_pairs(weights))
+
+
+@cases(
+    {
+        "filled": (lambda s, i, j, _: softmax(s, j <= i, -1e4), [1e4]),
+        "added": (lambda s, i, j, _: (s + (j > i) * -1e4).softmax(-1), [1e4]),
+        "subtracted": (lambda s, i, j, _: (s * (j <= i) - 5e4 * (j > i)).softmax(-1), [5e4]),
+        "strong": (lambda s, i, j, _: softmax(s, j <= i, -1e9), []),
+        "infinite, with a steep bias": (lambda s, i, j, _: softmax(s - 10 * (i - j), j <= i), []),
+    }
+)
+def test_a_mask_that_a_large_score_could_overcome_is_named(case):
+    graph, _ = add_kv_cache(traced(on_pairs(case[0]), CONTEXT).logits, CONTEXT)
+    assert list(weak_masks(graph).values()) == case[1]
+
+
+def test_integer_keys_stay_exact():
+    def weights(s, i, j, ids):
+        hashes = ids + (1 << 40)
+        return softmax(s, (j <= i) & (hashes[:, None] == hashes[..., None]))
+
+    assert outcome(on_pairs(weights)) == "AppendToCache"
+
+
 def test_attention_in_blocks_is_fused_in_a_context_too_long_to_compute_its_mask():
     assert outcome(on_pairs(lambda s, i, j, _: softmax(s, (j <= i) & (i // 512 == j // 512))), 200_000) == "Attention"
 
@@ -215,6 +246,9 @@ def capped_expert(m, x, _):
         "soft gate on the mean": lambda m, x, _: x * (x.mean(1, keepdim=True) + 40).sigmoid(),
         "first token times the length": lambda m, x, _: x + x[:, :1] * x.shape[1],
         "a view that mixes": lambda m, x, _: torch.where(m.layer(x) > 50, x.reshape(len(x), WIDTH, -1).mT, x),
+        "a view that mixes, beside the first token": lambda m, x, _: (
+            (x.reshape(len(x), WIDTH, -1).mT - 50).relu() + x[:, :1]
+        ),
         "a cap on routed tokens": capped_expert,
     }
 )

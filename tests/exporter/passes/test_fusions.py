@@ -69,6 +69,12 @@ def test_a_narrow_spike_stays_beside_its_activation(spike):
     assert graph.kind == "add" and graph.a.kind == "silu"
 
 
+def test_a_narrow_spike_inside_an_activation_is_kept():
+    module = Around(lambda m, x, _: x * (x.sigmoid() + 1 / (1 + 1e14 * (x - 7.25) ** 2)))
+    module.embed.weight[IDS[0, 0], 0] = 7.25
+    assert_computes(fuse_activations(traced(module).logits), module, IDS)
+
+
 @pytest.mark.parametrize(
     ("function", "kind"),
     [

@@ -1,4 +1,4 @@
-"""Which nodes work on each token alone, and which are inside a region where positions or sequences meet."""
+"""Finds which nodes work on each token alone, and which mix positions or the sequences of a batch."""
 
 import sympy
 import torch
@@ -43,61 +43,65 @@ from kvport_exporter.ir.sizes import (
     unbacked_symbols,
 )
 from kvport_exporter.ir.stateful import Scan
-from kvport_exporter.passes.cache.routing import Places, numbers_own_tokens
+from kvport_exporter.passes.cache.routing import TokenIndices, numbers_own_tokens
 
 
 def counts_tokens(size: Size) -> bool:
+    """Return whether a size follows the length, or the number of tokens that a router picked."""
     return has(size, LENGTH) or bool(unbacked_symbols(size))
 
 
 def works_along_tokens(node: Node) -> bool:
+    """Return whether the node combines, moves or picks elements along an axis of tokens."""
     return any(map(counts_tokens, sizes_worked_along(node)))
 
 
 def chunk_sizes(nodes: list[Node]) -> set[int]:
-    """How many positions a turn takes, in the loops among the nodes."""
+    """Return how many positions one iteration takes, for each loop among the nodes."""
     sizes = (canonical(LENGTH / node.shape[0]) for node in nodes if isinstance(node, Scan))
     return {size for size in sizes if isinstance(size, int)}
 
 
-def is_pair(node: Node) -> bool:
-    """It has an entry for every two positions, as attention's scores do."""
+def is_pairwise(node: Node) -> bool:
+    """Return whether the node has an entry for every two positions, as attention's scores do."""
     return len(axes_with(node.shape, LENGTH)) == 2
 
 
 def has_one_length(node: Node) -> bool:
+    """Return whether the node has exactly one axis of tokens, with the same number of entries for each token."""
     sizes = [size for size in node.shape if counts_tokens(size)]
     return len(sizes) == 1 and (bool(unbacked_symbols(sizes[0])) or is_multiple(sizes[0], LENGTH))
 
 
-class Flow:
-    """Shown a graph's nodes in order, it sorts those that depend on the ids.
+class TokenFlow:
+    """Classifies the data-dependent nodes of a graph, which it must visit in topological order.
 
     Routing does not count as mixing: a mixture of experts picks or sorts the tokens of a pass, and puts them back.
     """
 
     def __init__(self) -> None:
         self.inside: set[Node] = set()
-        """What mixes positions, or has no single place for each token, or follows from such a node."""
+        """The nodes that mix positions or have no single entry for each token, and those computed from them."""
         self.routed: dict[Node, frozenset[Node]] = {}
-        """What holds tokens in an order or a selection that depends on the ids, with the masks or keys behind it."""
+        """The nodes whose tokens are in a data-dependent order or selection, with the masks or sort keys behind it."""
         self.across: dict[Node, Node] = {}
-        """For what depends on other sequences of the batch, the node where they first met."""
+        """For each node that depends on other sequences of the batch, the node where they first met."""
         self._addresses: set[Node] = set()
-        self._places = Places()
+        self._indices = TokenIndices()
         self._outer: dict[Node, Size] = {}
         """For a tensor whose length axis was merged with axes before it, their size."""
 
     def visit(self, node: Node) -> None:
+        """Classify one node, given that its inputs have been visited."""
         sources, along = node.operands, () if self._routes(node) else sizes_worked_along(node)
         if isinstance(node, DynamicSlice) and self._cuts_runs(node):
             sources, along = (node.x,), ()
         if self._finds_tokens(node) or (not node.dtype.is_floating_point and self._addresses.intersection(sources)):
             self._addresses.add(node)
         if self._finds_tokens(node):
-            self._places.add(node)
+            self._indices.add(node)
         else:
-            along += tuple(self._places.read_by(node))
+            along += tuple(self._indices.read_by(node))
         if not self._keeps_order(node, sources):
             along += tuple(size for x in sources for size in x.shape if counts_tokens(size))
         mixes = self.inside.intersection(sources) or any(map(counts_tokens, along)) or not has_one_length(node)
@@ -106,12 +110,12 @@ class Flow:
         if met := next((self.across[x] for x in sources if x in self.across), None):
             self.across[node] = met
         elif isinstance(node, Opaque):
-            pass  # It cannot be written, so only an operator that works on each sequence can stand in for it.
+            pass  # It has no ONNX form, so it can only be replaced by an operator that works on each sequence.
         elif any(has(size, BATCH) or unbacked_symbols(size) for size in along) or any(map(_counts_sequences, sources)):
             self.across[node] = node
 
     def _keeps_order(self, node: Node, sources: tuple[Node, ...]) -> bool:
-        """Notes the order of the node's tokens. False if it joins two orders, or puts tokens back in another."""
+        """Record the order of the node's tokens. Return False if it joins two orders, or scatters in another."""
 
         def order_of(*nodes: Node) -> frozenset[Node]:
             return frozenset().union(*(self.routed.get(x, ()) for x in nodes))
@@ -126,7 +130,7 @@ class Flow:
         elif isinstance(node, Take | Gather | GatherND) and node.x in self.routed and _inverts_a_sort(node.indices):
             order, is_kept = frozenset(), order_of(node.x) == order_of(node.indices)
         elif isinstance(node, Elementwise):
-            each = [x for x in sources if any(map(counts_tokens, x.shape)) and not _is_filling(x)]
+            each = [x for x in sources if any(map(counts_tokens, x.shape)) and not _is_uniform(x)]
             is_kept = len(set(map(order_of, each))) <= 1
         if order:
             self.routed[node] = order
@@ -149,11 +153,13 @@ class Flow:
         return False
 
     def _finds_tokens(self, node: Node) -> bool:
+        """Whether the node makes token indices: a `nonzero` of a mask, or a sort of all tokens."""
         if isinstance(node, TopIndices):
             return node.count == node.x.shape[node.axis] and counts_tokens(node.count) and has_one_length(node.x)
         return isinstance(node, NonZero) and has_one_length(node.x)
 
     def _routes(self, node: Node) -> bool:
+        """Whether the node only gathers, scatters or joins tokens as a router says, which mixes nothing."""
         if isinstance(node, Concat):
             return all(unbacked_symbols(part.shape[node.axis]) for part in node.parts)
         if isinstance(node, Take | Gather | Scatter | GatherND | ScatterND) and any(map(counts_tokens, node.shape)):
@@ -163,10 +169,10 @@ class Flow:
         return self._finds_tokens(node)
 
     def _cuts_runs(self, node: DynamicSlice) -> bool:
-        """Sorted tokens, cut where the counts of the experts say. Any other bound is a cap."""
-        steps = [step for bound in (node.start, node.stop) for step in subgraph(bound, self.inside.__contains__)[0]]
-        is_plain = not any(map(is_threshold, steps)) and not any(
-            scalar_value(x) for step in steps for x in step.inputs if not x.rank
+        """Whether the slice cuts sorted tokens at the experts' counts. Any other bound is a capacity limit."""
+        nodes = [op for bound in (node.start, node.stop) for op in subgraph(bound, self.inside.__contains__)[0]]
+        is_plain = not any(map(is_threshold, nodes)) and not any(
+            scalar_value(x) for op in nodes for x in op.inputs if not x.rank
         )
         return (
             node.x in self.routed
@@ -177,7 +183,7 @@ class Flow:
 
 
 def _order_key(finder: Node) -> Node:
-    """What the tokens are picked or sorted by. `mask.any(-1)` picks the same tokens as the mask, in the same order."""
+    """Return what tokens are picked or sorted by. `mask.any(-1)` picks the same tokens as the mask, in its order."""
     key = finder.inputs[0]
     while True:
         match key:
@@ -194,7 +200,7 @@ def _order_key(finder: Node) -> Node:
 
 
 def _inverts_a_sort(indices: Node) -> bool:
-    """For `order.argsort()`, and for `inverse[order] = arange(tokens)`."""
+    """Whether the indices undo a sort, as `order.argsort()` and `inverse[order] = arange(tokens)` do."""
     match _unmoved(indices):
         case TopIndices(largest=False, x=order):
             return isinstance(_unmoved(order), TopIndices)
@@ -203,7 +209,7 @@ def _inverts_a_sort(indices: Node) -> bool:
     return False
 
 
-def _is_filling(node: Node) -> bool:
+def _is_uniform(node: Node) -> bool:
     return scalar_value(_unmoved(node)) is not None
 
 
@@ -214,7 +220,7 @@ def _unmoved(node: Node) -> Node:
 
 
 def _pairs_with_own_token(node: Node) -> bool:
-    """As in `scores[arange(tokens), chosen]`, on the tokens of the whole batch."""
+    """Whether each token indexes its own row, as in `scores[arange(tokens), chosen]` on a flattened batch."""
     if not (isinstance(node, GatherND | ScatterND) and isinstance(node.indices, Concat)):
         return False
     size = node.x.shape[0]
@@ -225,8 +231,9 @@ def _counts_sequences(node: Node) -> bool:
     return isinstance(node, Scalar) and has(node.number, BATCH)
 
 
-def flow_of(logits: Node) -> Flow:
-    flow = Flow()
+def flow_of(logits: Node) -> TokenFlow:
+    """Classify all nodes of a graph."""
+    flow = TokenFlow()
     for node in walk_outside_bodies(logits):
         if node.data_dependent:
             flow.visit(node)
@@ -234,4 +241,5 @@ def flow_of(logits: Node) -> Flow:
 
 
 def first_mixer(nodes: list[Node]) -> Node:
+    """Return the first node that works along the tokens, which is the one that a message should name."""
     return next((node for node in nodes if works_along_tokens(node)), nodes[0])

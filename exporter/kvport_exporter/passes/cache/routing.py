@@ -1,11 +1,11 @@
-"""Following the indices with which a mixture of experts deals out its tokens.
+"""Tracks the token indices with which a mixture of experts routes its tokens.
 
-With a cache, `nonzero` and `argsort` number the tokens of one pass, not of the text. Such a number is only legal as an
-index into the axis that it came from, so each is tracked with its *extent*, the size of that axis:
+With a cache, `nonzero` and `argsort` number the tokens of one pass, not of the text. Such an index is only legal on
+the axis that it came from, so each is tracked with its *extent*, the size of that axis:
 
     b, t = mask.nonzero().unbind(1)         extents B and T
     order = chosen.flatten().argsort()      B·T·k, and `order // k` has B·T
-    x[b, t - 1], table[t], t > 500          read the number itself
+    x[b, t - 1], table[t], t > 500          use the index as a position, which a cache would change
 """
 
 import sympy
@@ -24,18 +24,18 @@ INDEXED = (ops.Take, ops.Gather, ops.Scatter, ops.GatherND, ops.ScatterND)
 _MOVES = (ops.Layout, ops.Narrow, ops.DynamicSlice, ops.ControlDependency, ops.Take, ops.Gather, ops.GatherND)
 
 
-class Places:
-    """Shown a graph's nodes in order, it finds those that use a token's number as anything but its own index."""
+class TokenIndices:
+    """Finds the nodes that use a token index as a position. It must visit the nodes in topological order."""
 
     def __init__(self) -> None:
         self._extents: dict[Node, Extents] = {}
 
     def add(self, finder: Node) -> None:
-        """Starts to follow the result of a `nonzero`, or of a sort, along the tokens."""
+        """Start to track the result of a `nonzero`, or of a sort, along the tokens."""
         self._extents[finder] = sizes_worked_along(finder)
 
     def read_by(self, node: Node) -> list[Size]:
-        """The extents of the numbers that the node reads."""
+        """Visit a node, and return the extents of the token indices that it uses as positions."""
         if isinstance(node, ops.ControlDependency) and node.x not in self._extents:
             counts = [x.count for x in walk(node.x) if isinstance(x, ops.Arange) and unbacked_symbols(x.count)]
             if counts:
@@ -55,7 +55,7 @@ class Places:
         return read
 
     def _add_table(self, table: Node) -> None:
-        """An `arange` over the tokens of a whole batch numbers them too."""
+        """Track an `arange` over the tokens of a whole batch, which makes token indices too."""
         for node in walk(table) if numbers_own_tokens(table) else ():
             if isinstance(node, ops.Arange) and has(node.count, BATCH) and has(node.count, LENGTH):
                 self._extents[node] = (node.count,)
@@ -63,13 +63,13 @@ class Places:
                 self.read_by(node)
 
     def _misused(self, node: Node, extents: Extents) -> list[Size]:
-        """Each column must index the axis that it came from, and the length must be indexed by such a column."""
+        """Return the extents of the index columns that are used on another axis than they came from."""
         pairs = [pair for pair in zip(extents, sizes_worked_along(node), strict=False) if pair[0] != pair[1]]
         wrong = [pair for pair in pairs if is_symbolic(pair[0]) or has(pair[1], LENGTH)]
         return [size for pair in wrong if not any(map(unbacked_symbols, pair)) for size in pair if is_symbolic(size)]
 
     def _derived(self, node: Node, values: list[Node]) -> Extents | None:
-        """The extents of the result, which has none if it numbers no tokens. None if the node reads its input."""
+        """Return the extents of the node's result, or None if the node uses its input as a position."""
         own = self._extents[values[0]]
         match node:
             case ops.Narrow(start=int(), stop=int()) if node.x.shape[node.axis] == len(own) > 1:
@@ -87,7 +87,7 @@ class Places:
         return own if isinstance(node, _MOVES) else None
 
     def _computed(self, node: ops.Binary) -> Extents | None:
-        """For the arithmetic that splits an index into a row and a column, or joins the two."""
+        """Return the extents after arithmetic that splits an index into a row and a column, or joins the two."""
         if node.kind == "sub" and kind_of(node.b) in ("remainder", "fmod") and node.b.inputs[0] is node.a:
             return self._extents.get(node.a)  # Rounded down, to be divided next.
         if node.kind == "add":
@@ -115,10 +115,10 @@ def _size_in(node: Node) -> Size | None:
 
 
 def numbers_own_tokens(table: Node) -> bool:
-    """Whether a table only counts the tokens of a pass, as `arange(tokens).repeat_interleave(k)` does."""
-    steps = (ops.Layout, ops.Cast, ops.Arange, ops.Constant, ops.Scalar, ops.Concat, ops.Take)
+    """Return whether a table only numbers the tokens of a pass, as `arange(tokens).repeat_interleave(k)` does."""
+    allowed = (ops.Layout, ops.Cast, ops.Arange, ops.Constant, ops.Scalar, ops.Concat, ops.Take)
     return all(
-        isinstance(node, steps)
+        isinstance(node, allowed)
         or (kind_of(node) in ("mul", "floor_divide") and scalar_value(node.inputs[1]) is not None)
         for node in walk(table)
     )

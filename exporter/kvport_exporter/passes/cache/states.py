@@ -1,7 +1,11 @@
-"""Finding each region where positions meet, and giving it the cheapest state that is proven to fit it.
+"""Finds each region where positions meet, and gives it the cheapest state that is proven to fit it.
 
-A region runs from tensors that hold one entry for each token to the first such tensor after them. Attention is left as
-it is, for `rewrite.py`. Any other region is replaced by operators that carry their own state.
+    y = Cumsum(x, axis=1)                   becomes        y = RunningSum(x)
+    y = Scan(x)                                            y = Scan(x, carried=True)
+    y = (q @ k.mT).tril() @ v                              y = LinearAttention(q, k, v)
+
+A region runs from tensors that have one entry for each token to the first such tensor after them. Softmax attention is
+left as it is, for `kv_cache.py`.
 """
 
 from collections.abc import Callable
@@ -21,20 +25,20 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH
 from kvport_exporter.ir.stateful import MultiOutput, RecurrentLayer, Result, RunningSum, Scan
 from kvport_exporter.passes.cache.key_axes import is_attention
 from kvport_exporter.passes.cache.mixers.loops import in_chunks, with_tables_outside
-from kvport_exporter.passes.cache.mixers.search import Kernels
+from kvport_exporter.passes.cache.mixers.search import KernelSearch
 from kvport_exporter.passes.cache.mixers.whole_past import can_run_again, masked_before_padding, run_again
 from kvport_exporter.passes.cache.mixers.window import with_first_position, with_window, without_idle_taps
 from kvport_exporter.passes.cache.mixing import (
-    Flow,
+    TokenFlow,
     first_mixer,
     has_one_length,
-    is_pair,
+    is_pairwise,
     works_along_tokens,
 )
 from kvport_exporter.passes.cache.region import (
     Region,
-    counting_steps,
-    first_turn,
+    first_iteration,
+    index_arithmetic,
     laid_out_from,
     shared_gates,
     shared_layouts,
@@ -45,13 +49,13 @@ _MAX_EXITS = 12
 
 
 class NoStateFound(Unsupported):
-    """Running the region again might still give a cache."""
+    """No stateful operator fits a region. Recomputing it for each token may still allow a cache."""
 
 
 def add_states(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]]:
-    """Replaces each region but attention with operators that carry state.
+    """Replace each region but attention with operators that carry state.
 
-    Returns the graph, and the source lines of the regions that are computed again for each token, which `rerun` allows.
+    Return the graph, and the source lines of the regions that are recomputed for each token, which `rerun` allows.
     """
     logits = fold_invariant_scalars(logits, trace.context)
     logits = rewrite(logits, lambda x: without_idle_taps(x) or with_tables_outside(x) or masked_before_padding(x))
@@ -67,8 +71,10 @@ def add_states(logits: Node, trace: Trace, rerun: bool) -> tuple[Node, list[str]
 
 
 class _Finder:
+    """Visits the nodes in topological order, and replaces each region as soon as one of its ends is recognised."""
+
     def __init__(self, logits: Node, trace: Trace, rerun: bool) -> None:
-        self.flow = Flow()
+        self.flow = TokenFlow()
         self.replacements: dict[Node, Node] = {}
         self.run_again: list[str] = []
         self._trace, self._rerun, self._batch = trace, rerun, logits.shape[0]
@@ -76,7 +82,7 @@ class _Finder:
         self._head = [node for node in walk_outside_bodies(logits) if isinstance(node, Linear)][-1:]
         self._sums: set[Node] = set()
         self._failed: set[Node] = set()
-        self._kernels = Kernels(trace)
+        self._kernels = KernelSearch(trace)
         self._longest = trace.length_near(trace.context)  # Some graphs take only whole chunks, or only short texts.
 
     def visit(self, node: Node) -> None:
@@ -102,21 +108,21 @@ class _Finder:
         return NoStateFound(f"{mixer.location} mixes positions in a way that no state was found for")
 
     def _can_carry(self, node: Scan | RecurrentLayer) -> bool:
-        """It runs along the positions, and what it starts from depends on no token but the first."""
+        """Whether the loop runs along the positions, from an initial state that reads no token but the first."""
         sequences = node.sequences if isinstance(node, Scan) else (node.x,)
         others = [x for x in node.operands if x not in sequences and x not in node.initial]
-        steps = [step for x in node.initial for step in reached_from(x, self.flow.inside.__contains__)[0]]
-        mixers = [step for step in steps if works_along_tokens(step)]
+        nodes = [op for x in node.initial for op in reached_from(x, self.flow.inside.__contains__)[0]]
+        mixers = [op for op in nodes if works_along_tokens(op)]
         return (
             sequences[0].shape[0] == LENGTH
             and not any(x in self.flow.inside or x in self.flow.routed for x in sequences)
             and not any(x in self.flow.across for x in node.operands)
             and not any(x.data_dependent for x in others)
-            and all(isinstance(step, Narrow) and (step.start, step.stop) == (0, 1) for step in mixers)
+            and all(isinstance(op, Narrow) and (op.start, op.stop) == (0, 1) for op in mixers)
         )
 
     def _try_kernel(self, result: Result, scan: Scan) -> None:
-        """A loop that carries one matrix for each head may be a recurrence that has a kernel."""
+        """Try `LinearAttention` on a loop that carries one matrix for each head."""
         is_matrix = (
             len(scan.states) == 1 and sum(isinstance(size, int) and size > 1 for size in scan.states[0].shape) > 1
         )
@@ -126,17 +132,18 @@ class _Finder:
                 self._replace(region, lambda: self._kernels.for_loop(region))
 
     def _is_exit(self, node: Node) -> bool:
-        """Within a loop over the length, a tensor may look finished after the few turns that were traced."""
+        """Whether a region may end here. Not inside an unrolled loop, whose later iterations were not traced."""
         in_loop = node.loop is not None and any(x.loop is not None for x in self._users[node])
-        in_loop = in_loop and not any(map(is_pair, node.operands))
-        is_news = not (isinstance(node, Layout) and node.x in self._failed)
-        if not is_news:
+        in_loop = in_loop and not any(map(is_pairwise, node.operands))
+        is_new = not (isinstance(node, Layout) and node.x in self._failed)
+        if not is_new:
             self._failed.add(node)
         return (
-            LENGTH in node.shape and has_one_length(node) and is_news and not (in_loop or isinstance(node, MultiOutput))
+            LENGTH in node.shape and has_one_length(node) and is_new and not (in_loop or isinstance(node, MultiOutput))
         )
 
     def _close(self, node: Node) -> None:
+        """Try to end the open region at this node."""
         inside = self.flow.inside.__contains__
         nodes, sources = reached_from(node, inside)
         if node in self.flow.across and self._batch == BATCH:
@@ -153,31 +160,32 @@ class _Finder:
             self._failed.add(node)
 
     def _is_attention(self, node: Node, nodes: list[Node]) -> bool:
-        if not (all(map(is_pair, nodes[:-1])) and any(map(is_pair, node.operands)) and is_attention(nodes)):
+        if not (all(map(is_pairwise, nodes[:-1])) and any(map(is_pairwise, node.operands)) and is_attention(nodes)):
             return False
         region = Region(node, self.flow.inside.__contains__, self._batch)
-        if not any(isinstance(step, Softmax) for step in nodes):
+        if not any(isinstance(op, Softmax) for op in nodes):
             self._recurrence(region)
         return True
 
     def _recognise(self, region: Region) -> bool:
+        """Try each kind of mixer on the region, cheapest state first."""
         node = region.output
         if region.nodes == [node] and isinstance(node, Cumsum):
             self._sums.add(node)
             return self._replace(region, lambda: RunningSum(region.arguments[0]))
         if (
             self._replace(region, lambda: with_window(region, self._reached, self._longest // 2))
-            or self._replace(region, lambda: with_first_position(region))
+            or self._replace(region, lambda: with_first_position(region, self._longest))
             or self._recurrence(region)
             or self._replace(region, lambda: in_chunks(region))
             or self._replace(region, lambda: self._kernels.for_long_convolution(region))
         ):
             return True
-        can_run = not any(step in self._head or isinstance(step, Opaque) for step in region.nodes)
+        can_run = not any(op in self._head or isinstance(op, Opaque) for op in region.nodes)
         return (
             self._rerun
             and can_run
-            and any(map(self._run_again, dict.fromkeys((region, region.widened(counting_steps(region))))))
+            and any(map(self._run_again, dict.fromkeys((region, region.widened(index_arithmetic(region))))))
         )
 
     @property
@@ -186,15 +194,15 @@ class _Finder:
         return self._longest if self._trace.context < 2 * self._longest else self._trace.context
 
     def _run_again(self, region: Region) -> bool:
-        if not _survives(lambda: can_run_again(region, self._reached)):
+        if not _unless_it_fails(lambda: can_run_again(region, self._reached)):
             return False
         self.run_again.append(first_mixer(region.nodes).location)
         return self._replace(region, lambda: run_again(region))
 
     def _recurrence(self, region: Region) -> bool:
-        """Decays are often summed, heads repeated and gates applied before the region. It is tried with those in it."""
-        region = region.widened({step for source in region.sources for step in self._sum_or_repeat(source)})
-        region = region.widened(shared_gates(region) | first_turn(region))
+        """Try the recurrent kernels, with the sums of decays, repeats of heads and gates before the region."""
+        region = region.widened({op for source in region.sources for op in self._sum_or_repeat(source)})
+        region = region.widened(shared_gates(region) | first_iteration(region))
         region = region.widened(shared_layouts(region))
         return self._replace(region, lambda: self._kernels.for_parallel_form(region))
 
@@ -206,15 +214,15 @@ class _Finder:
 
     def _replace(self, region: Region, find: Callable[[], Node | None]) -> bool:
         with made_at(first_mixer(region.nodes).origin):
-            function = _survives(find)
+            function = _unless_it_fails(find)
         if function:
             tokens = build.reshape(function, (self._batch, LENGTH, region.layout.width))
             self.replacements[region.output] = region.in_graph(tokens)
         return bool(function)
 
 
-def _survives(trial: Callable) -> Node | None:
-    """A region may not take the inputs that it is tried on: an index out of range, or a length off its path."""
+def _unless_it_fails(trial: Callable) -> Node | None:
+    """Return the trial's result, or None if the region cannot run on its samples, as with an index out of range."""
     try:
         return trial()
     except NotImplementedError:

@@ -1,4 +1,4 @@
-"""Tensors that depend on positions and not on the ids: what they are at full context, cut to the positions in use.
+"""Cuts tables to the positions in use. A table depends on positions and not on the ids: a mask, or RoPE's angles.
 
 cos [T, d] = (arange(T)[:, None] * rates).cos()       becomes    Take(stored [context, d], position_ids)
 mask [T, T] = arange(T) <= arange(T)[:, None]                    stored[:total] <= Take(stored, position_ids)
@@ -34,11 +34,12 @@ from kvport_exporter.ir.sizes import (
 
 
 def with_key_axis(shape: Shape, key: int | None) -> Shape:
+    """Return the shape with the total length on its key axis, if it has one."""
     return shape if key is None else resized(shape, key, resolve(shape[key], {LENGTH: TOTAL}))
 
 
 class Tables:
-    """Each sequence has its own positions, so a cut tensor is worked out for one, behind an added batch axis."""
+    """Cuts the tables of one graph. Each sequence has its own positions, so a cut table gets a batch axis in front."""
 
     def __init__(self, positions: Node, context: int) -> None:
         self._positions = positions
@@ -47,6 +48,7 @@ class Tables:
         self._cuts: dict[tuple[Node, int | None], Node] = {}
 
     def whole(self, node: Node) -> Node:
+        """Return the table's value at the full context, as a constant."""
         return Constant(self._at_full_context(node))
 
     def _at_full_context(self, node: Node) -> Tensor:
@@ -56,7 +58,7 @@ class Tables:
             raise Unsupported(f"{node.origin} does not reach to {self._context:,} positions: {error}") from error
 
     def placed(self, node: Node, key: int | None, user: Shape) -> Node:
-        """The cut tensor, ready to broadcast to its user's shape, with the batch where the user has it."""
+        """Return the cut table, ready to broadcast to the shape `user`, with the batch where that has it."""
         cut = self.cut(node, key)
         rank = max(len(user), node.rank)
         shape = (1,) * (rank - node.rank) + cut.shape[1:]
@@ -73,7 +75,7 @@ class Tables:
         )
 
     def cut(self, node: Node, key: int | None) -> Node:
-        """Shaped [batch or 1, ...], with size 1 along any length axis on which nothing changes."""
+        """Return the cut table as [batch or 1, ...], with size 1 along any length axis on which nothing changes."""
         if (node, key) not in self._cuts:
             axes = axes_with(node.shape, LENGTH)
             if any(node.shape[axis] != LENGTH for axis in axes) or (len(axes) == 2 and key is None):
@@ -99,7 +101,7 @@ class Tables:
         return build.move(build.reshape(cut, (*cut.shape[:2], *rows.shape[1:])), 1, axis + 1)
 
     def _through_operator(self, node: Node, key: int) -> Node | None:
-        """Cut the operands and not the result, so that no step builds a length × length tensor."""
+        """Cut the operands and not the result, so that the file never builds a length × length tensor."""
         if isinstance(node, Elementwise):
             return node.with_inputs(lambda source: self._operand(source, node, key))
         if isinstance(node, Expand):
@@ -133,7 +135,7 @@ class Tables:
         return cut.shape[0], *(lengths[axis] if has(size, LENGTH) else size for axis, size in enumerate(alone))
 
     def _stored_pairs(self, node: Node, key: int) -> Node:
-        """A table that depends only on the distance, as most masks do, is stored by distance."""
+        """Store a table of pairs: by distance if it depends on nothing else, as most masks do, or else whole."""
         query = next(axis for axis in axes_with(node.shape, LENGTH) if axis != key)
         table = self._at_full_context(node).movedim((query, key), (0, 1))
         cut: Node
@@ -150,7 +152,7 @@ class Tables:
 
 
 def store_tables(logits: Node, context: int, can_lower: Callable[[Node], bool]) -> Node:
-    """They are computed as the original does. One that ONNX cannot compute becomes the start of a stored table."""
+    """In a graph with no cache, replace each table that ONNX cannot compute by a slice of a stored one."""
     stuck: set[Node] = set()
     tables = {}
     for node in walk_outside_bodies(logits):

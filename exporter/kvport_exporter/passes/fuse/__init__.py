@@ -1,1 +1,1 @@
-"""Replacing runs of primitives by single operators. Each is recognised by what it computes, not by its spelling."""
+"""Replaces runs of primitive ops by fused operators. Each is recognised by what it computes, not by its spelling."""

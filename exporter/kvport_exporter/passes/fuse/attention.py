@@ -1,4 +1,14 @@
-"""Turning two products around a causal softmax into one attention operator, with its projections packed."""
+"""Fuses two products around a causal softmax into one attention operator, with its projections packed.
+
+    q, k, v = rope(Linear(x)), rope(Linear(x)), Linear(x)
+    y = softmax(q @ AppendToCache(k).mT / 8 + mask) @ AppendToCache(v)
+
+becomes
+
+    y = Attention(projections=[Linear(x)], rotary=[cos, sin], scale=1 / 8)
+
+`scores.py` reads the ops between the two products, and `projections.py` the ops before them.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -26,7 +36,7 @@ ALIGNMENT = 8
 
 
 def fuse_attention(logits: Node, positions: Node, context: int) -> tuple[Node, list[str]]:
-    """Also gives the reason for each attention that keeps its standard operators."""
+    """Fuse each attention of a cached graph. Return the graph, and the reason for each that stays unfused."""
     fuser = _Fuser(positions, context)
     replacements: dict[Node, Node] = {}
     declined = []
@@ -42,12 +52,14 @@ def fuse_attention(logits: Node, positions: Node, context: int) -> tuple[Node, l
 
 @dataclass(frozen=True)
 class _Traced:
+    """The queries, keys or values, and how they come from their projections."""
+
     operand: Operand
     wiring: Wiring
 
 
 class _Fuser:
-    """Measurements are kept by the signature of what was measured, so like layers are measured once."""
+    """Fuses the attention of one graph. Measurements are kept by signature, so identical layers are measured once."""
 
     def __init__(self, positions: Node, context: int) -> None:
         self._positions = positions
@@ -56,15 +68,16 @@ class _Fuser:
         self._wirings: dict[Hashable, Wiring | None] = {}
         self._tables: dict[Hashable, tuple[Constant, ...]] = {}
         self._alike: dict[tuple[Wiring, Wiring], bool] = {}
-        self._turns: dict[Wiring, tuple[Tensor, Tensor]] = {}
+        self._rope: dict[Wiring, tuple[Tensor, Tensor]] = {}
 
     def fuse(self, mixed: Matmul) -> Node:
+        """Return the fused form of the product `weights @ values`, or raise Unsupported with the reason."""
         products, weighting, bias, sinks = self._weighting(mixed)
         query, key, value = self._operands(products, mixed)
         q, k, v = self._follow(query), self._follow(key), self._follow(value)
         if v.wiring.rotates or not agree(torch.tensor(v.wiring.gain), torch.tensor(1.0)):
             v = self._as_it_is(value)
-        if not self._rotate_alike(q, k):
+        if not self._share_rope(q, k):
             q, k = (self._as_it_is(one.operand.node) if one.wiring.rotates else one for one in (q, k))
         channels, rotary = self._channel_order(k, value.shape[3])
         order, shared = _groups(torch.cat([k.wiring.columns, v.wiring.columns], 1))
@@ -94,9 +107,9 @@ class _Fuser:
         return build.reshape(build.permute(heads, (0, 2, 1, 3)), mixed.shape)
 
     def _weighting(self, mixed: Matmul) -> tuple[Matmul, Weighting, Node | None, Tensor | None]:
-        """The products of queries and keys, how they are weighted, and any bias and sinks."""
+        """Return the products of queries and keys, how they are weighted, and any bias and sinks."""
         weights = mixed.a
-        steps, stops = subgraph(weights, lambda node: node.data_dependent and not isinstance(node, _PRODUCERS))
+        nodes, stops = subgraph(weights, lambda node: node.data_dependent and not isinstance(node, _PRODUCERS))
         sources = [stop for stop in stops if stop.data_dependent]
         if (
             len(sources) != 1
@@ -108,7 +121,7 @@ class _Fuser:
         same_heads = len({product(x.shape[:-2]) for x in (products, weights, mixed)}) == 1
         if not (laid_out and same_heads and isinstance(products.b, AppendToCache)):
             raise Unsupported("its scores are not laid out as heads, queries, keys")
-        scores = read_scores(weights, products, steps)
+        scores = read_scores(weights, products, nodes)
         sinks = scores.sinks if scores else None
         plain = Softmax(scores.node, scores.node.rank - 1) if scores and sinks is not None else weights
         key = signature(subgraph(plain, lambda node: node.data_dependent and node is not products)[0], sources)
@@ -137,11 +150,12 @@ class _Fuser:
         return build.reshape(every, (batch, quotient(product(leading), batch), *x.shape[-2:]))
 
     def _follow(self, node: Node) -> _Traced:
+        """Trace an operand back to its projections, or take it as it is if that fails."""
         try:
             operand = Operand(node, self._positions)
         except Unsupported:
             return self._as_it_is(node)
-        key = signature(operand.steps, operand.sources)
+        key = signature(operand.nodes, operand.sources)
         if key not in self._wirings:
             self._wirings[key] = operand.wiring(self._context)
         wiring = self._wirings[key]
@@ -152,20 +166,21 @@ class _Fuser:
         wiring = Wiring(torch.arange(heads * width).reshape(heads, width), 1.0, torch.arange(width))
         return _Traced(Operand(node, self._positions, follow=False), wiring)
 
-    def _rotate_alike(self, q: _Traced, k: _Traced) -> bool:
+    def _share_rope(self, q: _Traced, k: _Traced) -> bool:
+        """Whether queries and keys get the same RoPE at every position of the context."""
         if not torch.equal(q.wiring.partner, k.wiring.partner):
             return False
         if k.wiring.rotates and (q.wiring, k.wiring) not in self._alike:
-            self._alike[q.wiring, k.wiring] = all(map(agree, self._all_turns(q), self._all_turns(k)))
+            self._alike[q.wiring, k.wiring] = all(map(agree, self._rope_tables(q), self._rope_tables(k)))
         return self._alike.get((q.wiring, k.wiring), True)
 
-    def _all_turns(self, one: _Traced) -> tuple[Tensor, Tensor]:
-        if one.wiring not in self._turns:
-            self._turns[one.wiring] = one.operand.turns(one.wiring, torch.arange(self._context))
-        return self._turns[one.wiring]
+    def _rope_tables(self, one: _Traced) -> tuple[Tensor, Tensor]:
+        if one.wiring not in self._rope:
+            self._rope[one.wiring] = one.operand.rope_tables(one.wiring, torch.arange(self._context))
+        return self._rope[one.wiring]
 
     def _channel_order(self, k: _Traced, value_width: int) -> tuple[Tensor, tuple[Constant, ...]]:
-        """Any order of channels gives the same products, so every pairing becomes the one that the kernel knows."""
+        """Return the order of channels that gives the kernel's RoPE pairing, and its tables. Products ignore order."""
         partner = k.wiring.partner
         every = torch.arange(len(partner))
         leads = every[every < partner]
@@ -178,12 +193,12 @@ class _Fuser:
         if not len(leads):
             return channels, ()
         if k.wiring not in self._tables:
-            cos, sin = self._all_turns(k)
+            cos, sin = self._rope_tables(k)
             self._tables[k.wiring] = tuple(Constant(functional.pad(x[:, leads].float(), gap)) for x in (cos, -sin))
         return channels, self._tables[k.wiring]
 
     def without_repeated_heads(self, mixed: Node) -> dict[Node, Node]:
-        """For attention that stays in standard operators: cache grouped heads before they are repeated."""
+        """For attention that stays unfused, return replacements that cache grouped heads before their repeat."""
 
         def inside(node: Node) -> bool:
             has_keys = node is mixed or bool(axes_with(node.shape, TOTAL)) or not isinstance(node, _PRODUCERS)
@@ -208,12 +223,12 @@ _PRODUCERS = (Matmul, Linear, AppendToCache, InputIds)
 
 
 def _padded(columns: Tensor) -> Tensor:
-    """Channel −1 then reads column −1."""
+    """Append a −1, so that channel −1 reads column −1, which stands for zeros."""
     return functional.pad(columns, (0, 1), value=-1)
 
 
 def _groups(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """An order of heads that puts those with the same keys and values together, and the first head of each group."""
+    """Return an order of heads that puts those with the same keys and values together, and each group's first head."""
     _, group, counts = columns.unique(dim=0, return_inverse=True, return_counts=True)
     if len(counts) == len(columns) or counts.min() != counts.max():
         return torch.arange(len(columns)), torch.arange(len(columns))
@@ -222,6 +237,7 @@ def _groups(columns: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def join_single_heads(logits: Node) -> Node:
+    """Join fused heads that the model keeps in a module each, and concatenates, into one attention operator."""
     return rewrite(logits, _join)
 
 
@@ -253,7 +269,7 @@ def _join(joined: Node) -> Node | None:
 
 
 def _single_head(x: Node) -> tuple[Attention, Linear] | None:
-    """The fused attention of one head that `x` is, apart from its padding, and its packed projection."""
+    """Return the one-head attention that `x` is, apart from its padding, and its packed projection."""
     shape = x.shape
     while isinstance(x, Reshape) or (isinstance(x, Narrow) and (x.axis, x.start, x.step) == (x.rank - 1, 0, 1)):
         if isinstance(x, Narrow) and product(x.shape[:-1]) != product(shape[:2]):

@@ -1,10 +1,10 @@
-"""Turning a router's choice, its experts and their weighted sum into one operator.
+"""Fuses a router's choice, its experts and their weighted sum into one operator.
 
     for e, expert in enumerate(experts):
         tokens, ranks = where(chosen == e)                       →    out = Experts(x, chosen, shares, ...)
         out[tokens] += shares[tokens, ranks] · expert(x[tokens])
 
-How the router chooses and weighs stays in the graph. The steps that deal tokens out and gather them back may only
+How the router chooses and weighs stays in the graph. The ops that dispatch tokens and combine the results may only
 move, multiply and add, and may compare nothing but an expert's number. So they cannot cap or drop tokens past some
 count, and random values that reach every expert at every rank show all that they do.
 """
@@ -29,7 +29,7 @@ from kvport_exporter.ir.packed import Packed, select_rows
 from kvport_exporter.ir.sizes import BATCH, LENGTH, has, product, resolve_shape, unbacked_symbols
 from kvport_exporter.ir.stateful import Argument
 
-_CURVED = frozenset(["sigmoid", "silu", "gelu_tanh"])
+_NONLINEAR = frozenset(["sigmoid", "silu", "gelu_tanh"])
 _CLAMPS = frozenset(["minimum", "maximum", "relu"])
 _MAGNITUDES = torch.tensor([1e-2, 0.3, 1, 1, 3, 10, 1e2, 1e4, 1e8, 1e16, 1e30, 1e38], dtype=torch.float64)
 _MAX_NUMBERS = 4
@@ -37,6 +37,8 @@ _MAX_NUMBERS = 4
 
 @dataclass(frozen=True)
 class Expert:
+    """One expert: one or two layers on its input, an activation that the kernel has, and a second layer."""
+
     firsts: tuple[Linear, ...]
     rows: Tensor
     """Of the first layers' stacked weights, in the order in which `activation` wants them."""
@@ -45,14 +47,15 @@ class Expert:
 
 
 def read_expert(second: Linear) -> Expert | None:
-    steps, stops = subgraph(second.x, _is_step)
+    """Return the expert that ends in this layer, if the kernel can compute it."""
+    nodes, stops = subgraph(second.x, _is_kernel_op)
     firsts = tuple(stop for stop in stops if isinstance(stop, Linear))
     numbers = {scalar_value(stop) for stop in stops if stop not in firsts}
     if len({first.x for first in firsts}) != 1 or None in numbers or len(numbers) > _MAX_NUMBERS:
         return None
-    if sum(kind_of(step) in _CURVED for step in steps) > 1:
+    if sum(kind_of(op) in _NONLINEAR for op in nodes) > 1:
         return None
-    counts = {count for node in steps for size in node.shape for count in unbacked_symbols(size)}
+    counts = {count for node in nodes for size in node.shape for count in unbacked_symbols(size)}
     sizes = prefill_sizes(1, len(_MAGNITUDES)) | dict.fromkeys(counts, len(_MAGNITUDES))
     widths, leading = [first.shape[-1] for first in firsts], resolve_shape(firsts[0].shape[:-1], sizes)
     x = noise(*leading, sum(widths)).flatten(0, -2)
@@ -65,14 +68,14 @@ def read_expert(second: Linear) -> Expert | None:
     return None
 
 
-def _is_step(node: Node) -> bool:
-    """Whether the kernel has such a step: a product, a curve, a clamp, or the addition of a number."""
+def _is_kernel_op(node: Node) -> bool:
+    """Whether the kernel has such an op: a product, a nonlinearity, a clamp, or the addition of a number."""
     adds_a_number = kind_of(node) == "add" and not all(x.data_dependent for x in node.inputs)
-    return node.data_dependent and (kind_of(node) in ("mul", *_CURVED) or adds_a_number or _moves_or_clamps(node))
+    return node.data_dependent and (kind_of(node) in ("mul", *_NONLINEAR) or adds_a_number or _moves_or_clamps(node))
 
 
 def _moves_or_clamps(node: Node) -> bool:
-    """Samples reach a clamp of a layer's own output from both sides. They could miss a clamp of anything else."""
+    """Whether the node moves values, or clamps a layer's own output. Samples could miss any other clamp."""
     if isinstance(node, Layout) or (isinstance(node, Narrow) and isinstance(node.x.shape[node.axis], int)):
         return True
     if kind_of(node) not in _CLAMPS or (isinstance(node, Binary) and node.a.data_dependent == node.b.data_dependent):
@@ -81,11 +84,11 @@ def _moves_or_clamps(node: Node) -> bool:
 
 
 def _before_moves_and_clamps(node: Node) -> list[Node]:
-    return subgraph(node, lambda step: isinstance(step, Layout | Narrow) or kind_of(step) in _CLAMPS)[1]
+    return subgraph(node, lambda op: isinstance(op, Layout | Narrow) or kind_of(op) in _CLAMPS)[1]
 
 
 def _forms(outputs: int, hidden: int, numbers: list[float]) -> Iterator[tuple[Tensor, Activation]]:
-    """Whatever the kernel can do with the numbers that occur in the steps."""
+    """Yield each activation that the kernel can make of the numbers that occur in the ops."""
     rows = torch.arange(outputs)
     if outputs == hidden:
         yield from ((rows, Activation(kind)) for kind in ("relu", "silu", "gelu_tanh"))
@@ -115,6 +118,8 @@ _TRIES = 3
 
 @dataclass(frozen=True)
 class Mixture:
+    """A mixture of experts that was found in a graph."""
+
     output: Node
     x: Node
     chosen: Node
@@ -126,15 +131,18 @@ class Mixture:
 
     @property
     def matrices(self) -> tuple[Constant, ...]:
+        """The weights of all its experts."""
         return tuple(dict.fromkeys(layer.weight for one in self.experts for layer in (*one.firsts, one.second)))
 
 
 def fuse_experts(logits: Node) -> Node:
+    """Replace each mixture of experts that the kernel can compute by one `Experts` node."""
     fused = {mixture.output: node for mixture in find_mixtures(logits) if (node := _fused(mixture))}
     return substitute(logits, fused) if fused else logits
 
 
 def find_mixtures(logits: Node) -> list[Mixture]:
+    """Return the graph's mixtures of experts."""
     nodes = walk_outside_bodies(logits)
     if not any(map(is_top_choice, nodes)):
         return []
@@ -149,7 +157,7 @@ def find_mixtures(logits: Node) -> list[Mixture]:
 
 
 def _unmoved(x: Node) -> Node:
-    """The tensor that an expert's tokens are picked from."""
+    """Return the tensor that an expert's tokens are picked from."""
     while (
         isinstance(x, ops.Layout | ops.Take | ops.Gather | ops.GatherND | ops.ControlDependency) and x.x.data_dependent
     ):
@@ -158,6 +166,8 @@ def _unmoved(x: Node) -> Node:
 
 
 class _Search:
+    """Finds the ops that dispatch tokens to a set of experts, and combine their outputs."""
+
     def __init__(self, nodes: list[Node], used_by: dict[Node, list[Node]]) -> None:
         self._used_by = used_by
         self._places = {node: place for place, node in enumerate(nodes)}
@@ -171,7 +181,7 @@ class _Search:
                 self._routing.add(node)
 
     def mixture_of(self, experts: list[Expert]) -> Mixture | None:
-        """Follows the experts' outputs to the first tensors that hold as many of them as a router chooses from."""
+        """Follow the experts' outputs to the first tensors that hold as many of them as a router chooses from."""
         x = _unmoved(experts[0].firsts[0].x)
         held: dict[Node, frozenset[int]] = {one.second: frozenset([index]) for index, one in enumerate(experts)}
         later = postorder(held, lambda node: [user for user in self._used_by.get(node, ()) if _is_linear(user)])
@@ -188,13 +198,14 @@ class _Search:
         return None
 
     def _explained(self, output: Node, x: Node, experts: list[Expert], summing: Container[Node]) -> Mixture | None:
+        """Return the mixture that ends at `output`, if only allowed ops dispatch and combine its tokens."""
         seconds = {expert.second for expert in experts}
 
         def inside(node: Node) -> bool:
             if node is x or node in seconds or is_top_choice(node) or not node.data_dependent:
                 return False
             if node in self._routing:
-                return self._deals(node)
+                return self._dispatches(node)
             routed = (
                 node in summing or any(map(unbacked_symbols, node.shape)) or not self._routing.isdisjoint(node.inputs)
             )
@@ -220,13 +231,11 @@ class _Search:
         ]
         return next(filter(None, (_measured(guess, experts) for guess in guesses)), None)
 
-    def _deals(self, node: Node) -> bool:
-        """Whether a step from a choice to its masks and lists treats every token alike, however many there are."""
+    def _dispatches(self, node: Node) -> bool:
+        """Whether an op from a choice to its masks and lists treats every token alike, however many there are."""
         if kind_of(node) == "eq":
             compared = _dependent(node.inputs)
-            _, sources = subgraph(
-                node, lambda step: step is node or isinstance(step, ops.Layout | ops.Narrow | ops.Cast)
-            )
+            _, sources = subgraph(node, lambda op: op is node or isinstance(op, ops.Layout | ops.Narrow | ops.Cast))
             return len(compared) == 1 and all(map(is_top_choice, _dependent(sources)))
         if isinstance(node, ops.Binary):
             return node.kind == "gt" and scalar_value(node.b) == 0 and kind_of(_unmoved(node.a)) == "sum"
@@ -238,7 +247,7 @@ def _dependent(nodes: Iterable[Node]) -> list[Node]:
 
 
 def _weights(expert: Expert) -> Hashable:
-    """A loop over ranks runs each expert several times."""
+    """Return a key for the expert's weights, since a loop over ranks runs each expert several times."""
     layers = (*expert.firsts, expert.second)
     return tuple((layer.weight, layer.bias) for layer in layers), expert.rows.numpy().tobytes()
 
@@ -248,18 +257,18 @@ def _along_channels(node: Node, kind: str) -> bool:
 
 
 def _is_linear(node: Node) -> bool:
-    """In each of its inputs that is no index or mask."""
+    """Whether the node is linear in each of its inputs that is no index or mask."""
     moves = isinstance(node, _MOVES) or (isinstance(node, ops.Narrow) and _along_channels(node, ""))
     return moves or kind_of(node) in ("add", "mul") or _along_channels(node, "sum")
 
 
 def _is_uniform(table: Node) -> bool:
-    """The same at every position."""
+    """Whether the table is the same at every position."""
     return isinstance(table, Constant) or (isinstance(table, ops.Layout) and _is_uniform(table.x))
 
 
 def _measured(guess: Mixture, uses: list[Expert]) -> Mixture | None:
-    """With the experts in the router's order, and the gain. Each expert stands in as a factor on each channel."""
+    """Find the router's order of the experts, and the gain. Each expert is stood in for by a factor on each channel."""
     count, k, width = len(guess.experts), guess.chosen.shape[-1], guess.x.shape[-1]
     factors = noise(count, width, seed=1)
     numbers = {_weights(expert): number for number, expert in enumerate(guess.experts)}
@@ -283,12 +292,12 @@ def _measured(guess: Mixture, uses: list[Expert]) -> Mixture | None:
         return measure(probe, sizes, dict(zip(inputs.values(), shaped, strict=True))).reshape(-1, width)
 
     # In these first tokens every expert has every rank, and only the first rank has a share.
-    turns = (torch.arange(2 * count)[:, None] + torch.arange(k)) % count
-    only_first = torch.eye(guess.shares.shape[-1]).double()[0 * turns[:, 0] if guess.by_rank else turns[:, 0]]
-    responses = run(torch.ones(2 * count, width).double(), turns, only_first)[:count]
+    cycled = (torch.arange(2 * count)[:, None] + torch.arange(k)) % count
+    only_first = torch.eye(guess.shares.shape[-1]).double()[0 * cycled[:, 0] if guess.by_rank else cycled[:, 0]]
+    responses = run(torch.ones(2 * count, width).double(), cycled, only_first)[:count]
     order = (responses @ (factors / factors.norm(dim=1, keepdim=True)).T).argmax(1)
     gain = float(responses[0] @ factors[order[0]] / factors[order[0]].square().sum())
-    chosen = torch.cat([turns, noise(2 * count, count, seed=2).argsort(1)[:, :k]])
+    chosen = torch.cat([cycled, noise(2 * count, count, seed=2).argsort(1)[:, :k]])
     x, shares = noise(len(chosen), width, seed=3), noise(len(chosen), guess.shares.shape[-1], seed=4).abs()
     used = shares if guess.by_rank else shares.gather(1, chosen)
     mixed = torch.zeros(len(chosen), count).double().scatter(1, chosen, used) @ factors[order]
@@ -298,7 +307,7 @@ def _measured(guess: Mixture, uses: list[Expert]) -> Mixture | None:
 
 
 def _fused(mixture: Mixture) -> Node | None:
-    """None for weights that arrived packed in a way that the kernel does not take."""
+    """Build the `Experts` node. Return None for weights that arrived packed in a way that the kernel does not take."""
     experts, tokens = mixture.experts, product(mixture.x.shape[:-1])
     matrices = [matrix.value for matrix in mixture.matrices]
     packed = [matrix for matrix in matrices if isinstance(matrix, Packed)]

@@ -1,4 +1,4 @@
-"""Computing logits for the last positions only."""
+"""Computes logits for the last positions only, since a prefill seldom needs the others."""
 
 from functools import cache, partial
 
@@ -12,7 +12,7 @@ from kvport_exporter.ir.stateful import CausalConv
 
 
 def keep_last_positions(logits: Node) -> Node:
-    """Cut as early as can be: before all that follows the last place where all positions meet.
+    """Insert `KeepLast` as early as possible, just after the last place where all positions meet.
 
     A convolution needs only its reach before the wanted positions, for their outputs and for its next state.
     """
@@ -36,7 +36,7 @@ def keep_last_positions(logits: Node) -> Node:
 
 
 def keep_last_in_experts(logits: Node) -> Node:
-    """A router flattens the tokens, which stops the cut above. Once the experts are one operator, it can pass them."""
+    """Move `KeepLast` in front of a last `Experts` node. Unfused, the router's flattening had stopped it."""
     used_by = users(logits)
 
     def cut(kept: KeepLast, experts: Experts) -> Node:

@@ -1,7 +1,9 @@
-"""Layer norms and RMS norms, with whatever scale and shift follow them.
+"""Fuses layer norms and RMS norms, with whatever scale and shift follow them.
 
-A norm is linear in each channel, given the sums of the channels and of their squares. Steps of that form can do nothing
-special for one channel that stands out, so samples of many sizes show which norm they are.
+    x * rsqrt(mean(x * x) + 1e-6) * (1 + weight)        becomes        Norm(x, 1 + weight, epsilon=1e-6)
+
+A norm is linear in each channel, given the sums of the channels and of their squares. Ops of that form can do nothing
+special for one channel that stands out, so samples of many magnitudes show which norm they are.
 """
 
 import math
@@ -20,10 +22,11 @@ from kvport_exporter.ir.sizes import is_symbolic, resolve_shape
 
 _NO_EPSILON = 1e-30  # Stands in for none. It changes no float32 result but that of an all-zero row.
 _FLOOR = 1e-8
-_MAX_STEPS = 64
+_MAX_OPS = 64
 
 
 def fuse_norms(logits: Node) -> Node:
+    """Replace each norm that is spelt out around a sum or mean over the channels."""
     used_by = users(logits)
     found: dict[Node, Node] = {}
     seen: set[Node] = set()
@@ -45,7 +48,7 @@ def _sums_channels(node: Node) -> bool:
 
 
 def _possible_inputs(reduction: Node) -> list[Node]:
-    """What is summed, and the tensors of which that is an elementwise function."""
+    """Return the tensor that is summed, and those of which it is an elementwise function."""
     chain = list(reduction.inputs)
     while isinstance(chain[-1], Elementwise):
         if len(sources := {x for x in chain[-1].inputs if not isinstance(x, Constant)}) != 1:
@@ -55,7 +58,7 @@ def _possible_inputs(reduction: Node) -> list[Node]:
 
 
 def _furthest_norm(x: Node, used_by: dict[Node, list[Node]]) -> tuple[Node, Node] | None:
-    """The last node that is a norm of x, and that norm."""
+    """Return the last node that is a norm of x, and its fused form."""
     reached, degrees = [x], {x: 1}
     summed: set[Node] = set()
     waiting: dict[Node, int] = defaultdict(int)
@@ -63,7 +66,7 @@ def _furthest_norm(x: Node, used_by: dict[Node, list[Node]]) -> tuple[Node, Node
         for node in used_by[source]:
             waiting[node] += 1
             is_ready = waiting[node] == len({one for one in node.inputs if not _is_per_channel(one)})
-            if is_ready and len(reached) < _MAX_STEPS and (degree := _degree(node, x, degrees)) is not None:
+            if is_ready and len(reached) < _MAX_OPS and (degree := _degree(node, x, degrees)) is not None:
                 reached.append(node)
                 degrees[node] = degree
                 if isinstance(node, Reduce) or summed.intersection(node.inputs):
@@ -81,7 +84,7 @@ def _is_per_channel(node: Node) -> bool:
 
 
 def _degree(node: Node, x: Node, degrees: dict[Node, int]) -> int | None:
-    """The node's degree as a polynomial in one channel of x, or None for a step that no norm has.
+    """Return the node's degree as a polynomial in one channel of x, or None for an op that no norm has.
 
     Sums over the channels have degree 0. Only they may be under a root, or in a divisor.
     """
@@ -106,6 +109,7 @@ def _degree(node: Node, x: Node, degrees: dict[Node, int]) -> int | None:
 
 
 def _recognise(end: Node, x: Node) -> Node | None:
+    """Return the `Norm` that `end` computes from x, if there is one."""
     sizes = {part: 2 for size in x.shape if is_symbolic(size) for part in size.free_symbols}
     shape = resolve_shape(x.shape, sizes)
     rows, width = math.prod(shape[:-1]), shape[-1]
@@ -125,7 +129,7 @@ def _recognise(end: Node, x: Node) -> Node | None:
 
 
 def _fit(normal: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Each channel's scale and shift, by least squares, if they explain the outputs."""
+    """Fit each channel's scale and shift by least squares. Return None unless they explain the outputs."""
     spread = normal - normal.mean(0)
     weight = (spread * outputs).sum(0) / spread.square().sum(0)
     bias = (outputs - normal * weight).mean(0)

@@ -1,4 +1,4 @@
-"""Tracing attention's queries, keys and values back to the columns that they were cut from, and their rotation.
+"""Traces attention's queries, keys and values back to the columns of their projections, and finds their RoPE.
 
 Between a projection and the product, code only rearranges, scales and rotates channels. Feeding that part known
 numbers shows which column reaches which channel of which head, however the code is written:
@@ -28,15 +28,16 @@ _ELEMENTS = 1 << 21
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
-    """At position t, channel j of head h is gain · (cos[t, j] · x[j] + sin[t, j] · x[partner[j]]).
+    """How an operand comes from the columns of its sources.
 
-    Here x[j] is column `columns[h, j]` of the sources.
+    At position t, channel j of head h is gain · (cos[t, j] · x[j] + sin[t, j] · x[partner[j]]), where x[j] is column
+    `columns[h, j]`.
     """
 
     columns: Tensor
     gain: float
     partner: Tensor
-    """Its own number, for a channel that is not rotated."""
+    """The channel that each is rotated with, or its own number if it is not rotated."""
 
     @property
     def rotates(self) -> bool:
@@ -44,18 +45,18 @@ class Wiring:
 
 
 class Operand:
-    """[batch, heads, length, width], as a function of `sources`, whose channels side by side are the columns."""
+    """Queries, keys or values [batch, heads, length, width], as a function of the concatenated columns of `sources`."""
 
     def __init__(self, node: Node, positions: Node, follow: bool = True) -> None:
         self.node = node
-        self.steps, stops = subgraph(node, _rearranges if follow else lambda _: False)
+        self.nodes, stops = subgraph(node, _rearranges if follow else lambda _: False)
         self.sources = [stop for stop in stops if stop.data_dependent]
         self._positions = positions
         self._layouts = [TokenLayout(source.shape, node.shape[0]) for source in self.sources]
         self.widths = [layout.width for layout in self._layouts]
 
     def wiring(self, context: int) -> Wiring | None:
-        """None if the steps do anything else."""
+        """Measure the wiring, and check it at every position. Return None if the ops do anything else."""
         width, channels = sum(self.widths), self.node.shape[3]
         numbers = torch.arange(1, width + 1).double()
         gains, numbered = self._run(torch.stack([torch.ones_like(numbers), numbers]), torch.zeros(2).long())
@@ -69,8 +70,8 @@ class Operand:
         wiring = Wiring(columns, float(gains[0, unrotated[0] if len(unrotated) else 0]), partner)
         return wiring if self._explained_by(wiring, context) else None
 
-    def turns(self, wiring: Wiring, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines [positions, width]."""
+    def rope_tables(self, wiring: Wiring, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the RoPE cosines and sines [positions, width] at these positions."""
         leads = torch.arange(len(wiring.partner)) <= wiring.partner
         first, second = (
             self._response(wiring.columns[:, chosen], positions) / wiring.gain for chosen in (leads, ~leads)
@@ -85,15 +86,13 @@ class Operand:
     def _explained_by(self, wiring: Wiring, context: int) -> bool:
         if not torch.equal(wiring.partner[wiring.partner], torch.arange(len(wiring.partner))):
             return False
-        has_tables = any(
-            not x.data_dependent and not isinstance(x, Constant) for step in self.steps for x in step.inputs
-        )
+        has_tables = any(not x.data_dependent and not isinstance(x, Constant) for op in self.nodes for x in op.inputs)
         every = torch.arange(context if has_tables else 1)
         return all(self._explained_at(wiring, part) for part in every.split(max(_ELEMENTS // sum(self.widths), 1)))
 
     def _explained_at(self, wiring: Wiring, positions: Tensor) -> bool:
         x = noise(sum(self.widths)).expand(len(positions), -1)
-        cos, sin = (table[:, None] for table in self.turns(wiring, positions))
+        cos, sin = (table[:, None] for table in self.rope_tables(wiring, positions))
         own, other = x[0, wiring.columns], x[0, wiring.columns[:, wiring.partner]]
         alone = wiring.partner == torch.arange(len(wiring.partner))
         # A rotation gives a pair one cosine and opposite sines, and leaves the other channels as they are.
@@ -101,7 +100,7 @@ class Operand:
         return agree(self._run(x, positions), wiring.gain * (cos * own + sin * other))
 
     def _run(self, x: Tensor, positions: Tensor) -> Tensor:
-        """From columns [positions, all] to channels [positions, heads, width]."""
+        """Run the ops, from columns [positions, all] to channels [positions, heads, width]."""
         sizes = {BATCH: 1, LENGTH: len(positions)}
         given = {self._positions: positions[None]}
         for source, layout, part in zip(self.sources, self._layouts, x.split(self.widths, 1), strict=True):
@@ -110,10 +109,12 @@ class Operand:
         return measure(self.node, sizes, given)[0].transpose(0, 1)
 
     def parts(self) -> list[tuple[Node, TokenLayout]]:
+        """Return each source with its layout."""
         return list(zip(self.sources, self._layouts, strict=True))
 
 
 def _rearranges(node: Node) -> bool:
+    """Whether the node is linear in its data-dependent inputs, and works within one token."""
     if not node.data_dependent or node.dtype != torch.float32 or any(axes_with(x.shape, SPAN) for x in node.inputs):
         return False
     dependent = [source.data_dependent for source in node.inputs]
@@ -126,7 +127,7 @@ def _rearranges(node: Node) -> bool:
 
 
 def one_projection(choices: list[tuple[Operand, Tensor]]) -> Node | None:
-    """The chosen columns of the operands as one linear layer, if they all come from layers on one input."""
+    """Return the chosen columns of the operands as one linear layer, if they all come from layers on one input."""
     sources = dict.fromkeys(source for operand, _ in choices for source in operand.sources)
     layers = [source for source in sources if isinstance(source, Linear)]
     if len(layers) < len(sources) or len({layer.x for layer in layers}) > 1:
@@ -155,7 +156,7 @@ def one_projection(choices: list[tuple[Operand, Tensor]]) -> Node | None:
 
 
 def select_columns(operand: Operand, columns: Tensor) -> Node:
-    """As [batch, length, columns]. Column −1 is zeros."""
+    """Return the chosen columns of the operand as [batch, length, columns]. Column −1 is zeros."""
     if projection := one_projection([(operand, columns)]):
         return projection
     parts = [layout.to_tokens(source) for source, layout in operand.parts()]

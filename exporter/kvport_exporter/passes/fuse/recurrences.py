@@ -1,6 +1,12 @@
-"""Around operators that carry state: fewer transposes and idle steps, and a bias or a scale inside its layer.
+"""Speeds up the ops in and around recurrences: fewer transposes, and cheaper loop bodies.
 
-Recurrent code often keeps the length last, and those operators want the channels last.
+Recurrent code often keeps the length last, and the stateful operators want the channels last. It also broadcasts its
+inputs to the size of the state for all positions at once, which is better done inside the loop:
+
+    decay [T, D, N] = exp(rates [D, N] * delta [T, D, 1])        Scan(sequences=[delta]), whose body computes one [N, D]
+    Scan(sequences=[decay])
+
+An iteration's tensors stay in the processor's cache, and ONNX Runtime broadcasts fast only along a long last axis.
 """
 
 from kvport_exporter.ir import build
@@ -15,6 +21,7 @@ from kvport_exporter.ir.stateful import Argument, CausalConv, Result, Scan
 
 
 def simplify_recurrences(logits: Node) -> Node:
+    """Apply this module's rewrites, and fold a bias into its convolution and a scale into its norm."""
     logits = rewrite(simplify(logits, (*SIMPLIFICATIONS, into_body)), long_axis_last)
     logits = simplify(
         logits, (*SIMPLIFICATIONS, out_of_body, _without_unit_axes, _permute_later, _norm_first, _idle_clamp)
@@ -41,7 +48,7 @@ def simplify_recurrences(logits: Node) -> Node:
 
 
 def _without_unit_axes(node: Node) -> Node | None:
-    """A permutation behind a reshape that only adds or drops axes of size 1 is one of the tensor before it."""
+    """Move a permutation in front of a reshape that only adds or drops axes of size 1."""
     if not (isinstance(node, Permute) and isinstance(node.x, Reshape)):
         return None
     x = node.x.x
@@ -54,13 +61,14 @@ def _without_unit_axes(node: Node) -> Node | None:
 
 
 def _norm_first(node: Node) -> Node | None:
-    """A norm over groups of channels, of which there is one."""
+    """Move a group norm with one group in front of its reshape."""
     if isinstance(node, Norm) and isinstance(node.x, Reshape) and node.x.x.shape == squeezed(node.shape):
         return build.reshape(node.replace(x=node.x.x), node.shape) if node.shape[-1] != 1 else None
     return None
 
 
 def _idle_clamp(node: Node) -> Node | None:
+    """Remove a clamp whose limit its input is proven never to pass."""
     if not (isinstance(node, Binary) and node.a.shape == node.shape and (limit := scalar_value(node.b)) is not None):
         return None
     if node.kind not in ("maximum", "minimum"):
@@ -71,7 +79,7 @@ def _idle_clamp(node: Node) -> Node | None:
 
 
 def _permute_later(node: Node) -> Node | None:
-    """So that it may meet its inverse."""
+    """Move a permutation behind the op that uses it, so that it may meet its inverse."""
     if isinstance(node, Narrow) and isinstance(node.x, Permute):
         return Permute(node.replace(x=node.x.x, axis=node.x.order[node.axis]), node.x.order)
     if isinstance(node, Norm) and isinstance(node.x, Permute) and node.x.order[-1] == node.rank - 1:
@@ -93,27 +101,27 @@ _SHORT = 64
 
 
 def into_body(node: Node) -> Node | None:
-    """One sequence that is a broadcasting step gives way to that step's operands."""
-    for sequence, step in zip(node.sequences, node.slices, strict=True) if isinstance(node, Scan) else ():
+    """Move one broadcasting op from a loop's input into its body."""
+    for sequence, piece in zip(node.sequences, node.slices, strict=True) if isinstance(node, Scan) else ():
         laid_out = sequence if isinstance(sequence, Permute) else Permute(sequence, tuple(range(sequence.rank)))
         if isinstance(node, Scan) and sequence.shape[0] == LENGTH and _spreads(laid_out.x):
-            return _computing(node, step, laid_out)
+            return _computing(node, piece, laid_out)
     return None
 
 
-def _computing(scan: Scan, step: Argument, sequence: Permute) -> Node:
-    sequences = {own: x for own, x in zip(scan.slices, scan.sequences, strict=True) if own is not step}
+def _computing(scan: Scan, piece: Argument, sequence: Permute) -> Node:
+    sequences = {own: x for own, x in zip(scan.slices, scan.sequences, strict=True) if own is not piece}
 
     def operand(x: Node) -> Node:
         moved = build.permute(build.with_rank(x, sequence.rank), sequence.order)
         if moved.shape[0] == 1:
             return build.reshape(moved, moved.shape[1:])
-        argument = Argument(f"{step.name}.{len(sequences)}", moved.shape[1:], moved.dtype)
+        argument = Argument(f"{piece.name}.{len(sequences)}", moved.shape[1:], moved.dtype)
         sequences[argument] = moved
         return argument
 
     computed = sequence.x.with_inputs(operand)
-    return substitute(scan.replace(sequences=tuple(sequences.values()), slices=tuple(sequences)), {step: computed})
+    return substitute(scan.replace(sequences=tuple(sequences.values()), slices=tuple(sequences)), {piece: computed})
 
 
 def _spreads(node: Node) -> bool:
@@ -124,9 +132,9 @@ def _spreads(node: Node) -> bool:
 
 
 def out_of_body(node: Node) -> Node | None:
-    """A reshape at either end of the body is done once for all turns. So is a product of steps of one shape."""
+    """Move a reshape at either end of a loop's body, or an elementwise op on its slices alone, out of the loop."""
     match node:
-        case Result(of=Scan(outputs=(Reshape(x=output),)) as scan):
+        case Result(of=Scan(outputs=(Reshape(x=output),)) as scan, number=0):
             return build.reshape(Result(scan.replace(outputs=(output,)), 0), node.shape)
     if not isinstance(node, Scan):
         return None
@@ -140,9 +148,9 @@ def out_of_body(node: Node) -> Node | None:
 
 
 def _given(scan: Scan, early: Node, sequence: Node) -> Node:
-    """The scan with one node of its body as a step, and without the steps that are then unused."""
-    step = Argument(f"{scan.slices[-1].name}+", early.shape, early.dtype)
-    new = substitute(scan.replace(sequences=(*scan.sequences, sequence), slices=(*scan.slices, step)), {early: step})
+    """Return the loop with one node of its body as a new slice, and without the slices that are then unused."""
+    piece = Argument(f"{scan.slices[-1].name}+", early.shape, early.dtype)
+    new = substitute(scan.replace(sequences=(*scan.sequences, sequence), slices=(*scan.slices, piece)), {early: piece})
     assert isinstance(new, Scan)
     ends = new.updates + new.outputs
     used = {one: x for one, x in zip(new.slices, new.sequences, strict=True) if any(one in end.unbound for end in ends)}
@@ -150,7 +158,7 @@ def _given(scan: Scan, early: Node, sequence: Node) -> Node:
 
 
 def long_axis_last(node: Node) -> Node | None:
-    """For a scan with one state [..., long, short] that is updated elementwise, and read by one product."""
+    """Transpose a loop's one state [..., long, short], if it is updated elementwise and read by one product."""
     if not isinstance(node, Scan) or len(node.states) != 1 or node.states[0].rank < 3:
         return None
     (state,), (update,), (initial,) = node.states, node.updates, node.initial
@@ -159,12 +167,12 @@ def long_axis_last(node: Node) -> Node | None:
         return None
     swapped: dict[Node, Node] = {state: (new_state := state.replace(sizes=_swap(state).shape))}
     replacements: dict[Node, Node] = {state: _swap(new_state)}
-    for step in node.body:
-        if isinstance(step, Elementwise) and step.shape[-2:] == (long, short):
-            swapped[step] = step.with_inputs(lambda x: swapped.get(x) or _swap(build.with_rank(x, state.rank)))
-            replacements[step] = _swap(swapped[step])
-        elif isinstance(step, Matmul) and step.a in swapped:
-            replacements[step] = _swap(Matmul(_swap(step.b), swapped[step.a]))
+    for op in node.body:
+        if isinstance(op, Elementwise) and op.shape[-2:] == (long, short):
+            swapped[op] = op.with_inputs(lambda x: swapped.get(x) or _swap(build.with_rank(x, state.rank)))
+            replacements[op] = _swap(swapped[op])
+        elif isinstance(op, Matmul) and op.a in swapped:
+            replacements[op] = _swap(Matmul(_swap(op.b), swapped[op.a]))
     if update not in swapped:
         return None
     return substitute(

@@ -1,4 +1,11 @@
-"""Recognising the steps between attention's two products as a causal softmax."""
+"""Recognises the ops between attention's two products as a causal softmax.
+
+    products → scale, cap, add tables, mask → scores → softmax, perhaps with a sink for each head → weights
+
+`recognise_weighting` finds a scale, a soft cap and a window, which need no bias tensor. `read_scores` handles any other
+bias by position, such as ALiBi, and sinks. Its bias is the model's own ops on products of zero, so it is right at every
+position, whatever the tables hold.
+"""
 
 from dataclasses import dataclass
 
@@ -33,20 +40,20 @@ _MAX_SCORES = 1 << 29
 
 
 def recognise_weighting(weights: Node, products: Node, positions: Node, context: int) -> Weighting | None:
-    """The causal softmax that the steps from the products to the weights are, if they are one.
+    """Return the causal softmax that the ops from the products to the weights compute, if they are one.
 
     They may only scale, cap, add tables and mask, and then take a softmax. The scale, cap and window are read from a
     few rows, and must explain every row, or every distance if the tables depend on nothing else.
     """
     heads = resolve(product(products.shape[:-2]), {BATCH: 1})
-    steps, stops = subgraph(weights, lambda node: node.data_dependent and node is not products)
+    nodes, stops = subgraph(weights, lambda node: node.data_dependent and node is not products)
     is_regular = all(depends_on_distance_alone(table, positions) for table in stops if not table.data_dependent)
     scores = {products}
-    for step in steps:
-        if _makes_scores(step) and all(x in scores for x in step.inputs if x.data_dependent):
-            scores.add(step)
-    caps = sum(kind_of(step) == "tanh" for step in scores)
-    if caps > 1 or not is_softmax([step for step in steps if step not in scores]):
+    for op in nodes:
+        if _makes_scores(op) and all(x in scores for x in op.inputs if x.data_dependent):
+            scores.add(op)
+    caps = sum(kind_of(op) == "tanh" for op in scores)
+    if caps > 1 or not is_softmax([op for op in nodes if op not in scores]):
         return None
     if not is_regular and heads * context**2 > _MAX_SCORES:
         return None
@@ -75,18 +82,18 @@ def recognise_weighting(weights: Node, products: Node, positions: Node, context:
     return form
 
 
-def _makes_scores(step: Node) -> bool:
-    """Whether the step scales, caps, shifts or masks its one input that depends on the ids."""
-    varying = [x for x in step.inputs if x.data_dependent]
+def _makes_scores(op: Node) -> bool:
+    """Whether the op scales, caps, shifts or masks its one input that depends on the ids."""
+    varying = [x for x in op.inputs if x.data_dependent]
     if len(varying) != 1:
         return False
-    if isinstance(step, Where) or kind_of(step) == "maximum":
-        fill = next((x for x in reversed(step.inputs) if not x.data_dependent), varying[0])
-        return bool(Ranges()(fill).high <= (MASK if isinstance(step, Where) else -1e30))
-    if isinstance(step, Cast):
-        return step.dtype in (torch.float32, torch.float64)
-    is_scaled = kind_of(step) == "div" and step.inputs[0].data_dependent
-    return is_scaled or isinstance(step, Layout) or kind_of(step) in ("add", "sub", "mul", "neg", "tanh")
+    if isinstance(op, Where) or kind_of(op) == "maximum":
+        fill = next((x for x in reversed(op.inputs) if not x.data_dependent), varying[0])
+        return bool(Ranges()(fill).high <= (MASK if isinstance(op, Where) else -1e30))
+    if isinstance(op, Cast):
+        return op.dtype in (torch.float32, torch.float64)
+    is_scaled = kind_of(op) == "div" and op.inputs[0].data_dependent
+    return is_scaled or isinstance(op, Layout) or kind_of(op) in ("add", "sub", "mul", "neg", "tanh")
 
 
 _MASKED = -1e8  # In float32, adding a product to such a score does not change it.
@@ -97,7 +104,7 @@ _MAGNITUDES = torch.tensor([0.1, 1, 3, 10, 30], dtype=torch.float64)
 
 @dataclass(frozen=True)
 class Scores:
-    """`node` is scale · products + bias."""
+    """The input of a softmax: `node` is scale · products + bias."""
 
     node: Node
     scale: float
@@ -105,18 +112,18 @@ class Scores:
     sinks: Tensor | None
 
 
-def read_scores(weights: Node, products: Node, steps: list[Node]) -> Scores | None:
-    """`steps` are the nodes from the products to the weights."""
+def read_scores(weights: Node, products: Node, nodes: list[Node]) -> Scores | None:
+    """Read the scale, bias and sinks from `nodes`, the ops from the products to the weights. None if they do more."""
     scores, scale = products, 1.0
-    while len(following := [step for step in steps if scores in step.inputs]) == 1:
+    while len(following := [op for op in nodes if scores in op.inputs]) == 1:
         if (factor := _factor(following[0], scores)) is None:
             break
         scores, scale = following[0], scale * factor
     rest, stops = subgraph(weights, lambda node: node.data_dependent and node is not scores)
-    added = [step for step in rest if kind_of(step) == "add" and any(kind_of(x) == "sum" for x in step.inputs)]
-    if added and any(kind_of(step) == "amax" for step in rest):  # Then the term under the sum is no fixed sink.
+    added = [op for op in rest if kind_of(op) == "add" and any(kind_of(x) == "sum" for x in op.inputs)]
+    if added and any(kind_of(op) == "amax" for op in rest):  # Then the term under the sum is no fixed sink.
         return None
-    if not 0 < scale < torch.inf or products in rest or not is_softmax([step for step in rest if step not in added]):
+    if not 0 < scale < torch.inf or products in rest or not is_softmax([op for op in rest if op not in added]):
         return None
     if not all(stop is scores or _is_uniform(stop) for stop in stops) or (sinks := _sinks(weights, scores)) is None:
         return None
@@ -126,45 +133,45 @@ def read_scores(weights: Node, products: Node, steps: list[Node]) -> Scores | No
     return Scores(scores, scale, bias, sinks.float() if sinks.isfinite().any() else None)
 
 
-def is_softmax(steps: list[Node]) -> bool:
-    """Whether the steps from the scores on are one softmax, or one exponential over its own sum, and nothing more.
+def is_softmax(nodes: list[Node]) -> bool:
+    """Return whether the ops are one softmax, or one exponential over its own sum, and nothing more.
 
     They may subtract the maximum, add sinks, and mask by a table.
     """
-    curves = [step for step in steps if isinstance(step, Softmax) or kind_of(step) == "exp"]
-    return len(curves) == 1 and all(step in curves or _is_around_softmax(step) for step in steps)
+    curves = [op for op in nodes if isinstance(op, Softmax) or kind_of(op) == "exp"]
+    return len(curves) == 1 and all(op in curves or _is_around_softmax(op) for op in nodes)
 
 
-def _is_around_softmax(step: Node) -> bool:
-    match step:
+def _is_around_softmax(op: Node) -> bool:
+    match op:
         case Cast():
-            return step.dtype in (torch.float32, torch.float64)
+            return op.dtype in (torch.float32, torch.float64)
         case Binary(kind="sub"):
-            return kind_of(_unmoved(step.b)) == "amax"
+            return kind_of(_unmoved(op.b)) == "amax"
         case Binary(kind="gt"):  # Whether a row sees any key.
-            return kind_of(step.a) == "amax" and _number(step.b) == -torch.inf
+            return kind_of(op.a) == "amax" and _number(op.b) == -torch.inf
         case Where():
-            return any(_number(x) == 0 for x in (step.chosen, step.other))
+            return any(_number(x) == 0 for x in (op.chosen, op.other))
         case Binary(kind="div"):
-            return kind_of(_unmoved(step.b)) in ("sum", "add")
-    return isinstance(step, Layout | Concat | Narrow) or kind_of(step) in ("amax", "sum", "mul", "reciprocal")
+            return kind_of(_unmoved(op.b)) in ("sum", "add")
+    return isinstance(op, Layout | Concat | Narrow) or kind_of(op) in ("amax", "sum", "mul", "reciprocal")
 
 
 def _unmoved(node: Node) -> Node:
     return _unmoved(node.x) if isinstance(node, Layout) else node
 
 
-def _factor(step: Node, x: Node) -> float | None:
-    """What the step multiplies x by, if all else that it does is to add or mask."""
-    others = [source for source in step.inputs if source is not x]
-    laid_out = step.shape[-2:] == x.shape[-2:] and product(step.shape) == product(x.shape)
-    if not laid_out or len(others) != len(step.inputs) - 1 or any(other.data_dependent for other in others):
+def _factor(op: Node, x: Node) -> float | None:
+    """Return what the op multiplies x by, if all else that it does is to add or mask."""
+    others = [source for source in op.inputs if source is not x]
+    laid_out = op.shape[-2:] == x.shape[-2:] and product(op.shape) == product(x.shape)
+    if not laid_out or len(others) != len(op.inputs) - 1 or any(other.data_dependent for other in others):
         return None
-    kind, number = kind_of(step), _number(others[-1]) if others else None
-    if isinstance(step, Where) or kind == "maximum":
+    kind, number = kind_of(op), _number(others[-1]) if others else None
+    if isinstance(op, Where) or kind == "maximum":
         return 1.0 if number is not None and number <= (_MASKED if kind == "" else -1e30) else None
-    x_is_first = isinstance(step, Binary) and step.a is x
-    if isinstance(step, Reshape) or kind == "add" or (kind == "sub" and x_is_first):
+    x_is_first = isinstance(op, Binary) and op.a is x
+    if isinstance(op, Reshape) or kind == "add" or (kind == "sub" and x_is_first):
         return 1.0
     return number if kind == "mul" else 1 / number if kind == "div" and x_is_first and number else None
 
@@ -178,7 +185,7 @@ def _is_uniform(node: Node) -> bool:
 
 
 def _sinks(weights: Node, scores: Node) -> Tensor | None:
-    """The score that each head adds to its softmax, or −∞. None if the steps are no softmax."""
+    """Return the score that each head adds to its softmax, or −∞. None if the ops are no softmax."""
     heads = resolve(product(scores.shape[:-2]), {BATCH: 1})
 
     def run(values: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""The kinds of token mixer, other than softmax attention, and the stateful operators that replace each."""
+"""Recognises the token mixers other than softmax attention, and builds the stateful operators that replace them."""

@@ -1,8 +1,8 @@
-"""When a kernel may stand in for a region: only if the region is made of the kernel's own kind of operators.
+"""Decides whether a kernel may replace a region: only if the region is made of the kernel's own kinds of op.
 
 Sums, products and exponentials have no special cases. Two formulas of those that agree on generic inputs are the same
 formula, so a sample can find which kernel a region is. That does not hold for a clamp, for a tiny constant, or for a
-table that changes far from the start. A region with one of those keeps its own operators.
+table that changes far from the start. A region with one of those keeps its own ops.
 """
 
 from collections.abc import Iterable, Iterator
@@ -35,7 +35,7 @@ LINEAR = frozenset("add sub neg sum mean".split())
 POLYNOMIAL = LINEAR | {"mul"}
 EXPONENTIAL = POLYNOMIAL | {"div", "reciprocal", "exp", "log"}
 MAX_PLUS = frozenset("add sub neg maximum amax".split())
-"""That of a running maximum of sums."""
+"""The ops of a running maximum of sums."""
 _MOVES = (ops.Layout, ops.Narrow, ops.Concat, ops.Cumsum, Argument, Scan, Result)
 _SMALLEST, _LARGEST_FACTOR, _LARGEST_TERM = 1e-4, 1e4, 16
 """A number outside these bounds can hide a term from a sample, as the 1e-9 in `sum + 1e-9` does."""
@@ -47,10 +47,10 @@ _LONG = 1 << 20
 
 
 def is_made_of(region: Region, kinds: frozenset[str], *operators: type) -> bool:
-    """Whether each step only moves or masks values by tables, or is one of these functions or operators."""
-    steps = [node for node in region.steps if node.data_dependent]
+    """Return whether each op moves values, masks them by a table, or is one of these kinds or operators."""
+    nodes = [node for node in region.all_nodes if node.data_dependent]
     products: set[Node] = set()
-    for node in steps:
+    for node in nodes:
         is_product = (kind_of(node) == "mul" or isinstance(node, ops.Matmul)) and all(
             x.data_dependent for x in node.inputs
         )
@@ -58,18 +58,18 @@ def is_made_of(region: Region, kinds: frozenset[str], *operators: type) -> bool:
             products.add(node)
     if any(kind_of(node) == "exp" for node in products):  # A recurrence takes the exponential of its gates alone.
         return False
-    if _has_a_faint_term(steps):
+    if _has_a_faint_term(nodes):
         return False
-    stabilisers = {top for node in steps for top in _subtracted_maximum(node)}
+    stabilisers = {top for node in nodes for top in _subtracted_maximum(node)}
     return all(
         (isinstance(node, operators) or node in stabilisers or _is_allowed(node, kinds)) and _hides_nothing(node)
-        for node in steps
+        for node in nodes
     )
 
 
 def is_linear(region: Region) -> bool:
-    """Whether the region only adds values up, each times a table."""
-    products = [node for node in region.steps if kind_of(node) == "mul" or isinstance(node, ops.Matmul | Conv)]
+    """Return whether the region is a linear map: it only adds values up, each times a table."""
+    products = [node for node in region.all_nodes if kind_of(node) == "mul" or isinstance(node, ops.Matmul | Conv)]
     is_scaled = not any(all(x.data_dependent for x in node.inputs) for node in products)
     return is_scaled and is_made_of(region, POLYNOMIAL, ops.Fourier, Conv)
 
@@ -96,7 +96,7 @@ def _is_allowed(node: Node, kinds: frozenset[str]) -> bool:
 
 
 def _has_sign_by_position(x: Node) -> bool:
-    """For `total[i] - total[j]` of a sum that only falls or only rises. A clamp of it at zero is a mask."""
+    """Whether x is `total[i] - total[j]` of a monotonic sum, so that a clamp of it at zero is a mask."""
     while (
         isinstance(x, ops.Layout | ops.Where) and len(sources := [one for one in x.inputs if one.data_dependent]) == 1
     ):
@@ -115,7 +115,7 @@ def _before_layouts(x: Node) -> Node:
 
 
 def _subtracted_maximum(node: Node) -> tuple[Node, ...]:
-    """The steps that make `top` in top + log(exp(a - top) + exp(b - top)), where its value cancels."""
+    """Return the ops that make `top` in top + log(exp(a - top) + exp(b - top)), where its value cancels."""
     match node:
         case Binary(
             "add",
@@ -128,7 +128,7 @@ def _subtracted_maximum(node: Node) -> tuple[Node, ...]:
     return ()
 
 
-def _has_a_faint_term(steps: list[Node]) -> bool:
+def _has_a_faint_term(nodes: list[Node]) -> bool:
     """Whether the factors on one term of a sum together make it too small for a sample, as in `1 + (x / 1000) ** 2`."""
     gains: dict[Node, float] = {}
 
@@ -136,7 +136,7 @@ def _has_a_faint_term(steps: list[Node]) -> bool:
         number = None if x.data_dependent else scalar_value(_before_layouts(x))
         return abs(number) if number and number > MASK else gains.get(x, 1.0)
 
-    for node in steps:
+    for node in nodes:
         inputs, kind = list(map(gain, node.inputs)), kind_of(node)
         if kind in ("add", "sub") and min(inputs) < _SMALLEST * max(inputs):
             return True
@@ -151,7 +151,7 @@ def _has_a_faint_term(steps: list[Node]) -> bool:
 
 
 def _hides_nothing(node: Node) -> bool:
-    """Whether each constant that the step adds or multiplies by is of a size that a sample shows."""
+    """Whether each constant that the op adds or multiplies by is of a size that a sample shows."""
     is_term = kind_of(node) in ("add", "sub") or isinstance(node, ops.Where)
     for table in (_before_layouts(x) for x in node.inputs if not x.data_dependent):
         if isinstance(table, Constant) and table.dtype.is_floating_point and is_term:
@@ -164,11 +164,11 @@ def _hides_nothing(node: Node) -> bool:
     return True
 
 
-def horizon(region: Region) -> int:
-    """The length at which every step has acted: each shift has moved a value, and a second chunk has begun."""
+def covering_length(region: Region) -> int:
+    """Return the length at which every op has acted: each shift has moved a value, and a second chunk has begun."""
     delays: dict[Node, int] = {}
     chunk = 1
-    for node in region.steps:
+    for node in region.all_nodes:
         sizes = [size for size in sizes_worked_along(node) if has(size, LENGTH)]
         unit = max((-(-_LONG // max(resolve(size, {BATCH: 1, LENGTH: _LONG}), 1)) for size in sizes), default=0)
         delay = max(map(abs, _offsets(node)), default=0)
@@ -183,19 +183,19 @@ def _offsets(node: Node) -> Iterator[int]:
     if isinstance(node, ops.Narrow) and not has(node.shape[node.axis], LENGTH):
         yield from (bound - 1 for bound in (node.stop,) if isinstance(bound, int))
     for size in filter(is_symbolic, leaves(node.field_values)):
-        yield from (int(number) for step in size.atoms(sympy.Min, sympy.Max) for number in step.atoms(sympy.Integer))
+        yield from (int(number) for op in size.atoms(sympy.Min, sympy.Max) for number in op.atoms(sympy.Integer))
     if isinstance(node, ops.Narrow) and is_symbolic(node.start):
         yield resolve(node.start, {BATCH: 1, LENGTH: 0}) + 1
 
 
-def tables_go_on(region: Region, seen: int, longest: int, invariance: LengthInvariance) -> bool:
-    """Whether the region's tables do nothing up to the length `longest` that they do not do at the length `seen`."""
+def tables_stay_regular(region: Region, seen: int, longest: int, invariance: LengthInvariance) -> bool:
+    """Return whether the region's tables keep, up to the length `longest`, the pattern that they have at `seen`."""
     with suppress(Unsupported, RuntimeError, IndexError):  # A table is too large to compute, or does not reach so far.
-        return all(_goes_on(table, user, seen, longest, invariance) for table, user in region.tables)
+        return all(_stays_regular(table, user, seen, longest, invariance) for table, user in region.tables)
     return False
 
 
-def _goes_on(table: Node, user: Node, seen: int, longest: int, invariance: LengthInvariance) -> bool:
+def _stays_regular(table: Node, user: Node, seen: int, longest: int, invariance: LengthInvariance) -> bool:
     axes = axes_with(table.shape, LENGTH)
     if len(axes) == 1 and getattr(user, "indices", None) is table and works_along_length(user):
         return seen >= longest or _is_shift(table, axes[0], seen, longest)
@@ -221,7 +221,7 @@ def _is_shift(indices: Node, axis: int, seen: int, longest: int) -> bool:
 
 
 def _by_distance(table: Node, axes: list[int], longest: int) -> Iterable[Tensor]:
-    """A table of pairs at each distance from its diagonal, on either side. Raises if it depends on more than that."""
+    """Return a table of pairs by distance, for each side of its diagonal. Raise if it depends on more than that."""
     sizes = {BATCH: 1, LENGTH: longest}
     elements = resolve(product(table.shape), sizes)
     if elements > _MAX_ELEMENTS and all(table.shape[axis] == LENGTH for axis in axes):
@@ -250,15 +250,15 @@ def _follows_one_law(line: Tensor) -> bool:
 def _is_progression(values: Tensor) -> bool:
     if torch.allclose(values, values[0], rtol=0, atol=0, equal_nan=True):
         return True
-    steps = torch.arange(len(values), dtype=torch.float64)
-    if torch.allclose(values, torch.lerp(values[0], values[-1], steps / steps[-1]), rtol=1e-5, atol=_NEGLIGIBLE):
+    indices = torch.arange(len(values), dtype=torch.float64)
+    if torch.allclose(values, torch.lerp(values[0], values[-1], indices / indices[-1]), rtol=1e-5, atol=_NEGLIGIBLE):
         return True
     sizes = values.abs().nan_to_num(inf, inf)
     is_usual = (sizes > _NEGLIGIBLE) & (sizes < 1 / _NEGLIGIBLE)
     if not (count := int(is_usual.sum())) or sizes[0] < min(_SMALLEST, float(sizes.max())):
         return bool((sizes <= _NEGLIGIBLE).all() or (sizes >= 1 / _NEGLIGIBLE).all())
     last = max(count - 1, 1)
-    expected = values[0] * (values[last] / values[0]) ** (steps / last)
+    expected = values[0] * (values[last] / values[0]) ** (indices / last)
     found, expected = (
         x.nan_to_num(inf, inf, -inf).clamp(-1 / _NEGLIGIBLE, 1 / _NEGLIGIBLE) for x in (values, expected)
     )

@@ -1,4 +1,8 @@
-"""Recognising h = a · h + b for each channel, however it is computed in parallel: real, complex or in logarithms."""
+"""Recognises the diagonal recurrence h = a · h + b, however it is parallelised: real, complex or in logarithms.
+
+total = log(a).cumsum(1)                             becomes        h = Scan(a, b; h = a · h + b, carried=True)
+h = exp(total) * (b * exp(-total)).cumsum(1)
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import chain, permutations, product
@@ -11,7 +15,7 @@ from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, Unary
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 from kvport_exporter.passes.cache.mixers.algebra import EXPONENTIAL, MAX_PLUS, is_made_of
-from kvport_exporter.passes.cache.region import Region, close
+from kvport_exporter.passes.cache.region import Region, is_close
 
 _FEW = 4
 
@@ -29,11 +33,11 @@ _UPDATES: tuple[tuple[Update, float, frozenset[str]], ...] = (
     (lambda h, a, b: build.log_add_exp(build.add(a, h), b), -torch.inf, EXPONENTIAL),
     (lambda h, a, b: Binary("maximum", build.add(a, h), b), -torch.inf, MAX_PLUS),
 )
-"""Each with the start that stands for nothing, and the operators that a region may use to compute it."""
+"""Each update, with its empty initial state and the ops that a region may use to compute it."""
 
 
 def as_diagonal(region: Region, length: int) -> Node | None:
-    """The `Scan` that the region computes on a text of this length, if there is one."""
+    """Return the `Scan` that the region computes on a text of this length, if there is one."""
     if len(region.arguments) > 4 or any(x.dtype != torch.float32 for x in (region.output, *region.arguments)):
         return None
     algebras = {algebra for algebra in (EXPONENTIAL, MAX_PLUS) if is_made_of(region, algebra)}
@@ -45,12 +49,13 @@ def as_diagonal(region: Region, length: int) -> Node | None:
         _real(region, (sample, expected), algebras), _complex(region, length) if EXPONENTIAL in algebras else ()
     )
     for found in candidates:
-        if close(region.run(few, found), expected[:_FEW]) and close(region.run(sample, found), expected):
+        if is_close(region.run(few, found), expected[:_FEW]) and is_close(region.run(sample, found), expected):
             return found
     return None
 
 
 def _real(region: Region, run: tuple, algebras: set[frozenset[str]]) -> Iterator[Node]:
+    """Yield the real recurrences that the region's two inputs could feed."""
     width = region.layout.width
     pairs = permutations(region.arguments) if len(region.arguments) == 2 else ()
     for (a, b), (update, nothing, algebra) in product(pairs, _UPDATES):
@@ -59,7 +64,7 @@ def _real(region: Region, run: tuple, algebras: set[frozenset[str]]) -> Iterator
 
 
 def _complex(region: Region, length: int) -> Iterator[Node]:
-    """The inputs are real and imaginary parts, and the output is the real part of a constant times h."""
+    """Yield the complex recurrences. The inputs are real and imaginary parts, and the output is Re(constant · h)."""
     inputs, width = region.arguments, region.layout.width
     if length < _FEW or any(x.shape[2] != width for x in inputs):
         return
@@ -80,17 +85,17 @@ def _parts(z: torch.Tensor) -> list[Node]:
 
 def _complex_scan(region: Region, inputs: list[Node], factor: list[Node]) -> Node:
     shape = (region.batch, region.layout.width)
-    steps = tuple(Argument(f"complex step {index}", shape, torch.float32) for index in range(4))
+    slices = tuple(Argument(f"complex slice {index}", shape, torch.float32) for index in range(4))
     states = tuple(Argument(f"complex state {index}", shape, torch.float32) for index in range(2))
-    kept = complex_product(build.mul, steps[:2], states)
-    new = tuple(map(build.add, kept, steps[2:]))
+    kept = complex_product(build.mul, slices[:2], states)
+    new = tuple(map(build.add, kept, slices[2:]))
     sequences, initial = tuple(build.move(x, 1, 0) for x in inputs), (build.full(shape, 0),) * 2
-    scan = Scan(sequences, initial, steps, states, new, complex_product(build.mul, new, factor)[:1], carried=True)
+    scan = Scan(sequences, initial, slices, states, new, complex_product(build.mul, new, factor)[:1], carried=True)
     return build.move(Result(scan.at(region.output.origin), 0), 0, 1)
 
 
 def _starts(region: Region, update: Update, nothing: float, a: Node, b: Node, run: tuple) -> list[torch.Tensor]:
-    """Nothing, or the start that explains the first output, which is linear in it."""
+    """Return the initial states to try: the empty one, and one that explains the first output."""
     width, first = region.layout.width, [x[:1] for x in run[0]]
     if nothing:
         return [torch.full((width,), nothing), torch.zeros(width)]
@@ -101,14 +106,14 @@ def _starts(region: Region, update: Update, nothing: float, a: Node, b: Node, ru
 
 
 def _scan(region: Region, update: Update, a: Node, b: Node, start: torch.Tensor) -> Node:
-    """A decay with fewer channels is one for each run of them."""
+    """Build the recurrence. If `a` has fewer channels than `b`, each serves a run of them."""
     shapes = [(region.batch, a.shape[2], x.shape[2] // a.shape[2]) for x in (a, b)]
-    steps = tuple(Argument(f"diagonal step {index}", shape, b.dtype) for index, shape in enumerate(shapes))
+    slices = tuple(Argument(f"diagonal slice {index}", shape, b.dtype) for index, shape in enumerate(shapes))
     state = Argument("diagonal state", shapes[1], b.dtype)
     sequences = tuple(
         build.reshape(build.move(x, 1, 0), (x.shape[1], *shape)) for x, shape in zip((a, b), shapes, strict=True)
     )
     initial = build.expand(Constant(start.reshape(shapes[1][1:])), shapes[1])
-    new = update(state, *steps)
-    scan = Scan(sequences, (initial,), steps, (state,), (new,), (new,), carried=True).at(region.output.origin)
+    new = update(state, *slices)
+    scan = Scan(sequences, (initial,), slices, (state,), (new,), (new,), carried=True).at(region.output.origin)
     return build.reshape(build.move(Result(scan, 0), 0, 1), b.shape)

@@ -1,7 +1,10 @@
-"""Recognising gated linear attention and the delta rule, in any parallel, chunked or looped form.
+"""Recognises gated linear attention and the delta rule, in any parallel, chunked or looped form.
 
-Each way of giving the region's inputs the parts of the recurrence is tried on a few positions of one head. The one that
-fits must then explain all heads of another sample. `algebra.py` says why that is enough.
+    total = log_decay.cumsum(1)                                  becomes        y = LinearAttention(q, k, v, log_decay)
+    y = (q @ k.mT * exp(total - total.mT)).tril() @ v
+
+Each way of assigning the region's inputs to the parts of the recurrence is tried on a few positions of one head. The
+one that fits must then explain all heads of another sample. `algebra.py` says why that is enough.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +23,7 @@ from kvport_exporter.ir.ops import Constant, Reduce, Unary, kind_of
 from kvport_exporter.ir.sizes import LENGTH, SPAN, resized
 from kvport_exporter.ir.stateful import Argument, LinearAttention, PrependWindow, linear_attention
 from kvport_exporter.passes.cache.mixers.algebra import EXPONENTIAL, is_made_of
-from kvport_exporter.passes.cache.region import Region, Sample, close
+from kvport_exporter.passes.cache.region import Region, Sample, is_close
 
 _FEW = 6
 _MAX_FORMS, _MAX_FITS = 4000, 8
@@ -38,6 +41,8 @@ Parts = dict[str, int]
 
 @dataclass(frozen=True)
 class Form:
+    """One guess at the recurrence that a region computes."""
+
     parts: Parts
     heads: int
     key_width: int
@@ -47,14 +52,14 @@ class Form:
 
 @dataclass
 class Search:
-    """What the regions of one model share."""
+    """What the searches of one model share: the forms that have fitted, and the budget spent."""
 
     fitted: list[Form] = field(default_factory=list)
     misses: int = 0
 
 
 def as_linear_attention(region: Region, length: int, search: Search) -> Node | None:
-    """The `LinearAttention` that the region computes on a text of this length, if there is one."""
+    """Return the `LinearAttention` that the region computes on a text of this length, if there is one."""
     if len(region.arguments) > 7 or any(x.dtype not in _FLOATS for x in (region.output, *region.arguments)):
         return None
     if not is_made_of(region, EXPONENTIAL):
@@ -68,8 +73,8 @@ def as_linear_attention(region: Region, length: int, search: Search) -> Node | N
     expected, fits = region.run(sample), count()
 
     @cache
-    def steady_decay(source: int, heads: int, logs: frozenset[int]) -> Tensor:
-        """A decay that is no input shows in how an impulse fades."""
+    def constant_decay(source: int, heads: int, logs: frozenset[int]) -> Tensor:
+        """Measure a constant log decay, which is no input, from how an impulse fades."""
         inputs = [torch.full_like(x, index not in logs) for index, x in enumerate(sample)]
         inputs[source][1:] = 0
         response = region.run(inputs).unflatten(1, (heads, -1))[:, :, 0]
@@ -84,12 +89,12 @@ def as_linear_attention(region: Region, length: int, search: Search) -> Node | N
             and (source := parts.get("value", parts.get("key"))) is not None
         ):
             logs = frozenset(index for part, index in parts.items() if part.startswith("log"))
-            decays.append(steady_decay(source, form.heads, logs))  # type: ignore[arg-type]
+            decays.append(constant_decay(source, form.heads, logs))  # type: ignore[arg-type]
         for decay in decays:
             if _fits_first_head(form, decay, sample, expected) and next(fits) < _MAX_FITS:
                 found = _fitted(region, form, decay, sample, expected)
                 other = region.sample(length, seed=1)
-                if close(region.run(other, found), region.run(other)):
+                if is_close(region.run(other, found), region.run(other)):
                     search.fitted.append(form)
                     return found
             search.misses += 1
@@ -97,8 +102,9 @@ def as_linear_attention(region: Region, length: int, search: Search) -> Node | N
 
 
 def _forms(region: Region) -> Iterator[Form]:
+    """Yield the forms that the widths and signs of the region's inputs allow."""
     widths = [layout.width for layout in region.layouts]
-    kinds = set(map(kind_of, region.steps))
+    kinds = set(map(kind_of, region.all_nodes))
     lacking = set() if "exp" in kinds else {"log decay", "log write", "log divisor"}
     lacking |= set() if kinds & {"div", "reciprocal", "exp"} else {"divisor"}
     lasts = [
@@ -119,7 +125,7 @@ def _forms(region: Region) -> Iterator[Form]:
 
 
 def _possible_parts(width: int, bounds: Range, output: int, heads: int, key_width: int) -> list[str]:
-    """The parts that an input can play. The kernel takes a decay's logarithm, so a decay must never be negative."""
+    """Return the parts that an input can play. The kernel takes a decay's logarithm, so it may not be negative."""
     gates = _GATES if width in (1, heads) else _GATES[:2] if width == heads * key_width else ()
     parts = [gate for gate in gates if gate != "decay" or bounds.low >= 0]
     if width == output:
@@ -138,7 +144,9 @@ def _assignments(choices: list[list[str]], parts: Parts) -> Iterator[Parts]:
             yield from _assignments(choices, {**parts, part: len(parts)})
 
 
-def _first_head(form: Form, steady: Tensor | None, sample: Sample) -> Tensor:
+def _first_head(form: Form, fixed_decay: Tensor | None, sample: Sample) -> Tensor:
+    """Compute the form for the first head and the first few positions."""
+
     def part(name: str, width: int = 1) -> Tensor | None:
         return sample[form.parts[name]][None, :_FEW, None, :width] if name in form.parts else None
 
@@ -151,7 +159,7 @@ def _first_head(form: Form, steady: Tensor | None, sample: Sample) -> Tensor:
     decays = form.parts.get("decay", form.parts.get("log decay"))
     decay_width = 1 if decays is None else max(sample[decays].shape[1] // form.heads, 1)
     decay = part("log decay", decay_width) if (factor := part("decay", decay_width)) is None else factor.log()
-    decay = decay if steady is None else ones * steady[0]
+    decay = decay if fixed_decay is None else ones * fixed_decay[0]
     q, k, v, write, read, divisor = (
         ones if x is None else x
         for x in (
@@ -169,12 +177,12 @@ def _first_head(form: Form, steady: Tensor | None, sample: Sample) -> Tensor:
     return (linear_attention(q, k, v * write, decay, part("rate")) * read / divisor)[0, :, 0]
 
 
-def _fits_first_head(form: Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> bool:
-    found = _first_head(form, steady, sample)
+def _fits_first_head(form: Form, fixed_decay: Tensor | None, sample: Sample, expected: Tensor) -> bool:
+    found = _first_head(form, fixed_decay, sample)
     wanted = expected[:_FEW, : found.shape[1]]
     skip = _skipped(form, [x[:_FEW] for x in sample])[:, : found.shape[1]] if _may_skip(form) else None
     gain, through = _gains(found, skip, wanted)
-    return bool(gain.abs().max() > 1e-9) and close(gain * found + (0 if skip is None else through * skip), wanted)
+    return bool(gain.abs().max() > 1e-9) and is_close(gain * found + (0 if skip is None else through * skip), wanted)
 
 
 def _may_skip(form: Form) -> bool:
@@ -182,7 +190,7 @@ def _may_skip(form: Form) -> bool:
 
 
 def _skipping(form: Form, inputs: Sequence[Node]) -> Node:
-    """What may reach the output without passing through the state."""
+    """Return the skip connection: what may reach the output without passing through the state."""
     x = inputs[form.parts.get("skip", form.parts.get("value", 0))]
     if not (form.delayed and "query" in form.parts):
         return x
@@ -202,7 +210,7 @@ def _skipped(form: Form, sample: Sample) -> Tensor:
 
 
 def _gains(found: Tensor, skip: Tensor | None, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """For each channel, by least squares, the factors of the recurrence and of the input that skips it."""
+    """Fit, for each channel by least squares, the factors of the recurrence and of the skip connection."""
     skip = torch.zeros_like(found) if skip is None else skip
     aa, ab, bb, ay, by = (
         (x * y).sum(0) for x, y in ((found, found), (found, skip), (skip, skip), (found, wanted), (skip, wanted))
@@ -212,12 +220,13 @@ def _gains(found: Tensor, skip: Tensor | None, wanted: Tensor) -> tuple[Tensor, 
     return (ay * bb - by * ab) / determinant, (by * aa - ay * ab) / determinant
 
 
-def _fitted(region: Region, form: Form, steady: Tensor | None, sample: Sample, expected: Tensor) -> Node:
-    plain = _graph(region, form, steady, 1.0)
+def _fitted(region: Region, form: Form, fixed_decay: Tensor | None, sample: Sample, expected: Tensor) -> Node:
+    """Build the form's graph, with the gains that best explain the sample."""
+    plain = _graph(region, form, fixed_decay, 1.0)
     has_skip = _may_skip(form)
     gain, through = _gains(region.run(sample, plain), _skipped(form, sample) if has_skip else None, expected)
     is_uniform = torch.allclose(gain, gain[0], rtol=1e-7, atol=0)
-    y = _graph(region, form, steady, float(gain[0])) if is_uniform else build.mul(plain, Constant(gain.float()))
+    y = _graph(region, form, fixed_decay, float(gain[0])) if is_uniform else build.mul(plain, Constant(gain.float()))
     skips = has_skip and through.abs().max() > 1e-8 * gain.abs().max()
     if skips:
         y = build.add(y, build.mul(_skipping(form, _in_float32(region)), Constant(through.float())))
@@ -225,23 +234,25 @@ def _fitted(region: Region, form: Form, steady: Tensor | None, sample: Sample, e
 
 
 def _in_float32(region: Region) -> list[Node]:
-    """The parallel form may need float64 for its sums of decays. The recurrence does not."""
+    """Cast the inputs to float32. Only the parallel form may need float64, for its sums of decays."""
     return [build.cast(x, torch.float32) for x in region.arguments]
 
 
 def _earlier(x: Node) -> Node:
+    """Return x delayed by one position."""
     window = PrependWindow(build.reshape(x, resized(x.shape, 1, SPAN)), 1)
     return build.reshape(build.narrow(window, 1, 0, SPAN), x.shape)
 
 
-def _graph(region: Region, form: Form, steady: Tensor | None, scale: float) -> Node:
+def _graph(region: Region, form: Form, fixed_decay: Tensor | None, scale: float) -> Node:
+    """Build the form's `LinearAttention`, with its gates around it."""
     tokens, heads = (region.batch, LENGTH), form.heads
     inputs = _in_float32(region)
     part = {name: inputs[index] for name, index in form.parts.items()}
     part |= {name: build.expand(x, (*tokens, heads)) for name, x in part.items() if name in _GATES and x.shape[2] == 1}
     decay = Unary("log", part["decay"]) if "decay" in part else part.get("log decay")
-    if steady is not None and steady.abs().max() > 1e-12:
-        decay = build.expand(Constant(steady.float()), (*tokens, heads))
+    if fixed_decay is not None and fixed_decay.abs().max() > 1e-12:
+        decay = build.expand(Constant(fixed_decay.float()), (*tokens, heads))
 
     def times(x: Node, factor: Node | None, kind: str = "mul") -> Node:
         if factor is None:

@@ -1,7 +1,7 @@
-"""A loop over chunks of positions, with any body.
+"""Adapts the model's own loops to a cache: those over chunks of positions, and those that use their counter.
 
-Its state is what the loop carried at the end of the last whole chunk, and the inputs since. A pass runs the region from
-the start of that chunk, and the loop keeps what a turn computes only once the turn's chunk is full.
+The state of a loop over chunks is what it carried at the end of the last whole chunk, and the inputs since. A pass runs
+the region from the start of that chunk, and the loop keeps an iteration's state only once its chunk is full.
 """
 
 import torch
@@ -16,33 +16,34 @@ from kvport_exporter.passes.cache.mixers.window import first_position, read_from
 from kvport_exporter.passes.cache.mixing import chunk_sizes, works_along_tokens
 from kvport_exporter.passes.cache.region import Region
 
-_TURNS = 3
-"""The first, which starts from the initial state, one that starts from another's, and one to show that it goes on."""
+_ITERATIONS = 3
+"""How many iterations the proof of causality covers: the first, one that follows it, and one that repeats that."""
 
 
 def in_chunks(region: Region) -> Node | None:
-    """The region from the start of the open chunk, if it treats all chunks alike and is causal in each."""
+    """Return the region from the start of the open chunk, if it treats all chunks alike and is causal in each."""
     chunks = chunk_sizes(region.nodes)
     if len(chunks) != 1 or (chunk := chunks.pop()) == 1 or not _only_loops_cross_chunks(region, chunk):
         return None
-    if not region.is_causal(_TURNS * chunk):
+    if not region.is_causal(_ITERATIONS * chunk):
         return None
-    batch, turns = region.batch, quotient(SPAN + 2 * chunk - 2, chunk)
+    batch, iterations = region.batch, quotient(SPAN + 2 * chunk - 2, chunk)
     held = build.binary("remainder", first_position(batch), chunk)
 
-    ends = build.mul(build.reshape(build.add(Arange(turns), 1), (turns, 1)), chunk)
+    ends = build.mul(build.reshape(build.add(Arange(iterations), 1), (iterations, 1)), chunk)
     is_full = build.binary("le", ends, build.add(build.reshape(held, (1, batch)), Scalar(SPAN, torch.int64)))
     windows = [PrependWindow(build.reshape(x, (batch, SPAN, x.shape[2])), chunk - 1) for x in region.arguments]
     skipped = build.sub(build.number(chunk - 1, torch.int64), held)
-    every = region.on([read_from(window, skipped, turns * chunk) for window in windows])
+    every = region.on([read_from(window, skipped, iterations * chunk) for window in windows])
     carried = rewrite(
-        every, lambda x: _keeping_full_turns(x, is_full, chunk) if isinstance(x, Scan) and x.shape[0] == turns else None
+        every,
+        lambda x: _keeping_full_chunks(x, is_full, chunk) if isinstance(x, Scan) and x.shape[0] == iterations else None,
     )
     return read_from(carried, held, SPAN)
 
 
 def _only_loops_cross_chunks(region: Region, chunk: int) -> bool:
-    """Apart from the loops, only their initial states may read along the text, and only its first chunk."""
+    """Whether only the loops work along the text, apart from initial states that read its first chunk."""
 
     def is_allowed(node: Node) -> bool:
         if isinstance(node, Scan):
@@ -57,8 +58,8 @@ def _only_loops_cross_chunks(region: Region, chunk: int) -> bool:
     return region.has_uniform_tables and all(map(is_allowed, region.nodes))
 
 
-def _keeping_full_turns(scan: Scan, is_full: Node, chunk: int) -> Scan:
-    """`is_full` is [turns, batch]."""
+def _keeping_full_chunks(scan: Scan, is_full: Node, chunk: int) -> Scan:
+    """Make the loop carry its state, updated only where `is_full` [iterations, batch] holds."""
     batch = is_full.shape[1]
     flag = Argument(f"{scan.slices[0].name} is full", (batch,), torch.bool)
 
@@ -74,10 +75,14 @@ def _keeping_full_turns(scan: Scan, is_full: Node, chunk: int) -> Scan:
 
 
 def with_tables_outside(scan: Node) -> Node | None:
+    """Move what a loop computes from its counter alone, as in `total / (t + 1)`, into a table outside the loop.
+
+    In a batch each sequence is at an iteration of its own, so the table gets an axis for the batch.
+    """
     if not (isinstance(scan, Scan) and scan.data_dependent and scan.shape[0] == LENGTH):
         return None
     sequences = dict(zip(scan.slices, scan.sequences, strict=True))
-    counters = {step: x for step, x in sequences.items() if not x.data_dependent and not axes_with(x.shape, BATCH)}
+    counters = {piece: x for piece, x in sequences.items() if not x.data_dependent and not axes_with(x.shape, BATCH)}
     counted: set[Node] = set(counters)
     replacements: dict[Node, Node] = {}
 
@@ -87,9 +92,9 @@ def with_tables_outside(scan: Node) -> Node | None:
         own = build.with_rank(x, user.rank)
         shape = tuple(size if has(size, BATCH) else other for size, other in zip(user.shape, own.shape, strict=True))
         table = Result(Scan(tuple(counters.values()), (), tuple(counters), (), (), (own,)).at(x.origin), 0)
-        step = Argument(f"{scan.slices[0].name} table {len(sequences)}", shape, x.dtype)
-        sequences[step] = build.expand(table, (LENGTH, *shape))
-        return step
+        piece = Argument(f"{scan.slices[0].name} table {len(sequences)}", shape, x.dtype)
+        sequences[piece] = build.expand(table, (LENGTH, *shape))
+        return piece
 
     for node in scan.body if counters else ():
         if all(x in counted or not x.data_dependent for x in node.operands) and not axes_with(node.shape, BATCH):
@@ -100,5 +105,5 @@ def with_tables_outside(scan: Node) -> Node | None:
             replacements[node] = node.with_inputs(lambda x, user=node: for_each_sequence(x, user))  # type: ignore[misc]
     if not replacements or counted.intersection(scan.updates + scan.outputs):
         return None
-    kept = {step: x for step, x in sequences.items() if step not in counters}
+    kept = {piece: x for piece, x in sequences.items() if piece not in counters}
     return substitute(scan.replace(sequences=tuple(kept.values()), slices=tuple(kept)), replacements)

@@ -1,4 +1,4 @@
-"""Searching for the kernel that a region computes. Samples find it, and `algebra.py` says whether it may be used."""
+"""Searches for the kernel that a region computes. Samples find it, and `algebra.py` says whether it may be used."""
 
 from collections.abc import Callable, Hashable
 
@@ -8,7 +8,7 @@ from kvport_exporter.capture.trace import Trace
 from kvport_exporter.ir.analysis.length import LengthInvariance
 from kvport_exporter.ir.graph import substitute
 from kvport_exporter.ir.node import Node
-from kvport_exporter.passes.cache.mixers.algebra import horizon, tables_go_on
+from kvport_exporter.passes.cache.mixers.algebra import covering_length, tables_stay_regular
 from kvport_exporter.passes.cache.mixers.diagonal import as_diagonal
 from kvport_exporter.passes.cache.mixers.linear_attention import Search, as_linear_attention
 from kvport_exporter.passes.cache.mixers.whole_past import as_long_convolution
@@ -20,8 +20,8 @@ _MAX_ELEMENTS = 1 << 26
 """The budget of a sample: the size of its largest tensor."""
 
 
-class Kernels:
-    """Each method gives a function of the region's arguments, or None. Like layers share one search."""
+class KernelSearch:
+    """Each method returns a function of the region's arguments, or None. Identical layers share one search."""
 
     def __init__(self, trace: Trace) -> None:
         self._context = trace.context
@@ -32,15 +32,19 @@ class Kernels:
         self._found: dict[Hashable, tuple[Region, Node | None]] = {}
 
     def for_loop(self, region: Region) -> Node | None:
+        """Search for the `LinearAttention` that a loop over positions computes."""
         return self._shared(region, self._short, lambda length: as_linear_attention(region, length, self._search))
 
     def for_parallel_form(self, region: Region) -> Node | None:
+        """Search for the recurrence that a region computes for all positions at once."""
+
         def search(length: int) -> Node | None:
             return as_diagonal(region, length) or as_linear_attention(region, length, self._search)
 
         return self._shared(region, self._long, search)
 
     def for_long_convolution(self, region: Region) -> Node | None:
+        """Search for the convolution, as long as the context, that a region computes."""
         return as_long_convolution(region, (self._short, self._long, self._context), self._invariance)
 
     def _shared(self, region: Region, length: int, search: Callable[[int], Node | None]) -> Node | None:
@@ -53,11 +57,15 @@ class Kernels:
         return substitute(found, dict(zip(first.arguments, region.arguments, strict=True)))
 
     def _searched(self, region: Region, length: int, search: Callable[[int], Node | None]) -> Node | None:
-        """The sample is long enough that every step acts in it. If that is too costly, verification must get so far."""
-        needed = int(self._lengths[min(int(np.searchsorted(self._lengths, horizon(region))), len(self._lengths) - 1)])
+        """Search on a sample in which every op acts. If that is too costly, verification must reach its length."""
+        needed = int(
+            self._lengths[min(int(np.searchsorted(self._lengths, covering_length(region))), len(self._lengths) - 1)]
+        )
         if region.elements(needed) <= _MAX_ELEMENTS:
             length = max(length, needed)
         elif needed > max(length, MAX_LENGTH):
             return None
         found = search(length)
-        return found if found and tables_go_on(region, length, int(self._lengths[-1]), self._invariance) else None
+        return (
+            found if found and tables_stay_regular(region, length, int(self._lengths[-1]), self._invariance) else None
+        )

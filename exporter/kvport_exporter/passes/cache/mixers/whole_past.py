@@ -1,4 +1,4 @@
-"""Regions that need all their earlier inputs: a long convolution, and the last resort of running a region again."""
+"""Handles regions that need all their earlier inputs: a long convolution, and as a last resort, recomputation."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,16 +33,16 @@ from kvport_exporter.ir.sizes import LENGTH, SPAN, TOTAL, is_symbolic, values_of
 from kvport_exporter.ir.stateful import AppendToCache
 from kvport_exporter.passes.cache.mixers.algebra import POLYNOMIAL, is_linear, is_made_of
 from kvport_exporter.passes.cache.mixers.window import first_position
-from kvport_exporter.passes.cache.mixing import is_pair
-from kvport_exporter.passes.cache.region import Region, close
+from kvport_exporter.passes.cache.mixing import is_pairwise
+from kvport_exporter.passes.cache.region import Region, is_close
 
 _MAX_KERNEL = 1 << 26
-_LOUD = 64
+_LARGE_INPUT = 64
 """Inputs of this size give scores that get past any mask but a true one."""
 
 
 def masked_before_padding(node: Node) -> Node | None:
-    """Moves a product with a table in front of the zeros that a text is padded with, and so out of the region."""
+    """Move a product with a table in front of the zeros that pad a text, and so out of the region."""
     match node:
         case Binary(kind="mul", a=Concat(parts=(text, Expand(x=zero) as zeros), axis=axis), b=table):
             is_padded = text.data_dependent and text.shape[axis] == LENGTH and scalar_value(zero) == 0
@@ -55,28 +55,28 @@ def masked_before_padding(node: Node) -> Node | None:
 
 
 def as_long_convolution(region: Region, lengths: Sequence[int], invariance: LengthInvariance) -> Node | None:
-    """A product with the region's response to an impulse, if it is linear and the same at every position.
+    """Return a convolution with the region's impulse response, if it is linear and the same at every position.
 
     The last of `lengths` is the context. One generic text of that length shows all that a linear map does.
     """
     width, context = region.layout.width, lengths[-1]
     if [(x.shape[2], x.dtype) for x in region.arguments] != [(width, torch.float32)] or width * context > _MAX_KERNEL:
         return None
-    if not any(isinstance(node, Fourier | Conv) for node in region.nodes) or any(map(is_pair, region.nodes)):
+    if not any(isinstance(node, Fourier | Conv) for node in region.nodes) or any(map(is_pairwise, region.nodes)):
         return None
-    if not (is_linear(region) and all(_has_steady_kernel(table, invariance) for table, _ in region.tables)):
+    if not (is_linear(region) and all(_has_invariant_kernel(table, invariance) for table, _ in region.tables)):
         return None
     kernel = region.run([torch.zeros(context, width).double().index_fill_(0, torch.tensor(0), 1)])
     for length in lengths:
         (x,) = region.sample(length)
         a, b = (torch.fft.rfft(one, 2 * length, 0) for one in (x, kernel[:length]))
-        if not close(torch.fft.irfft(a * b, 2 * length, 0)[:length], region.run([x])):
+        if not is_close(torch.fft.irfft(a * b, 2 * length, 0)[:length], region.run([x])):
             return None
     return _convolution(region, kernel) if _never_wraps(region, kernel) else None
 
 
-def _has_steady_kernel(table: Node, invariance: LengthInvariance) -> bool:
-    """Whether the tables of positions that a spectrum or a reversed kernel is made from are steady."""
+def _has_invariant_kernel(table: Node, invariance: LengthInvariance) -> bool:
+    """Whether the tables behind a spectrum or a reversed kernel are the same at every length."""
 
     reversed_ones: set[Node] = set()
     for node in walk(table):
@@ -90,11 +90,11 @@ def _has_steady_kernel(table: Node, invariance: LengthInvariance) -> bool:
         return () if is_by_position(node) else node.inputs[:1] if isinstance(node, Take) else node.inputs
 
     nodes = walk(table, inputs)
-    has_steps = any(
+    has_kinks = any(
         isinstance(node, Scalar) and is_symbolic(node.number) and node.number.has(sympy.Min, sympy.Max)
         for node in nodes
     )
-    return not has_steps and all(invariance(node) for node in nodes if is_by_position(node))
+    return not has_kinks and all(invariance(node) for node in nodes if is_by_position(node))
 
 
 def _never_wraps(region: Region, kernel: torch.Tensor) -> bool:
@@ -107,7 +107,7 @@ def _never_wraps(region: Region, kernel: torch.Tensor) -> bool:
 
 
 def _convolution(region: Region, response: torch.Tensor) -> Node:
-    """Each sequence's inputs are moved to end at the same place, so that one kernel serves a ragged batch."""
+    """Build the convolution. Each sequence's inputs are right-aligned, so that one kernel serves a ragged batch."""
     (x,), batch, (context, width) = region.arguments, region.batch, response.shape
     first = first_position(batch)
     count = TOTAL + SPAN - 1
@@ -120,7 +120,7 @@ def _convolution(region: Region, response: torch.Tensor) -> Node:
 
 
 def can_run_again(region: Region, longest: int) -> bool:
-    """Whether it is proven that no output of the region reads a later position, or the length.
+    """Return whether it is proven that no output of the region reads a later position, or the length.
 
     Where the length only cancels, as in skewed rows of relative positions, the dependence analysis cannot tell. Sums,
     products and a softmax have no special cases, so a region of those is instead computed at every length.
@@ -130,15 +130,15 @@ def can_run_again(region: Region, longest: int) -> bool:
             return True
     if not (is_made_of(region, POLYNOMIAL, Softmax) and can_try_every_length(walk(region.function), longest)):
         return False
-    for scale in (1, _LOUD):
+    for scale in (1, _LARGE_INPUT):
         whole = region.run(sample := [scale * x for x in region.sample(longest)])
-        if not all(close(region.run([x[:length] for x in sample]), whole[:length]) for length in range(1, longest)):
+        if not all(is_close(region.run([x[:length] for x in sample]), whole[:length]) for length in range(1, longest)):
             return False
     return True
 
 
 def run_again(region: Region) -> Node:
-    """The region's own steps on all its inputs so far, of which the new positions are kept."""
+    """Return the region's own ops on all its inputs so far, of which the new positions are kept."""
     every = region.on([AppendToCache(x, 1, "input").at(region.output.origin) for x in region.arguments])
     places = build.reshape(PositionIds((region.batch, SPAN)), (region.batch, SPAN, 1))
     return Gather(every, 1, build.expand(places, (region.batch, SPAN, region.layout.width)))

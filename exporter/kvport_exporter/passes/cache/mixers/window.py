@@ -1,7 +1,9 @@
-"""A region that looks back a bounded number of positions: a convolution, a token shift, pooling.
+"""Keeps the last few inputs of a region that looks back a bounded distance: a convolution, a shift, pooling.
 
-y = conv(pad(x, (3, 0)))        becomes        y = CausalConv(x)
-y = pad(x, (0, 0, 1, -1))                      y = the same steps on PrependWindow(x, 1), less the first position
+    y = conv(pad(x, (3, 0)))        becomes        y = CausalConv(x)
+    y = pad(x, (0, 0, 1, -1))                      y = the same ops on PrependWindow(x, 1), less the first position
+
+A region that reads only the first position, as `x * gate(x[:, :1])` does, keeps that one input.
 """
 
 import torch
@@ -16,13 +18,13 @@ from kvport_exporter.ir.sizes import LENGTH, SPAN, Size, canonical, has, product
 from kvport_exporter.ir.stateful import CausalConv, PrependWindow, RunningSum
 from kvport_exporter.passes.cache.mixers.algebra import POLYNOMIAL, is_made_of
 from kvport_exporter.passes.cache.mixing import works_along_tokens
-from kvport_exporter.passes.cache.region import Region, close
+from kvport_exporter.passes.cache.region import Region, is_close
 
 _MARGIN = 20
 
 
 def without_idle_taps(node: Node) -> Node | None:
-    """A centred convolution is made causal by zeros in its kernel. Those taps go, as they would seem to look ahead."""
+    """Drop the trailing zeros that make a centred convolution causal, since they would seem to look ahead."""
     if not (isinstance(node, Conv) and isinstance(node.weight, Constant) and max(node.stride) == 1):
         return None
     for axis in (axis for axis in range(2, node.rank) if has(node.shape[axis], LENGTH)):
@@ -34,11 +36,11 @@ def without_idle_taps(node: Node) -> Node | None:
 
 
 def with_window(region: Region, longest: int, limit: int) -> Node | None:
-    """The region on a window of its inputs, if it does the same at every position up to the length `longest`.
+    """Return the region on a window of its inputs, if it does the same at every position up to the length `longest`.
 
     The window must be shorter than `limit`. A scan by doubling, traced for 32 tokens, would pass for a window of 31.
     """
-    if not all(map(_treats_positions_alike, region.steps)) or (count := _window(region, longest)) >= max(limit, 1):
+    if not all(map(_treats_positions_alike, region.all_nodes)) or (count := _window(region, longest)) >= max(limit, 1):
         return None
     spans = [build.reshape(x, (region.batch, SPAN, x.shape[2])) for x in region.arguments]
     if not count:
@@ -47,13 +49,13 @@ def with_window(region: Region, longest: int, limit: int) -> Node | None:
     if is_made_of(region, POLYNOMIAL, Conv):  # Then a sample shows whether the text starts from zeros.
         sample = region.sample(length := min(2 * count + _MARGIN, longest))
         for candidate in filter(None, (_as_convolution(region, windows[0], length), _after_zeros(region, windows))):
-            if close(region.run(sample, candidate), region.run(sample)):
+            if is_close(region.run(sample, candidate), region.run(sample)):
                 return candidate
     return _from_the_start(region, windows)
 
 
 def _treats_positions_alike(node: Node) -> bool:
-    """Whether moving the step's inputs on by one position moves its output on by one, given regular tables."""
+    """Whether moving the op's inputs on by one position moves its output on by one, given regular tables."""
     strides = [size.coeff(LENGTH) for size in node.shape if has(size, LENGTH)]
     if len(strides) > 1 or any(has(size, LENGTH) and not size.is_polynomial(LENGTH) for size in node.shape):
         return False
@@ -69,7 +71,7 @@ def _treats_positions_alike(node: Node) -> bool:
 
 
 def _window(region: Region, longest: int) -> int:
-    """The fewest earlier positions that hold all that an output reads, and all that is special to the start."""
+    """Return the fewest earlier positions that hold all that an output reads, and all that is special to the start."""
     if (
         longest > QUICK_LENGTH
         and region.has_uniform_tables
@@ -85,6 +87,7 @@ def _window(region: Region, longest: int) -> int:
 
 
 def _as_convolution(region: Region, window: PrependWindow, length: int) -> Node | None:
+    """Return the region's one convolution in its fastest causal form. The caller checks it on a sample."""
     layers = [node for node in region.nodes if isinstance(node, Conv)]
     if len(layers) != 1 or len(region.arguments) != 1 or not isinstance(layers[0].weight, Constant):
         return None
@@ -106,22 +109,26 @@ def _as_convolution(region: Region, window: PrependWindow, length: int) -> Node 
 
 
 def _after_zeros(region: Region, windows: list[PrependWindow]) -> Node:
+    """Run the region on windows that start as zeros."""
     count = windows[0].count
     return build.narrow(region.on(windows), 1, count, count + SPAN)
 
 
 def _from_the_start(region: Region, windows: list[PrependWindow]) -> Node:
-    """For code that does not start from zeros. A sequence that is shorter than the window moves to its front."""
+    """Run a region that does not pad with zeros. A sequence shorter than the window moves to its front."""
     count = windows[0].count
     held = build.binary("minimum", first_position(region.batch), count)
     skipped = build.sub(build.number(count, torch.int64), held)
     return read_from(region.on([read_from(window, skipped, SPAN + count) for window in windows]), held, SPAN)
 
 
-def with_first_position(region: Region) -> Node | None:
+def with_first_position(region: Region, longest: int) -> Node | None:
+    """Return the region on a kept copy of the first position and the new ones, if it reads no others."""
     along = [node for node in region.nodes if works_along_tokens(node)]
     is_first = [isinstance(node, Narrow) and (node.start, node.stop) == (0, 1) for node in along]
     if region.tables or not (along and all(is_first)) or any(x.dtype == torch.bool for x in region.arguments):
+        return None
+    if not region.is_causal(min(longest, QUICK_LENGTH)):  # A reshape can mix positions without working along them.
         return None
     starts = build.binary("eq", build.reshape(PositionIds((region.batch, SPAN)), (region.batch, SPAN, 1)), 0)
 
@@ -134,12 +141,12 @@ def with_first_position(region: Region) -> Node | None:
 
 
 def first_position(batch: Size) -> Node:
-    """Of each sequence's new tokens, as [batch, 1, 1]."""
+    """Return the position of each sequence's first new token, as [batch, 1, 1]."""
     return build.reshape(build.narrow(PositionIds((batch, SPAN)), 1, 0, 1), (batch, 1, 1))
 
 
 def read_from(x: Node, start: Node, count: Size) -> Node:
-    """`count` positions of [batch, length, channels], from `start` [batch, 1, 1]. Past the end, the last repeats."""
+    """Read `count` positions of [batch, length, channels] from `start` [batch, 1, 1], clamped to the last."""
     batch, length, width = x.shape
     places = build.add(start, build.reshape(Arange(canonical(count)), (1, count, 1)))
     inside = build.binary("minimum", places, Scalar(canonical(length - 1), torch.int64))
