@@ -109,7 +109,7 @@ def test_command_names_its_extra(command, extra, run):
     result = run("kvport", *command.split())
     assert result.returncode == 1
     assert f'".[{extra}]"' in result.stderr
-    assert re.search(f'Run: pip install .*"{PACKAGES[extra]}[>[]', result.stderr)
+    assert re.search(f'Run: pip install .*"{PACKAGES[extra]}[<>[]', result.stderr)
     assert "Traceback" not in result.stderr
 
 

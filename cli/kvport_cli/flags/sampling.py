@@ -34,7 +34,7 @@ def _flag(name: str) -> dict[str, Any]:
     parsing = _from_file(kind) if use.metavar == "FILE" else _from_words(name, kind)
     described = f"{field.description} Repeatable." if parsing.get("multiple") else field.description
     section = {"section": "Structured output"} if name in CONSTRAINTS else {}
-    flags = [*(use.flag or flag_of(name)).split(), *use.aliases]
+    flags = [use.flag or flag_of(name), *use.aliases]
     metavar = use.metavar or _METAVARS.get(kind)
     return {"flags": flags, "help": described, "metavar": metavar} | section | parsing
 
