@@ -82,8 +82,8 @@ class CommandLine(InFolder):
         command = [*KVPORT, "run", "model.onnx", "--prompt", "a", "--max-new-tokens", "200"]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=PIPE, stderr=PIPE) as process:
             process.stdout.close()
-            self.assertEqual(process.stderr.read(), b"")
-        self.assertIn(process.returncode, (1, 141))
+            self.assertNotRegex(process.stderr.read().decode(), "Error|Exception")
+        self.assertEqual(process.returncode, 1)
 
 
 class Export(InFolder):

@@ -14,6 +14,7 @@ for (const { name, type, shape } of states) {
   const sizes = [1, ...shape.slice(1).map((size) => (typeof size === "number" ? size : 0))];
   feed[name] = new Tensor(type, new ARRAYS[type](sizes.reduce((a, b) => a * b)), sizes);
 }
+if (session.inputNames.includes("logits_to_keep")) feed.logits_to_keep = new Tensor("int64", [1n], [1]);
 
 const tokens = prompt.map(Number);
 let cached = 0;
