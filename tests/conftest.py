@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests are for the CPU. `make gpu` is for a card.
 
 CASES = Path(__file__).parent / "data" / "checkpoints"
 

@@ -42,6 +42,7 @@ def first_pass_feed(graph_inputs, ids, lengths=None):
         if port.name in known
         else np.zeros((rows, port.shape[1], 0, port.shape[3]), np.float32)
         for port in graph_inputs
+        if port.name != "logits_to_keep"
     }
 
 

@@ -37,7 +37,10 @@ def _exported(path: str) -> tuple[dict[str, Any], str]:
     manifest, graph = session.manifest, session.graph
     ports = {"inputs": [*graph.get_inputs(), *graph.get_overridable_initializers()], "outputs": graph.get_outputs()}
     signature = {
-        side: [{"name": port.name, "type": port.type[len("tensor(") : -1], "shape": port.shape} for port in listed]
+        side: [
+            {"name": port.name, "type": port.type.rpartition("(")[2].rstrip(")"), "shape": port.shape}
+            for port in listed
+        ]
         for side, listed in ports.items()
     }
     tokenizer = manifest.tokenizer.get("kind")

@@ -85,6 +85,7 @@ def lower_with_facts(candidate: Candidate, manifest: Manifest, target: Target) -
         "states": lowered.states,
         "operators": lowered.operators,
         "packed": lowered.packed,
+        "cuda_capability": lowered.cuda_capability,
         "oldest_runtime": oldest_runtime(lowered.nodes, manifest.activations),
     }
     return lowered, manifest.model_copy(update=facts)

@@ -81,8 +81,9 @@ def _target(options: ExportOptions, original: Original) -> Target:
     """Describe what the file is for, and refuse an option that the installed ONNX Runtime cannot run."""
     is_folder = options.layout == "folder"
     target = Target(
-        standard_ops=options.standard_ops or options.float_on_cuda,
+        standard_ops=options.standard_ops,
         cuda=options.device == "cuda",
+        float_on_cuda=options.float_on_cuda,
         # Other runtimes would sample a head's padding, and one of them needs an end token even where there is none.
         vocabulary=original.vocab_size if is_folder else None,
         portable=is_folder,

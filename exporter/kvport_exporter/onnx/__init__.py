@@ -1,1 +1,1 @@
-"""From the exporter's graph to an ONNX file."""
+"""Lower the exporter's graph to ONNX operators, and write the file. `model.lower` is the way in."""

@@ -1,4 +1,4 @@
-"""General operators, which need only standard ONNX."""
+"""Lower the general operators: arithmetic, layout, indexing and reductions."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -9,7 +9,7 @@ from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import ops
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.stateful import Result
-from kvport_exporter.onnx.builder import MICROSOFT, Builder
+from kvport_exporter.onnx.builder import END, MICROSOFT, Builder
 from kvport_exporter.onnx.registry import lowers
 
 _SAME_NAME = "Add Sub Mul Div Neg Abs Sign Exp Log Sqrt Reciprocal Sin Cos Tan Atan Tanh Erf Relu Gelu"
@@ -32,6 +32,10 @@ _WIDENED = {torch.bfloat16: torch.float32, torch.uint8: torch.int32, torch.int8:
 
 
 def _computed(b: Builder, node: Node, compute: Callable[[torch.dtype], str], **wider: torch.dtype) -> str:
+    """Call `compute` with a type that the operator has a kernel for, and cast its result to the node's type.
+
+    `wider` names further types that lack a kernel, as in `float16=torch.float32`.
+    """
     own = b.dtype(node)
     dtype = wider.get(str(own).removeprefix("torch.")) or _WIDENED.get(own, own)
     return compute(dtype) if dtype == own else b.cast(compute(dtype), own)
@@ -41,7 +45,7 @@ def _direct(b: Builder, node: Node, operator: str, *inputs: Node, **wider: torch
     return _computed(b, node, lambda dtype: b.op(operator, *(b.value(x, dtype) for x in inputs)), **wider)
 
 
-def _test(b: Builder, kind: str, *inputs: Node) -> str:
+def _comparison(b: Builder, kind: str, *inputs: Node) -> str:
     dtype = torch.promote_types(b.dtype(inputs[0]), b.dtype(inputs[-1]))
     dtype = torch.int32 if dtype == torch.bool else _WIDENED.get(dtype, dtype)
     return b.op(_NAMES[kind], *(b.value(x, dtype) for x in inputs))
@@ -64,7 +68,7 @@ def _unary(b: Builder, node: ops.Unary) -> str:
     if node.kind in ("isnan", "isinf") and not node.x.dtype.is_floating_point:
         return b.op("Expand", b.literal(False, torch.bool), b.shape(node.shape))
     if node.kind in ops.COMPARISONS:
-        return _test(b, node.kind, node.x)
+        return _comparison(b, node.kind, node.x)
     if node.kind in ("round", "floor", "ceil") and not node.dtype.is_floating_point:
         return b.value(node.x)
     if node.kind == "relu" and not node.dtype.is_floating_point:
@@ -80,7 +84,7 @@ def _unary(b: Builder, node: ops.Unary) -> str:
 
 
 def _sigmoid(b: Builder, x: str, dtype: torch.dtype) -> str:
-    """As 1 / (1 + exp(−x)). The Sigmoid kernel gives 0 from −17 on, and few digits before, which a logarithm shows."""
+    """Write 1 / (1 + exp(−x)). The Sigmoid kernel gives 0 below −17 and few digits near it, which a logarithm shows."""
     return b.op("Reciprocal", b.op("Add", b.op("Exp", b.op("Neg", x)), b.literal(1, dtype)))
 
 
@@ -95,7 +99,7 @@ def _activation(b: Builder, kind: str, x: str) -> str:
 @lowers(ops.Binary)
 def _binary(b: Builder, node: ops.Binary) -> str:
     if node.kind in ops.COMPARISONS:
-        return _test(b, node.kind, node.a, node.b)
+        return _comparison(b, node.kind, node.a, node.b)
     if node.kind == "pow" and not node.b.rank and ops.scalar_value(node.b) == 2:
         return _direct(b, node, "Mul", node.a, node.a)
     is_float = node.dtype.is_floating_point
@@ -110,7 +114,7 @@ def _binary(b: Builder, node: ops.Binary) -> str:
 
 
 def _float_division(b: Builder, kind: str, x: str, y: str, dtype: torch.dtype) -> str:
-    """From the exact fmod, as in torch and Python: floor(1 / 0.1) is 10, where 1 // 0.1 is 9."""
+    """Divide by way of the exact fmod, as torch and Python do: floor(1 / 0.1) is 10, where 1 // 0.1 is 9."""
     rest, zero = b.op("Mod", x, y, fmod=1), b.literal(0, dtype)
     if kind == "fmod":
         return rest
@@ -129,13 +133,17 @@ def _integer_division(b: Builder, kind: str, x: str, y: str, dtype: torch.dtype)
 
 
 def _integer_power(b: Builder, kind: str, x: str, y: str, dtype: torch.dtype) -> str:
-    """By repeated squaring, as the Pow kernel goes through float64. Past an exponent of 63 only 0 and ±1 fit."""
+    """Raise to a power by repeated squaring, as the Pow kernel goes through float64 and loses low bits.
+
+    Pow is still exact for a negative exponent or one past 63, where only the results 0 and ±1 fit.
+    """
     one = b.literal(1, dtype)
     result, square = one, x
     for bit in range(6):
         is_set = b.op("Equal", b.op("Mod", b.op("Div", y, b.literal(1 << bit, dtype)), b.literal(2, dtype)), one)
         result, square = b.op("Mul", result, b.op("Where", is_set, square, one)), b.op("Mul", square, square)
-    return b.op("Where", b.op("Less", y, b.literal(64, dtype)), result, b.op("Pow", x, y))
+    is_small = b.op("And", b.op("GreaterOrEqual", y, b.literal(0, dtype)), b.op("Less", y, b.literal(64, dtype)))
+    return b.op("Where", is_small, result, b.op("Pow", x, y))
 
 
 @lowers(ops.Where)
@@ -182,7 +190,7 @@ def _narrow(b: Builder, node: ops.Narrow) -> str:
 
 
 @lowers(ops.DynamicSlice)
-def _between(b: Builder, node: ops.DynamicSlice) -> str:
+def _dynamic_slice(b: Builder, node: ops.DynamicSlice) -> str:
     bounds = (b.reshape(b.value(bound, torch.int64), (1,)) for bound in (node.start, node.stop))
     return b.op("Slice", b.value(node.x, b.dtype(node)), *bounds, b.size(node.axis))
 
@@ -207,12 +215,12 @@ def _scatter(b: Builder, node: ops.Scatter) -> str:
 
 
 @lowers(ops.GatherND)
-def _lookup(b: Builder, node: ops.GatherND) -> str:
+def _gather_nd(b: Builder, node: ops.GatherND) -> str:
     return b.op("GatherND", b.value(node.x, b.dtype(node)), b.value(node.indices))
 
 
 @lowers(ops.ScatterND)
-def _put(b: Builder, node: ops.ScatterND) -> str:
+def _scatter_nd(b: Builder, node: ops.ScatterND) -> str:
     return b.op("ScatterND", b.value(node.x, b.dtype(node)), b.value(node.indices), b.value(node.values, b.dtype(node)))
 
 
@@ -223,7 +231,7 @@ def _nonzero(b: Builder, node: ops.NonZero) -> str:
 
 @lowers(ops.Reduce)
 def _reduce(b: Builder, node: ops.Reduce) -> str:
-    if node.kind in ("sum", "prod") and node.x.dtype == torch.int64 and not _counts_flags(node.x):
+    if node.kind in ("sum", "prod") and node.x.dtype == torch.int64 and not _is_zeros_and_ones(node.x):
         return _exact_reduction(b, node)
     if node.kind in _REDUCTIONS:
         return _computed(b, node, lambda dtype: b.op(_REDUCTIONS[node.kind], b.value(node.x, dtype), b.size(node.axis)))
@@ -231,7 +239,7 @@ def _reduce(b: Builder, node: ops.Reduce) -> str:
     return b.op("ArgMax" if node.kind == "argmax" else "ArgMin", x, axis=node.axis)
 
 
-def _counts_flags(x: Node) -> bool:
+def _is_zeros_and_ones(x: Node) -> bool:
     """Whether these integers are all 0 or 1, so that their sum or product is small."""
     while isinstance(x, ops.Layout | ops.Narrow | ops.Cast):
         x = x.x
@@ -239,11 +247,11 @@ def _counts_flags(x: Node) -> bool:
 
 
 def _exact_reduction(b: Builder, node: ops.Reduce) -> str:
-    """The kernels for reductions go through float64, which loses the low bits of a hash."""
+    """Sum or multiply int64 values exactly. The Reduce kernels go through float64, which loses a hash's low bits."""
     x, axis, count = b.value(node.x), node.axis, node.x.shape[node.axis]
     if node.kind == "sum":  # A zero in front, for a sum of nothing.
         padded = b.op("Pad", x, b.literal([1, 0]), "", b.size(axis))
-        return b.narrow(b.op("CumSum", padded, b.literal(axis)), axis, -1, 1 << 62)
+        return b.narrow(b.op("CumSum", padded, b.literal(axis)), axis, -1, END)
     if not isinstance(count, int):
         raise Unsupported(f"{node.location} multiplies integers along the length")
     return reduce(partial(b.op, "Mul"), (b.narrow(x, axis, index, index + 1) for index in range(count)))
@@ -256,7 +264,7 @@ def _softmax(b: Builder, node: ops.Softmax) -> str:
 
 @lowers(ops.Cumsum)
 def _cumsum(b: Builder, node: ops.Cumsum) -> str:
-    """In float64, as torch adds up on a CPU."""
+    """Accumulate in float64, as torch does on a CPU."""
 
     def compute(dtype: torch.dtype) -> str:
         return b.op("CumSum", b.value(node.x, dtype), b.literal(node.axis))
@@ -272,7 +280,7 @@ def _top_indices(b: Builder, node: ops.TopIndices) -> str:
 
 @lowers(ops.Fourier)
 def _fourier(b: Builder, node: ops.Fourier) -> str:
-    """In float64: ONNX Runtime's float32 transform loses digits at lengths that are no power of two."""
+    """Transform in float64: ONNX Runtime's float32 DFT loses digits at lengths that are no power of two."""
     signals = b.op("Unsqueeze", b.value(node.x, torch.float64), b.size(0))
     result = b.op("DFT", signals, "", b.literal(node.axis + 1), inverse=int(node.inverse))
     return b.cast(b.op("Squeeze", result, b.size(0)), b.dtype(node))

@@ -1,21 +1,24 @@
-"""Linear layers, embeddings, convolutions and norms."""
+"""Lower linear layers, embeddings, convolutions and norms."""
 
 from functools import partial
 
 import torch
+from onnx import helper
 from torch import Tensor
 from torch.nn import functional
 
+from kvport.format.logits_to_keep import LOGITS_TO_KEEP
 from kvport.kernels import DOMAIN, PANEL, instruction_set
 from kvport_exporter.ir.layers import Conv, KeepLast, Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Binary, Constant, InputIds, Layout, Take
 from kvport_exporter.ir.packed import Packed
-from kvport_exporter.ir.sizes import KEPT
-from kvport_exporter.onnx.builder import MICROSOFT, Builder, converted
+from kvport_exporter.ir.sizes import KEPT, LENGTH
+from kvport_exporter.onnx.builder import END, MICROSOFT, Builder, converted, tensor_type
 from kvport_exporter.onnx.registry import lowers
 
 INT8_KERNEL = 4  # MatMulNBits' accuracy_level that rounds activations to 8 bits.
+OPTIONAL_COUNT = helper.make_optional_type_proto(tensor_type(torch.int64, [1]))
 
 
 @lowers(Linear)
@@ -25,7 +28,7 @@ def _linear(b: Builder, node: Linear) -> str:
     if isinstance(packed, Packed) and _runs_packed(b, packed):
         rows, width = packed.shape
         inputs = name, *stored_packed(b, weight, dtype), "", b.value(bias, dtype)
-        level = 0 if packed.exact_activations or b.target.cuda else INT8_KERNEL
+        level = INT8_KERNEL if b.target.limits.rounds_activations and not packed.exact_activations else 0
         attributes = {"K": width, "N": rows, "bits": packed.bits, "block_size": packed.block, "accuracy_level": level}
         return b.op("MatMulNBits", *inputs, domain=MICROSOFT, **attributes)
     if narrow := _panel_type(b, weight):
@@ -39,7 +42,7 @@ def _linear(b: Builder, node: Linear) -> str:
 
 
 def _panel_type(b: Builder, weight: Constant) -> torch.dtype | None:
-    """The 16-bit type in which kvport's own kernel reads this matrix, if it does.
+    """Return the 16-bit type in which kvport's own kernel reads this matrix, if it does.
 
     Without the kernel, ONNX Runtime would widen it in memory, which a file that streams its weights has to avoid.
     """
@@ -67,7 +70,7 @@ def _runs_packed(b: Builder, packed: Packed) -> bool:
 
 
 def _weights_first(b: Builder, node: Linear, x: str, weight: str) -> str:
-    """(W xᵀ)ᵀ. The kernel rearranges its second operand in every pass, so that is the small one."""
+    """Multiply as (W xᵀ)ᵀ. The kernel rearranges its second operand in every pass, so that is the small one."""
     columns = b.op("Flatten", b.op("Transpose", x, perm=[node.rank - 1, *range(node.rank - 1)]))
     shape = b.op("Concat", b.op("Shape", x, end=-1), b.size(node.shape[-1]), axis=0)
     return b.op("Reshape", b.op("Transpose", b.op("MatMul", weight, columns)), shape, allowzero=1)
@@ -77,7 +80,7 @@ def _weights_first(b: Builder, node: Linear, x: str, weight: str) -> str:
 def _take(b: Builder, node: Take) -> str:
     x, axis, index, dtype = node.x, node.axis, node.indices, b.dtype(node)
     if isinstance(x, Constant) and (narrow := _panel_type(b, x)):
-        if axis == 0 and isinstance(_unmoved(index), InputIds):
+        if axis == 0 and isinstance(_before_layout(index), InputIds):
             return b.op("Gather16", b.value(index), _stored_panels(b, x, narrow), domain=DOMAIN)
         return _narrow_rows(b, node, x, narrow)
     if isinstance(x, Constant) and x not in b.matrices and node.data_dependent and (narrow := b.narrow_type(x)):
@@ -97,7 +100,7 @@ def _take(b: Builder, node: Take) -> str:
     return b.op("Reshape", b.op("Transpose", columns), shape, allowzero=1)
 
 
-def _unmoved(node: Node) -> Node:
+def _before_layout(node: Node) -> Node:
     while isinstance(node, Layout):
         node = node.x
     return node
@@ -109,6 +112,7 @@ def _narrow_rows(b: Builder, node: Take, table: Constant, dtype: torch.dtype) ->
 
 
 def _packed_rows(b: Builder, node: Take, table: Constant) -> str:
+    """Look up in a packed table, and dequantize only what is found."""
     packed, index, dtype = table.value, node.indices, b.dtype(node)
     codes, scales, zeros = stored_packed(b, table, dtype)
     gather = partial(b.op, "GatherBlockQuantized", domain=MICROSOFT, bits=packed.bits, block_size=packed.block)
@@ -127,7 +131,7 @@ def _stored_transposed(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
 
 
 def stored_packed(b: Builder, weight: Constant, dtype: torch.dtype, experts: int = 0) -> tuple[str, str, str]:
-    """Codes [rows, blocks, block], scales and zero points. QMoE takes each as [experts, rows, ...]."""
+    """Store a packed matrix, and return its codes, scales and zero points. With `experts`, that axis is in front."""
     packed: Packed = weight.value
     blocks = _by_expert(packed.codes, experts) if experts else packed.codes.unflatten(1, (-1, packed.block))
     codes = b.part_of(weight, "codes", blocks.numel() * packed.bits // 8, lambda: _pack(blocks, packed.bits))
@@ -143,7 +147,7 @@ def _by_expert(rows: Tensor, experts: int) -> Tensor:
 
 
 def _stored_scales(b: Builder, weight: Constant, dtype: torch.dtype, experts: int = 0) -> str:
-    """As float16 where that loses nothing. The cast is done once, when the file is loaded."""
+    """Store scales as float16 where that loses nothing. They are widened once, when the file is loaded."""
     scales = _by_expert(weight.value.scales, experts)
     stored = torch.float16 if torch.equal(scales.half().float(), scales) else dtype
     name = b.part_of(weight, "scales", scales.numel() * stored.itemsize, lambda: scales.to(stored))
@@ -151,13 +155,15 @@ def _stored_scales(b: Builder, weight: Constant, dtype: torch.dtype, experts: in
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    """Two 4-bit codes a byte, the first in the low half."""
+    """Pack 4-bit codes two to a byte, the first in the low half."""
+    if bits == 8:
+        return codes
     even = functional.pad(codes, (0, codes.shape[-1] % 2))
-    return codes if bits == 8 else even[..., 0::2] | even[..., 1::2] << 4
+    return even[..., 0::2] | even[..., 1::2] << 4
 
 
 def _dequantized(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
-    """In standard operators, from a byte for each code. ONNX Runtime works this out once, when it loads the file.
+    """Dequantize a matrix in standard operators, from a byte for each code. ONNX Runtime folds them at load.
 
     It would turn DequantizeLinear into its own kernel, which rounds the activations unasked.
     """
@@ -179,13 +185,26 @@ def _conv(b: Builder, node: Conv) -> str:
 
 @lowers(KeepLast)
 def _keep_last(b: Builder, node: KeepLast) -> str:
-    start = b.op("Neg", "logits_to_keep")  # 0 keeps all.
+    keep = b.once(LOGITS_TO_KEEP, partial(_logits_to_keep, b))
+    start = b.op("Neg", keep)  # 0 keeps all.
     if node.earlier:
-        start = b.op("Sub", start, b.op("Mul", b.op("Sign", "logits_to_keep"), b.size(node.earlier)))
-    name = b.op("Slice", b.value(node.x), start, b.size(1 << 62), b.size(1))
+        start = b.op("Sub", start, b.op("Mul", b.op("Sign", keep), b.size(node.earlier)))
+    name = b.op("Slice", b.value(node.x), start, b.size(END), b.size(1))
     if not node.earlier:
         b.symbols.setdefault(KEPT, lambda: b.dimension(name, 1))
     return name
+
+
+def _logits_to_keep(b: Builder) -> str:
+    """Read the input `logits_to_keep`. Where it is optional and left out, all new positions are kept."""
+    if b.target.is_for_other_runtimes:
+        return b.on_host(LOGITS_TO_KEEP, LENGTH)
+    given = b.op("OptionalHasElement", LOGITS_TO_KEEP)
+    default = b.op("Optional", b.size(LENGTH))  # Being a shape, it also keeps the result on the host.
+    chosen = b.branch(
+        given, partial(b.op, "Identity", LOGITS_TO_KEEP), partial(b.op, "Identity", default), OPTIONAL_COUNT
+    )
+    return b.op("OptionalGetElement", chosen)
 
 
 @lowers(Norm)
@@ -205,13 +224,14 @@ def _norm(b: Builder, node: Norm) -> str:
 
 
 def adds_residual(norm: Norm) -> bool:
+    """Say whether the norm's input is a residual sum that can be computed by the same operator."""
     total = norm.x
     is_sum = isinstance(total, Binary) and total.kind == "add" and not total.unbound
     return is_sum and total.rank == 3 and all(x.shape == total.shape for x in total.inputs)
 
 
 def lower_residual_norm(b: Builder, norm: Norm) -> str:
-    """The sum and its norm in one operator. Names the norm, and gives the sum."""
+    """Lower a residual sum and its norm as one operator. Record the name of the norm, and return that of the sum."""
     kind = "SkipLayerNormalization" if norm.centred else "SkipSimplifiedLayerNormalization"
     inputs = [b.value(x, b.dtype(norm)) for x in (*norm.x.inputs, norm.weight, norm.bias)]
     b.names[norm], _, _, name = b.several(kind, inputs, [None, "", "", None], MICROSOFT, epsilon=norm.epsilon)

@@ -1,79 +1,57 @@
-"""What each provider's kernels take, and fitting packed weights to it."""
+"""The one table of what each provider's kernels take. Lowering reads it, and writes other operators past a limit."""
 
 from dataclasses import dataclass, replace
-from functools import cache
-
-from torch.nn import functional
-
-from kvport_exporter.ir import build
-from kvport_exporter.ir.graph import walk
-from kvport_exporter.ir.layers import Linear
-from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, Take
-from kvport_exporter.ir.packed import Packed
+from math import inf
 
 
 @dataclass(frozen=True)
 class KernelLimits:
-    widest_head: int | None = None
-    """Of GroupQueryAttention."""
-    takes_attention_bias: bool = True
-    """Whether GroupQueryAttention takes a bias and sinks."""
+    """The cases that one provider's kernels compute rightly and quickly. The defaults are the CPU's."""
+
+    # GroupQueryAttention. Past these limits, attention is written in standard operators.
+    widest_head: float = inf
+    widest_head_with_sinks: float = inf
+    takes_bias_with_sinks: bool = True
+
+    # LinearAttention. Past these, it becomes a Scan.
+    widest_linear_head: float = inf
+    shared_memory: float = inf
+    """The bytes in which the kernel keeps one head's state."""
+
+    # MatMulNBits. `fitting.py` splits and pads matrices to meet these.
+    rounds_activations: bool = True
+    """Whether packed weights have a faster kernel that rounds activations to 8 bits. QMoE then has one too."""
     widest_4_bit_block: int = 256
-    """Of MatMulNBits."""
     row_multiple: int = 1
-    """MatMulNBits is fast only for a multiple of so many rows."""
-    needs_whole_blocks: bool = False
-    """With 8 bits, it is fast only if the last block is full."""
+    needs_whole_8_bit_blocks: bool = False
+
+    # QMoE. `fitting.py` splits blocks to meet these, and dequantizes experts that cannot meet them.
+    expert_blocks: tuple[int, ...] = (256, 128, 64, 32, 16)
+    expert_width_multiple: int = 1
+    needs_even_expert_blocks: bool = False
+    """Whether each row of a matrix with 4-bit zero points needs an even number of blocks."""
 
 
 CPU = KernelLimits()
-# From ONNX Runtime 1.32's CUDA provider. Past the first three limits it throws, or only some cards have a kernel. Past
-# the last two it dequantizes the whole matrix in every step.
-CUDA = KernelLimits(512, takes_attention_bias=False, widest_4_bit_block=128, row_multiple=8, needs_whole_blocks=True)
 
+# From the source of ONNX Runtime's CUDA provider, and from its release 1.32 over stand-in libraries.
+CUDA = KernelLimits(
+    widest_head=512,  # Wider is an error.
+    widest_head_with_sinks=256,  # Only flash attention reads the sinks. The kernel for wider heads ignores them.
+    takes_bias_with_sinks=False,  # An error.
+    widest_linear_head=1024,  # Each channel is a thread of one block.
+    shared_memory=99 << 10,  # What every card has from compute capability 8.0 on.
+    rounds_activations=False,
+    widest_4_bit_block=128,  # Wider is an error in every decode step.
+    row_multiple=8,  # Otherwise every decode step dequantizes the whole matrix,
+    needs_whole_8_bit_blocks=True,  # and so it does with a partial last block.
+    expert_blocks=(128, 64, 32),
+    expert_width_multiple=64,  # Otherwise an error.
+    needs_even_expert_blocks=True,  # Otherwise later experts silently read the wrong zero points.
+)
+CUDA_FLOAT32 = replace(CUDA, widest_head=0, expert_blocks=())
+"""CUDA has no float32 kernel for GroupQueryAttention or QMoE, and would hand them to the CPU."""
 
-def with_fitted_weights(logits: Node, limits: KernelLimits) -> Node:
-    """Split the blocks of packed matrices and pad them with zeros, as the limits require. No weight changes."""
-
-    @cache
-    def fitted(weight: Constant) -> Constant:
-        packed = _fitted(weight.value, limits)
-        return weight if packed is weight.value else Constant(packed)
-
-    done: dict[Node, Node] = {}
-    for node in walk(logits):
-        done[node] = new = node.with_inputs(done.__getitem__)
-        old = new.weight if isinstance(new, Linear) else new.x if isinstance(new, Take) else None
-        if not (isinstance(old, Constant) and isinstance(old.value, Packed)) or (weight := fitted(old)) is old:
-            continue
-        if isinstance(new, Linear):
-            rows, columns = (after - before for before, after in zip(old.shape, weight.shape, strict=True))
-            zeros = build.mul(build.narrow(new.x, new.rank - 1, 0, 1), 0)
-            x = (
-                build.concat([new.x, build.expand(zeros, (*new.shape[:-1], columns))], new.rank - 1)
-                if columns
-                else new.x
-            )
-            new = new.replace(x=x, weight=weight, bias=new.bias and Constant(functional.pad(new.bias.value, (0, rows))))
-        else:
-            new = new.replace(x=weight)
-        done[node] = build.narrow(new, new.rank - 1, 0, node.shape[-1])
-    return done[logits]
-
-
-def _fitted(packed: Packed, limits: KernelLimits) -> Packed:
-    if packed.bits == 4 and (parts := packed.block // limits.widest_4_bit_block) > 1:
-        blocks = -(-packed.width // limits.widest_4_bit_block)
-        scales, zeros = (x.repeat_interleave(parts, 1)[:, :blocks] for x in (packed.scales, packed.zero_points))
-        packed = replace(
-            packed, codes=packed.codes[:, : blocks * limits.widest_4_bit_block], scales=scales, zeros=zeros
-        )
-    if packed.bits == 8 and limits.needs_whole_blocks and packed.width % packed.block:
-        packed = replace(packed, width=packed.codes.shape[1])
-    if rows := -packed.shape[0] % limits.row_multiple:  # Their scales are zero.
-        codes, scales, zeros = (
-            functional.pad(x, (0, 0, 0, rows)) for x in (packed.codes, packed.scales, packed.zero_points)
-        )
-        packed = replace(packed, codes=codes, scales=scales, zeros=None if packed.zeros is None else zeros)
-    return packed
+AMPERE = 80
+"""The compute capability from which CUDA has flash attention, MoE and QMoE, and more than `TURING_SHARED_MEMORY`."""
+TURING_SHARED_MEMORY = 64 << 10

@@ -1,4 +1,4 @@
-"""Lowering a whole graph, with the signature that other runtimes expect."""
+"""Lower a whole graph, with the signature that other runtimes expect."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
+from kvport.format.logits_to_keep import LOGITS_TO_KEEP
 from kvport.format.manifest import PackedMatrix, State
 from kvport.kernels import DOMAIN
 from kvport_exporter.ir.graph import walk, walk_outside_bodies
@@ -19,8 +20,8 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH, SPAN, TOTAL
 from kvport_exporter.ir.stateful import LinearAttention, RecurrentLayer, RunningSum, Scan
 from kvport_exporter.onnx import attention, basic, experts, kernel_bodies, layers, recurrence, windows  # noqa: F401
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
+from kvport_exporter.onnx.fitting import with_fitted_weights
 from kvport_exporter.onnx.folder import fit_logits
-from kvport_exporter.onnx.limits import with_fitted_weights
 from kvport_exporter.onnx.registry import lower_node
 
 OPSET, IR_VERSION = 21, 10
@@ -28,16 +29,24 @@ OPSET, IR_VERSION = 21, 10
 
 @dataclass(frozen=True)
 class Lowered:
+    """An ONNX model whose weights are yet to be made, and what lowering found out for the manifest."""
+
     model: onnx.ModelProto
     """Without the initializers below."""
     initializers: dict[str, Callable[[], Tensor]]
     sizes: dict[str, int]
     states: list[State]
     packed: dict[str, PackedMatrix]
+    cuda_capability: int
+
+    @property
+    def declares_logits_to_keep(self) -> bool:
+        """If not, the writer defines it as a constant."""
+        return any(port.name == LOGITS_TO_KEEP for port in self.model.graph.input)
 
     @property
     def nodes(self) -> list[onnx.NodeProto]:
-        """All nodes, with those of loops' bodies and of local functions."""
+        """All nodes, with those of subgraphs and of local functions."""
         return [node for owner in (self.model.graph, *self.model.functions) for node in _with_bodies(owner.node)]
 
     @property
@@ -53,6 +62,7 @@ def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def lower(logits: Node, cached: bool, target: Target) -> Lowered:
+    """Lower the graph that ends in `logits`. A `cached` one also takes a mask, positions and its states."""
     logits = with_fitted_weights(logits, target.limits)
     nodes = walk_outside_bodies(logits)
     b = Builder(target)
@@ -78,7 +88,7 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
         name: PackedMatrix(bits=node.value.bits, block=node.value.block, rows=node.shape[0], columns=node.shape[1])
         for node, name in b.packed.items()
     }
-    return Lowered(_model(b, logits, cached), b.initializers, b.sizes, b.states, packed)
+    return Lowered(_model(b, logits, cached), b.initializers, b.sizes, b.states, packed, b.cuda_capability)
 
 
 def _needs_float32(node: Node) -> bool:
@@ -118,15 +128,15 @@ def _model(b: Builder, logits: Node, cached: bool) -> onnx.ModelProto:
         for ports, name, when in ((inputs, state.input, "past"), (outputs, state.output, "present")):
             shape = (state.heads, f"{when}_sequence_length", state.width) if state.grows else state.shape
             ports.append(declare(name, kind, BATCH, *shape))
-    inputs.append(declare("logits_to_keep", TensorProto.INT64, 1))
-    keep_all = helper.make_tensor("logits_to_keep", TensorProto.INT64, [1], [0])
+    if not b.target.is_for_other_runtimes:
+        inputs.append(helper.make_value_info(LOGITS_TO_KEEP, layers.OPTIONAL_COUNT))
     opsets = [helper.make_opsetid("", OPSET)]
     if not b.target.standard_ops:
         opsets.append(helper.make_opsetid(MICROSOFT, 1))
     functions = kernel_bodies.functions((node.op_type for node in _with_bodies(b.nodes)), OPSET)
     if functions:
         opsets.append(helper.make_opsetid(DOMAIN, 1))
-    graph = helper.make_graph(b.nodes, "kvport", inputs, outputs, [keep_all])
+    graph = helper.make_graph(b.nodes, "kvport", inputs, outputs)
     return helper.make_model(
         graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="kvport", functions=functions
     )

@@ -1,4 +1,4 @@
-"""Which function writes which operator in ONNX."""
+"""The registry of lowerings: for each operator of the graph, the function that writes it in ONNX."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,11 +13,13 @@ from kvport_exporter.onnx.builder import Builder
 
 Operator = TypeVar("Operator", bound=Node)
 Lowering = Callable[[Builder, Operator], Any]
-"""Gives the name of the result, or a list of names if there are several."""
+"""Returns the name of the result, or a list of names if there are several."""
 _LOWERINGS: dict[type[Node], Lowering] = {}
 
 
 def lowers(operator: type[Operator]) -> Callable[[Lowering[Operator]], Lowering[Operator]]:
+    """Register the decorated function as the lowering of `operator`."""
+
     def register(function: Lowering[Operator]) -> Lowering[Operator]:
         _LOWERINGS[operator] = function
         return function
@@ -26,11 +28,12 @@ def lowers(operator: type[Operator]) -> Callable[[Lowering[Operator]], Lowering[
 
 
 def can_lower(node: Node) -> bool:
+    """Say whether the node can be written in ONNX."""
     return (type(node) in _LOWERINGS or isinstance(node, Constant)) and not node.dtype.is_complex
 
 
 def lower_node(b: Builder, node: Node) -> None:
-    """Its operands already have names. A constant gets one where it is used, in the type that is wanted there."""
+    """Lower a node whose operands are lowered. A constant is stored only where it is used, in the type wanted there."""
     if not can_lower(node):
         raise Unsupported(f"{node.location} has no ONNX operator")
     if not isinstance(node, Constant):
@@ -40,7 +43,7 @@ def lower_node(b: Builder, node: Node) -> None:
 
 
 def lower_as(b: Builder, equivalent: Node) -> Any:
-    """For an operator that is written as other operators of the graph, on nodes that already have names."""
+    """Lower an operator by way of an equivalent subgraph, whose inputs are already lowered."""
     for node in walk(equivalent, lambda node: () if node in b.names else node.operands):
         if node not in b.names:
             lower_node(b, node)

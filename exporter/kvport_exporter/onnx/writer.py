@@ -1,4 +1,4 @@
-"""Writing the layout that `kvport.format.model_file` reads, one tensor at a time."""
+"""Write the layout that `kvport.format.model_file` reads, one tensor at a time."""
 
 import os
 from dataclasses import dataclass
@@ -10,10 +10,9 @@ import onnx
 import torch
 from torch import Tensor
 
+from kvport.format.logits_to_keep import KEEP_ALL
 from kvport.format.manifest import ExternalData, Manifest, StoredTensor
-from kvport.format.model_file import (
-    digest,
-)
+from kvport.format.model_file import digest
 from kvport.format.sealing import seal
 from kvport.format.wire import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, field_header
 from kvport_exporter.onnx.builder import onnx_type
@@ -37,7 +36,7 @@ class Draft:
     external_data: ExternalData | None
 
     def seal(self, manifest: Manifest) -> None:
-        """Checksums take a pass over the weights, so they wait for the self-test, which marks a finished file."""
+        """Write the manifest. Checksums read all weights, so they wait for the self-test, which ends an export."""
         external, finished = self.external_data, manifest.self_test is not None
         if external and finished:
             external = external.model_copy(update={"sha256": digest(_beside(self.path), external.size)})
@@ -45,6 +44,7 @@ class Draft:
         seal(self.path, len(self.graph), self.weights_end, stored, checksums=finished)
 
     def remove(self) -> None:
+        """Delete the file and any data file beside it."""
         for path in (self.path, _beside(self.path)):
             path.unlink(missing_ok=True)
 
@@ -54,6 +54,7 @@ def _beside(path: Path) -> Path:
 
 
 def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
+    """Write the graph and the weights. These go to a file beside it if the whole would pass protobuf's limit."""
     model = onnx.ModelProto()
     model.CopyFrom(lowered.model)
     large = [name for name, size in lowered.sizes.items() if size > _SMALL]
@@ -63,12 +64,10 @@ def write(lowered: Lowered, path: Path, manifest_bytes: int) -> Draft:
     beside, external = _beside(path), None
     for stale in (path, beside):
         stale.unlink(missing_ok=True)
-    if (
-        model.ByteSize() + sum(lowered.sizes[name] + _OVERHEAD for name in large) + manifest_bytes + _SPARE
-        > PROTOBUF_LIMIT
-    ):
+    weight_bytes = sum(lowered.sizes[name] + _OVERHEAD for name in large)
+    if model.ByteSize() + weight_bytes + manifest_bytes + _SPARE > PROTOBUF_LIMIT:
         external = _write_beside(lowered, large, beside, model)
-    graph = model.SerializeToString()
+    graph = model.SerializeToString() + (b"" if lowered.declares_logits_to_keep else KEEP_ALL)
     with path.open("wb") as stream:
         stream.write(graph)
         weights = [] if external else [_append(stream, name, lowered.initializers[name]()) for name in large]
@@ -87,7 +86,7 @@ def _small(name: str, tensor: Tensor) -> onnx.TensorProto:
 
 
 def _append(stream: BinaryIO, name: str, array: Tensor) -> StoredTensor:
-    """As one more initializer of the graph, whose doc string is the padding that aligns its data."""
+    """Append a weight as one more initializer of the graph, whose doc string is the padding that aligns its data."""
     kind = onnx_type(array.dtype)
     for padding in count():
         tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind, doc_string=" " * padding)

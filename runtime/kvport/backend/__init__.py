@@ -1,1 +1,1 @@
-"""All that touches ONNX Runtime."""
+"""Load a file into ONNX Runtime and run it. No other package imports ONNX Runtime."""

@@ -1,4 +1,4 @@
-"""Passes that read and write the cache where it lies."""
+"""Run passes that read and write the cache in place, through ONNX Runtime's IOBinding."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +7,7 @@ import numpy as np
 
 from kvport.backend.memory import Buffer
 from kvport.backend.session import Session, ort
+from kvport.format.logits_to_keep import LOGITS_TO_KEEP
 
 
 class Binding:
@@ -24,7 +25,7 @@ class Binding:
         self._keep = np.zeros(1, np.int64)
         self._ids = self._positions = self._mask = np.empty((count, 0), np.int64)
         self._inputs: dict[str, ort.OrtValue] = {}
-        self._step_logits: np.ndarray | None = None
+        self._decode_logits: np.ndarray | None = None
         self._before_each_pass: list[Callable[[], None]] = []
 
     def bind_state(self, names: tuple[str, str], shape: tuple[int, ...], past: Buffer, present: Buffer) -> None:
@@ -39,32 +40,32 @@ class Binding:
             self._before_each_pass.append(bind_past)
 
     def run(self, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> np.ndarray:
-        """The slots hold `pasts` positions each. Gives logits [count, keep, width]."""
+        """Run the new tokens of slots that hold `pasts` positions each, and return logits [count, keep, width]."""
         for bind in self._before_each_pass:
             bind()
         self._feed(tokens, pasts, keep)
         if "attention_mask" in self._session.input_names:
             self._feed_mask(pasts, len(tokens[0]))
-        is_step = self._count == keep == 1  # Copying one position's logits is quicker than binding a new array.
-        logits = self._step_logits if is_step else None
+        reuses_array = self._count == keep == 1  # Copying one position's logits is quicker than binding a new array.
+        logits = self._decode_logits if reuses_array else None
         if logits is None:
             logits = np.empty((self._count, keep, self._session.logits_width), np.float32)
             self._io.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
-            self._step_logits = logits if is_step else None
+            self._decode_logits = logits if reuses_array else None
         self._session.run_bound(self._io)
-        return logits.copy() if is_step else logits
+        return logits.copy() if reuses_array else logits
 
     def _feed(self, tokens: Sequence[Sequence[int]], pasts: list[int], keep: int) -> None:
         length = len(tokens[0])
         if resized := length != self._ids.shape[1]:
             self._ids, self._positions = np.empty((2, self._count, length), np.int64)
-            arrays = {"input_ids": self._ids, "position_ids": self._positions, "logits_to_keep": self._keep}
+            arrays = {"input_ids": self._ids, "position_ids": self._positions, LOGITS_TO_KEEP: self._keep}
             names = arrays.keys() & self._session.input_names
             self._inputs = {name: ort.OrtValue.ortvalue_from_numpy(arrays[name]) for name in names}
         self._ids[:] = tokens
         self._positions[:] = [list(range(past, past + length)) for past in pasts]
         self._keep[0] = keep
-        if resized or self._session.placement.label != "cpu":  # Binding is what copies them to another device.
+        if resized or not self._session.placement.is_cpu:  # Binding is what copies them to another device.
             for name, value in self._inputs.items():
                 self._io.bind_ortvalue_input(name, value)
 

@@ -1,4 +1,4 @@
-"""Letting ONNX Runtime map the weights from the file. Given its path, it would parse them, and hold them twice."""
+"""Let ONNX Runtime map the weights from the file. Given its path, it would parse them, and hold them twice."""
 
 import ctypes
 import mmap
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from kvport.format.logits_to_keep import with_logits_to_keep
 from kvport.format.model_file import ModelFile
 from kvport.format.wire import ENTRY_KEY, ENTRY_VALUE, GRAPH_INITIALIZER, MODEL_GRAPH, bytes_field, number_field
 
@@ -20,9 +21,9 @@ _MAP_FIXED, _MADV_HUGEPAGE = 0x10, 14
 
 
 def mapped_model(file: ModelFile, location: str) -> bytes:
-    """The graph, with every weight declared as external data at its place in the file named `location`."""
+    """Return the graph, with every weight declared as external data at its place in the file named `location`."""
     with file.path.open("rb") as stream:
-        graph = stream.read(file.graph_end)
+        graph = with_logits_to_keep(stream.read(file.graph_end))
     tensors = file.record.get("weights", [])
     weights = b"".join(bytes_field(GRAPH_INITIALIZER, _external(tensor, location)) for tensor in tensors)
     return graph + bytes_field(MODEL_GRAPH, weights)
@@ -69,7 +70,7 @@ def _mappings() -> set[bytes]:
 
 
 def _private_pages(address: int, size: int) -> memoryview:
-    """Python's own mmap cannot choose the address."""
+    """Map fresh pages over these addresses. Python's own mmap cannot choose an address."""
     library = ctypes.CDLL(None)
     call = library.mmap
     call.restype = ctypes.c_void_p

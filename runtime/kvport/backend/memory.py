@@ -1,4 +1,4 @@
-"""Memory for the cache, where the provider computes."""
+"""Allocate the buffers of the cache, on the host or on a GPU."""
 
 import math
 import mmap
@@ -15,7 +15,7 @@ _HUGE_PAGE = 2 << 20
 
 
 class Buffer(ABC):
-    """Zeros of shape [slots, heads, capacity, width]. It is read and written a slot's first positions at a time."""
+    """An array [slots, heads, capacity, width] that starts as zeros, and that passes bind by its address."""
 
     address: int
 
@@ -26,17 +26,19 @@ class Buffer(ABC):
 
     @abstractmethod
     def read(self, index: int, length: int) -> np.ndarray:
-        """[heads, length, width]. It may be a view."""
+        """Return a slot's first positions, [heads, length, width]. The result may be a view."""
 
     @abstractmethod
-    def write(self, index: int, values: np.ndarray) -> None: ...
+    def write(self, index: int, values: np.ndarray) -> None:
+        """Set a slot's first positions."""
 
     @abstractmethod
     def discard(self, index: int) -> None:
-        """The slot's values are no longer needed, so the system may have their memory."""
+        """Let the system have a slot's memory back, as its values are no longer needed."""
 
 
 def allocate(session: Session, shape: Shape, dtype: str) -> Buffer:
+    """Make a buffer on the device that holds the session's cache."""
     try:
         if session.memory[0] == "cpu":
             return HostBuffer(shape, dtype)
@@ -46,9 +48,9 @@ def allocate(session: Session, shape: Shape, dtype: str) -> Buffer:
 
 
 class HostBuffer(Buffer):
-    """Pages straight from the system, which are free until written to. So a slot takes what its sequence needs.
+    """A buffer of mapped pages, which cost nothing until they are written. A slot takes only what its sequence needs.
 
-    One sequence alone nearly fills its buffer, and so can have huge pages, which attention reads faster.
+    A buffer for one sequence is nearly full, and so gets huge pages, which attention reads faster.
     """
 
     def __init__(self, shape: Shape, dtype: str) -> None:
@@ -81,7 +83,7 @@ class HostBuffer(Buffer):
 
 
 class DeviceBuffer(Buffer):
-    """A GPU's memory. Only the positions that are asked for pass through the host."""
+    """A buffer in a GPU's memory. Only the positions that are asked for pass through the host."""
 
     def __init__(self, session: Session, shape: Shape, dtype: str) -> None:
         super().__init__(shape, dtype)
@@ -99,10 +101,10 @@ class DeviceBuffer(Buffer):
             self._view(binding, index, head, len(own)).update_inplace(np.ascontiguousarray(own))
 
     def discard(self, index: int) -> None:
-        """A device's memory is taken whole."""
+        """Do nothing: a GPU's allocation cannot be returned in part."""
 
     def _view(self, binding: ort.IOBinding, index: int, head: int, length: int) -> ort.OrtValue:
-        """Binding an address as an output is how Python gets a tensor on a part of a device's memory."""
+        """Return a tensor on one head's first positions. Binding an output is Python's only way to make a view."""
         address = self.address + index * self.slot_bytes + head * self.slot_bytes // self.shape[1]
         binding.bind_output("logits", *self._session.memory, self.dtype.type, (length, self.shape[3]), address)
         return binding.get_outputs()[0]

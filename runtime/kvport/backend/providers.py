@@ -1,75 +1,138 @@
-"""What differs between ONNX Runtime's execution providers."""
+"""Choose one of ONNX Runtime's execution providers, and say what a file needs in order to run well on it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvport.backend import nvidia
 from kvport.format.versions import FLOOR, oldest_runtime_by_name, release
 from kvport_common.errors import DeviceError
 
 if TYPE_CHECKING:
     from kvport.format.manifest import Manifest
 
+FUSED_OPERATORS = frozenset(
+    {
+        "GroupQueryAttention",
+        "LinearAttention",
+        "CausalConvWithState",
+        "MatMulNBits",
+        "GatherBlockQuantized",
+        "MoE",
+        "QMoE",
+    }
+)
+"""The operators beyond standard ONNX that do most of a model's work. Those that a provider lacks go to the CPU."""
+
 
 @dataclass(frozen=True)
 class Provider:
+    """How to install and start a provider. Which kernels it has is not listed: each session reports that."""
+
     name: str
     package: str
-    """The PyPI distribution that brings it. They all install as `onnxruntime`, so only one can be present."""
+    """The PyPI distribution that brings it. All but plugins install as `onnxruntime`, so only one can be present."""
+    plugin: str | None = None
+    """The module of a provider that is loaded into the plain `onnxruntime` package."""
     memory: str = "cpu"
-    """Where the cache is kept between steps."""
-    attention_types: tuple[str, ...] = ()
-    """The activation types for which it has a GroupQueryAttention kernel."""
-    mend: str = "--standard-ops"
-    """The export flags that keep attention on this provider."""
+    """Where the cache can be kept between passes."""
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Defaults that differ from the provider's own."""
+
+    @property
+    def install_command(self) -> str:
+        install = f'pip install "{self.package}"'
+        return install if self.plugin or self.package == "onnxruntime" else f"pip uninstall -y onnxruntime && {install}"
 
 
-# Attention types are from ONNX Runtime: the CPU's from its kernel registry, CUDA's from the kernels that are compiled
-# into onnxruntime-gpu 1.32. The others have not been checked.
 PROVIDERS = {
-    "cpu": Provider("CPUExecutionProvider", "onnxruntime", attention_types=("float32", "float16")),
-    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu[cuda,cudnn]", "cuda", ("float16",), "--device cuda"),
-    "directml": Provider("DmlExecutionProvider", "onnxruntime-directml", attention_types=("float32", "float16")),
+    "cpu": Provider("CPUExecutionProvider", "onnxruntime"),
+    # With TF32, float32 products would keep only 10 bits of each operand.
+    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu[cuda,cudnn]", memory="cuda", options={"use_tf32": "0"}),
+    "webgpu": Provider("WebGpuExecutionProvider", "onnxruntime-ep-webgpu", plugin="onnxruntime_ep_webgpu"),
     "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino"),
-    "coreml": Provider("CoreMLExecutionProvider", "onnxruntime"),
+    "directml": Provider("DmlExecutionProvider", "onnxruntime-directml"),
 }
+CUDA = PROVIDERS["cuda"]
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A provider with its options."""
+    """A provider with its options, under the label that messages use."""
 
     label: str
     provider: Provider
     options: Mapping[str, str] = field(default_factory=dict)
 
-    def cache_memory(self, manifest: Manifest) -> tuple[str, int]:
+    @property
+    def is_cpu(self) -> bool:
+        return self.provider == PROVIDERS["cpu"]
+
+    @property
+    def device_index(self) -> int:
+        return int(self.options.get("device_id", 0))
+
+    def cache_memory(self, left_to_cpu: Collection[str]) -> tuple[str, int]:
         """Choose the device for the cache. Where attention runs on the CPU, every pass would copy it there and back."""
-        if self.provider.memory == "cpu" or not self.keeps_attention(manifest):
+        if self.provider.memory == "cpu" or "GroupQueryAttention" in left_to_cpu:
             return "cpu", 0
-        return self.provider.memory, int(self.options.get("device_id", 0))
+        return self.provider.memory, self.device_index
 
     def unusable(self, why: str) -> DeviceError:
+        """Make the error for a provider that does not start."""
         return DeviceError(
             f"{self.label} cannot be used: {why}. It needs its hardware and driver, and "
-            f'`pip uninstall -y onnxruntime && pip install "{self.provider.package}"`. Or run with --device cpu.'
+            f"`{self.provider.install_command}`. Or run with --device cpu."
         )
 
     def require_version(self, manifest: Manifest, installed: str) -> None:
+        """Refuse an ONNX Runtime that is too old for the file on this provider."""
         stated = manifest.oldest_runtime or oldest_runtime_by_name(manifest.operators, manifest.activations)
-        oldest = stated.get(self.provider.memory, FLOOR)
-        if release(installed) < release(oldest):
+        oldest = stated.get("cuda" if self.provider == CUDA else "cpu", FLOOR)
+        if release(installed) >= release(oldest):
+            return
+        package = "onnxruntime" if self.provider.plugin else self.provider.package
+        advice = f'Run: pip install -U "{package}>={oldest}"'
+        if not self.is_cpu and self.provider != CUDA:  # Their packages lag behind.
+            advice = f"Upgrade {package} if it has such a release, or export with --standard-ops."
+        raise DeviceError(
+            f"This file needs ONNX Runtime {oldest} or later on {self.label}: {installed} lacks one of its "
+            f"operators, or computes it wrongly. {advice}"
+        )
+
+    def require_card(self, manifest: Manifest) -> None:
+        """Refuse a GPU that is too old for one of the file's kernels."""
+        if self.provider != CUDA or not manifest.cuda_capability:
+            return
+        if (found := nvidia.compute_capability(self.device_index)) < manifest.cuda_capability:
             raise DeviceError(
-                f"This file needs ONNX Runtime {oldest} or later on {self.label}: {installed} lacks one of its "
-                f'operators, or computes it wrongly. Run: pip install -U "{self.provider.package}>={oldest}"'
+                f"This file needs a GPU of compute capability {manifest.cuda_capability / 10} or more, and "
+                f"{self.label} has {found / 10}. Export it with --device cuda --standard-ops."
             )
 
-    def keeps_attention(self, manifest: Manifest) -> bool:
-        fused = "GroupQueryAttention" in manifest.operators
-        return not fused or manifest.activations in self.provider.attention_types
+    def speed_notice(self, manifest: Manifest, path: Path, left_to_cpu: Collection[str]) -> str | None:
+        """Say why the file is slow on this provider, if it is, and which export would be faster."""
+        is_cpu_file = manifest.activations == "float32" and (manifest.calls_own_kernels or manifest.precision != "fp32")
+        if left_to_cpu:
+            reason = (
+                f"{self.label} has no kernel for this file's {', '.join(sorted(left_to_cpu))}, so the CPU does that."
+            )
+        elif self.provider == CUDA and is_cpu_file:
+            reason = "This file was exported for a CPU, and computes in float32."
+        else:
+            return None
+        if self.provider == CUDA and manifest.activations == "float16":
+            return reason
+        flags = ["--device", "cuda"] if self.provider == CUDA else ["--standard-ops"]
+        output = f"{path.stem}-{flags[-1].lstrip('-')}.onnx"
+        if manifest.precision in ("int8", "int4"):
+            flags += ["--precision", manifest.precision]
+        return f"{reason} For more speed there: {shlex.join(['kvport', 'export', manifest.source, output, *flags])}"
 
 
 CPU = Placement("cpu", PROVIDERS["cpu"])
@@ -78,7 +141,7 @@ CPU = Placement("cpu", PROVIDERS["cpu"])
 def placements(
     device: str, provider: str | None, options: Mapping[str, str], installed: Sequence[str]
 ) -> list[Placement]:
-    """Where to try to run, best first. There is more than one only for `auto`."""
+    """List where to try to run, best first. There is more than one place only for `auto`."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(device)):
         raise DeviceError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
     if provider is not None and device != "auto":
@@ -86,30 +149,42 @@ def placements(
     if provider is None and device == "auto":
         if options:
             raise DeviceError("Provider options need a provider or a device.")
-        return [Placement("cuda:0", PROVIDERS["cuda"]), CPU] if PROVIDERS["cuda"].name in installed else [CPU]
-    chosen = _named(provider, options, installed) if provider is not None else _device(device, options)
+        return [_on_device("cuda", {}), CPU] if CUDA.name in installed else [CPU]
+    chosen = _on_device(device, options) if provider is None else _on_provider(provider, options, installed)
     if chosen.provider.name not in installed:
         raise chosen.unusable(f"this ONNX Runtime has no {chosen.provider.name}")
     return [chosen]
 
 
 def is_cuda(device: str, provider: str | None) -> bool:
-    return device.startswith("cuda") if provider is None else _short(provider) == "cuda"
+    """Say whether these arguments of `kvport.load` ask for CUDA by name."""
+    return device.startswith("cuda") if provider is None else known_provider(provider) == CUDA
 
 
-def _device(device: str, options: Mapping[str, str]) -> Placement:
+def known_provider(name: str) -> Provider | None:
+    """Look a provider up by its key in the table or by ONNX Runtime's name for it, in any case."""
+    return next((one for key, one in PROVIDERS.items() if _short(name) in (key, _short(one.name))), None)
+
+
+def _on_device(device: str, options: Mapping[str, str]) -> Placement:
     kind, _, index = device.partition(":")
     if kind == "cpu":
         return Placement("cpu", PROVIDERS["cpu"], options)
-    return Placement(f"cuda:{int(index or 0)}", PROVIDERS["cuda"], {**options, "device_id": index or "0"})
+    index = index or str(options.get("device_id", 0))
+    if not index.isdecimal():
+        raise DeviceError(f"The provider option device_id must be a whole number, not {index!r}.")
+    chosen = {**CUDA.options, **options, "device_id": index}
+    if not int(index):  # It is the default, and naming it can make ONNX Runtime log a warning.
+        del chosen["device_id"]
+    return Placement(f"cuda:{int(index)}", CUDA, chosen)
 
 
-def _named(name: str, options: Mapping[str, str], installed: Sequence[str]) -> Placement:
-    known = {_short(full): Provider(full, "onnxruntime") for full in installed}
-    known |= {_short(provider.name): provider for provider in PROVIDERS.values()} | PROVIDERS
-    if _short(name) not in known:
+def _on_provider(name: str, options: Mapping[str, str], installed: Sequence[str]) -> Placement:
+    others = (Provider(full, "onnxruntime") for full in installed if _short(full) == _short(name))
+    provider = known_provider(name) or next(others, None)
+    if provider is None:
         raise DeviceError(f"Unknown provider {name!r}. Installed: {', '.join(installed)}.")
-    return Placement(_short(name), known[_short(name)], options)
+    return _on_device("cuda", options) if provider == CUDA else Placement(_short(name), provider, options)
 
 
 def _short(name: str) -> str:

@@ -1,6 +1,7 @@
-"""An exported file, loaded into ONNX Runtime."""
+"""Load an exported file into ONNX Runtime, on the device that was asked for."""
 
 import ctypes
+import importlib
 import os
 import sys
 import threading
@@ -14,10 +15,19 @@ from typing import Any
 import numpy as np
 
 from kvport import kernels
+from kvport.backend import nvidia
 from kvport.backend.mapping import detached_afterwards, mapped_model
-from kvport.backend.providers import CPU, PROVIDERS, Placement, placements
+from kvport.backend.providers import (
+    CUDA,
+    FUSED_OPERATORS,
+    PROVIDERS,
+    Placement,
+    known_provider,
+    placements,
+)
 from kvport.format.model_file import ModelFile, read_model_file
-from kvport_common.errors import KvportError, ModelFileError
+from kvport.format.versions import release
+from kvport_common.errors import DeviceError, KvportError, ModelFileError
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, on import.
 
@@ -25,14 +35,15 @@ import onnxruntime as ort
 
 MAX_THREADS = 1024
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
+_LAST_SLOW_TILING = (1, 32)  # After this release, the same switch would also turn off a faster kernel.
 _LOADING = threading.Lock()  # Loading changes the environment, and compares the process's mappings.
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions, and need no log line as well.
-_TURN_SPIN = "1000"  # Microseconds: longer than the gap between two passes.
+_SHORT_SPIN = "1000"  # Microseconds: longer than the gap between two passes.
 _LOADED: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 
 
 class Session:
-    """Holds no state of any sequence, so threads may share it.
+    """A loaded file. It holds no state of any sequence, so threads may share it.
 
     ONNX Runtime loads the graph in another thread. With `wait=False` the caller can do its own preparing meanwhile,
     and may use only `file` until it has called `wait`.
@@ -48,13 +59,16 @@ class Session:
         *,
         guarded: bool = True,
         prepack: bool = True,
-        takes_turns: bool = False,
+        shares_cores: bool = False,
         bodies_only: bool = False,
         wait: bool = True,
     ) -> None:
-        """`guarded` checks the weights, and keeps later writes to the file away from them. Without `prepack` they stay
-        mapped, which is slower and takes no memory. `takes_turns` is for sessions that alternate on the same cores.
-        `bodies_only` is for checking a file without kvport's kernels: its 16-bit weights are widened in each pass.
+        """Start loading. The first arguments are those of `kvport.load`.
+
+        `guarded` verifies the weights' checksum, and keeps later writes to the file away from them. Without `prepack`
+        they stay mapped, which is slower and takes no memory. `shares_cores` is for a model and its draft model, which
+        alternate on the same cores. `bodies_only` runs the file without kvport's kernels, and saves memory by widening
+        its 16-bit weights in each pass.
         """
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
             raise KvportError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
@@ -62,14 +76,14 @@ class Session:
         self.notices: list[str] = []
         self._guarded = guarded
         self._bodies_only = bodies_only
-        self._options = partial(_options, threads, prepack, takes_turns)
-        self._choices = placements(device, provider, provider_options or {}, ort.get_available_providers())
+        self._options = partial(_options, threads, prepack, shares_cores)
+        self._choices = placements(device, provider, provider_options or {}, _installed_providers(provider))
         self._start()
         if wait:
             self.wait()
 
     def wait(self) -> None:
-        """What is wrong with the file comes first, as it explains whatever went wrong in ONNX Runtime."""
+        """Finish loading. A fault of the file is raised first, as it explains whatever went wrong in ONNX Runtime."""
         self.manifest = self.file.manifest
         try:
             if self._guarded:
@@ -84,22 +98,21 @@ class Session:
             self.fall_back(error)
             return
         self.device = self.placement.label
-        self.memory = self.placement.cache_memory(self.manifest)
+        self.left_to_cpu = set() if self.placement.is_cpu else _operators_on_cpu(self.graph) & FUSED_OPERATORS
+        """The fused operators for which the provider has no kernel."""
+        self.memory = self.placement.cache_memory(self.left_to_cpu)
         """The kind and number of the device that holds the cache."""
         ports = [*self.graph.get_inputs(), *self.graph.get_overridable_initializers()]
         self.input_names = {port.name for port in ports}
         self._require_states()
-        self.read_in_place = self.input_names if self.device == "cpu" else self._inputs_beside_the_cache()
+        self.read_in_place = self.input_names if self.placement.is_cpu else self._inputs_beside_the_cache()
         """The inputs that ONNX Runtime is known to read where the cache lies, and not from a copy."""
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
-        is_missing_kernels = self.device == "cpu" and not (kernels.instruction_set() or kernels.is_switched_off())
-        if is_missing_kernels and self.manifest.calls_own_kernels:
+        if not self.placement.is_cpu:
+            if notice := self.placement.speed_notice(self.manifest, self.file.path, self.left_to_cpu):
+                self.notices.append(notice)
+        elif self.manifest.calls_own_kernels and not (kernels.instruction_set() or kernels.is_switched_off()):
             self.notices.append(f"This file runs more slowly without kvport's CPU kernels: {kernels.why_missing()}.")
-        if not self.placement.keeps_attention(self.manifest):
-            self.notices.append(
-                f"This file's attention has no {self.device} kernel and runs on the CPU. To mend that: "
-                f"kvport export {self.manifest.source} {self.file.path.name} {self.placement.provider.mend}"
-            )
 
     def _require_states(self) -> None:
         """Refuse a manifest whose states are not the graph's, before any memory is taken for them."""
@@ -117,7 +130,7 @@ class Session:
                 )
 
     def _inputs_beside_the_cache(self) -> set[str]:
-        """Name the inputs whose readers run on the device that holds the cache. None counts if that is the host."""
+        """Name the inputs whose readers run on the GPU that holds the cache. A cache on the host has none."""
         kind, _ = self.memory
         places = zip(self.graph.get_inputs(), self.graph.get_input_memory_infos(), strict=True)
         kinds = {port.name: place.name.lower().partition("_")[0] for port, place in places}  # "Cuda", "WebGPU_Buf"
@@ -138,8 +151,7 @@ class Session:
         pool.shutdown(wait=False)
 
     def _load(self, placement: Placement) -> ort.InferenceSession:
-        name = placement.provider.name
-        if placement.provider.memory == "cuda":
+        if placement.provider == CUDA:
             with redirect_stdout(sys.stderr):  # It prints what it misses.
                 ort.preload_dlls()  # Finds the CUDA libraries that pip installed.
         with _LOADING, detached_afterwards(self.file) if self._guarded else nullcontext():
@@ -147,16 +159,21 @@ class Session:
                 graph = _create(self.file, self._options(), placement, self._bodies_only)
             except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
                 placement.require_version(self.file.manifest, ort.__version__)
-                if placement == CPU:
+                if _is_out_of_memory(error):
+                    raise OutOfMemoryError(f"Out of memory on {placement.label} loading {self.file.path}.") from error
+                if placement.is_cpu:
                     raise ModelFileError(f"ONNX Runtime cannot load {self.file.path}: {error}") from error
                 raise placement.unusable(str(error).strip().rstrip(".")) from error
         _LOADED.add(graph)
         placement.require_version(self.file.manifest, ort.__version__)
-        if name not in graph.get_providers():
+        if placement.provider.name not in graph.get_providers():
             raise placement.unusable("its libraries did not load")
+        if not placement.is_cpu:
+            placement.require_card(self.file.manifest)
         return graph
 
     def run(self, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Run a pass of a file that has no cache, and return its logits."""
         try:
             logits: np.ndarray = self.graph.run(["logits"], feed)[0]
         except Exception as error:
@@ -164,37 +181,81 @@ class Session:
         return logits
 
     def run_bound(self, binding: ort.IOBinding) -> None:
+        """Run a pass whose inputs and outputs are bound."""
         try:
             self.graph.run_with_iobinding(binding)
         except Exception as error:
             raise self._explain(error) from error
 
     def out_of_memory(self) -> KvportError:
+        """Make the error for a pass or a cache that does not fit."""
         return OutOfMemoryError(f"Out of memory on {self.device}. Use fewer or shorter sequences.")
 
+    def advice(self) -> str:
+        """Say what to try when the provider fails on this file, or computes it wrongly."""
+        if self.placement.is_cpu:
+            return "Try another precision or ONNX Runtime version."
+        if FUSED_OPERATORS.isdisjoint(self.manifest.operators):
+            return "Try --device cpu, or another driver or ONNX Runtime version."
+        return "Export it with --standard-ops, or try --device cpu, or another driver or ONNX Runtime version."
+
     def _explain(self, error: Exception) -> KvportError:
-        """Only for what ONNX Runtime raised. An error in our own code stays what it is."""
-        signs = ("bad_alloc", "to allocate", "allocate memory", "out of memory")
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+        """Turn what ONNX Runtime raised in a pass into an error for the user."""
+        if _is_out_of_memory(error):
             return self.out_of_memory()
-        return ModelFileError(f"ONNX Runtime failed on {self.file.path}: {error}")
+        message = f"ONNX Runtime failed on {self.file.path}: {str(error).strip()}"
+        return ModelFileError(message if self.placement.is_cpu else f"{message}\n{self.advice()}")
 
 
 class OutOfMemoryError(KvportError, MemoryError):
-    """A pass needs more memory than there is."""
+    """A model, a cache or a pass needs more memory than there is."""
 
 
 def has_cuda() -> bool:
-    """Whether the installed ONNX Runtime is the build for CUDA."""
-    return PROVIDERS["cuda"].name in ort.get_available_providers()
+    """Say whether the installed ONNX Runtime is the build for CUDA."""
+    return CUDA.name in ort.get_available_providers()
 
 
 def start_sessions(
     path: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None, **placement: Any
 ) -> list[Session]:
-    """The model's and any draft's, which are still loading."""
+    """Start loading a model and any draft model, and return their sessions without waiting."""
     paths = [path] if draft is None else [path, draft]
-    return [Session(each, takes_turns=draft is not None, wait=False, **placement) for each in paths]
+    sessions = [Session(each, shares_cores=draft is not None, wait=False, **placement) for each in paths]
+    is_auto = placement.get("device", "auto") == "auto" and placement.get("provider") is None
+    if is_auto and not has_cuda() and nvidia.has_gpu():
+        sessions[0].notices.append(f"Running on cpu. To use this machine's NVIDIA GPU: {CUDA.install_command}")
+    return sessions
+
+
+def _installed_providers(wanted: str | None) -> list[str]:
+    """List ONNX Runtime's providers, after registering the wanted one if it is an installed plugin."""
+    provider = None if wanted is None else known_provider(wanted)
+    if provider and provider.plugin:
+        with _LOADING:
+            if provider.name not in ort.get_available_providers():
+                _register_plugin(provider.plugin)
+    return list(ort.get_available_providers())
+
+
+def _register_plugin(module: str) -> None:
+    try:
+        ort.register_execution_provider_library(module, importlib.import_module(module).get_library_path())
+    except ModuleNotFoundError:
+        pass  # `placements` says what to install.
+    except Exception as error:
+        raise DeviceError(f"The plugin {module} does not load into ONNX Runtime {ort.__version__}: {error}") from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """ONNX Runtime has no class of exception for this, so its message has to tell."""
+    signs = ("bad_alloc", "to allocate", "allocate memory", "out of memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _operators_on_cpu(graph: ort.InferenceSession) -> set[str]:
+    parts = (part for part in graph.get_provider_graph_assignment_info() if part.ep_name == PROVIDERS["cpu"].name)
+    return {node.op_type for part in parts for node in part.get_nodes()}
 
 
 def _create(
@@ -203,33 +264,37 @@ def _create(
     # ONNX Runtime reads weights from this folder alone. Data beside a model is beside its name, even if that is a link.
     path = file.path.absolute() if file.record.get("external_data") else file.path.resolve()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    if placement.label == "cpu" and kernels.instruction_set() and not bodies_only:
+    if not placement.is_cpu:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    elif kernels.instruction_set() and not bodies_only:
         options.register_custom_ops_library(str(kernels.LIBRARY))
-    with _untiled_attention():
+    if bodies_only:  # Widen each 16-bit weight just before its product. By default all are widened first, and kept.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    with _untiled_attention() if release(ort.__version__) <= _LAST_SLOW_TILING else nullcontext():
         return ort.InferenceSession(
             mapped_model(file, path.name),
             options,
             [(placement.provider.name, dict(placement.options))],
             enable_fallback=False,
-            disabled_optimizers=["ConstantFolding"] if bodies_only else None,
         )
 
 
-def _options(threads: int | None, prepack: bool, takes_turns: bool) -> ort.SessionOptions:
+def _options(threads: int | None, prepack: bool, shares_cores: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
     options.enable_mem_pattern = False  # Plans are kept per input shape, and ours changes at every step.
     if not prepack:
         options.add_session_config_entry("session.disable_prepacking", "1")
-    if takes_turns:  # Each session has its own threads, and by default idle ones spin for longer than a pass takes.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", _TURN_SPIN)
+    if shares_cores:  # Each session has its own threads, and by default idle ones spin for longer than a pass takes.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", _SHORT_SPIN)
     return options
 
 
 @contextmanager
 def _untiled_attention() -> Iterator[None]:
-    """Chunks already bound attention's memory, and the CPU's plain kernel is the faster one on them.
+    """Switch off the CPU's flash attention. Prefill chunks already bound memory, and the plain kernel is faster.
 
     The only switch is this variable, which kernels read when they are made. Other sessions should not see it.
     """
@@ -243,7 +308,7 @@ def _untiled_attention() -> Iterator[None]:
 
 
 def _never_destroy() -> None:
-    """A forked child has none of a session's threads, and destroying the session would wait for them for ever."""
+    """Keep sessions alive in a forked child. It has none of their threads, and would wait for them for ever."""
     for graph in _LOADED:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
 

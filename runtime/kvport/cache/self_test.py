@@ -1,9 +1,11 @@
-"""Checking that this machine computes what the verified file did. Some kernels are silently wrong on some CPUs."""
+"""Check that this machine computes what the export did. Some kernels are silently wrong on some CPUs and GPUs."""
 
 import hashlib
 import os
 import platform
+from collections import deque
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from kvport import kernels
 from kvport.backend.session import Session, ort
 from kvport.cache import open_cache
+from kvport.cache.base import CHUNK
 from kvport.format.manifest import SelfTest
 from kvport_common.errors import KvportError, ModelFileError
 
@@ -19,10 +22,12 @@ _EXACT, _ROUNDED = 2e-3, 5e-2  # What another processor may change, as a share o
 _MASKED = 1e4  # A logit this large only rules a token out.
 _STEPS = 4  # A state with two buffers first reads a binding for the second time in its third step.
 _REPEATED = 0.2  # What running the same kernels again may change, as a share of the tolerance.
+_COMPARED = 16  # The last positions of a long prefill.
 _REMEMBERED = 256  # Self-tests that passed.
 
 
 def record_self_test(session: Session, text: list[int], rounds: bool) -> SelfTest:
+    """Record the best logits after the first ids of `text`. `rounds` allows for activations that are rounded."""
     ids = text[:_TOKENS]
     logits = _last_logits(session, ids)
     top = [int(token) for token in np.argsort(-logits)[:_CANDIDATES] if np.isfinite(logits[token])]
@@ -32,7 +37,7 @@ def record_self_test(session: Session, text: list[int], rounds: bool) -> SelfTes
 
 
 def require_self_test(session: Session) -> float:
-    """Run the file's self-test, and give the largest difference from the recorded logits."""
+    """Run the file's self-test, and return the largest difference from the recorded logits."""
     test = session.manifest.self_test
     if test is None:
         raise ModelFileError(f"{session.file.path} has no self-test, so its export did not finish. Export it again.")
@@ -41,17 +46,25 @@ def require_self_test(session: Session) -> float:
         raise ModelFileError(f"The self-test in {session.file.path} does not fit its graph. Export it again.")
     error = float(np.abs(logits[test.top_ids] - test.top_logits).max())
     if not error <= test.tolerance:
-        raise ModelFileError(
-            f"{session.file.path} fails its self-test on {session.device}: logits are off by {error:.3g}, and the "
-            f"limit is {test.tolerance:.3g}. If `kvport check` finds its checksum right, then this machine's kernels "
-            "compute it wrongly: try another device, precision or ONNX Runtime version."
+        raise _failure(
+            session,
+            f"logits are off by {error:.3g}, and the limit is {test.tolerance:.3g}. If `kvport check` finds its "
+            "checksum right, then this machine's kernels compute it wrongly",
         )
     if session.manifest.cached and not (drift := _stale_state(session, test)) <= test.tolerance * _REPEATED:
-        raise ModelFileError(
-            f"{session.file.path} fails its self-test on {session.device}: its state goes stale from one step to the "
-            f"next, which moves logits by {drift:.3g}. Try another device or ONNX Runtime version."
+        raise _failure(session, f"its state goes stale from one step to the next, which moves logits by {drift:.3g}")
+    tests_long_prefill = session.manifest.can_speculate and not session.placement.is_cpu
+    if tests_long_prefill and not (gap := _long_prefill_error(session, test)) <= test.tolerance:
+        raise _failure(
+            session,
+            f"a long prompt's logits differ by {gap:.3g} between one pass and several, and the limit is "
+            f"{test.tolerance:.3g}. This machine's kernels compute it wrongly",
         )
     return error
+
+
+def _failure(session: Session, what: str) -> ModelFileError:
+    return ModelFileError(f"{session.file.path} fails its self-test on {session.device}: {what}. {session.advice()}")
 
 
 def require_sound_machine(session: Session) -> None:
@@ -59,7 +72,7 @@ def require_sound_machine(session: Session) -> None:
 
     A pass on the CPU is remembered for this file and machine. Other devices have drivers that may have changed since.
     """
-    if session.device == "cpu":
+    if session.placement.is_cpu:
         _require_once(session)
         return
     try:
@@ -70,7 +83,7 @@ def require_sound_machine(session: Session) -> None:
 
 
 def _require_once(session: Session) -> None:
-    """Without a cache folder that can be written, the self-test simply runs at every load."""
+    """Run the self-test unless it has passed here before. Without a cache folder to note that in, it always runs."""
     instructions = np.show_config(mode="dicts").get("SIMD Extensions"), kernels.instruction_set()
     facts = (session.file.checksum, session.manifest.self_test, ort.__version__, platform.node(), instructions)
     key = hashlib.sha256(repr(facts).encode()).hexdigest().encode()
@@ -87,7 +100,7 @@ def _require_once(session: Session) -> None:
 
 
 def _stale_state(session: Session, test: SelfTest) -> float:
-    """Give the largest difference between decode steps as they usually run, and steps that bind all states afresh."""
+    """Return the largest difference between decode steps as they usually run, and steps that bind all states afresh."""
     ids = [*test.token_ids, *test.top_ids][: min(_STEPS, session.manifest.context_length)]
     runs = []
     for afresh in (False, True):
@@ -101,8 +114,26 @@ def _stale_state(session: Session, test: SelfTest) -> float:
     return float(np.abs(runs[0] - runs[1]).max())
 
 
+def _long_prefill_error(session: Session, test: SelfTest) -> float:
+    """Compare a whole prefill chunk in one pass with the same tokens in passes as short as the recorded one.
+
+    GPU providers choose other kernels for many tokens. The result is a median over positions, as rounding alone can
+    send one token to another expert.
+    """
+    length = min(CHUNK, session.manifest.context_length)
+    ids = np.random.default_rng(0).choice([*test.token_ids, *test.top_ids], length).tolist()
+    runs = []
+    for size in (_TOKENS - 1, length):
+        cache = open_cache(session)
+        slot = cache.add()
+        passes = (cache.extend([slot], [ids[start : start + size]], _COMPARED)[0] for start in range(0, length, size))
+        runs.append(np.clip(deque(chain.from_iterable(passes), _COMPARED), -_MASKED, _MASKED))
+    best = np.argsort(-runs[0])[:, :_CANDIDATES]
+    return float(np.median(np.take_along_axis(np.abs(runs[0] - runs[1]), best, 1).max(1)))
+
+
 def _last_logits(session: Session, ids: list[int]) -> np.ndarray:
-    """A prompt pass and then a step, which take different kernels."""
+    """Return the logits after `ids`, from a prefill and then a decode step, which use different kernels."""
     cache = open_cache(session)
     slot = cache.add()
     if len(ids) > 1 and session.manifest.cached:

@@ -106,7 +106,10 @@ def test_functions_of_one_integer(kind):
 
 
 def test_powers_of_integers():
-    a, b = (grid.flatten() for grid in torch.meshgrid(torch.tensor([-3, 2, 3, 31]), torch.arange(13), indexing="ij"))
+    a, b = (
+        grid.flatten()
+        for grid in torch.meshgrid(torch.tensor([-3, -1, 1, 2, 3, 31]), torch.arange(-3, 13), indexing="ij")
+    )
     assert_agree(*both_ways(lambda a, b: ops.Binary("pow", a, b), a, b), a, b)
 
 

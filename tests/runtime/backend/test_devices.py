@@ -1,34 +1,26 @@
-"""Devices and providers. The tests that need a GPU skip without one."""
+"""Choosing devices and providers, with the CPU passing for a GPU. `platforms/` checks the real providers."""
 
 import importlib.metadata
-import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
 
 import kvport
-from kvport.backend import binding, providers, session
-from kvport.backend.providers import PROVIDERS, placements
+from kvport.backend import binding, nvidia, providers, session
+from kvport.backend.providers import placements
 from kvport.bulk import cluster
-from kvport.cache import open_cache
-from kvport.cache.self_test import require_self_test
+from kvport.format.model_file import open_model_file
 from kvport_cli import extras
 from parity import assert_close
-from state_files import FIXED, write_state_file
+from state_files import FIXED, HYBRID, write_state_file
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 EXPECTED = np.load(Path(__file__).parents[2] / "data" / "checkpoints" / "nanogpt-char" / "expected.npz")
 HAS_CUDA_BUILD = CUDA in onnxruntime.get_available_providers()
-ATTENTION_TYPES = """
-import sys, onnxruntime
-onnxruntime.preload_dlls()
-for kernel in onnxruntime.capi._pybind_state.get_all_opkernel_def():
-    if (kernel.provider, kernel.op_name) == (sys.argv[1], "GroupQueryAttention"):
-        print(*kernel.type_constraints["T"])
-"""
 
 
 @pytest.fixture
@@ -46,6 +38,7 @@ def cuda_without_libraries(monkeypatch):
 def cuda_stand_in(cuda_without_libraries, monkeypatch):
     """The CPU, passing for CUDA."""
     monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: [CUDA, CPU])
+    monkeypatch.setattr(session, "_operators_on_cpu", lambda _: set())
     monkeypatch.setattr(session.Session, "memory", property(lambda _: ("cpu", 0), lambda *_: None), raising=False)
 
 
@@ -133,47 +126,75 @@ def test_a_provider_by_name_with_options(exported):
     assert_close(model.logits(EXPECTED["input_ids"][0]), EXPECTED["logits"][0])
 
 
+def test_a_provider_that_is_wrong_only_on_long_prompts_is_caught(tmp_path, cuda_stand_in, monkeypatch):
+    path, run = write_state_file(tmp_path / "m.onnx", HYBRID), binding.Binding.run
+    assert kvport.load(path, device="cuda").device == "cuda:0"
+
+    def wrong_from_32_tokens(self, tokens, *given):
+        return run(self, tokens, *given) + (1 if len(tokens[0]) >= 32 else 0)
+
+    monkeypatch.setattr(binding.Binding, "run", wrong_from_32_tokens)
+    with pytest.raises(kvport.ModelFileError, match="fails its self-test on cuda:0: a long prompt"):
+        kvport.load(path, device="cuda")
+
+
+def test_a_card_that_is_too_old_for_a_kernel_is_refused(tmp_path, cuda_stand_in, monkeypatch):
+    path = write_state_file(tmp_path / "m.onnx", FIXED, cuda_capability=80)
+    monkeypatch.setattr(nvidia, "compute_capability", lambda _: 80)
+    assert kvport.load(path).device == "cuda:0"
+    monkeypatch.setattr(nvidia, "compute_capability", lambda _: 75)
+    with pytest.raises(kvport.DeviceError, match=r"capability 8\.0 or more, and cuda:0 has 7\.5.*--standard-ops"):
+        kvport.load(path, device="cuda")
+    assert kvport.load(path).device == "cpu"
+
+
+@pytest.mark.skipif(HAS_CUDA_BUILD, reason="needs the CPU build")
+def test_an_unused_nvidia_gpu_gets_one_line(tmp_path, monkeypatch):
+    path = write_state_file(tmp_path / "m.onnx", FIXED)
+    tool = tmp_path / ("nvidia-smi.exe" if sys.platform == "win32" else "nvidia-smi")
+    tool.touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert not kvport.load(path).notices  # The tests hide any GPU.
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    (notice,) = kvport.load(path, draft=path).notices
+    assert 'NVIDIA GPU: pip uninstall -y onnxruntime && pip install "onnxruntime-gpu' in notice
+    assert not kvport.load(path, device="cpu").notices
+
+
 @pytest.mark.parametrize(
-    ("options", "stays"),
+    ("facts", "left_to_cpu", "ending"),
     [
-        ({}, False),
-        ({"precision": "int8"}, False),
-        ({"device": "cuda"}, True),
-        ({"device": "cuda", "precision": "int4"}, True),
-        ({"device": "cuda", "precision": "fp32"}, True),
+        ({}, {"GroupQueryAttention"}, "kvport export 'by hand' m-cuda.onnx --device cuda"),
+        ({"precision": "int4"}, set(), "m-cuda.onnx --device cuda --precision int4"),
+        ({"operators": ["MatMul16"]}, set(), "m-cuda.onnx --device cuda"),
+        ({"precision": "int8", "activations": "float16"}, {"QMoE"}, "QMoE, so the CPU does that."),
+        ({"precision": "int8", "activations": "float16"}, set(), None),
+        ({}, set(), None),
     ],
     ids=str,
 )
-def test_which_files_keep_attention_on_cuda(options, stays, exported):
+def test_a_file_that_is_slow_on_cuda_names_a_faster_export(facts, left_to_cpu, ending, tmp_path):
+    path = write_state_file(tmp_path / "m.onnx", FIXED)
     (cuda,) = placements("cuda", None, {}, [CUDA])
-    assert cuda.keeps_attention(kvport.load(exported("nanogpt-char", **options), device="cpu").info) == stays
+    notice = cuda.speed_notice(open_model_file(path).manifest.model_copy(update=facts), path, left_to_cpu)
+    assert notice.endswith(ending) if ending else notice is None
+    assert cuda.cache_memory(left_to_cpu) == ("cpu" if "GroupQueryAttention" in left_to_cpu else "cuda", 0)
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda"])
-def test_the_table_agrees_with_the_kernel_list(name):
-    provider = PROVIDERS[name]
-    # In a process of its own: the GPU build crashes on this question when CUDA's libraries are missing.
-    asked = subprocess.run([sys.executable, "-c", ATTENTION_TYPES, provider.name], capture_output=True, text=True)
-    types = asked.stdout.split()
-    if asked.returncode if HAS_CUDA_BUILD else name == "cuda":
-        pytest.skip("needs onnxruntime-gpu with CUDA's libraries")
-    listed = {"float32": "tensor(float)", "float16": "tensor(float16)"}
-    assert set(provider.attention_types) == {ours for ours, theirs in listed.items() if theirs in types}
+@pytest.mark.parametrize(("device", "provider"), [("cuda", None), ("auto", "cuda"), ("auto", CUDA)])
+def test_cuda_takes_its_card_from_the_options_and_keeps_float32_exact(device, provider):
+    (cuda,) = placements(device, provider, {"device_id": "2"}, [CUDA])
+    assert (cuda.label, cuda.cache_memory(()), cuda.options["use_tf32"]) == ("cuda:2", ("cuda", 2), "0")
+    assert placements(device, provider, {"use_tf32": "1"}, [CUDA])[0].options == {"use_tf32": "1"}
+    with pytest.raises(kvport.DeviceError, match="device_id must be a whole number"):
+        placements(device, provider, {"device_id": "first"}, [CUDA])
 
 
-@pytest.mark.skipif(not HAS_CUDA_BUILD, reason="needs onnxruntime-gpu and a GPU")
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_the_cache_stays_on_the_gpu(precision, exported, monkeypatch):
-    try:
-        gpu = session.Session(exported("nanogpt-char", device="cuda", precision=precision), device="cuda")
-    except kvport.DeviceError as error:
-        pytest.skip(str(error))
-    assert not gpu.notices
-    require_self_test(gpu)
-    cache, ids = open_cache(gpu), EXPECTED["input_ids"][0].tolist()
-    row = cache.add()
-    cache.extend([row], [ids[:8]])
-    assert {buffer.value.device_name() for buffer in cache._growing.buffers} == {"cuda"}
-    monkeypatch.setattr(onnxruntime.OrtValue, "numpy", lambda _: pytest.fail("A step copied the cache to the host."))
-    steps = np.concatenate([cache.extend([row], [[token]])[0] for token in ids[8:]])
-    assert_close(steps, EXPECTED["logits"][0, 8:], 3e-2)
+def test_a_plugin_is_registered_or_else_named(tmp_path, monkeypatch):
+    path = write_state_file(tmp_path / "m.onnx", FIXED)
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
+    with pytest.raises(kvport.DeviceError, match='and `pip install "onnxruntime-ep-webgpu"`'):
+        kvport.load(path, provider="webgpu")
+    monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", SimpleNamespace(get_library_path=lambda: str(path)))
+    with pytest.raises(kvport.DeviceError, match="The plugin onnxruntime_ep_webgpu does not load"):
+        kvport.load(path, provider="webgpu")

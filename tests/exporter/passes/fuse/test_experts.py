@@ -121,6 +121,16 @@ def test_packed_experts_take_the_packed_kernel(options, error, tmp_path):
     assert {(COUNT * 2 * HIDDEN, WIDTH), (COUNT * WIDTH, HIDDEN)} <= set(codes)
 
 
+@pytest.mark.parametrize(("precision", "error"), [("fp16", 0.01), ("fp32", 1e-4), ("int8", 0.02)])
+def test_experts_are_fused_for_cuda(precision, error, tmp_path):
+    """CUDA's QMoE does not take these widths, so packed experts go to MoE too."""
+    original, path = Mixture(), tmp_path / "model.onnx"
+    export(original, path, context=32, device="cuda", precision=precision)
+    manifest = kvport.load(path).info
+    assert ({"MoE", "QMoE", "NonZero"} & set(manifest.operators), manifest.cuda_capability) == ({"MoE"}, 80)
+    assert_close(in_pieces(path, IDS[0], [7, 1]), logits_of(original, IDS)[0], error)
+
+
 class Residual(Mixture):
     def forward(self, ids):
         x = functional.rms_norm(self.embedding(ids), [WIDTH])
