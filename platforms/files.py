@@ -100,6 +100,7 @@ mixture = partial(
 sinks = partial(transformer, "gpt_oss", intermediate_size=64)
 mamba2 = partial(transformer, "mamba2", num_hidden_layers=1)
 gated_delta = partial(transformer, "qwen3_5_text", linear_key_head_dim=64, linear_value_head_dim=64)
+alibi = partial(transformer, "bloom", num_hidden_layers=1)
 short_convolution = partial(transformer, "lfm2")
 
 # Rounding random weights costs far more KL than rounding trained ones, and quality is not what these files test.
@@ -128,6 +129,7 @@ FILES: dict[str, tuple[Callable[[], nn.Module], dict[str, Any]]] = {
     "mixture-cuda-fp16": (mixture, CUDA),
     "mixture-cuda-int4": (mixture, CUDA | INT4),
     "sinks-cuda": (sinks, CUDA),
+    "alibi-cuda": (alibi, CUDA),
     "mamba2-cuda": (mamba2, CUDA),
     "gated-delta-cuda": (gated_delta, CUDA),
     "convolution-cuda": (short_convolution, CUDA),
