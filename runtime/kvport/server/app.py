@@ -25,6 +25,7 @@ from kvport.server.responses.reply import ResponseReply
 from kvport.server.service import Service
 from kvport.server.tokenizing import detokenize, tokenize, tokenizer_info
 from kvport.text.chat.messages import ChatPrompt
+from kvport.text.constraints.limits import grammar_owner
 from kvport.text.generation import cut_notice
 from kvport_common.errors import KvportError
 
@@ -133,7 +134,9 @@ class Routes:
         return await _respond(ResponseReply(service, job, body), body.streamed)
 
     async def tokenize(self, request: Request) -> Response:
-        return JSONResponse(await asyncio.to_thread(tokenize, self._service, await self._read(request, TokenizeBody)))
+        body = await self._read(request, TokenizeBody)
+        grammar_owner.set(object())  # This route takes no labels that tell clients apart, so it reuses no one's checks.
+        return JSONResponse(await asyncio.to_thread(tokenize, self._service, body))
 
     async def detokenize(self, request: Request) -> Response:
         body = await self._read(request, DetokenizeBody)

@@ -16,6 +16,7 @@ from kvport.server.request_log import JOB
 from kvport.server.worker import Job, Worker
 from kvport.settings import Settings, overridden
 from kvport.text.chat.messages import ChatPrompt
+from kvport.text.constraints.limits import grammar_owner
 from kvport.text.generation import Generation
 from kvport.text.prompts import EncodedPrompt, Prompt, encode_prompt
 from kvport.text.running import start_generations
@@ -52,6 +53,7 @@ class Service:
         count, owner = len(prompts) * body.samples, cache_owner(request, body.cache_labels())
         if count > MAX_SEQUENCES:
             raise Refusal(400, f"A request may ask for {MAX_SEQUENCES} choices, counting every prompt.", param="n")
+        grammar_owner.set(owner)  # The thread below gets a copy of this request's context.
         with self.worker.places(count):
             generations = await asyncio.to_thread(self._prepare, body, prompts, route_defaults, owner)
             job = request.scope[JOB] = Job(generations, n=body.samples, streamed=body.streamed)

@@ -5,14 +5,15 @@ kind passes at once, and any other must first compile in a child process with li
 Patterns cost time while the text is written too, which no trial would show, so their size is always counted.
 """
 
+import hashlib
 import json
 import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from contextvars import ContextVar
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,14 +54,20 @@ _stack_size_lock = threading.Lock()
 
 T = TypeVar("T")
 
+grammar_owner: ContextVar[Hashable] = ContextVar("grammar owner", default=None)
+"""The client whose grammars are being checked. A check that another client's spared would show in the time."""
+_passed: set[tuple[Hashable, bytes]] = set()  # An agent sends the same tools with every request.
+_MAX_PASSED = 4096
+
 
 class OverLimitError(Exception):
     """A grammar is over a limit. The text says which, and completes the sentence "The grammar ..."."""
 
 
-@lru_cache(maxsize=16)  # An agent sends the same tools with every request.
 def check_limits(lark: str) -> None:
     """Raise `OverLimitError` unless the grammar is safe to compile by `on_large_stack`."""
+    if (key := (grammar_owner.get(), hashlib.sha256(lark.encode()).digest())) in _passed:
+        return
     size = _Size(lark)
     if sum(count**2 for count in size.pattern_parts()) > MAX_PATTERN_PARTS**2:
         raise OverLimitError(f"has patterns with over {MAX_PATTERN_PARTS:,} groups and repetitions, which is the limit")
@@ -69,6 +76,9 @@ def check_limits(lark: str) -> None:
             f"is too large or too deeply nested to compile within {MAX_COMPILE_SECONDS} seconds "
             f"and {MAX_COMPILE_MIB} MiB"
         )
+    if len(_passed) >= _MAX_PASSED:
+        _passed.clear()
+    _passed.add(key)
 
 
 def on_large_stack(function: Callable[[], T]) -> T:
