@@ -55,7 +55,7 @@ def test_a_refusal_names_the_context_at_which_a_loop_can_be_unrolled(tmp_path):
     def function(m, x, _):
         outputs = [x[:, 0]]
         for t in range(1, x.shape[1]):
-            outputs.append((x[:, t] + torch.stack(outputs, 1).mean(1)).tanh())
+            outputs.append((x[:, t] + outputs[t // 2]).tanh())
         return torch.stack(outputs, 1)
 
     with pytest.raises(kvport.KvportError, match="No way of exporting") as refusal:
