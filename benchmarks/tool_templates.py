@@ -181,7 +181,9 @@ def not_allowed(settings, tokenizer, ids, end_ids):
     for n, token in enumerate([*ids, end_ids[0]]):
         if constraint.finished:
             return tokenizer.decode(ids[n:]).strip() or None
-        if constraint.mask(np.zeros(tokenizer.size))[token]:
+        logits = np.zeros(tokenizer.size)
+        constraint.mask(logits)
+        if logits[token]:
             return tokenizer.decode(ids[n:])
         constraint.accept(token)
     return None
