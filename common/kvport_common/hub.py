@@ -34,6 +34,11 @@ def is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
+def not_cached(what: str) -> KvportError:
+    """Return the error for something that offline mode cannot supply. The hub may well have it."""
+    return KvportError(f"{what} is not on this machine, and HF_HUB_OFFLINE forbids downloading it.")
+
+
 @dataclass
 class HubRepository:
     """A repository on the hub. It tells a file that the repository lacks from a failure of the hub."""
@@ -75,6 +80,8 @@ class HubRepository:
         """Download a file, or return None if the repository has none of that name. A failure of the hub is an error."""
         from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download
 
+        if is_offline() and not self._cached_files(""):
+            raise not_cached(self.name)
         if re.fullmatch(_COMMIT, self.revision or "") and self._cached(filename) is _CACHED_NO_EXIST:
             return None  # A commit never changes. With no network, asking again would wait for the client's retries.
         what = f"{self.name} is no file or folder, and its {filename} cannot be downloaded from the hub"

@@ -8,7 +8,15 @@ from pathlib import Path, PurePosixPath
 from kvport.format.model_file import read_model_file
 from kvport_common.errors import ModelFileError, explained, listed
 from kvport_common.files import link_or_copy
-from kvport_common.hub import CHECK_THE_NAME, REPOSITORY_NAME, HubRepository, is_hub_name, is_offline, refuse_url
+from kvport_common.hub import (
+    CHECK_THE_NAME,
+    REPOSITORY_NAME,
+    HubRepository,
+    is_hub_name,
+    is_offline,
+    not_cached,
+    refuse_url,
+)
 
 _HUB_MODEL = re.compile(rf"(?P<name>{REPOSITORY_NAME})(@(?P<revision>\w[\w./-]*))?(:(?P<file>.+))?")
 _FILE_SUFFIXES = (".onnx", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".gguf")
@@ -46,7 +54,7 @@ def _only_model(repository: HubRepository) -> str:
             f"{name}{revision}:{files[0]}\n{export_first}"
         )
     if is_offline():
-        raise _not_cached(name)
+        raise not_cached(name)
     raise ModelFileError(f"{name} is no file or folder, and on the hub it has no .onnx file. {export_first}")
 
 
@@ -75,9 +83,5 @@ def _download(repository: HubRepository, filename: str) -> Path:
     if path := repository.download(filename):
         return path
     if is_offline():
-        raise _not_cached(f"{filename} of {repository.name}")
+        raise not_cached(f"{filename} of {repository.name}")
     raise ModelFileError(f"The hub has no {filename} in {repository.name}. {CHECK_THE_NAME}")
-
-
-def _not_cached(what: str) -> ModelFileError:
-    return ModelFileError(f"{what} is not on this machine, and HF_HUB_OFFLINE forbids downloading it.")

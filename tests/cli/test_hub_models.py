@@ -145,6 +145,11 @@ def test_a_cached_model_runs_while_the_hub_is_down_and_offline(cli, hub, go_offl
     assert not hub.asked
 
 
+def test_offline_an_export_does_not_say_that_the_hub_lacks_the_model(cli, go_offline):
+    go_offline()
+    assert "HF_HUB_OFFLINE forbids" in cli.error("export", "owner/model", "model.onnx")
+
+
 @pytest.mark.slow
 def test_weights_beside_the_model_come_along(cli, hub, monkeypatch):
     from kvport_exporter import export
