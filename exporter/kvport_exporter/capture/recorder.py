@@ -1,4 +1,4 @@
-"""One run of a module on tensors that have sizes and no values."""
+"""Runs a module once on traced tensors, and records its operators as a graph."""
 
 import sys
 import warnings
@@ -18,11 +18,10 @@ from torch.overrides import TorchFunctionMode
 from kvport_common.errors import Remedy
 from kvport_common.model_calls import preserved
 from kvport_exporter.capture.operators import arithmetic, complex_numbers, gather_scatter, layers, layout  # noqa: F401
-from kvport_exporter.capture.operators.opaque import record_opaque
-from kvport_exporter.capture.operators.registry import RULES, as_type, is_dependent
+from kvport_exporter.capture.operators.registry import RULES, as_type, is_dependent, record_opaque
 from kvport_exporter.capture.operators.subscripts import get_item, set_item
 from kvport_exporter.capture.readback.reader import READER, Answers, Reader
-from kvport_exporter.capture.symbolic.aliasing import with_torchs_aliasing
+from kvport_exporter.capture.symbolic.aliasing import ALWAYS_CONTIGUOUS, ask_torch, note_call, with_torchs_aliasing
 from kvport_exporter.capture.symbolic.frames import (
     source_line,
     was_caught_by_the_model,
@@ -31,9 +30,8 @@ from kvport_exporter.capture.symbolic.frames import (
 )
 from kvport_exporter.capture.symbolic.guards import GUARDS, Guards, refusal
 from kvport_exporter.capture.symbolic.memory import Memory
-from kvport_exporter.capture.symbolic.strides import ALWAYS_CONTIGUOUS, ask_torch, note_call
 from kvport_exporter.capture.symbolic.sym_numbers import SYMBOLIC, unwrap, wrap
-from kvport_exporter.capture.symbolic.tensor import Traced, forget_sizes
+from kvport_exporter.capture.symbolic.tensor import TracedTensor, forget_sizes
 from kvport_exporter.capture.symbolic.torch_internals import (
     DisableTorchFunction,
     TorchDispatchMode,
@@ -53,6 +51,8 @@ MAX_OPERATIONS = 1_000_000
 
 @dataclass
 class Run:
+    """The result of one run: a graph or an error, and the guards and branches that it rests on."""
+
     guards: Guards
     reader: Reader
     logits: Node | None = None
@@ -68,14 +68,15 @@ class Run:
 
 
 def run(module: nn.Module, ids: Shape, guards: Guards, answers: Answers, limit: int = MAX_OPERATIONS) -> Run:
+    """Run the module on token ids of this shape, for at most `limit` operations. An error is returned, not raised."""
     result = Run(guards, Reader(guards, answers))
 
     def record() -> None:
         GUARDS.set(guards)
         READER.set(result.reader)
         recorder = _Recorder(result, limit)
-        with torch.inference_mode(), preserved(module), _eager(), _Adoption(recorder), recorder:
-            result.logits = recorder.adopt(module(Traced(InputIds(ids)))).node
+        with torch.inference_mode(), preserved(module), _eager(), _FunctionHooks(recorder), recorder:
+            result.logits = recorder.adopt(module(TracedTensor(InputIds(ids)))).node
             for part in module.modules() if guards.counters else ():
                 guards.counters.watch(id(part), vars(part))  # type: ignore[union-attr]
 
@@ -107,12 +108,14 @@ def _eager() -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
+    """Records each ATen operator by its rule, or else by torch's decompositions, or else as an opaque node."""
+
     def __init__(self, result: Run, limit: int) -> None:
         super().__init__()
         self.reader = result.reader
         self._run = result
         self._limit = limit
-        self._adopted: dict[int, Traced] = {}
+        self._adopted: dict[int, TracedTensor] = {}
         self._by_storage: dict[int, list[Memory]] = defaultdict(list)
         self._sharing: dict[Memory, list[Memory]] = {}
 
@@ -121,31 +124,33 @@ class _Recorder(TorchDispatchMode):
         return False  # Or else torch imports Dynamo, only to switch it off around every operator.
 
     def adopt(self, value: Any) -> Any:
-        """Weights and other real tensors enter as constants. Writing to one changes only its stand-in."""
-        if not isinstance(value, Tensor) or isinstance(value, Traced) or is_under_vmap(value):
+        """Return a real tensor, such as a weight, as a traced constant. A write to that leaves the real one alone."""
+        if not isinstance(value, Tensor) or isinstance(value, TracedTensor) or is_under_vmap(value):
             return value
         if id(value) not in self._adopted:
             with DisableTorchFunction():
-                self._adopted[id(value)] = traced = Traced(Constant(value))
+                self._adopted[id(value)] = traced = TracedTensor(Constant(value))
                 traced.history.real = value
                 self._note_sharing(traced, storage_of(value))
         return self._adopted[id(value)]
 
-    def _note_sharing(self, traced: Traced, storage: int) -> None:
-        """Real tensors may be views of one another. A write to one makes the others unreadable."""
+    def _note_sharing(self, traced: TracedTensor, storage: int) -> None:
+        """Note which real tensors are views of one another. A write to one makes the others unreadable."""
         sharing = self._by_storage[storage]
         if any(other.writes for other in sharing):
-            traced.memory.lose()
+            traced.memory.invalidate()
         sharing.append(traced.memory)
         self._sharing[traced.memory] = sharing
 
     def adopt_all(self, args: Any) -> Any:
+        """Adopt the tensors in nested arguments."""
         if type(args) in (tuple, list):
             return type(args)(map(self.adopt_all, args))
         return {key: self.adopt_all(value) for key, value in args.items()} if type(args) is dict else self.adopt(args)
 
     @contextmanager
     def recording(self, name: str) -> Iterator[None]:
+        """Count one operation, and give the nodes that the block makes its name and source line."""
         self._run.operations += 1
         if self._run.operations > self._limit:
             raise refusal(
@@ -160,7 +165,7 @@ class _Recorder(TorchDispatchMode):
             self._run.looped |= origin.loop is not None
 
     def call(self, name: str, traced: Callable[..., Any], real: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-        """Record one operator. `real` is torch's own version of `traced`, which `strides.py` may call later."""
+        """Record one operator. `real` is torch's own version of `traced`, which `aliasing.py` may call later."""
         is_outermost = not ORIGIN.get()
         with self.recording(name):
             results = traced(*args, **kwargs)
@@ -195,12 +200,12 @@ class _Recorder(TorchDispatchMode):
         return with_torchs_aliasing(func, args, kwargs, record_opaque(func, args, kwargs), is_torchs_own=False)
 
     def _write(self, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """An operator that writes to a tensor is its functional twin, and then a new node for that tensor."""
+        """Record an in-place operator as its functional version, whose result is then written to the tensor."""
         target = kwargs.pop("out", None)
         if target is None and name.endswith("_"):
             target, name = args[0], name.replace("__i", "__") if name.startswith("__i") else name[:-1]
         twin = RULES.get(name) or getattr(torch.ops.aten, name, None)
-        if not isinstance(target, Traced) or twin is None:
+        if not isinstance(target, TracedTensor) or twin is None:
             return NotImplemented
         if (result := twin(*args, **kwargs)) is NotImplemented and hasattr(torch.ops.aten, name):
             result = getattr(torch.ops.aten, name)(*args, **kwargs)
@@ -208,18 +213,18 @@ class _Recorder(TorchDispatchMode):
             return result
         value = as_type(result, target.dtype).node
         if target.ndim != value.rank or 0 in target.node.shape:  # Torch resizes an empty `out`.
-            target.become(Traced(value))
+            target.become(TracedTensor(value))
             return target
         target.memory.write(value)
         root = target.memory.root
         for other in self._sharing.get(root, ()):
             if other is not root and root.writes:
-                other.lose()
+                other.invalidate()
         return target
 
 
-class _Adoption(TorchFunctionMode):
-    """What has to happen before torch's dispatcher sees a call."""
+class _FunctionHooks(TorchFunctionMode):
+    """Handles the calls that must be caught before torch's dispatcher sees them."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -231,13 +236,13 @@ class _Adoption(TorchFunctionMode):
         if guards.counters and not ORIGIN.get():
             guards.watch_variables()
             args, kwargs = _without_counters((args, kwargs), guards)
-        if func in _OWN_VERSIONS and not any(map(is_under_vmap, leaves(args))):
-            return self._recorder.call(*_OWN_VERSIONS[func], func, args, kwargs)
-        if func is Tensor.is_contiguous and isinstance(args[0], Traced):
+        if func in _REPLACED_FUNCTIONS and not any(map(is_under_vmap, leaves(args))):
+            return self._recorder.call(*_REPLACED_FUNCTIONS[func], func, args, kwargs)
+        if func is Tensor.is_contiguous and isinstance(args[0], TracedTensor):
             answer, lengths = ask_torch(lambda real: func(real, *args[1:], **kwargs), args[0].history)
             guards.require(lengths)
             return answer is not False
-        if func == _VERSION and isinstance(args[0], Traced):
+        if func == _VERSION and isinstance(args[0], TracedTensor):
             real = args[0].history.real
             return (0 if real is None else version_of(real)) + args[0].memory.writes
         if func == _SET_DATA:
@@ -253,14 +258,14 @@ class _Adoption(TorchFunctionMode):
         if func in _FROM_DATA and any(isinstance(leaf, SYMBOLIC) for leaf in leaves(args[-1:])):
             return _from_sizes(args[-1], kwargs.get("dtype") or (args[0].dtype if len(args) > 1 else None))
         if func in _RESHAPING_IN_PLACE:
-            before = Traced(args[0].memory)
+            before = TracedTensor(args[0].memory)
             before.become(args[0])
             args[0].become(getattr(before, func.__name__[:-1])(*args[1:], **kwargs))
             return args[0]
         return func(*args, **kwargs)
 
 
-_OWN_VERSIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
+_REPLACED_FUNCTIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
     Tensor.__getitem__: ("indexing", get_item),
     Tensor.__setitem__: ("indexing", set_item),
     Tensor.contiguous: ("contiguous", layout.contiguous),
@@ -268,7 +273,7 @@ _OWN_VERSIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
     torch.triu_indices: ("triu_indices", partial(gather_scatter.triangle_indices, torch.triu)),
     torch.tril_indices: ("tril_indices", partial(gather_scatter.triangle_indices, torch.tril)),
 }
-"""Torch's own skip steps by sizes and strides that are not the real tensor's, or take plain sizes only."""
+"""Torch's versions skip work by sizes and strides that are not the real tensor's, or take concrete sizes only."""
 _VERSION, _SET_DATA = Tensor._version.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _RESHAPING_IN_PLACE = tuple(
@@ -277,7 +282,7 @@ _RESHAPING_IN_PLACE = tuple(
 
 
 def _has_symbols(value: Any) -> bool:
-    return any(map(is_symbolic, value.node.shape if isinstance(value, Traced) else [unwrap(value)]))
+    return any(map(is_symbolic, value.node.shape if isinstance(value, TracedTensor) else [unwrap(value)]))
 
 
 def _without_counters(value: Any, guards: Guards) -> Any:

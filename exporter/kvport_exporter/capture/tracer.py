@@ -1,4 +1,4 @@
-"""From a module to graphs that together cover every length.
+"""Traces a module into graphs that together cover every length.
 
 The module runs on tensors that have no values, and whose batch size and length are symbols:
 
@@ -23,20 +23,20 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from kvport_exporter.capture.control_flow.branches import Branches
-from kvport_exporter.capture.control_flow.extrapolation import LONG_TRACE_OPERATIONS, LaterTurns
-from kvport_exporter.capture.control_flow.merge import MANY_POINTS, Diverges, Point, merge
+from kvport_exporter.capture.control_flow.branches import BranchExplorer
+from kvport_exporter.capture.control_flow.extrapolation import LONG_TRACE_OPERATIONS, LoopExtrapolation
+from kvport_exporter.capture.control_flow.merge import Diverges, merge
 from kvport_exporter.capture.control_flow.paths import (
     compared,
-    kinds_of_step,
+    rare_op_kinds,
     with_single_token,
 )
-from kvport_exporter.capture.control_flow.recursion import at_fixed_length
 from kvport_exporter.capture.control_flow.scan_loops import roll_loops
-from kvport_exporter.capture.control_flow.specialize import on_lengths, paddings
+from kvport_exporter.capture.control_flow.specialize import at_fixed_length, on_lengths, paddings
 from kvport_exporter.capture.readback.length_survey import survey
 from kvport_exporter.capture.readback.reader import Answers
 from kvport_exporter.capture.recorder import MAX_OPERATIONS, Run, run
+from kvport_exporter.capture.symbolic.fitting import MANY_POINTS, Point
 from kvport_exporter.capture.symbolic.frames import (
     failed_type_checks,
     failing_line,
@@ -46,7 +46,7 @@ from kvport_exporter.capture.symbolic.frames import (
 )
 from kvport_exporter.capture.symbolic.guards import Guards, Lengths, Tests
 from kvport_exporter.capture.symbolic.loop_counters import Counters
-from kvport_exporter.capture.symbolic.patched_builtins import EXTREMES, NUMBER_TYPES, Shadows
+from kvport_exporter.capture.symbolic.patched_builtins import EXTREMES, NUMBER_TYPES, PatchedBuiltins
 from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.errors import InternalError, Unsupported
 from kvport_exporter.ir.complex_numbers import without_complex
@@ -54,7 +54,7 @@ from kvport_exporter.ir.graph import rewrite, walk
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Fourier, Scalar, kind_of
 from kvport_exporter.ir.printing import dump_graph
-from kvport_exporter.ir.simplify import drop_idle_layout, merge_layout, simplify
+from kvport_exporter.ir.simplify import drop_noop_layout, merge_layout, simplify
 from kvport_exporter.ir.sizes import BATCH, LENGTH, has, values_of
 
 MAX_PATHS = 32
@@ -62,7 +62,7 @@ _OWN_PATHS = 3
 # Primes, which the model's own sizes seldom are multiples of, and neighbours, which few sizes of chunk tell apart.
 _MERGED_LENGTHS: tuple[tuple[int, ...], ...] = ((17, 19, 23), (17, 18, 19), (37, 41, 43), (13, 14, 15))
 _BATCHES = (2, 5, 3)
-_TURNS = (7, 11, 13)
+_ITERATIONS = (7, 11, 13)
 _CHUNK_BITS = 12
 _LONGEST_PERIOD, _PERIODS_TRIED = 64, 8
 _SURVEYED_OPERATIONS = 30_000
@@ -84,33 +84,42 @@ class _Rolled(NamedTuple):
 
 @dataclass
 class _Path:
+    """The lengths at which the code runs the same operators, and one run among them."""
+
     lengths: Lengths
     run: Run
 
     @property
     def location(self) -> str:
+        """The lines of the last tests that chose this path."""
         return ", ".join(dict.fromkeys(self.run.guards.lines[-2:]))
 
 
 class Tracer:
+    """Traces one module for lengths up to `context`, with a symbolic batch size if `batched`."""
+
     def __init__(self, module: nn.Module, context: int, batched: bool) -> None:
         self._module = module
         self._context = context
         self._batched = batched
         self._concrete_for = ""
         """The line that failed on symbolic sizes, if one did. The model then gets concrete sizes throughout."""
-        self._shadows = Shadows()
-        self._branches = Branches()
+        self._patches = PatchedBuiltins()
+        self._branches = BranchExplorer()
         self._tests: Tests = {}
         self._recursive: set[CodeType] = set()
         self._notable: set[int] = set()
-        """Numbers in the code that took the length as a plain number."""
+        """Numbers in the code that took the length as a concrete number."""
         self._tried_at_every_length: set[Guards] = set()
         self._operations_spent = 0
         self._run = cache(self._new_run)
 
     def traces(self) -> list[Callable[[], Trace]]:
-        """One for each of the likeliest paths: that of short prompts, and then those that serve most lengths."""
+        """Return functions that each give a trace or raise Unsupported, the most promising first.
+
+        They are the path of short prompts, the paths that serve most lengths, and then special forms of those: without
+        padding, at the size of the longest FFT, and with loops over chunks rolled.
+        """
         return self._traces
 
     @cached_property
@@ -129,12 +138,12 @@ class Tracer:
         return [*traces, cache(partial(self._in_chunks, first))] if first.run.looped else traces
 
     def fixed_window(self) -> Trace:
-        """Every loop unrolled for the whole context."""
+        """Return a trace for exactly the whole context, with every loop unrolled."""
         own = next((path for path in self._paths if path.lengths[self._context]), None)
         whole = self._run(self._context, 1)
         if own is None or not whole.logits:
             raise _failure(whole)
-        if whole.looped and (place := self._later_turns(own).test_on_the_length()):
+        if whole.looped and (place := self._extrapolation(own).test_on_the_length()):
             raise Unsupported(f"{place} tests the length inside a loop")
         for node in walk(whole.logits):  # In a padded text the length would be the context's. A roll only wraps by it.
             if kind_of(node) != "remainder" and any(
@@ -146,15 +155,16 @@ class Tracer:
 
     @cached_property
     def _paths(self) -> list[_Path]:
+        """The paths of the code. If it cannot run on symbolic sizes, they are found with concrete ones."""
         paths = self._cover()
-        if self._differs_when_short(paths) and self._shadows.cover(paths[0].run.guards.tested_in, EXTREMES):
+        if self._differs_when_short(paths) and self._patches.patch(paths[0].run.guards.tested_in, EXTREMES):
             self._run.cache_clear()
             paths = self._cover()
         errors = [path.run.error for path in paths if not path.run.logits and not _is_refused(path)]
         is_untraced = not any(path.run.logits for path in paths) and not isinstance(paths[0].run.error, Unsupported)
         if is_untraced or any(isinstance(error, TypeError) for error in errors):  # Such as a length used as a key.
             culprit = next((error for error in errors if isinstance(error, TypeError)), paths[0].run.error)
-            self._concrete_for, self._branches = failing_line(culprit), Branches()
+            self._concrete_for, self._branches = failing_line(culprit), BranchExplorer()
             self._run.cache_clear()
             paths = self._cover()
         if not any(path.run.logits for path in paths):
@@ -162,11 +172,12 @@ class Tracer:
         return paths
 
     def _differs_when_short(self, paths: list[_Path]) -> bool:
-        """Whether the shortest texts take a path of their own, which no shorter context could leave out."""
+        """Return whether the shortest texts take a path of their own, which no shorter context could leave out."""
         first, *rest = paths
         return any(path.lengths[1:3].any() and self._other(path, first).differs for path in rest if first.run.logits)
 
     def _cover(self) -> list[_Path]:
+        """Run the model at lengths that no earlier run holds for, until none is left."""
         left, length = np.arange(self._context + 1) > 0, min(_MERGED_LENGTHS[0][0], self._context)
         paths: list[_Path] = []
         for _ in range(MAX_PATHS):
@@ -182,7 +193,7 @@ class Tracer:
             if not left.any() or (found.error and len(paths) == 1 and not was_raised_on_purpose(found.error)):
                 break
             members = np.flatnonzero(left).tolist()
-            # The shortest texts take no turn of a loop, and so could not stand for the other lengths of their path.
+            # The shortest texts never enter a loop, and so could not stand for the other lengths of their path.
             typical = next((one for one in members if one >= _MERGED_LENGTHS[0][0]), members[-1])
             length = typical if paths[0].run.looped else members[0]
         unseen = replace(found, logits=None, error=Unsupported("too many paths"))
@@ -194,7 +205,10 @@ class Tracer:
         return self._branches.numbering(a.logits) == self._branches.numbering(b.logits)
 
     def _new_run(self, length: int, batch: int, limit: int = MAX_OPERATIONS, counters: Counters | None = None) -> Run:
-        """`batch` is for a batched run with plain sizes. With `counters`, those of loops are symbols."""
+        """Run the model at one length, and explore its branches.
+
+        `batch` is for a batched run with concrete sizes. With `counters`, those of loops are symbols.
+        """
 
         def attempt(answers: Answers) -> Run:
             guards = Guards(length, max(self._context, length), self._tests, self._recursive)
@@ -203,15 +217,15 @@ class Tracer:
             if self._concrete_for:
                 guards.escapes[self._concrete_for] = LENGTH
                 guards.exact = np.arange(len(guards.holds)) == length
-                guards.same_turns, guards.plain_at = guards.exact.copy(), dict.fromkeys(guards.escapes)
-            with self._shadows.in_place():
+                guards.same_iterations, guards.concrete_at = guards.exact.copy(), dict.fromkeys(guards.escapes)
+            with self._patches.applied():
                 result = run(self._module, (sizes[0] if self._batched else 1, sizes[1]), guards, answers, limit)
             failed_in = [frame for frame, _ in walk_tb(result.error.__traceback__)][-3:] if result.error else []
             self._notable.update(*map(numbers_near, {*guards.escaped_in, *failed_in}))
-            is_outdated = self._shadows.cover(guards.escaped_in) or len(self._recursive) > known
-            is_outdated |= self._shadows.cover(failed_type_checks(result.error), NUMBER_TYPES)
+            is_outdated = self._patches.patch(guards.escaped_in) or len(self._recursive) > known
+            is_outdated |= self._patches.patch(failed_type_checks(result.error), NUMBER_TYPES)
             if is_outdated and counters:
-                counters.plain_numbers.clear()
+                counters.concrete_numbers.clear()
             return attempt(answers) if is_outdated else result
 
         result = self._branches.explore(attempt)
@@ -230,13 +244,16 @@ class Tracer:
         if rolled:
             more = self._after_rolling(rolled, own)
         elif own.run.looped:
-            more = self._later_turns(own).of_few_turns(rest)
+            more = self._extrapolation(own).of_few_iterations(rest)
         elif rest.any():
             more = [OtherPath(rest, ", ".join(guards.escapes))]
         return self._described(_finish(on_lengths(graph, known)), own, known, more)
 
     def _generalised(self, own: _Path) -> tuple[Node, Lengths, _Rolled | None]:
-        """The length escaped, so runs are merged. Also gives the lengths that the graph holds for, and its runs."""
+        """Merge several runs of a path on which the length escaped.
+
+        Return the graph, the lengths that it holds for, and its runs if it has rolled loops.
+        """
         members = np.flatnonzero(own.lengths).tolist()
         choices = [
             lengths for lengths in _MERGED_LENGTHS if lengths[-1] <= members[-1] and own.lengths[[*lengths]].all()
@@ -256,26 +273,29 @@ class Tracer:
         raise failures[0]
 
     def _merged(self, own: _Path, lengths: tuple[int, ...]) -> tuple[Node, Lengths, _Rolled | None]:
+        """Merge the runs at these lengths, and survey the other lengths for whether they agree."""
         graphs, points, loops = map(list, zip(*map(self._rolled, lengths, cycle(_BATCHES)), strict=True))
         graph = merge(graphs, points)
         if any(loops):
             return graph, own.lengths, _Rolled(graphs, points, 1)
         guards, number = own.run.guards, self._branches.numbering
-        candidates = own.lengths & (guards.same_turns if own.run.looped and not guards.plain_at else True)
+        candidates = own.lengths & (guards.same_iterations if own.run.looped and not guards.concrete_at else True)
         if not candidates[[*lengths]].all():
             candidates = own.lengths
         limit = own.run.operations + 100
         longest = lengths[-1], graph
 
         def agrees_alone(length: int) -> bool:
-            """A plain batch size is never 1 in a batched run, and a test such as `ids.numel() == 99` needs that."""
+            """Raise Diverges if a single sequence runs otherwise, as with a test such as `ids.numel() == 99`."""
             if self._batched and self._concrete_for and len(lengths) < MANY_POINTS:
                 alone = [self._rolled(one, 1) for one in lengths] + [self._rolled(length, 1, limit)]
                 merge([found for found, _, _ in alone], [point for _, point, _ in alone])
             return True
 
         def agrees(length: int) -> bool:
-            """A run at a longer length may extend a table. No other may change the graph."""
+            """Return whether a run at this length fits the graph. Only a longer one may change it, by extending a
+            table.
+            """
             nonlocal longest
             with suppress(Unsupported):
                 if candidates[length] and agrees_alone(length):
@@ -295,9 +315,9 @@ class Tracer:
         return longest[1], known, None
 
     def _merged_in_blocks(self, own: _Path) -> tuple[Node, Lengths, None] | None:
-        """Runs that are far apart show a size that counts whole blocks, as `length // 8` does."""
+        """Merge runs that are far apart, which shows a size that counts whole blocks, as `length // 8` does."""
         members = np.flatnonzero(own.lengths)
-        odd = members[(members % 2 == 1) & (members >= _MERGED_LENGTHS[0][0])]  # At a whole block a slice is idle.
+        odd = members[(members % 2 == 1) & (members >= _MERGED_LENGTHS[0][0])]  # At a whole block a slice is a no-op.
         if len(odd) < 2 * MANY_POINTS:
             return None
         lengths = odd[
@@ -310,44 +330,56 @@ class Tracer:
         return None
 
     def _longest(self, own: _Path) -> Trace:
-        """An FFT's size is often the next power of two. The size that the longest text gets does for every text."""
-        longest = max(int(np.flatnonzero(own.lengths)[-1]) - 1, 1)  # At the very end, a slice of a table is idle.
+        """Trace the longest texts. An FFT's size is often the next power of two, and theirs does for every text."""
+        longest = max(int(np.flatnonzero(own.lengths)[-1]) - 1, 1)  # At the very end, a slice of a table is a no-op.
         graphs, points, _ = zip(*map(self._rolled, range(max(longest - 2, 1), longest + 1), _BATCHES), strict=True)
         shorter = own.lengths & ~self._run(longest, _BATCHES[0]).guards.exact
         more = [OtherPath(shorter, ", ".join(own.run.guards.escapes))] if shorter.any() else []
         return self._described(_finish(merge(graphs, points)), own, np.arange(len(shorter)) > 0, more)
 
     def _in_chunks(self, first: _Path) -> Trace:
-        """With each loop over chunks rolled. It holds for whole chunks, and only a cache serves other lengths."""
-        start = self._next_turn(first.run.guards.sizes[LENGTH])
-        chunk = self._next_turn(start) - start
-        # A loop over positions may repeat only every few turns, as with `if t % 4 == 0`.
+        """Trace with each loop over chunks rolled. That holds for whole chunks, and a cache serves other lengths."""
+        start = self._next_longer_loop(first.run.guards.sizes[LENGTH])
+        chunk = self._next_longer_loop(start) - start
+        # A loop over positions may repeat only every few iterations, as with `if t % 4 == 0`.
         periods = sorted(number for number in self._notable if 1 < number <= _LONGEST_PERIOD)[:_PERIODS_TRIED]
+        if chunk == 1 and self._has_no_period():
+            periods = []
+        budget = self._operations_spent + LONG_TRACE_OPERATIONS
         for size in periods if chunk == 1 else [chunk]:
+            if self._operations_spent > budget:
+                break
             with suppress(Diverges):
-                return self._rolled_by(size, first, _TURNS if chunk > 1 or size > 4 else _MERGED_LENGTHS[2])
-        raise Diverges(f"the loop at {', '.join(first.run.guards.escapes)} does not do the same on every turn")
+                return self._rolled_by(size, first, _ITERATIONS if chunk > 1 or size > 4 else _MERGED_LENGTHS[2])
+        raise Diverges(f"the loop at {', '.join(first.run.guards.escapes)} does not do the same on every iteration")
+
+    def _has_no_period(self) -> bool:
+        """Return whether the first trace already holds for more positions than any period that would be tried."""
+        with suppress(Unsupported):
+            trace, end = self._traces[0](), min(2 * _LONGEST_PERIOD, self._context) + 1
+            return bool(trace.lengths[1:end].all()) and not any(one.lengths[:end].any() for one in trace.others)
+        return False
 
     def _rolled_by(self, chunk: int, first: _Path, counts: tuple[int, ...]) -> Trace:
         runs = []
-        for turns, batch in zip(counts, _BATCHES, strict=True):
-            runs.append(self._rolled(turns * chunk, batch, chunk=chunk))
+        for iterations, batch in zip(counts, _BATCHES, strict=True):
+            runs.append(self._rolled(iterations * chunk, batch, chunk=chunk))
             if not runs[-1][2] or chunk > self._context:
                 raise Diverges("no loop was found")
         graphs, points, _ = zip(*runs, strict=True)
         whole = np.arange(self._context + 1) % chunk == 0
         whole[0] = False
         graph, full = merge(graphs, points), self._run(counts[0] * chunk, _BATCHES[0])
-        differs = not kinds_of_step(first.run) <= kinds_of_step(full)  # The last chunk may be short.
+        differs = not rare_op_kinds(first.run) <= rare_op_kinds(full)  # The last chunk may be short.
         rest = OtherPath(first.lengths & ~whole, ", ".join(first.run.guards.escapes), differs, more_iterations=True)
         later = self._after_rolling(_Rolled(list(graphs), list(points), chunk), first)
         return self._described(_finish(graph), first, whole, [rest, *later])
 
-    def _later_turns(self, own: _Path) -> LaterTurns:
+    def _extrapolation(self, own: _Path) -> LoopExtrapolation:
         def runs(length: int, counters: Counters | None = None) -> Run:
             return self._new_run(length, _BATCHES[0], counters=counters) if counters else self._run(length, _BATCHES[0])
 
-        return LaterTurns(
+        return LoopExtrapolation(
             runs,
             self._branches.numbering,
             own.run,
@@ -365,17 +397,17 @@ class Tracer:
             return False
 
         lengths = rolled.points[0][LENGTH], rolled.points[-1][LENGTH]
-        return self._later_turns(own).of_rolled_loop(lengths, rolled.chunk, agrees)
+        return self._extrapolation(own).of_rolled_loop(lengths, rolled.chunk, agrees)
 
-    def _next_turn(self, length: int) -> int:
-        """The next length that takes more operations."""
+    def _next_longer_loop(self, length: int) -> int:
+        """Return the next length that takes more operations."""
         known = self._run(length, _BATCHES[0])
         limit = known.operations
 
         def takes_more(other: int) -> bool:
             return self._new_run(other, _BATCHES[0], limit).operations > limit
 
-        changes = length + np.flatnonzero(~known.guards.same_turns[length:])
+        changes = length + np.flatnonzero(~known.guards.same_iterations[length:])
         if len(changes) and takes_more(int(changes[0])):
             return int(changes[0])
         step = next((1 << bits for bits in range(_CHUNK_BITS) if takes_more(length + (1 << bits))), None)
@@ -384,6 +416,7 @@ class Tracer:
         return bisect_left(range(length + step), True, length + step // 2 + 1, key=takes_more)
 
     def _rolled(self, length: int, batch: int, limit: int = MAX_OPERATIONS, chunk: int = 1) -> tuple[Node, Point, int]:
+        """Run at one length and roll the loops. Return the graph, the run's sizes and the number of loops."""
         batch = batch if self._batched and self._concrete_for else _BATCHES[0]
         found = self._run(length, batch) if limit == MAX_OPERATIONS else self._new_run(length, batch, limit)
         if not found.logits:
@@ -392,6 +425,7 @@ class Tracer:
         return graph, {BATCH: batch, LENGTH: length}, loops
 
     def _described(self, graph: Node, own: _Path, known: Lengths, more: list[OtherPath]) -> Trace:
+        """Make the trace of a graph, with the code's other paths and with what was proven and assumed."""
         paths = [path for path in self._paths if path is not own and not _is_refused(path)]
         others = [self._other(path, own) for path in paths]
         elsewhere = {line for path in paths for line in path.run.forks} - own.run.forks
@@ -411,7 +445,7 @@ class Tracer:
         }
         proven = [f"The branch at {', '.join(sorted(places))} {what}." for what, places in lines.items() if places]
         guards, assumed = own.run.guards, []
-        places = guards.plain_at or ({} if own.run.looped else guards.escapes)
+        places = guards.concrete_at or ({} if own.run.looped else guards.escapes)
         if places and guards not in self._tried_at_every_length:
             assumed.append(
                 f"The code at {', '.join(list(places)[:3])} takes the length as a plain number, and does with every "
@@ -424,7 +458,7 @@ class Tracer:
 
 
 def _at_sizes(graph: Node, point: Point) -> Node:
-    return simplify(rewrite(graph, lambda node: node.with_sizes(point)), (drop_idle_layout, merge_layout))
+    return simplify(rewrite(graph, lambda node: node.with_sizes(point)), (drop_noop_layout, merge_layout))
 
 
 def _raise(error: Unsupported) -> Trace:
@@ -432,7 +466,7 @@ def _raise(error: Unsupported) -> Trace:
 
 
 def _is_refused(path: _Path) -> bool:
-    """The model itself takes no such length, so there is nothing to agree with."""
+    """Return whether the model itself rejects the path's lengths, so that there is nothing to agree with."""
     return path.run.error is not None and was_raised_on_purpose(path.run.error)
 
 
@@ -450,7 +484,10 @@ def _failure(failed: Run) -> Unsupported:
 
 
 def _unpadded(traced: Callable[[], Trace]) -> Trace:
-    """At the lengths that fill their last chunk. Padding would take all layers up to its removal into one region."""
+    """Specialize a trace to the lengths that fill their last chunk.
+
+    With the padding, all layers up to its removal would seem to mix positions.
+    """
     trace = traced()
     whole, places = trace.lengths.copy(), paddings(trace.logits)
     for size in places:

@@ -1,4 +1,7 @@
-"""Rewriting complex arithmetic as arithmetic on real and imaginary parts."""
+"""Rewrites complex arithmetic as arithmetic on real and imaginary parts.
+
+real(complex(a, b) * complex(c, d))        becomes        a * c - b * d
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +16,10 @@ Parts = tuple[Node, Node]
 
 
 def without_complex(output: Node) -> Node:
-    """What has no rule keeps its `real` and `imag`, which is fine for a table and stops anything else."""
+    """Return the graph with its complex nodes split into parts.
+
+    A complex operator that has no rule stays, under `real` and `imag`. It can compute a table, and cannot be lowered.
+    """
     parts: dict[Node, Parts] = {}
 
     def rule(node: Node) -> Node | None:
@@ -62,6 +68,7 @@ def _on_part(node: Node, parts: dict[Node, Parts], index: int) -> Node:
 
 
 def complex_product(times: Callable[[Node, Node], Node], left: Sequence[Node], right: Sequence[Node]) -> Parts:
+    """Return the parts of the product of two complex numbers, given as parts. `times` multiplies real ones."""
     ac, ad, bc, bd = (times(x, y) for x in left for y in right)
     return sub(ac, bd), add(ad, bc)
 

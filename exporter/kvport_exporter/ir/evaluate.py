@@ -1,4 +1,4 @@
-"""Running any part of a graph in torch. Recognising things by value rests on this."""
+"""Runs any part of a graph in torch. The passes use this to read a subgraph's parameters from its values."""
 
 import math
 from collections import Counter
@@ -20,16 +20,20 @@ MAX_ELEMENTS = 1 << 29
 TOLERANCE = 1e-6
 """Measurements are in float64, but the constants inside them were rounded to float32."""
 
-Step = Callable[[Node, Values], Any]
+Hook = Callable[[Node, Values], Any]
 """Computes one node, and may watch or change what goes in and out. It is not shown the nodes of a body."""
 
 
 def apply(node: Node, value: Values) -> Any:
+    """Compute a node as it is. This is the default hook."""
     return node.compute(value)
 
 
 class Evaluation:
-    """Node by node. Each value is dropped after its last use. `given` stands in for those nodes and all before them."""
+    """Computes a graph node by node, and drops each value after its last use.
+
+    `given` stands in for those nodes and all before them. It is the `Values` that operators compute from.
+    """
 
     def __init__(
         self, output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor], wide: bool = False
@@ -44,7 +48,8 @@ class Evaluation:
         self._uses = Counter(source for node in self.order for source in node.operands)
         self._bodies: dict[tuple[Node, ...], list[Node]] = {}
 
-    def compute(self, node: Node, step: Step = apply) -> None:
+    def compute(self, node: Node, step: Hook = apply) -> None:
+        """Compute one node, whose operands are computed."""
         _check_size(node, self._sizes)
         self._keep(node, step(node, self))
         for source in node.operands:
@@ -52,7 +57,8 @@ class Evaluation:
             if not self._uses[source]:
                 del self.values[source]
 
-    def finish(self, step: Step = apply) -> Tensor:
+    def finish(self, step: Hook = apply) -> Tensor:
+        """Compute every node in order, and return the output."""
         for node in self.order:
             self.compute(node, step)
         return self(self._output)
@@ -92,29 +98,32 @@ _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 def evaluate(output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor] | None = None) -> Tensor:
+    """Return the value of a node at these sizes. `given` stands in for those nodes and all before them."""
     return Evaluation(output, sizes, given or {}).finish()
 
 
 def measure(output: Node, sizes: Mapping[Size, int], given: Mapping[Node, Tensor]) -> Tensor:
-    """In float64, which keeps rounding out of what a pass learns about a region."""
+    """Evaluate in float64, which keeps rounding out of what a pass learns about a subgraph."""
     return Evaluation(output, sizes, given, wide=True).finish().double()
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:
+    """Return reproducible normal noise in float64."""
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
 
 
 def agree(found: Tensor, expected: Tensor) -> bool:
+    """Return whether two measurements have one shape, and are equal within TOLERANCE."""
     return found.shape == expected.shape and torch.allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE)
 
 
 def prefill_sizes(batch: int, length: int) -> dict[Size, int]:
-    """The sizes of a pass with no past."""
+    """Return the sizes of a forward pass over whole sequences, with an empty cache."""
     return {BATCH: batch, **dict.fromkeys((LENGTH, TOTAL, KEPT), length)}
 
 
 def on_tokens(logits: Node, ids: Tensor, positions: Tensor | None = None) -> Evaluation:
-    """A whole model's pass over ids [batch, length], with no past."""
+    """Prepare the evaluation of a whole model on ids [batch, length], with an empty cache."""
     positions = torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions
     inputs: dict[type, Tensor] = {InputIds: ids, PositionIds: positions}
     given = {node: inputs[type(node)] for node in walk(logits) if type(node) in inputs}

@@ -1,4 +1,4 @@
-"""The ways to walk and rewrite a graph."""
+"""Walks and rewrites graphs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -10,7 +10,7 @@ Item = TypeVar("Item", bound=Hashable)
 
 
 def postorder(roots: Iterable[Item], children: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """Without recursion: graphs are deeper than Python's stack."""
+    """Return all that the roots reach, children first. It does not recurse: graphs are deeper than Python's stack."""
     order: list[Item] = []
     seen: set[Item] = set()
     stack: list[tuple[Any, Any]] = [(None, iter(roots))]
@@ -26,21 +26,23 @@ def postorder(roots: Iterable[Item], children: Callable[[Item], Iterable[Item]])
 
 
 def walk(output: Node, children: Callable[[Node], Iterable[Node]] = lambda node: node.inputs) -> list[Node]:
-    """Every node that the output needs, inputs first. The nodes of bodies are among them."""
+    """Return every node that the output needs, inputs first. The nodes of scan bodies are among them."""
     return postorder([output], children)
 
 
 def walk_outside_bodies(output: Node) -> list[Node]:
+    """Return the nodes that the output needs, inputs first, without those of scan bodies."""
     return walk(output, lambda node: node.operands)
 
 
 def subgraph(output: Node, inside: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
-    """The nodes reached backward from `output` while `inside` holds, and those at which the walk stopped."""
+    """Return the nodes reached backward from `output` while `inside` holds, and those at which the walk stopped."""
     reached = walk(output, lambda node: node.operands if inside(node) else ())
     return [node for node in reached if inside(node)], [node for node in reached if not inside(node)]
 
 
 def users(output: Node) -> dict[Node, list[Node]]:
+    """Return, for each node, the nodes that have it as an input."""
     found: dict[Node, list[Node]] = defaultdict(list)
     for node in walk(output):
         for source in dict.fromkeys(node.inputs):
@@ -49,7 +51,10 @@ def users(output: Node) -> dict[Node, list[Node]]:
 
 
 def rewrite(output: Node, rule: Callable[[Node], Node | None]) -> Node:
-    """Offer each node to `rule`, its inputs already rewritten. None keeps it."""
+    """Return the graph with each node replaced by what `rule` gives for it, or kept if that is None.
+
+    The rule sees each node with its inputs already rewritten.
+    """
     done: dict[Node, Node] = {}
     for node in walk(output):
         current = node.with_inputs(done.__getitem__)
@@ -58,7 +63,10 @@ def rewrite(output: Node, rule: Callable[[Node], Node | None]) -> Node:
 
 
 def substitute(output: Node, replacements: Mapping[Node, Node]) -> Node:
-    """A replacement may be built on other replaced nodes, but not on the one that it replaces."""
+    """Return the graph with these nodes replaced.
+
+    A replacement may be built on other replaced nodes, but not on the one that it replaces.
+    """
     done: dict[Node, Node] = {}
     for node in walk(output, lambda node: (replacements[node],) if node in replacements else node.inputs):
         done[node] = done[replacements[node]] if node in replacements else node.with_inputs(done.__getitem__)
@@ -66,11 +74,11 @@ def substitute(output: Node, replacements: Mapping[Node, Node]) -> Node:
 
 
 def signature(nodes: list[Node], sources: list[Node]) -> Hashable:
-    """Equal for regions that compute the same function of their sources, as the layers of a model do."""
+    """Return a key that is equal for subgraphs that compute the same function of their sources, as layers do."""
     number = {node: index for index, node in enumerate([*sources, *nodes])}
 
     def name(leaf: Any) -> Any:
         return ("node", number[leaf]) if isinstance(leaf, Node) and leaf in number else leaf
 
-    steps = tuple((type(node), map_leaves(node.field_values, name)) for node in nodes)
-    return tuple(source.shape for source in sources), steps
+    computed = tuple((type(node), map_leaves(node.field_values, name)) for node in nodes)
+    return tuple(source.shape for source in sources), computed

@@ -1,4 +1,4 @@
-"""Operators that hold a layer's weights."""
+"""Declares the operators that stand for a whole layer, most of them with its weights."""
 
 from dataclasses import dataclass
 from math import inf
@@ -42,6 +42,8 @@ class QuantizedLinear(Node):
 
 
 class Conv(Node):
+    """A convolution of [batch, channels, ...] over any number of axes, with no bias."""
+
     x: Node
     weight: Node
     stride: tuple[int, ...]
@@ -62,7 +64,7 @@ class Conv(Node):
 
 
 class Norm(Node):
-    """Over the last axis: layer norm if `centred`, and otherwise RMS norm, which has no bias."""
+    """Normalizes the last axis: layer norm if `centred`, and otherwise RMS norm, which has no bias."""
 
     x: Node
     weight: Constant
@@ -79,13 +81,14 @@ class Norm(Node):
 
 
 def normalized(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, centred: bool) -> Tensor:
+    """Compute what `Norm` does, on real tensors."""
     if centred:
         return functional.layer_norm(x, x.shape[-1:], weight, bias, epsilon)
     return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
 
 
 class KeepLast(Node):
-    """The last positions of [batch, length, ...], whose logits are wanted, and up to `earlier` before them."""
+    """Keeps the last positions of [batch, length, ...], whose logits are wanted, and up to `earlier` before them."""
 
     x: Node
     earlier: int = 0
@@ -99,7 +102,7 @@ class KeepLast(Node):
 
 @dataclass(frozen=True)
 class Activation:
-    """What lies between an expert's two layers. For `swiglu`, gates and the values that they gate take turns."""
+    """The function between an expert's two layers. For `swiglu`, the channels alternate between gate and value."""
 
     kind: Literal["swiglu", "relu", "silu", "gelu_tanh"]
     alpha: float = 1.0
@@ -114,7 +117,7 @@ class Activation:
 
 
 class Experts(Node):
-    """For each token of `x` [tokens, width], the weighted sum of what its chosen experts make of it."""
+    """A mixture of experts: for each token of `x` [tokens, width], the weighted sum of its chosen experts' outputs."""
 
     x: Node
     chosen: Node
@@ -130,6 +133,7 @@ class Experts(Node):
 
     @property
     def count(self) -> int:
+        """The number of experts."""
         return self.second.shape[0] // self.x.shape[1]
 
     def infer(self) -> Typed:

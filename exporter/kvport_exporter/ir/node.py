@@ -1,4 +1,4 @@
-"""What every operator has in common. A graph is its output node, and a node never changes."""
+"""Defines the base class of all operators. A graph is its output node, and a node never changes."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 
 @contextmanager
 def made_at(origin: str) -> Iterator[None]:
-    """Nodes that a pass makes in the block get this origin."""
+    """Give this origin to the nodes that the block makes."""
     token = ORIGIN.set(origin)
     try:
         yield
@@ -33,20 +33,28 @@ def made_at(origin: str) -> Iterator[None]:
 
 
 class Values(Protocol):
-    """What an operator computes from."""
+    """Gives an operator's `compute` the values of its inputs and sizes."""
 
     def __call__(self, node: "Node") -> Tensor: ...
     def stored(self, node: "Node") -> Any:
-        """Never widened, which would copy a whole embedding."""
+        """Return a node's value without widening it to float64, which would copy a whole embedding."""
 
-    def size(self, size: Size) -> Any: ...
-    def dtype(self, dtype: torch.dtype) -> torch.dtype: ...
-    def body(self, results: tuple["Node", ...], arguments: Mapping["Node", Tensor]) -> list[Tensor]: ...
+    def size(self, size: Size) -> Any:
+        """Return the concrete value of a size."""
+
+    def dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Return the type to compute in, in place of this one."""
+
+    def body(self, results: tuple["Node", ...], arguments: Mapping["Node", Tensor]) -> list[Tensor]:
+        """Compute one iteration of a scan's body from its arguments."""
 
 
 @dataclass_transform(eq_default=False, frozen_default=True)
 class Node:
-    """A subclass declares an operator: its fields, its shape rule `infer`, and its meaning in torch, `compute`."""
+    """One operator applied to its inputs.
+
+    A subclass declares an operator: its fields, its shape rule `infer`, and its meaning in torch, `compute`.
+    """
 
     field_names: ClassVar[tuple[str, ...]]
     shape: Shape
@@ -80,9 +88,11 @@ class Node:
         self.__dict__["shape"], self.__dict__["dtype"] = self.infer()
 
     def infer(self) -> tuple[Shape, torch.dtype]:
+        """Return the shape and type of the result."""
         raise NotImplementedError
 
     def compute(self, value: Values) -> Any:
+        """Compute the result in torch."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -90,6 +100,7 @@ class Node:
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -99,7 +110,7 @@ class Node:
 
     @property
     def location(self) -> str:
-        """For messages."""
+        """The node's origin for use in a message, or else its operator's name."""
         return self.origin or type(self).__name__
 
     @property
@@ -108,24 +119,28 @@ class Node:
         return getattr(self.origin, "loop", None)
 
     def replace(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed."""
         return self.with_fields(changes.get(name, self.__dict__[name]) for name in self.field_names)
 
     def with_fields(self, values: Iterable[Any]) -> Self:
+        """Return a node of the same operator and origin, with these values for all its fields."""
         return type(self)(*values).at(self.origin)
 
     def with_inputs(self, change: Callable[["Node"], "Node"]) -> Self:
+        """Return the node with `change` applied to each input, or itself if none changes."""
         changed = {node: change(node) for node in self.inputs}
         if all(new is old for old, new in changed.items()):
             return self
         return self.with_fields(map_leaves(self.field_values, lambda x: changed[x] if isinstance(x, Node) else x))
 
     def with_sizes(self, values: Mapping[Size, Size]) -> Self:
+        """Return the node with these values for the symbols in its own fields."""
         if not any(map(is_symbolic, leaves(self.field_values))):
             return self
         return self.with_fields(map_leaves(self.field_values, lambda leaf: resolve(leaf, values)))
 
     def at(self, origin: str) -> Self:
-        """Name the origin of a node that was just made."""
+        """Set the origin of a node that was just made, and return the node."""
         self.__dict__["origin"] = origin or self.origin
         return self
 
@@ -135,6 +150,7 @@ _NESTED = (tuple, list)
 
 
 def leaves(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield the items of nested tuples and lists."""
     for value in values:
         if isinstance(value, _NESTED):
             yield from leaves(value)
@@ -143,4 +159,5 @@ def leaves(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def map_leaves(values: Iterable[Any], change: Callable[[Any], Any]) -> tuple:
+    """Apply `change` to the items of nested tuples and lists, and return them as nested tuples."""
     return tuple([map_leaves(value, change) if isinstance(value, _NESTED) else change(value) for value in values])

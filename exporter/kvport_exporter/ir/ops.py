@@ -1,4 +1,4 @@
-"""The general operators that a model is recorded as. `layers.py` and `stateful.py` have the larger ones."""
+"""Declares the general operators that a model is recorded as. `layers.py` and `stateful.py` have the larger ones."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,7 @@ class InputIds(Node):
 
 
 class PositionIds(Node):
-    """The input of a cached graph: each new token's place in its sequence, [batch, length]."""
+    """The second input of a cached graph: each new token's position in its sequence, [batch, length]."""
 
     sizes: Shape
 
@@ -35,6 +35,8 @@ class PositionIds(Node):
 
 
 class Constant(Node):
+    """A weight, or any other tensor that is known at export time."""
+
     value: Any
     """A tensor or a packed matrix."""
 
@@ -59,6 +61,8 @@ class Scalar(Node):
 
 
 class Arange(Node):
+    """The integers from 0 up to `count`."""
+
     count: Size
 
     def infer(self) -> Typed:
@@ -69,7 +73,7 @@ class Arange(Node):
 
 
 class Dimension(Node):
-    """The size of an axis that holds a count."""
+    """The size of an axis, as a scalar. It is used for sizes that are data-dependent."""
 
     x: Node
     axis: int
@@ -82,7 +86,7 @@ class Dimension(Node):
 
 
 class ControlDependency(Node):
-    """`x` unchanged. It makes a tensor that is sized by a count wait for the node that finds the count."""
+    """Gives `x` unchanged, once `source` has run. That node finds a data-dependent size which the users of `x` need."""
 
     x: Node
     source: Node
@@ -116,7 +120,7 @@ class Opaque(Node):
 
 
 class Elementwise(Node):
-    """The inputs broadcast, and already have one type (but for the condition of `Where`)."""
+    """The base of elementwise operators. Their inputs broadcast, and have one type, but for `Where`'s condition."""
 
 
 FLOAT_MATH = frozenset("div exp log sqrt reciprocal sin cos tan atan tanh sigmoid erf".split())
@@ -133,6 +137,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Unary(Elementwise):
+    """An elementwise function of one tensor."""
+
     kind: str
     """The name of torch's function, or of one of ACTIVATIONS."""
     x: Node
@@ -148,6 +154,8 @@ class Unary(Elementwise):
 
 
 class Binary(Elementwise):
+    """An elementwise function of two tensors."""
+
     kind: str
     """The name of torch's function."""
     a: Node
@@ -162,6 +170,8 @@ class Binary(Elementwise):
 
 
 class Where(Elementwise):
+    """Takes `chosen` where the condition holds, and `other` elsewhere."""
+
     condition: Node
     chosen: Node
     other: Node
@@ -174,6 +184,8 @@ class Where(Elementwise):
 
 
 class Cast(Elementwise):
+    """Converts to another type."""
+
     x: Node
     to: torch.dtype
 
@@ -185,12 +197,14 @@ class Cast(Elementwise):
 
 
 class Layout(Node):
-    """The same elements, arranged or repeated."""
+    """The base of operators that only rearrange or repeat elements."""
 
     x: Node
 
 
 class Reshape(Layout):
+    """Gives the same elements another shape."""
+
     to: Shape
 
     def infer(self) -> Typed:
@@ -201,6 +215,8 @@ class Reshape(Layout):
 
 
 class Expand(Layout):
+    """Broadcasts to a shape."""
+
     to: Shape
 
     def infer(self) -> Typed:
@@ -211,6 +227,8 @@ class Expand(Layout):
 
 
 class Permute(Layout):
+    """Reorders the axes."""
+
     order: tuple[int, ...]
 
     def infer(self) -> Typed:
@@ -221,7 +239,7 @@ class Permute(Layout):
 
 
 class AlongAxis(Node):
-    """Works along one axis of `x`, and alike at every place on the others."""
+    """The base of operators that work along one axis of `x`, and alike at every place on the others."""
 
     x: Node
     axis: int
@@ -230,10 +248,13 @@ class AlongAxis(Node):
         return self.x.shape, self.x.dtype
 
     def index(self, along: Any) -> tuple:
+        """Return the subscript that applies `along` to the node's axis."""
         return (slice(None),) * self.axis + (along,)
 
 
 class Narrow(AlongAxis):
+    """A slice whose bounds lie within the axis, and do not depend on the ids."""
+
     start: Size
     stop: Size
     step: int = 1
@@ -249,7 +270,7 @@ class Narrow(AlongAxis):
 
 
 class DynamicSlice(AlongAxis):
-    """A slice, as in Python, between bounds that depend on the ids."""
+    """A slice, as in Python, whose bounds are data-dependent. `count` is the symbol for its size."""
 
     start: Node
     stop: Node
@@ -263,7 +284,7 @@ class DynamicSlice(AlongAxis):
 
 
 class Take(AlongAxis):
-    """The axis gives way to those of `indices`, as in an embedding."""
+    """Picks entries along the axis, which gives way to the axes of `indices`, as in an embedding."""
 
     indices: Node
 
@@ -276,6 +297,8 @@ class Take(AlongAxis):
 
 
 class Gather(AlongAxis):
+    """Picks one element along the axis for each index, as `torch.gather` does."""
+
     indices: Node
 
     def infer(self) -> Typed:
@@ -286,6 +309,8 @@ class Gather(AlongAxis):
 
 
 class Scatter(AlongAxis):
+    """Writes or adds `values` at indices along the axis, as `torch.scatter` and `torch.scatter_add` do."""
+
     indices: Node
     values: Node
     accumulate: bool
@@ -296,7 +321,7 @@ class Scatter(AlongAxis):
 
 
 class Reduce(AlongAxis):
-    """Keeps the axis."""
+    """Reduces the axis, and keeps it with size 1."""
 
     kind: Literal["sum", "mean", "prod", "amax", "amin", "argmax", "argmin"]
 
@@ -311,16 +336,22 @@ class Reduce(AlongAxis):
 
 
 class Softmax(AlongAxis):
+    """The softmax along the axis."""
+
     def compute(self, value: Values) -> Tensor:
         return value(self.x).softmax(self.axis)
 
 
 class Cumsum(AlongAxis):
+    """The cumulative sum along the axis."""
+
     def compute(self, value: Values) -> Tensor:
         return value(self.x).cumsum(self.axis, dtype=value.dtype(self.dtype))
 
 
 class TopIndices(AlongAxis):
+    """The indices of the `count` largest or smallest entries, in order. Of equal entries, the earlier comes first."""
+
     count: Size
     largest: bool
 
@@ -343,6 +374,8 @@ class Fourier(AlongAxis):
 
 
 class Concat(Node):
+    """Joins tensors along an axis."""
+
     parts: tuple[Node, ...]
     axis: int
 
@@ -355,7 +388,7 @@ class Concat(Node):
 
 
 class GatherND(Node):
-    """The last axis of `indices` addresses the leading axes of `x`."""
+    """Picks entries of `x`. The last axis of `indices` addresses its leading axes."""
 
     x: Node
     indices: Node
@@ -368,7 +401,7 @@ class GatherND(Node):
 
 
 class ScatterND(Node):
-    """The opposite of `GatherND`."""
+    """Replaces the entries of `x` that `GatherND` would pick by `values`."""
 
     x: Node
     indices: Node
@@ -382,6 +415,8 @@ class ScatterND(Node):
 
 
 class NonZero(Node):
+    """The indices of the elements that are not zero, [count, rank]."""
+
     x: Node
     count: Size
 
@@ -393,7 +428,7 @@ class NonZero(Node):
 
 
 class Matmul(Node):
-    """Both have at least two axes."""
+    """A batched matrix product. Both sides have at least two axes."""
 
     a: Node
     b: Node
@@ -406,12 +441,12 @@ class Matmul(Node):
 
 
 def kind_of(node: Node) -> str:
-    """Which function or reduction the node is, or nothing for other operators."""
+    """Return the name of the node's function or reduction, or an empty string for other operators."""
     return node.kind if isinstance(node, Unary | Binary | Reduce) else ""
 
 
 def scalar_value(node: Node) -> float | None:
-    """The value of a constant of one real element."""
+    """Return the value of a constant of one real element, or None for any other node."""
     if isinstance(node, Scalar) and isinstance(node.number, int | float):
         return node.number
     if isinstance(node, Constant) and all(size == 1 for size in node.shape) and not node.dtype.is_complex:
@@ -420,5 +455,5 @@ def scalar_value(node: Node) -> float | None:
 
 
 def is_top_choice(node: Node) -> bool:
-    """Whether the node holds the indices of the best of several things, as a router's choice does."""
+    """Return whether the node holds data-dependent top-k or argmax indices, as a router's choice of experts does."""
     return node.data_dependent and (isinstance(node, TopIndices) or kind_of(node).startswith("arg"))

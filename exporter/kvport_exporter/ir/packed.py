@@ -1,4 +1,4 @@
-"""A matrix of low-bit codes."""
+"""Holds a quantized weight matrix as low-bit codes, in the blocks that ONNX Runtime takes."""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ BLOCKS = (256, 128, 64, 32, 16)
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """W[o, k] = (codes[o, k] − zeros[o, k // block]) · scales[o, k // block]."""
+    """A block-quantized matrix: W[o, k] = (codes[o, k] − zeros[o, k // block]) · scales[o, k // block]."""
 
     codes: Tensor
     """uint8 [out, blocks × block], one code a byte. Columns past `width` are padding."""
@@ -28,18 +28,22 @@ class Packed:
 
     @property
     def block(self) -> int:
+        """The number of columns that share a scale."""
         return self.codes.shape[1] // self.scales.shape[1]
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The shape of the matrix, without its padding."""
         return self.codes.shape[0], self.width
 
     @property
     def zero_points(self) -> Tensor:
+        """The zero point of each block, also where none is stored."""
         middle = 1 << (self.bits - 1)
         return torch.full(self.scales.shape, middle, dtype=torch.uint8) if self.zeros is None else self.zeros
 
     def dequantize(self) -> Tensor:
+        """Return the matrix in float32."""
         blocks = self.codes.unflatten(1, (-1, self.block)).float()
         return blocks.sub_(self.zero_points[..., None]).mul_(self.scales[..., None]).flatten(1)[:, : self.width]
 
@@ -48,7 +52,7 @@ Matrix = Tensor | Packed
 
 
 def select_rows(matrices: list[Matrix], rows: Tensor) -> Matrix | None:
-    """Rows of the stacked matrices, where −1 is a row of zeros. None if they are not packed alike."""
+    """Return these rows of the stacked matrices, where −1 is a row of zeros, or None if they are not packed alike."""
 
     def pick(parts: list[Tensor]) -> Tensor:
         return on_disk(torch.cat([*parts, torch.zeros_like(parts[0][:1])] if rows.min() < 0 else parts)[rows])
@@ -67,9 +71,10 @@ def select_rows(matrices: list[Matrix], rows: Tensor) -> Matrix | None:
 def from_groups(
     codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int
 ) -> tuple[Packed, Tensor | None]:
-    """Lay out columns of any grouping in legal blocks. Also gives the input column that each one reads, if they moved.
+    """Pack a matrix whose columns are quantized in any groups into blocks of a legal size.
 
-    A group that is not a whole number of blocks is padded with its zero point.
+    Return it with the input column that each of its columns reads, or with None if none moved. A group that is not a
+    whole number of blocks is padded with its zero point.
     """
     sizes = torch.bincount(groups, minlength=scales.shape[1])
     whole = sizes[:-1] if len(sizes) > 1 else sizes

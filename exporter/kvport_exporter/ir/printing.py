@@ -1,4 +1,4 @@
-"""A graph as text, one line a node."""
+"""Prints a graph as text, one line for each node."""
 
 import os
 from itertools import count
@@ -15,7 +15,7 @@ _NUMBERS = count()
 
 
 def as_text(output: Node) -> str:
-    """Constants are shown where they are used, and the nodes of a body are indented."""
+    """Return the graph as text. Constants are shown where they are used, and a scan's body is indented."""
     nodes = [node for node in walk(output) if not isinstance(node, Constant)]
     names = {node: f"%{index}" for index, node in enumerate(nodes)}
 
@@ -31,14 +31,14 @@ def as_text(output: Node) -> str:
     def line(node: Node) -> str:
         fields = zip(node.field_names, node.field_values, strict=True)
         call = ", ".join(f"{name}={shown(value)}" for name, value in fields if value is not None)
-        text = f"{'  ' * bool(node.unbound)}{names[node]}: {shown(node.shape)} = {type(node).__name__}({call})"
+        text = f"{'  ' if node.unbound else ''}{names[node]}: {shown(node.shape)} = {type(node).__name__}({call})"
         return f"{text}  # {node.origin}" if node.origin else text
 
     return "\n".join(map(line, nodes)) + "\n"
 
 
 def dump_graph(name: str, output: Node) -> Node:
-    """Write the graph into the folder that KVPORT_DEBUG names, if it names one."""
+    """Write the graph into the folder that KVPORT_DEBUG names, if it names one, and return the graph."""
     if folder := os.environ.get("KVPORT_DEBUG"):
         Path(folder).mkdir(parents=True, exist_ok=True)
         (Path(folder) / f"{next(_NUMBERS):02}-{name}.txt").write_text(as_text(output), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Bringing a graph to one spelling: constants folded, repeats shared, idle steps gone."""
+"""Brings a graph to a normal form: constants folded, common subexpressions shared, and no-ops removed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -33,7 +33,8 @@ Simplification = Callable[[Node], Node | None]
 
 
 def simplify(output: Node, simplifications: Sequence[Simplification] | None = None) -> Node:
-    shared = Shared()
+    """Apply the rules, by default SIMPLIFICATIONS, until none changes a node, and share equal nodes."""
+    shared = CommonSubexpressions()
     chosen = SIMPLIFICATIONS if simplifications is None else simplifications
 
     def rule(node: Node) -> Node:
@@ -49,8 +50,8 @@ def simplify(output: Node, simplifications: Sequence[Simplification] | None = No
     return rewrite(output, rule)
 
 
-class Shared:
-    """One node for each distinct computation, and for each distinct constant, as tied weights need."""
+class CommonSubexpressions:
+    """Keeps one node for each distinct computation, and for each distinct constant, as tied weights need."""
 
     def __init__(self) -> None:
         self.settled: set[Node] = set()
@@ -58,6 +59,7 @@ class Shared:
         self._constants: dict[Hashable, list[Constant]] = defaultdict(list)
 
     def canonical(self, node: Node) -> Node:
+        """Return the first node that was equal to this one. Its inputs must be canonical already."""
         found: Node
         if isinstance(node, Constant) and isinstance(node.value, Tensor):
             alike = self._constants[_fingerprint(node.value)]
@@ -71,6 +73,7 @@ class Shared:
 
 
 def same_tensor(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors have the same shape, type and values."""
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     return (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) or torch.equal(a, b)
@@ -82,6 +85,7 @@ def _fingerprint(value: Tensor) -> Hashable:
 
 
 def fold(node: Node) -> Node | None:
+    """Compute a node whose inputs are constants, and whose sizes are concrete."""
     if isinstance(node, Constant | InputIds | PositionIds | Argument | MultiOutput) or node.data_dependent:
         return None
     sources = node.inputs[0].operands if node.inputs and isinstance(node.inputs[0], MultiOutput) else node.inputs
@@ -90,7 +94,8 @@ def fold(node: Node) -> Node | None:
     return None
 
 
-def drop_idle_layout(node: Node) -> Node | None:
+def drop_noop_layout(node: Node) -> Node | None:
+    """Drop a reshape, expand, slice or cast that changes nothing, and the empty parts of a concatenation."""
     if isinstance(node, Reshape | Expand | Narrow | Cast):
         return node.x if (node.x.shape, node.x.dtype) == (node.shape, node.dtype) else None
     if isinstance(node, Concat):
@@ -100,7 +105,8 @@ def drop_idle_layout(node: Node) -> Node | None:
     return None
 
 
-def _drop_idle_arithmetic(node: Node) -> Node | None:
+def _drop_noop_arithmetic(node: Node) -> Node | None:
+    """x * 1, x / 1, x + 0, x - 0 -> x."""
     if isinstance(node, Binary) and node.kind in ("mul", "div", "add", "sub") and isinstance(node.b, Constant):
         neutral = 1 if node.kind in ("mul", "div") else 0
         return node.a if node.a.shape == node.shape and bool((node.b.value == neutral).all()) else None
@@ -108,6 +114,7 @@ def _drop_idle_arithmetic(node: Node) -> Node | None:
 
 
 def merge_layout(node: Node) -> Node | None:
+    """Merge two reshapes or two permutations, and spell a permutation that moves only axes of size 1 as a reshape."""
     if isinstance(node, Reshape) and isinstance(node.x, Reshape):
         return build.reshape(node.x.x, node.shape)
     if not isinstance(node, Permute):
@@ -119,7 +126,7 @@ def merge_layout(node: Node) -> Node | None:
 
 
 def read_back(node: Node) -> Node | None:
-    """A slice that is whole parts of a concatenation, or within its last, as when a buffer is read again."""
+    """Replace a slice of a concatenation by the parts that it reads, as when a loop reads its buffer again."""
     if not (isinstance(node, Narrow) and isinstance(node.x, Concat)) or (node.x.axis, node.step) != (node.axis, 1):
         return None
     offsets = [0]
@@ -134,6 +141,7 @@ def read_back(node: Node) -> Node | None:
 
 
 def merge_slices(node: Node) -> Node | None:
+    """Merge a slice of a slice along the same axis."""
     if (
         isinstance(node, Narrow)
         and isinstance(x := node.x, Narrow)
@@ -144,7 +152,7 @@ def merge_slices(node: Node) -> Node | None:
 
 
 def _as_linear(node: Node) -> Node | None:
-    """A product with a constant matrix, however it was written."""
+    """Replace a product with a constant matrix, on either side, by a `Linear`."""
     if not isinstance(node, Matmul) or node.dtype != torch.float32:
         return None
 
@@ -162,6 +170,7 @@ def _as_linear(node: Node) -> Node | None:
 
 
 def _unpack(node: Node) -> Node | None:
+    """Replace a `QuantizedLinear` by a `Linear` with a packed weight."""
     if not isinstance(node, QuantizedLinear):
         return None
     codes, scales, zeros, groups = (evaluate(x, {}) for x in (node.codes, node.scales, node.zeros, node.groups))
@@ -188,8 +197,8 @@ def _around_linear(node: Node) -> Node | None:
 SIMPLIFICATIONS: tuple[Simplification, ...] = (
     _unpack,
     fold,
-    drop_idle_layout,
-    _drop_idle_arithmetic,
+    drop_noop_layout,
+    _drop_noop_arithmetic,
     merge_layout,
     read_back,
     _as_linear,

@@ -1,6 +1,6 @@
-"""Operators that carry state from one pass to the next.
+"""Declares the operators that carry state from one forward pass to the next.
 
-In torch each one computes whole sequences, with no past. Its lowering adds the state.
+In torch each one computes whole sequences from an empty cache. Its lowering to ONNX adds the state.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from kvport_exporter.ir.sizes import LENGTH, TOTAL, Shape, resized, resolve
 
 
 class AppendToCache(Node):
-    """The new positions, with all the earlier ones in front."""
+    """Appends the new positions to a growing cache, such as the KV cache, and gives all positions so far."""
 
     x: Node
     axis: int
@@ -32,7 +32,7 @@ class AppendToCache(Node):
 
 
 class PrependWindow(Node):
-    """[batch, length, channels] with the `count` positions before it in front. Before the start they are zeros."""
+    """Gives [batch, length, channels] with the `count` positions before it in front. Those before the start are 0."""
 
     x: Node
     count: int
@@ -45,7 +45,10 @@ class PrependWindow(Node):
 
 
 class CausalConv(Node):
-    """Depthwise over [batch, length, channels], with zeros before the start. The weight is [channels, 1, taps]."""
+    """A depthwise convolution over [batch, length, channels], with zeros before the start.
+
+    The weight is [channels, 1, taps].
+    """
 
     x: Node
     weight: Constant
@@ -54,6 +57,7 @@ class CausalConv(Node):
 
     @property
     def reach(self) -> int:
+        """How many earlier positions an output reads."""
         return (self.weight.shape[2] - 1) * self.dilation
 
     def infer(self) -> Typed:
@@ -65,7 +69,7 @@ class CausalConv(Node):
 
 
 class RunningSum(Node):
-    """Along the length of [batch, length, channels]."""
+    """The cumulative sum along the length of [batch, length, channels], continued from the last forward pass."""
 
     x: Node
 
@@ -81,6 +85,7 @@ class MultiOutput(Node):
 
     @property
     def results(self) -> list[Typed]:
+        """The shape and type of each result."""
         raise NotImplementedError
 
     def infer(self) -> Typed:
@@ -88,6 +93,8 @@ class MultiOutput(Node):
 
 
 class Result(Node):
+    """One result of a `MultiOutput` node."""
+
     of: MultiOutput
     number: int
 
@@ -99,7 +106,7 @@ class Result(Node):
 
 
 class RecurrentLayer(MultiOutput):
-    """One layer and direction over [length, batch, width]. Gives every hidden state, and an LSTM's last cell."""
+    """One RNN layer and direction over [length, batch, width]. It gives every hidden state, and an LSTM's last cell."""
 
     x: Node
     kind: Literal["lstm", "gru", "rnn_tanh", "rnn_relu"]
@@ -107,7 +114,7 @@ class RecurrentLayer(MultiOutput):
     initial: tuple[Node, ...]
     """Each [1, batch, width]."""
     carried: bool = False
-    """Whether a pass starts where the one before it ended."""
+    """Whether a forward pass starts where the one before it ended."""
 
     @property
     def results(self) -> list[Typed]:
@@ -122,7 +129,7 @@ class RecurrentLayer(MultiOutput):
 
 
 class Argument(Node):
-    """What a scan hands to its body."""
+    """An input of a scan's body: one slice of a sequence, or a loop-carried state."""
 
     name: str
     """Its own, among the scans that enclose one another."""
@@ -138,9 +145,9 @@ class Scan(MultiOutput):
     """A loop over the first axis of `sequences`. Its body is the nodes from the arguments to `updates` and `outputs`:
 
         states = initial
-        for steps in zip(*sequences):
-            yield outputs(steps, states)
-            states = updates(steps, states)
+        for slices in zip(*sequences):
+            yield outputs(slices, states)
+            states = updates(slices, states)
 
     The body may use any node outside it. Passes see its nodes like any others, so its layers are fused and quantized.
     """
@@ -152,9 +159,9 @@ class Scan(MultiOutput):
     updates: tuple[Node, ...]
     outputs: tuple[Node, ...]
     carried: bool = False
-    """Whether a pass starts where the one before it ended."""
+    """Whether a forward pass starts where the one before it ended."""
     chunk: int = 1
-    """The positions of a turn. Until a sequence has had so many, a pass starts from `initial`."""
+    """The positions of an iteration. Until a sequence has had so many, a forward pass starts from `initial`."""
 
     def infer(self) -> Typed:
         self.__dict__["unbound"] = self.unbound.difference(self.slices, self.states)
@@ -166,6 +173,7 @@ class Scan(MultiOutput):
         return [((self.sequences[0].shape[0], *output.shape), output.dtype) for output in self.outputs]
 
     def in_body(self, node: Node) -> bool:
+        """Return whether the node depends on an argument of this scan."""
         return not (node.unbound.isdisjoint(self.slices) and node.unbound.isdisjoint(self.states))
 
     @cached_property
@@ -174,6 +182,7 @@ class Scan(MultiOutput):
 
     @property
     def body(self) -> list[Node]:
+        """The nodes that are computed on each iteration, inputs first."""
         return [node for node in self._reached if self.in_body(node) and not isinstance(node, Argument)]
 
     @cached_property
@@ -182,8 +191,8 @@ class Scan(MultiOutput):
 
     def compute(self, value: Values) -> list[Tensor]:
         states, outputs = [value(node) for node in self.initial], []
-        for steps in zip(*map(value, self.sequences), strict=False):
-            arguments: dict[Node, Tensor] = dict(zip(self.slices + self.states, (*steps, *states), strict=True))
+        for slices in zip(*map(value, self.sequences), strict=False):
+            arguments: dict[Node, Tensor] = dict(zip(self.slices + self.states, (*slices, *states), strict=True))
             results = value.body(self.updates + self.outputs, arguments)
             states = results[: len(states)]
             outputs.append(results[len(states) :])
@@ -225,7 +234,7 @@ class LinearAttention(Node):
 
 
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, decay: Tensor | None, rate: Tensor | None) -> Tensor:
-    """All [batch, length, heads, width]."""
+    """Compute `LinearAttention` position by position, on real tensors [batch, length, heads, width]."""
     state, outputs = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]), []
     for t in range(v.shape[1]):
         state = state if decay is None else state * decay[:, t, :, :, None].exp()
@@ -249,7 +258,7 @@ class Weighting:
     def weights(
         self, products: Tensor, queries: Tensor, bias: Tensor | None = None, sinks: Tensor | None = None
     ) -> Tensor:
-        """For the queries at these positions."""
+        """Return the attention weights for the queries at these positions, from their products with all keys."""
         scores = (
             torch.tanh(products * (self.scale / self.softcap)) * self.softcap if self.softcap else products * self.scale
         )
@@ -260,7 +269,7 @@ class Weighting:
 
 
 def with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
-    """The softmax of [..., heads, queries, keys] beside one more score for each head, whose weight goes nowhere."""
+    """Return the softmax of [..., heads, queries, keys] with an attention sink: one more score for each head."""
     return torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
@@ -270,7 +279,7 @@ class Attention(Node):
     projections: tuple[Node, ...]
     """Each [batch, length, heads × width]: queries, keys and values apart, or packed in one."""
     rotary: tuple[Constant, ...]
-    """Empty, or cosines and sines [context, n] that turn each channel i < n with channel i + n."""
+    """Empty, or RoPE's cosines and sines [context, n], which rotate each channel i < n with channel i + n."""
     heads: int
     kv_heads: int
     width: int
@@ -279,7 +288,7 @@ class Attention(Node):
     """[batch, heads, length, total length], added to the scaled products."""
     sinks: Constant | None = None
     cache_scales: tuple[Constant, ...] = ()
-    """For an 8-bit cache, the steps of the keys and of the values, [1, kv_heads, 1, width]."""
+    """For an 8-bit cache, the quantization scales of the keys and of the values, [1, kv_heads, 1, width]."""
     capacity: int | None = None
     """If given, the cache holds only so many positions, the window among them."""
 
@@ -304,6 +313,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def has_fixed_state(node: Node) -> bool:
+    """Return whether the node carries a state whose size does not grow with the text."""
     if isinstance(node, Scan | RecurrentLayer):
         return node.carried
     return isinstance(node, PrependWindow | CausalConv | RunningSum | LinearAttention)

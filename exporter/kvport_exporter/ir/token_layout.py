@@ -1,4 +1,4 @@
-"""Where a tensor keeps its sequences and its positions."""
+"""Finds the batch and position axes of a tensor, however the model's code has arranged them."""
 
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
@@ -7,7 +7,7 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH, Shape, Size, axes_with, has,
 
 
 class TokenLayout:
-    """Between any shape with one place for each token and [batch, length, channels].
+    """Converts between any shape that has one place for each token and [batch, length, channels].
 
     In an axis that they share, sequences come first, then positions, then channels.
     """
@@ -28,12 +28,13 @@ class TokenLayout:
         self.width: int = product(self.channels)
 
     def to_tokens(self, x: Node) -> Node:
+        """Rearrange a tensor of this layout as [batch, length, channels]."""
         return build.reshape(
             build.permute(build.reshape(x, self._split), self._order), (self.batch, LENGTH, self.width)
         )
 
     def from_tokens(self, x: Node) -> Node:
-        """For any number of positions."""
+        """Rearrange [batch, positions, channels] as this layout, for any number of positions."""
         length = x.shape[1]
         inverse = sorted(range(len(self._order)), key=self._order.__getitem__)
         split = build.permute(build.reshape(x, (self.batch, length, *self.channels)), inverse)

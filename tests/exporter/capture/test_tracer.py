@@ -203,3 +203,14 @@ def test_a_table_that_is_read_into_python_is_known_at_every_length():
     trace = traced(Around(function), context=20_000)
     assert np.flatnonzero(~trace.lengths).tolist() == [0, 9001, 18974]
     assert not trace.assumed
+
+
+def test_a_table_too_large_for_the_tracer_is_not_taken_for_the_models_own_limit():
+    def function(m, x, ids):
+        if x.shape[1] > 40_000:
+            return x * (torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])).max().item()
+        return x
+
+    trace = traced(Around(function), context=50_000)
+    assert trace.context == 50_000
+    assert [(path.differs, np.argmax(path.lengths)) for path in trace.others] == [(True, 40_001)]

@@ -1,19 +1,18 @@
-"""Joining runs at several lengths into one graph, with a formula for each number that differs between them.
+"""Merges runs at several lengths into one graph, with a formula for each number that differs between them.
+
+    Narrow(stop=16) at 17,  Narrow(stop=18) at 19,  Narrow(stop=22) at 23        becomes        Narrow(stop=T - 1)
 
 It is needed only where the length escaped from its symbol, as into `range` or NumPy.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from fractions import Fraction
-from functools import lru_cache
-from itertools import combinations
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
+from kvport_exporter.capture.symbolic.fitting import Point, fit
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.graph import postorder
@@ -22,14 +21,7 @@ from kvport_exporter.ir.ops import Constant, Scalar
 from kvport_exporter.ir.simplify import same_tensor
 from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, canonical, has, is_symbolic, resized, resolve
 
-Point = Mapping[Size, int]
-"""The sizes of one run."""
 Twins = tuple[Node, ...]
-
-_TERMS = (sympy.Integer(1), LENGTH, BATCH, BATCH * LENGTH, LENGTH**2, BATCH * LENGTH**2, sympy.floor(LENGTH / 2))
-MANY_POINTS = 6
-_LARGEST_BLOCK = 256
-_CURVES = (LENGTH, 1 / LENGTH, sympy.sqrt(LENGTH), 1 / sympy.sqrt(LENGTH), sympy.log(LENGTH))
 
 
 class Diverges(Unsupported):
@@ -37,6 +29,7 @@ class Diverges(Unsupported):
 
 
 def merge(outputs: Sequence[Node], points: Sequence[Point]) -> Node:
+    """Return one graph that is each of `outputs` at its point. Raises Diverges if there is none."""
     merged: dict[Twins, Node] = {}
 
     def field(values: Sequence[Any], node: Node) -> Any:
@@ -75,7 +68,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _formula(values: Sequence[Size], points: Sequence[Point]) -> Size | None:
-    """Term by term, where the numbers are themselves formulas in the batch size or in counts."""
+    """Fit a formula to the values. If they have other symbols in them, such as the batch size, it goes term by term."""
     known = [resolve(value, {LENGTH: point[LENGTH]}) for value, point in zip(values, points, strict=True)]
     if not any(map(is_symbolic, known)):
         return fit(tuple(known), points)
@@ -84,71 +77,8 @@ def _formula(values: Sequence[Size], points: Sequence[Point]) -> Size | None:
     return None if None in factors.values() else canonical(sum(term * factor for term, factor in factors.items()))
 
 
-def fit(values: tuple, points: Sequence[Point]) -> Size | None:
-    if len(set(values)) == 1:
-        return values[0]
-    return _fit(values, tuple((point[BATCH], point[LENGTH]) for point in points))
-
-
-@lru_cache(maxsize=1024)
-def _fit(values: tuple, sizes: tuple[tuple[int, int], ...]) -> Size | None:
-    points = [{BATCH: batch, LENGTH: length} for batch, length in sizes]
-    ways = (_fit_terms, _fit_chunks, _fit_curve, *([_fit_blocks] if _are_spread(points) else []))
-    return next(filter(None, (way(values, points) for way in ways)), None)
-
-
-def _are_spread(points: Sequence[Point]) -> bool:
-    """A few points would fit a staircase by chance."""
-    return len(points) >= MANY_POINTS
-
-
-def _fit_blocks(values: tuple, points: Sequence[Point]) -> Size | None:
-    """A multiple of the number of whole blocks, plus a constant."""
-    for size in range(2, _LARGEST_BLOCK + 1) if all(isinstance(value, int) for value in values) else ():
-        blocks = [point[LENGTH] // size for point in points]
-        factor = (values[-1] - values[0]) // (blocks[-1] - blocks[0] or 1)
-        rests = {value - factor * count for value, count in zip(values, blocks, strict=True)}
-        if factor and len(rests) == 1:
-            return canonical(factor * sympy.floor(LENGTH / size) + rests.pop())
-    return None
-
-
-def _fit_terms(values: tuple, points: Sequence[Point]) -> Size | None:
-    """A whole multiple of one term, or the sum of two."""
-    if not all(math.isfinite(value) and value == int(value) for value in values):
-        return None
-    batch_varies = len({point[BATCH] for point in points}) > 1
-    for terms in combinations([term for term in _TERMS if batch_varies or not has(term, BATCH)], 2):
-        rows = [(*(resolve(term, at) for term in terms), int(value)) for at, value in zip(points, values, strict=True)]
-        for (a, b, y), (c, d, z) in combinations(rows, 2):
-            if determinant := a * d - b * c:
-                first, second = Fraction(y * d - b * z, determinant), Fraction(a * z - y * c, determinant)
-                if first.denominator == second.denominator == 1 and all(
-                    first * a + second * b == y for a, b, y in rows
-                ):
-                    return canonical(int(first) * terms[0] + int(second) * terms[1])
-                break
-    return None
-
-
-def _fit_chunks(values: tuple, points: Sequence[Point]) -> Size | None:
-    if not all(isinstance(value, int) for value in values):
-        return None
-    shares = {sympy.Rational(value, point[LENGTH]) for value, point in zip(values, points, strict=True)}
-    return shares.pop() * LENGTH if len(shares) == 1 else None
-
-
-def _fit_curve(values: tuple, points: Sequence[Point]) -> Size | None:
-    for curve in _CURVES if isinstance(values[0], float) else ():
-        shapes = [resolve(curve, point) for point in points]
-        ratio = values[0] / (shapes[0] or 1)
-        if all(math.isclose(value, ratio * shape, rel_tol=1e-6) for value, shape in zip(values, shapes, strict=True)):
-            return ratio * curve
-    return None
-
-
 def _constant(values: list[Tensor], points: Sequence[Point]) -> Node:
-    """One that differs between runs was built outside torch, from a list or NumPy: it must be a table."""
+    """Merge constants. One that differs between runs came from a list or NumPy, and must be a prefix of the longest."""
     longest = max(values, key=lambda value: value.numel())
     shape = tuple(fit(sizes, points) for sizes in zip(*(value.shape for value in values), strict=True))
     corners = [longest if value is longest else longest[tuple(map(slice, value.shape))] for value in values]

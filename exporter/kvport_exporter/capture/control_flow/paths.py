@@ -1,9 +1,9 @@
-"""Comparing the graphs of two paths of a model's code, to decide whether verification can stand for their agreement.
+"""Compares the graphs of two paths of a model's code, to decide whether verification can show that they agree.
 
-Moving, adding and multiplying act on every input, so any text shows where two graphs differ in them. A clamp or a
-`softplus` may be idle on every text that is tried. So both paths must have the same such steps, and do the same with
-their results. If their tables of positions are also steady, a shorter text is the start of a longer one, and the
-longest length stands for all.
+Reshapes, sums and products act on every input, so any text shows where two graphs differ in them. A *rare* operator,
+such as a clamp or a `softplus`, may have no effect on every text that is tried. So both paths must have the same rare
+operators, and do the same with their results. If their tables are also length-invariant, a shorter text is the start of
+a longer one, and the longest length stands for all.
 """
 
 from collections import Counter
@@ -15,11 +15,12 @@ import torch
 
 from kvport_exporter.capture.recorder import Run
 from kvport_exporter.capture.symbolic.guards import Lengths
-from kvport_exporter.capture.symbolic.value_numbering import Numbering
+from kvport_exporter.capture.symbolic.value_numbering import ValueNumbering
 from kvport_exporter.capture.trace import OtherPath
 from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build, ops
 from kvport_exporter.ir.analysis.length import LengthInvariance, follows_length
+from kvport_exporter.ir.analysis.ranges import HUGE, MASK
 from kvport_exporter.ir.analysis.thresholds import rounds_activations
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import rewrite, walk
@@ -37,51 +38,50 @@ _ALWAYS_ACT = (
 )
 _ALGEBRA = frozenset("mul div neg reciprocal exp log sqrt real imag complex".split())
 """With sums, these spell a softmax, a norm or a decay in many ways. A soft limit also needs an added number."""
-_MASK = 1e4
 _MAX_ELEMENTS = 1 << 26
 
 
-def compared(path: Run, own: Run, lengths: Lengths, place: str, number: Numbering) -> OtherPath:
+def compared(path: Run, own: Run, lengths: Lengths, location: str, number: ValueNumbering) -> OtherPath:
     """Decide whether samples can show that a path agrees with the graph's own, and how long they must be."""
     last, graph, own_graph = int(np.flatnonzero(lengths)[-1]), path.logits, own.logits
     if not (graph and own_graph):
-        return OtherPath(lengths, place, differs=isinstance(path.error, Unsupported) or last > FEW_LENGTHS)
-    found = OtherPath(lengths, place, rounds=rounds_activations(graph), verified_to=last)
+        return OtherPath(lengths, location, differs=isinstance(path.error, Unsupported) or last > FEW_LENGTHS)
+    found = OtherPath(lengths, location, rounds=rounds_activations(graph), verified_to=last)
     if (lengths & ~own.guards.by_strides).any() or not path.forks <= own.forks:
         return replace(found, differs=True)
     if path.guards.escapes or own.guards.escapes:
-        steps, own_steps = kinds_of_step(path), kinds_of_step(own)
-        needed = set(_rare_steps(own_graph, in_loops=False)) if last == 1 else own_steps  # One token carries nothing.
+        kinds, own_ops = rare_op_kinds(path), rare_op_kinds(own)
+        needed = set(_rare_ops(own_graph, in_loops=False)) if last == 1 else own_ops  # One token carries nothing.
         is_same_code = {node.origin for node in walk(graph)} <= {node.origin for node in walk(own_graph)}
-        return replace(found, differs=not needed <= steps <= own_steps, verified_to=0 if is_same_code else last)
+        return replace(found, differs=not needed <= kinds <= own_ops, verified_to=0 if is_same_code else last)
     tables, own_tables = _new_tables(graph, own_graph, number), _new_tables(own_graph, graph, number)
-    are_steady = last <= FEW_LENGTHS or lengths.sum() == 1 or all(map(LengthInvariance(last), tables))
-    if _rare_steps(graph) != _rare_steps(own_graph) or not are_steady:
+    are_invariant = last <= FEW_LENGTHS or lengths.sum() == 1 or all(map(LengthInvariance(last), tables))
+    if _rare_ops(graph) != _rare_ops(own_graph) or not are_invariant:
         return replace(found, differs=True)
     if _rare_effects(graph, number) != _rare_effects(own_graph, number):
         return replace(found, differs=True)
     return replace(found, verified_to=0) if _have_same_values(tables, own_tables, last, number) else found
 
 
-def kinds_of_step(run: Run) -> set[Hashable]:
-    """The run's rare steps, however many turns repeat them. A run that failed has one that no other has."""
-    return set(_rare_steps(run.logits)) if run.logits else {run.guards}
+def rare_op_kinds(run: Run) -> set[Hashable]:
+    """Return the kinds of rare operator in a run. A run that failed has one kind that no other has."""
+    return set(_rare_ops(run.logits)) if run.logits else {run.guards}
 
 
-def _rare_steps(logits: Node, in_loops: bool = True) -> Counter[Hashable]:
-    """The steps that may be idle on most inputs, each as its kind and the numbers that it works with."""
-    steps: Counter[Hashable] = Counter()
+def _rare_ops(logits: Node, in_loops: bool = True) -> Counter[Hashable]:
+    """Count the rare operators, each by its kind and the numbers that it works with."""
+    kinds: Counter[Hashable] = Counter()
     for node in walk(logits):
         if node.loop is not None and not in_loops:
             continue
         if _is_rare(node):
             numbers = (scalar_value(source) for source in node.inputs if isinstance(node, ops.Binary))
-            steps[kind_of(node) or type(node).__name__, tuple(one for one in numbers if one is not None)] += 1
-    return steps
+            kinds[kind_of(node) or type(node).__name__, tuple(one for one in numbers if one is not None)] += 1
+    return kinds
 
 
-def _rare_effects(logits: Node, number: Numbering) -> set[Hashable]:
-    """Each rare step, and each step that scales its result or is gated by it, with what its inputs come from.
+def _rare_effects(logits: Node, number: ValueNumbering) -> set[Hashable]:
+    """Describe each rare operator, and each node that scales its result or is gated by it, with its inputs.
 
     An input is known by its nearest weights and slices of channels, which do not depend on how attention is spelt.
     """
@@ -100,7 +100,7 @@ def _rare_effects(logits: Node, number: Numbering) -> set[Hashable]:
         follows = isinstance(node, ops.Elementwise | ops.Layout | ops.Narrow) and rare.issuperset(varying)
         if _is_rare(node) or is_gated or follows:
             rare.add(node)
-            masks = any(follows_length(x) or (scalar_value(x) or 0) <= -_MASK for x in fixed)
+            masks = any(follows_length(x) or (scalar_value(x) or 0) <= MASK for x in fixed)
             if not (masks or isinstance(node, ops.Layout | ops.Narrow | ops.Cast)):
                 inputs = frozenset(origins[x] if x.data_dependent else number(_unmoved(x)) for x in node.inputs)
                 effects.add((kind_of(node) or type(node).__name__, inputs))
@@ -109,21 +109,24 @@ def _rare_effects(logits: Node, number: Numbering) -> set[Hashable]:
 
 def _is_rare(node: Node) -> bool:
     return (
-        node.data_dependent and not isinstance(node, _ALWAYS_ACT) and kind_of(node) not in _ALGEBRA and _may_idle(node)
+        node.data_dependent
+        and not isinstance(node, _ALWAYS_ACT)
+        and kind_of(node) not in _ALGEBRA
+        and _may_be_inactive(node)
     )
 
 
-def _may_idle(node: Node) -> bool:
+def _may_be_inactive(node: Node) -> bool:
     numbers = [number for source in node.inputs if (number := scalar_value(source)) is not None]
     match node:
         case ops.Binary(kind="add" | "sub"):
-            return any(0 < abs(number) < _MASK for number in numbers)
+            return any(0 < abs(number) < -MASK for number in numbers)
         case ops.Binary(kind="maximum" | "minimum" | "gt" | "ge" | "lt" | "le" | "eq") if numbers:
-            return abs(numbers[0]) < 1e30
+            return abs(numbers[0]) < HUGE
         case ops.Binary(kind="maximum"):  # The running maximum of a softmax in blocks.
             return not any(kind_of(_unmoved(source)) == "amax" for source in node.inputs)
         case ops.Where():
-            return node.condition.data_dependent and _may_idle(_unmoved(node.condition))
+            return node.condition.data_dependent and _may_be_inactive(_unmoved(node.condition))
         case ops.Take() | ops.Gather() | ops.Scatter() | ops.GatherND() | ops.ScatterND():
             return node.indices.data_dependent
     return True
@@ -135,15 +138,15 @@ def _unmoved(node: Node) -> Node:
     return node
 
 
-def _new_tables(logits: Node, other: Node, number: Numbering) -> list[Node]:
-    """The tables that follow the length and enter the first graph's activations, and that the other graph lacks."""
+def _new_tables(logits: Node, other: Node, number: ValueNumbering) -> list[Node]:
+    """Return the tables that follow the length and enter the first graph's activations, and that the other lacks."""
     shared = set(map(number, reversed(walk(other))))
     tables = {x: None for node in walk(logits) if node.data_dependent for x in node.inputs if not x.data_dependent}
     return [x for x in tables if number(x) not in shared and follows_length(_unmoved(x))]
 
 
-def _have_same_values(tables: list[Node], others: list[Node], length: int, number: Numbering) -> bool:
-    """Whether both lists hold the same tables at this length. Masks count as the same if they mark the same places."""
+def _have_same_values(tables: list[Node], others: list[Node], length: int, number: ValueNumbering) -> bool:
+    """Return whether both lists hold the same tables at this length. Masks need only mark the same places."""
     sizes = {BATCH: 1, LENGTH: length}
     sides = [list({number(x): _unmoved(x) for x in side}.values()) for side in (tables, others)]
     if any(resolve(product(x.shape), sizes) > _MAX_ELEMENTS for side in sides for x in side):
@@ -161,10 +164,10 @@ def _have_same_values(tables: list[Node], others: list[Node], length: int, numbe
     return all(any(torch.equal(a, b) for b in rest) for side, rest in ((own, other), (other, own)) for a in side)
 
 
-def with_single_token(logits: Node, single: Node, place: str) -> Node:
-    """One graph for both paths, where the code treats a text of one token apart."""
+def with_single_token(logits: Node, single: Node, location: str) -> Node:
+    """Return one graph for both paths, where the code treats a text of one token apart."""
     ids = next(node for node in walk(logits) if isinstance(node, ops.InputIds))
     first = build.narrow(ids, 1, 0, 1)
     single = rewrite(single, lambda node: first if isinstance(node, ops.InputIds) else node.with_sizes({LENGTH: 1}))
     is_single = build.binary("eq", ops.Scalar(LENGTH, torch.int64), 1)
-    return ops.Where(is_single, single, logits).at(f"the test on the length at {place}")
+    return ops.Where(is_single, single, logits).at(f"the test on the length at {location}")

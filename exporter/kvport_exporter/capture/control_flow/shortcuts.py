@@ -1,4 +1,4 @@
-"""Proving that a branch on the ids is only a shortcut.
+"""Proves that one side of a data-dependent branch is only a shortcut for the other.
 
     if mask.any():                      On the inputs that skip the line, mask is 0 everywhere,
         x[mask] = expert(x[mask])       and then the line writes no element.
@@ -13,30 +13,32 @@ from collections.abc import Sequence
 
 import torch
 
-from kvport_exporter.capture.readback.conditions import Fact, facts
+from kvport_exporter.capture.readback.conditions import Bound, implied_bounds
 from kvport_exporter.capture.readback.finiteness import SignAnalysis
-from kvport_exporter.capture.symbolic.value_numbering import Numbering
+from kvport_exporter.capture.symbolic.value_numbering import ValueNumbering
 from kvport_exporter.ir import build, ops
+from kvport_exporter.ir.analysis.ranges import HUGE
 from kvport_exporter.ir.complex_numbers import without_complex
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, leaves
 from kvport_exporter.ir.ops import Binary, Constant, Expand, Layout, Narrow, Reshape, kind_of, scalar_value
-from kvport_exporter.ir.simplify import drop_idle_layout, fold, merge_layout, merge_slices, simplify
+from kvport_exporter.ir.simplify import drop_noop_layout, fold, merge_layout, merge_slices, simplify
 from kvport_exporter.ir.sizes import Size, is_symbolic, product, squeezed, unbacked_symbols
 
 Answered = Sequence[tuple[Node, bool]]
 """Conditions, each with its answer."""
+_Values = list[float | None]
+"""For each input of a node, the one value that all its elements have, or None."""
 
 _LARGEST_FOLDED = 1 << 16
-_HUGE = 1e30
 _ABSORBING = {"mul": 0, "logical_and": 0, "logical_or": 1}
 _NEUTRAL = {"mul": 1, "add": 0, "logical_and": 1, "logical_or": 0}
 
 
 def are_equal_given(full: Node, full_answers: Answered, short: Node, short_answers: Answered) -> bool:
-    """Whether two graphs give the same on all inputs with these answers. Each has its own condition nodes."""
-    number = Numbering()
+    """Return whether two graphs agree on all inputs that have these outcomes. Each has its own condition nodes."""
+    number = ValueNumbering()
     short = _given(short, short_answers, SignAnalysis())
     computed_anyway = set(map(number, reversed(walk(short))))
     return number(short) == number(_given(full, full_answers, SignAnalysis(lambda x: number(x) in computed_anyway)))
@@ -53,19 +55,19 @@ class _Together(Node):
 
 
 def _given(output: Node, answers: Answered, signs: SignAnalysis) -> Node:
-    """The graph, simplified for the inputs on which the conditions have these answers."""
-    rules = (_fold_small, drop_idle_layout, merge_layout, merge_slices, _one_entry, _compare_first)
+    """Return the graph, simplified for the inputs on which the conditions have these outcomes."""
+    rules = (_fold_small, drop_noop_layout, merge_layout, merge_slices, _one_entry, _compare_first)
     together = without_complex(_Together((output, *(condition for condition, _ in answers))))
     output, *conditions = simplify(together, (_Uniform(SignAnalysis()), *rules)).inputs
-    number, known = Numbering(), defaultdict[int, list[Fact]](list)
+    number, known = ValueNumbering(), defaultdict[int, list[Bound]](list)
     for condition, (_, answer) in zip(conditions, answers, strict=True):
-        for fact in facts(condition, answer, answer):
-            known[number(fact.node)].append(fact)
+        for bound in implied_bounds(condition, answer, answer):
+            known[number(bound.node)].append(bound)
     done: dict[Node, Node] = {}
     number(output)
     for node in walk(output):
         done[node] = node.with_inputs(done.__getitem__)
-        exact = [fact.low for fact in known.get(number(node), ()) if fact.low == fact.high and node.data_dependent]
+        exact = [bound.low for bound in known.get(number(node), ()) if bound.low == bound.high and node.data_dependent]
         if exact:
             done[node] = _filled(node, exact[0])
         elif (source := _unclamped(node, known, number)) is not None:
@@ -74,17 +76,17 @@ def _given(output: Node, answers: Answered, signs: SignAnalysis) -> Node:
     return simplify(done[output], (_Uniform(signs), *rules))
 
 
-def _unclamped(node: Node, known: dict[int, list[Fact]], number: Numbering) -> Node | None:
-    """The input of a clamp that it cannot reach. A limit near the largest float stands for infinity."""
+def _unclamped(node: Node, known: dict[int, list[Bound]], number: ValueNumbering) -> Node | None:
+    """Return the input of a clamp whose limit it cannot reach. A limit near the largest float stands for infinity."""
     if (
         not isinstance(node, Binary)
         or node.kind not in ("minimum", "maximum")
         or (limit := scalar_value(node.b)) is None
     ):
         return None
-    bounds = [Fact(node.a, -_HUGE, _HUGE), *known.get(number(node.a), ())]
-    is_idle = any(fact.high <= limit if node.kind == "minimum" else fact.low >= limit for fact in bounds)
-    return node.a if is_idle and node.a.shape == node.shape else None
+    bounds = [Bound(node.a, -HUGE, HUGE), *known.get(number(node.a), ())]
+    has_no_effect = any(bound.high <= limit if node.kind == "minimum" else bound.low >= limit for bound in bounds)
+    return node.a if has_no_effect and node.a.shape == node.shape else None
 
 
 def _fold_small(node: Node) -> Node | None:
@@ -140,7 +142,7 @@ def _filled(node: Node, value: float) -> Node:
 
 
 def uniform_value(node: Node) -> float | None:
-    """The number that every element of a constant has, if there is one."""
+    """Return the number that every element of a constant has, if there is one."""
     node = node.x if isinstance(node, Expand) else node
     if (
         isinstance(node, Constant)
@@ -153,58 +155,89 @@ def uniform_value(node: Node) -> float | None:
 
 
 class _Uniform:
-    """Simplifications of operators on tensors that are the same everywhere, or empty."""
+    """Simplifies operators on tensors that are empty, or have one value everywhere. The first fitting rule wins."""
 
     def __init__(self, signs: SignAnalysis) -> None:
         self._signs = signs
         self._empty: dict[Size, Size] = {}
-        """The counts that are known to be 0."""
+        """The data-dependent sizes that are known to be 0."""
 
     def __call__(self, node: Node) -> Node | None:
-        if isinstance(node, ops.ControlDependency):
-            return node.x
         values = [uniform_value(source) for source in node.inputs]
-        if (
-            isinstance(node, ops.NonZero | ops.DynamicSlice)
-            and unbacked_symbols(node.count)
-            and _finds_nothing(node, values)
-        ):
-            self._empty[node.count] = 0
-        if self._empty and any(
-            count in self._empty for leaf in leaves(node.field_values) for count in unbacked_symbols(leaf)
-        ):
-            return node.with_sizes(self._empty)
-        if isinstance(node, ops.Scatter | ops.ScatterND) and 0 in node.indices.shape:
-            return node.x
-        if isinstance(node, ops.Reduce) and node.kind == "sum" and node.x.shape[node.axis] == 0:
-            return _filled(node, 0)
-        if isinstance(node, ops.Where) and (values[0] is not None or node.chosen is node.other):
-            return build.expand(node.chosen if values[0] else node.other, node.shape)
-        if all(value is None for value in values) or (isinstance(node, Expand) and isinstance(node.x, Constant)):
-            return None
-        return self._of_uniform(node, values)
+        rules = [_without_dependency, self._with_empty_sizes, _on_nothing, _chosen_side]
+        if any(value is not None for value in values) and not _is_left_to_folding(node):
+            rules += [_moved_number, _computed_number, self._absorbed, _neutral]
+        return next(filter(None, (rule(node, values) for rule in rules)), None)
 
-    def _of_uniform(self, node: Node, values: list[float | None]) -> Node | None:
-        if all(isinstance(source, Constant) for source in node.inputs) and not is_symbolic(product(node.shape)):
-            return None
-        may_be_empty = isinstance(node, ops.Reduce) and (unbacked_symbols(size := node.x.shape[node.axis]) or size == 0)
-        is_pick = isinstance(node, Layout | Narrow | ops.Take | ops.Gather | ops.GatherND)
-        if is_pick or (kind_of(node) in ("amax", "amin", "mean") and not may_be_empty):
-            return None if values[0] is None else _filled(node, values[0])
-        if kind_of(node) == "sum" and values[0] == 0:
-            return _filled(node, 0)
-        if isinstance(node, ops.Elementwise) and None not in values:
-            one = node.with_inputs(lambda source: build.number(uniform_value(source), source.dtype))
-            result = evaluate(one, {}).item()
-            return None if isinstance(result, float) and math.isnan(result) else _filled(node, result)
-        if isinstance(node, Binary):
+    def _with_empty_sizes(self, node: Node, values: _Values) -> Node | None:
+        """nonzero(zeros) and x[n:n] are empty, and so is all that shares their size."""
+        if isinstance(node, ops.NonZero | ops.DynamicSlice) and unbacked_symbols(node.count):
+            finds_nothing = values[0] == 0 if isinstance(node, ops.NonZero) else node.start is node.stop
+            if finds_nothing:
+                self._empty[node.count] = 0
+        sizes = (size for leaf in leaves(node.field_values) for size in unbacked_symbols(leaf))
+        return node.with_sizes(self._empty) if self._empty and any(size in self._empty for size in sizes) else None
+
+    def _absorbed(self, node: Node, values: _Values) -> Node | None:
+        """0 * x -> 0 for a finite x;  False & x -> False;  True | x -> True."""
+        if isinstance(node, Binary) and node.kind in _ABSORBING:
             for value, other in zip(values, (node.b, node.a), strict=True):
-                if value is not None and value == _ABSORBING.get(node.kind) and self._signs(other).is_finite:
-                    return _filled(node, value)
-                if value is not None and (value == _NEUTRAL.get(node.kind) or (node.kind, values[1]) == ("sub", 0)):
-                    return build.expand(other, node.shape)
+                if value == _ABSORBING[node.kind] and self._signs(other).is_finite:
+                    return _filled(node, _ABSORBING[node.kind])
         return None
 
 
-def _finds_nothing(node: ops.NonZero | ops.DynamicSlice, values: list[float | None]) -> bool:
-    return values[0] == 0 if isinstance(node, ops.NonZero) else node.start is node.stop
+def _is_left_to_folding(node: Node) -> bool:
+    are_constants = all(isinstance(source, Constant) for source in node.inputs)
+    return are_constants and (isinstance(node, Expand) or not is_symbolic(product(node.shape)))
+
+
+def _without_dependency(node: Node, values: _Values) -> Node | None:
+    """ControlDependency(x, ...) -> x."""
+    return node.x if isinstance(node, ops.ControlDependency) else None
+
+
+def _on_nothing(node: Node, values: _Values) -> Node | None:
+    """scatter(x, no indices) -> x;  sum(no terms) -> 0."""
+    if isinstance(node, ops.Scatter | ops.ScatterND) and 0 in node.indices.shape:
+        return node.x
+    if isinstance(node, ops.Reduce) and node.kind == "sum" and node.x.shape[node.axis] == 0:
+        return _filled(node, 0)
+    return None
+
+
+def _chosen_side(node: Node, values: _Values) -> Node | None:
+    """where(True, a, b) -> a;  where(False, a, b) -> b;  where(c, a, a) -> a."""
+    if isinstance(node, ops.Where) and (values[0] is not None or node.chosen is node.other):
+        return build.expand(node.chosen if values[0] else node.other, node.shape)
+    return None
+
+
+def _moved_number(node: Node, values: _Values) -> Node | None:
+    """full(c)[...] -> c;  max, min or mean of full(c) -> c, unless it may be empty;  sum(zeros) -> 0."""
+    may_be_empty = isinstance(node, ops.Reduce) and (unbacked_symbols(size := node.x.shape[node.axis]) or size == 0)
+    keeps_value = (
+        isinstance(node, Layout | Narrow | ops.Take | ops.Gather | ops.GatherND)
+        or (kind_of(node) in ("amax", "amin", "mean") and not may_be_empty)
+        or (kind_of(node) == "sum" and values[0] == 0)
+    )
+    return _filled(node, values[0]) if keeps_value and values[0] is not None else None
+
+
+def _computed_number(node: Node, values: _Values) -> Node | None:
+    """f(full(a), full(b)) -> full(f(a, b)), unless that is NaN."""
+    if not isinstance(node, ops.Elementwise) or None in values:
+        return None
+    result = evaluate(node.with_inputs(lambda source: build.number(uniform_value(source), source.dtype)), {}).item()
+    return None if isinstance(result, float) and math.isnan(result) else _filled(node, result)
+
+
+def _neutral(node: Node, values: _Values) -> Node | None:
+    """1 * x, 0 + x, x - 0, True & x, False | x -> x."""
+    if isinstance(node, Binary) and node.kind == "sub" and values[1] == 0:
+        return build.expand(node.a, node.shape)
+    if isinstance(node, Binary) and node.kind in _NEUTRAL:
+        for value, other in zip(values, (node.b, node.a), strict=True):
+            if value == _NEUTRAL[node.kind]:
+                return build.expand(other, node.shape)
+    return None

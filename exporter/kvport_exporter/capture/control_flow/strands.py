@@ -1,4 +1,7 @@
-"""The nodes that one line of a Python loop made, one for each turn, are a *strand*."""
+"""Defines strands, which both ways of rolling a loop work on.
+
+A *strand* is the nodes that one operator in a Python loop made, one for each iteration.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,15 +15,15 @@ from kvport_exporter.ir.ops import Arange, Binary, Unary, scalar_value
 from kvport_exporter.ir.sizes import Size
 
 Strand = tuple[Any, ...]
-"""A node for each turn, or None where that turn's is not needed."""
+"""A node for each iteration, or None where that iteration's is not needed."""
 
 
 class NoLoop(Exception):
-    pass
+    """The nodes are not the iterations of a loop of the kind that was tried."""
 
 
-def settings(node: Node) -> tuple:
-    """Its fields, without its inputs."""
+def attributes(node: Node) -> tuple:
+    """Return the node's fields, with None in place of its inputs."""
     return map_leaves(node.field_values, lambda x: None if isinstance(x, Node) else x)
 
 
@@ -38,20 +41,20 @@ _CURVES: tuple[tuple[Callable[[float], float], Callable[[Node], Node]], ...] = (
 
 
 def progression(strand: Strand, count: Size) -> Node:
-    """Python numbers that follow the turn, such as t + 1, 1 / (t + 1) or 0.9 ** t, for all positions."""
-    return curve_through({turn: scalar_value(node) or 0 for turn, node in enumerate(strand) if node}, count)
+    """Return a table of `count` entries that continues a strand of numbers, such as t + 1, 1 / (t + 1) or 0.9 ** t."""
+    return curve_through({iteration: scalar_value(node) or 0 for iteration, node in enumerate(strand) if node}, count)
 
 
 def curve_through(numbers: dict[int, float], count: Size) -> Node:
-    """The first `count` values of the simplest curve that has these numbers on these turns."""
+    """Return the first `count` values of the simplest curve that has these numbers on these iterations."""
     for straighten, restore in _CURVES:
-        values = {turn: straighten(number) for turn, number in numbers.items()}
+        values = {iteration: straighten(number) for iteration, number in numbers.items()}
         first, last = min(values), max(values)
         slope = (values[last] - values[first]) / (last - first)
         start = values[first] - slope * first
-        if all(math.isclose(value, start + slope * turn, abs_tol=1e-9) for turn, value in values.items()):
-            turns = build.cast(Arange(count), torch.float64)
+        if all(math.isclose(value, start + slope * iteration, abs_tol=1e-9) for iteration, value in values.items()):
+            iterations = build.cast(Arange(count), torch.float64)
             return restore(
-                Binary("add", build.mul(turns, round(slope, 12)), build.number(round(start, 12), torch.float64))
+                Binary("add", build.mul(iterations, round(slope, 12)), build.number(round(start, 12), torch.float64))
             )
     raise NoLoop

@@ -1,4 +1,4 @@
-"""Rules for elementwise operators and reductions."""
+"""Records elementwise operators, reductions, cumulative operators and sorting."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.capture.operators.registry import as_type, axis_of, common_type, record, rule
-from kvport_exporter.capture.symbolic.tensor import Traced, node_of
+from kvport_exporter.capture.symbolic.tensor import TracedTensor, node_of
 from kvport_exporter.capture.symbolic.torch_internals import outside_tracing
 from kvport_exporter.ir import build, ops
 from kvport_exporter.ir.node import Node
@@ -24,6 +24,7 @@ def _common_type(args: Sequence[Any]) -> torch.dtype:
 
 
 def elementwise(op: str, *args: Any, **options: Any) -> Any:
+    """Record an elementwise operator of one or two operands, with torch's type promotion."""
     if options:
         return NotImplemented
     dtype = torch.bool if op in ops.LOGIC else _common_type(args)
@@ -64,7 +65,7 @@ rule("clamp_max")(partial(elementwise, "minimum"))
 
 @rule("erfc")
 def _erfc(x: Tensor) -> Tensor:
-    """1 - erf(x) loses the tail, which a logarithm shows. There, Laplace's continued fraction takes over."""
+    """Record erfc. 1 - erf(x) loses the tail, which a logarithm shows, so Laplace's continued fraction gives that."""
     far = fraction = x.double().clamp(min=1.5)
     for depth in range(30, 0, -1):
         fraction = far + depth / 2 / fraction
@@ -74,7 +75,7 @@ def _erfc(x: Tensor) -> Tensor:
 
 @rule("softplus")
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Any:
-    """From 17 on, the threshold changes no float32 result."""
+    """Record softplus, unless its threshold is below 17. From there on it changes no float32 result."""
     return record(Unary, "softplus", x * beta) / beta if threshold >= 17 else NotImplemented
 
 
@@ -189,12 +190,13 @@ def _initial(state: Node, value: float) -> Node:
 
 
 def _accumulate(x: Tensor, dim: int, start: float, combine: Callable[[Node, Node], Node]) -> Tensor:
+    """Record a cumulative operator as a `Scan` that combines each entry with the result so far."""
     steps = node_of(x.movedim(dim, 0))
     step, state = (Argument(f"accumulated {name}", steps.shape[1:], x.dtype) for name in ("step", "state"))
     with outside_tracing():  # It may make constants.
         update = combine(state, step)
     scan = Scan((steps,), (_initial(state, start),), (step,), (state,), (update,), (update,))
-    return Traced(Result(scan, 0)).movedim(0, dim)
+    return TracedTensor(Result(scan, 0)).movedim(0, dim)
 
 
 @rule("cumprod")
@@ -216,7 +218,7 @@ rule("cummin")(partial(_running_extreme, "minimum"))
 
 @rule("logcumsumexp")
 def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    """A complex sum is carried as a share of the sum of its terms' sizes."""
+    """Record logcumsumexp. A complex sum is carried as a share of the sum of its terms' magnitudes."""
     if not x.is_complex():
         return _accumulate(x, dim, -math.inf, build.log_add_exp)
     x = x.movedim(dim, -1)
@@ -228,12 +230,12 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
 
 
 def _blend(share: Tensor, x: Tensor) -> Tensor:
-    """h = h + share · (x − h), along the last axis."""
+    """Record h = h + share · (x − h), along the last axis."""
     sequences = tuple(node_of(one.movedim(-1, 0)) for one in (share, x))
     rate, step, state = (Argument(f"blended {name}", sequences[0].shape[1:], x.dtype) for name in ("rate", "step", "h"))
     update = build.add(state, build.mul(rate, build.sub(step, state)))
     scan = Scan(sequences, (_initial(state, 0),), (rate, step), (state,), (update,), (update,))
-    return Traced(Result(scan, 0)).movedim(0, -1)
+    return TracedTensor(Result(scan, 0)).movedim(0, -1)
 
 
 @rule("topk")

@@ -1,4 +1,4 @@
-"""Rules for complex tensors, which ONNX lacks. `ir/complex_numbers.py` later splits them in two."""
+"""Records complex operators and FFTs. ONNX has no complex type, so `ir/complex_numbers.py` later splits them in two."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _transform(x: Tensor, period: int, dim: int, norm: str | None, inverse: bool) -> Tensor:
-    """Of `x`, cut or filled with zeros to the period."""
+    """Record the Fourier transform of `x`, cut or padded with zeros to the period."""
     axis = axis_of(x, dim)
     padded = functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, period - x.shape[axis]])
     pairs = torch.view_as_real(padded) if x.is_complex() else torch.stack([padded, torch.zeros_like(padded)], -1)
@@ -52,7 +52,7 @@ def _rfft(x: Tensor, n: int | None = None, dim: int = -1, norm: str | None = Non
 
 @rule("fft_irfft")
 def _irfft(z: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
-    """Each frequency that has a mirror image counts twice, and the real part is kept."""
+    """Record an inverse real FFT: each frequency that has a mirror image counts twice, and the real part is kept."""
     period = _period(n, 2 * (z.shape[dim] - 1))
     spectrum = z.movedim(dim, -1)[..., : period // 2 + 1]
     doubled = spectrum * torch.where(torch.arange(spectrum.shape[-1]) * 2 % period == 0, 1.0, 2.0)

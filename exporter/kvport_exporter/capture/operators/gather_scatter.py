@@ -1,4 +1,4 @@
-"""Rules for operators that take their positions from a tensor."""
+"""Records operators that take their indices from a tensor: embeddings, gathers, scatters and advanced indexing."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from kvport_exporter.capture.operators.layout import expand, narrow
 from kvport_exporter.capture.operators.registry import as_type, axis_of, record, rule
 from kvport_exporter.capture.readback.reader import READER
 from kvport_exporter.capture.symbolic.sym_numbers import unwrap
-from kvport_exporter.capture.symbolic.tensor import Traced, node_of, shape_of
+from kvport_exporter.capture.symbolic.tensor import TracedTensor, node_of, shape_of
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
     AlongAxis,
@@ -54,7 +54,7 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Any:
-    """For bags of one size, which is what torch makes of indices with two axes. `mode` is sum, mean or max."""
+    """Record bags of one size, which is what torch makes of indices with two axes. `mode` is sum, mean or max."""
     bags = offsets.shape[0] - include_last_offset
     size = quotient(node_of(indices).shape[0], unwrap(bags))
     if not isinstance(size, int) or not _is_multiples_of(node_of(offsets), size):
@@ -95,7 +95,7 @@ def _take(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def _one_place(index: Any) -> int | None:
-    """As in `x[:, [t]]`, which is a slice, and so can be a turn of a loop."""
+    """Return the value of a constant index of one entry, as in `x[:, [t]]`. That is a slice, which a loop can roll."""
     node = index.node
     while isinstance(node, Layout | Cast):
         node = node.x
@@ -138,7 +138,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float 
 
 @rule("bincount")
 def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
-    """With no `minlength`, the counts end at the last expert that any token chose."""
+    """Record a count of routing choices. With no `minlength`, it ends at the last expert that any token chose."""
     if not (size := max(minlength, _choices(x))):
         return NotImplemented
     amounts = torch.ones_like(x) if weights is None else weights
@@ -154,12 +154,12 @@ def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return
 
 
 def _chosen(x: Tensor, count: int) -> list[int]:
-    """The experts that any token chose. For each of them this is a branch on the ids."""
+    """Return the experts that any token chose. For each of them this is a data-dependent branch."""
     return [expert for expert in range(count) if READER.get().item((x == expert).any())]  # type: ignore[arg-type]
 
 
 def _choices(x: Any) -> int:
-    """How many things there were to choose from, if `x` holds the indices of the best."""
+    """Return how many things there were to choose from, if `x` holds top-k indices, and otherwise 0."""
     node = x.node
     while isinstance(node, Layout | Cast | Narrow | Take | Gather):
         node = node.x
@@ -168,13 +168,14 @@ def _choices(x: Any) -> int:
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Record `one_hot` as a comparison, so that the number of classes may be symbolic."""
     if isinstance(num_classes, int) and num_classes < 0:
         return torch.ops.aten.one_hot(tensor)
     return (tensor[..., None] == torch.arange(num_classes)).long()
 
 
 def triangle_indices(keep: Any, row: int, col: int, offset: int = 0, dtype: Any = torch.int64, **_: Any) -> Tensor:
-    """`keep` is `torch.triu` or `torch.tril`."""
+    """Record `triu_indices` or `tril_indices`. `keep` is `torch.triu` or `torch.tril`."""
     mask = keep(torch.ones(row, col, dtype=torch.bool), offset)
     places = mask.nonzero() if isinstance(row * col, int) else READER.get().indices_in(mask)
     return places.t().to(dtype)
@@ -222,14 +223,14 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
 
 
 def _as_mask(x: Tensor, indices: Indices) -> Indices | None:
-    """The mask, where the indices are the places that it marks, in order, as `triu_indices` gives them."""
+    """Return the indices as a mask, if they are all the entries that one marks, as those of `triu_indices` are."""
     skipped = list(takewhile(lambda index: index is None, indices))
     columns = [index is not None and _column_of(node_of(index)) for index in indices[len(skipped) :]]
     places = columns[0] and columns[0][0]
     if not places or places.data_dependent or columns != [(places, axis) for axis in range(places.x.rank)]:
         return None
     fits = places.x.shape == node_of(x).shape[len(skipped) : len(indices)]
-    return [*skipped, Traced(places.x).bool()] if fits else None
+    return [*skipped, TracedTensor(places.x).bool()] if fits else None
 
 
 def _column_of(index: Node) -> tuple[NonZero, int] | None:
@@ -240,7 +241,7 @@ def _column_of(index: Node) -> tuple[NonZero, int] | None:
 
 
 def _by_axis(indices: Indices) -> dict[int, Tensor]:
-    """Integer indices for each indexed axis. A mask counts for as many axes as it has."""
+    """Return integer indices for each indexed axis. A mask counts for as many axes as it has."""
     columns: list[Tensor | None] = []
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -253,14 +254,14 @@ def _address(chosen: dict[int, Tensor]) -> Tensor:
 
 
 def _placement(chosen: dict[int, Tensor], rank: int) -> tuple[list[int], list[int]]:
-    """The index's axes stand where the indexed ones stood if those were adjacent, and otherwise first."""
+    """Return the move that puts the index's axes where the indexed ones stood if those were adjacent, or else first."""
     first = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     return list(range(rank)), list(range(first, first + rank))
 
 
 @rule("as_strided")
 def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
-    """Traced tensors count as contiguous. Where the first axis stays as it is, sequences stay apart."""
+    """Record `as_strided` as a gather from a contiguous tensor. If the first axis is kept, sequences stay apart."""
     kept = int(x.ndim > 1 and len(size) > 1 and shape_of([size[0], stride[0]]) == shape_of([x.shape[0], x.stride(0)]))
     places: Tensor = as_type(storage_offset or 0, torch.int64)
     for count, step in zip(size[kept:], stride[kept:], strict=True):

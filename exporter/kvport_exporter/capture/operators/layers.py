@@ -1,4 +1,4 @@
-"""Rules for products, attention, norms, convolutions and recurrent layers."""
+"""Records matrix products, attention, norms, convolutions, pooling and recurrent layers."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from kvport_exporter.ir.stateful import RecurrentLayer, Result
 
 @rule("matmul mm bmm mv dot")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Record a matrix product, in which either side may be a vector."""
     if b.ndim == 1:
         return matmul(a, b[:, None]).squeeze(-1)
     return matmul(a[None], b).squeeze(-2) if a.ndim == 1 else record(Matmul, a, b)
@@ -44,7 +45,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _grouped_product(
     rows: Tensor, weights: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
 ) -> Any:
-    """Each group of consecutive rows has a matrix of its own. `offs` has the end of each group."""
+    """Record a product in which each group of consecutive rows has its own matrix. `offs` has the groups' ends."""
     if offs is None or bias is not None or (rows.ndim, weights.ndim) != (2, 3):
         return NotImplemented
     bounds = pairwise([0, *READER.get().values(offs.long(), Tensor.tolist, list)])  # type: ignore[arg-type]
@@ -58,7 +59,10 @@ rule("packed_linear")(partial(record, QuantizedLinear))
 
 @rule("einsum")
 def _einsum(equation: str, operands: Sequence[Tensor], path: Any = None) -> Any:
-    """Pair by pair as broadcasting products. Torch's own way merges heads with positions, which hides attention."""
+    """Record an einsum as broadcasting products, pair by pair.
+
+    Torch's decomposition merges heads with positions, which would hide attention from the passes.
+    """
     terms, result = _spell_out(equation, operands)
     if any(len(set(term)) < len(term) for term in terms):
         return NotImplemented
@@ -112,7 +116,7 @@ def _positions_last(chosen: list[str], x: Tensor, labels: str) -> list[str]:
 
 
 def _arranged(x: Tensor, labels: str, groups: list[list[str]]) -> Tensor:
-    """One axis for each group of labels, of size 1 where `x` has none of them."""
+    """Give `x` one axis for each group of labels, of size 1 where it has none of them."""
     axes = [[labels.index(label) for label in group if label in labels] for group in groups]
     return x.permute([axis for group in axes for axis in group]).reshape(
         [math.prod(x.shape[axis] for axis in group) for group in axes]
@@ -164,6 +168,7 @@ def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | 
 
 @rule("group_norm")
 def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+    """Record a group norm. Torch's decomposition folds the scale into the statistics, so that no norm is fused."""
     grouped = x.unflatten(1, (groups, -1))
     weight, bias = (one if one is None else one.reshape(groups, -1, *[1] * (x.ndim - 2)) for one in (weight, bias))
     return _normalize(grouped, grouped.shape[2:], weight, bias, eps, centred=True).reshape(x.shape)
@@ -197,7 +202,7 @@ def _for_axes(sizes: int | Sequence[int], count: int) -> list[int]:
 
 
 def _transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, sizes: tuple, groups: int) -> Tensor:
-    """A plain one with the kernel reversed, on the input with zeros between its entries."""
+    """Record an ordinary convolution with the kernel reversed, on the input with zeros between its entries."""
     axes = range(2, x.ndim)
     each = [_for_axes(one, len(axes)) for one in sizes]
     for axis, stride, padding, dilation, more in zip(axes, *each, strict=True):
@@ -209,7 +214,7 @@ def _transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, size
 
 
 def _windows(x: Tensor, count: int, sizes: tuple, filling: float) -> Tensor:
-    """What pooling over the last `count` axes sees for each output, along one more axis."""
+    """Return what pooling over the last `count` axes sees for each output, along one more axis."""
     for axis, size, stride, padding, gap in zip(
         range(x.ndim - count, x.ndim), *(_for_axes(one, count) for one in sizes), strict=True
     ):
@@ -260,25 +265,27 @@ def _recurrent(
     bidirectional: bool,
     batch_first: bool,
 ) -> Any:
-    directions, each = 1 + bidirectional, 2 + 2 * has_biases
+    directions, each = 2 if bidirectional else 1, 4 if has_biases else 2
     if isinstance(has_biases, Sequence) or len(parameters) != layers * directions * each:
         return NotImplemented  # A packed sequence, or a projection.
-    x, lasts, cells = x.transpose(0, 1) if batch_first else x, [], []
+    x = x.transpose(0, 1) if batch_first else x
+    lasts: list[Tensor] = []
+    cells: list[Tensor] = []
     for layer in range(layers):
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             weights = list(parameters[index * each : (index + 1) * each])
             weights += [weights[0].new_zeros(len(weights[0]))] * (4 - each)
             state = [part[index : index + 1] for part in (initial if kind == "lstm" else [initial])]
-            turn = [0] * (index % directions)
-            results = record(RecurrentLayer, x.flip(turn), kind, weights, state)
+            flipped = [0] if index % directions else []
+            results = record(RecurrentLayer, x.flip(flipped), kind, weights, state)
             y, cell = record(Result, results, 0), record(Result, results, len(state) - 1)
-            outputs.append(y.flip(turn))
+            outputs.append(y.flip(flipped))
             lasts.append(y[-1:])
             cells.append(cell)
         x = torch.cat(outputs, -1)
     result = (x.transpose(0, 1) if batch_first else x, torch.cat(lasts))
-    return (*result, torch.cat([*cells])) if kind == "lstm" else result
+    return (*result, torch.cat(cells)) if kind == "lstm" else result
 
 
 for _kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):

@@ -1,4 +1,4 @@
-"""Rules for operators that make, move or select elements."""
+"""Records operators that create tensors, or reshape, slice and join them."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from kvport_exporter.capture.symbolic.aliasing import view_or_copy
 from kvport_exporter.capture.symbolic.frames import source_line
 from kvport_exporter.capture.symbolic.guards import GUARDS, refusal
 from kvport_exporter.capture.symbolic.sym_numbers import unwrap, wrap
-from kvport_exporter.capture.symbolic.tensor import Traced, holds, node_of, shape_of
+from kvport_exporter.capture.symbolic.tensor import TracedTensor, holds, node_of, shape_of
 from kvport_exporter.ir.ops import Arange, Concat, Expand, Narrow, Permute, Reshape, Take
 from kvport_exporter.ir.sizes import (
     BATCH,
@@ -35,6 +35,7 @@ _NO_END = 1 << 62
 
 @rule("view reshape _unsafe_view")
 def reshape(x: Any, sizes: Any) -> Any:
+    """Record a reshape, as a view of `x`."""
     if isinstance(sizes, torch.dtype):
         return NotImplemented
     shape, total = shape_of(sizes), product(x.node.shape)
@@ -44,11 +45,14 @@ def reshape(x: Any, sizes: Any) -> Any:
     difference = canonical(product(shape) - total)
     if not unbacked_symbols(difference) and resolve(difference, {**GUARDS.get().sizes, BATCH: 2}):
         raise RuntimeError(f"shape {list(shape)} is invalid for input of shape {list(x.node.shape)}")
-    return Traced(Reshape(x.node, shape), x)
+    return TracedTensor(Reshape(x.node, shape), x)
 
 
 def _left_over(total: Size, part: Size) -> Size:
-    """Sizes that a loop made are plain numbers, so a formula may divide them only at the length of this run."""
+    """Return the size that -1 stands for in a reshape.
+
+    Sizes that a loop made are concrete, so a formula may divide them only at the length of this run.
+    """
     rest = quotient(total, part)
     if isinstance(part, int) or canonical(rest * part) == total or unbacked_symbols(part) or not GUARDS.get().escapes:
         return rest
@@ -67,23 +71,24 @@ def _dropout(x: Tensor, p: float, train: bool) -> Any:
 
 
 @rule("alias detach")
-def _alias(x: Traced) -> Tensor:
-    return Traced(x.memory)
+def _alias(x: TracedTensor) -> Tensor:
+    return TracedTensor(x.memory)
 
 
 @rule("contiguous")
-def contiguous(x: Traced, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+def contiguous(x: TracedTensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Record `contiguous`, which gives a view or a copy by the strides of the real tensor."""
     return view_or_copy(x, x.node, lambda real: real.is_contiguous(memory_format=memory_format))
 
 
 @rule("clone lift_fresh_copy")
-def _clone(x: Traced, **_: Any) -> Tensor:
-    return Traced(x.node)
+def _clone(x: TracedTensor, **_: Any) -> Tensor:
+    return TracedTensor(x.node)
 
 
 @rule("_to_copy")
-def _to_copy(x: Traced, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    return as_type(Traced(x.node), dtype or x.dtype)
+def _to_copy(x: TracedTensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return as_type(TracedTensor(x.node), dtype or x.dtype)
 
 
 @rule("copy fill")
@@ -93,6 +98,7 @@ def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 
 @rule("unsqueeze")
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    """Record a new axis of size 1."""
     axis = dim % (x.ndim + 1)
     return reshape(x, (*node_of(x).shape[:axis], 1, *node_of(x).shape[axis:]))
 
@@ -104,13 +110,13 @@ def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
 
 
 def _is_one(size: Size) -> bool:
-    """The batch and counts never are: what holds for several holds for one."""
+    """Return whether `squeeze` drops an axis of this size. It never drops the batch or a data-dependent size."""
     return symbols(size) <= {LENGTH} and resolve(size, GUARDS.get().sizes) == 1 and holds("eq", size, 1)
 
 
 @rule("permute")
 def _permute(x: Any, dims: Sequence[int]) -> Tensor:
-    return Traced(Permute(x.node, tuple(axis_of(x, dim) for dim in dims)), x)
+    return TracedTensor(Permute(x.node, tuple(axis_of(x, dim) for dim in dims)), x)
 
 
 @rule("transpose t")
@@ -123,14 +129,16 @@ def _transpose(x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
 
 @rule("expand")
 def expand(x: Any, sizes: Sequence[Size], implicit: bool = False) -> Tensor:
+    """Record a broadcast to these sizes, where -1 keeps an axis as it is."""
     own = (1,) * (len(sizes) - x.ndim) + x.node.shape
     shape = tuple(size if old == 1 and size != -1 else old for size, old in zip(shape_of(sizes), own, strict=True))
     source = READER.get().sized(x.node, shape)
-    return Traced(Expand(source, shape), x if source is x.node else None)
+    return TracedTensor(Expand(source, shape), x if source is x.node else None)
 
 
 @rule("repeat")
 def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    """Record `repeat`. Tables are not decomposed, so without this rule a repeated mask would be opaque."""
     pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
     spread = x.reshape([one for _, size in pairs for one in (1, size)]).expand([one for pair in pairs for one in pair])
     return spread.reshape([times * size for times, size in pairs]).clone()
@@ -138,6 +146,7 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
 
 @rule("slice")
 def narrow(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    """Record the slice `start:end:step` along one axis, with Python's rules for negative and excess bounds."""
     axis = axis_of(x, dim)
     size, first, stop = x.node.shape[axis], unwrap(start) or 0, unwrap(end)
     if stop is None or (isinstance(stop, int) and stop >= _NO_END):
@@ -147,9 +156,9 @@ def narrow(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int =
     if any(map(unbacked_symbols, (size, first, stop))):
         if step != 1:
             raise refusal(f"{source_line()} takes a slice with a step, whose size depends on the tokens")
-        return Traced(READER.get().between(x.node, axis, first, stop), x)
+        return TracedTensor(READER.get().between(x.node, axis, first, stop), x)
     first, stop = _within(first, size), _within(stop, size)
-    return Traced(Narrow(x.node, axis, first, first if holds("lt", stop, first) else stop, int(step)), x)
+    return TracedTensor(Narrow(x.node, axis, first, first if holds("lt", stop, first) else stop, int(step)), x)
 
 
 def _within(bound: Size, size: Size) -> Size:
@@ -167,15 +176,15 @@ def _narrow(x: Tensor, dim: int, start: Any, length: int) -> Tensor:
 
 @rule("select")
 def select(x: Any, dim: int, index: Any) -> Tensor:
-    """The index may also be a tensor of no axes that depends on the ids."""
+    """Record the choice of one entry along an axis. The index may be a data-dependent scalar tensor."""
     axis, first = axis_of(x, dim), unwrap(index)
     size = x.node.shape[axis]
     if isinstance(index, Tensor) or unbacked_symbols(first) or unbacked_symbols(size):
-        return Traced(Take(x.node, axis, as_type(index, torch.int64).node), x)
+        return TracedTensor(Take(x.node, axis, as_type(index, torch.int64).node), x)
     if not -(limit := resolve(size, GUARDS.get().sizes)) <= resolve(first, GUARDS.get().sizes) < limit:
         raise IndexError(f"index {index} is out of bounds for an axis of size {limit}")
     first = canonical(first + size) if holds("lt", first, 0) else first
-    return _squeeze(Traced(Narrow(x.node, axis, first, canonical(first + 1)), x), axis)
+    return _squeeze(TracedTensor(Narrow(x.node, axis, first, canonical(first + 1)), x), axis)
 
 
 @rule("split split_with_sizes unsafe_split")
@@ -186,12 +195,12 @@ def _split(x: Any, sizes: Any, dim: int = 0) -> list[Tensor]:
     axis, bounds = axis_of(x, dim), list(map(canonical, accumulate(shape_of(sizes), initial=0)))
     if any(map(unbacked_symbols, [*bounds, x.node.shape[axis]])):
         return [narrow(x, dim, start, stop) for start, stop in pairwise(bounds)]
-    return [Traced(Narrow(x.node, axis, start, stop), x) for start, stop in pairwise(bounds)]
+    return [TracedTensor(Narrow(x.node, axis, start, stop), x) for start, stop in pairwise(bounds)]
 
 
 @rule("chunk")
 def _chunk(x: Any, count: int, dim: int = 0) -> Any:
-    """A count that was the length arrives as a plain number."""
+    """Record `chunk` into single positions, whose count was the length and arrives as a concrete number."""
     guards = GUARDS.get()
     is_length = guards.escapes and resolve(x.node.shape[dim], guards.sizes) == count
     return _split(x, 1, dim) if is_length else NotImplemented
@@ -319,12 +328,12 @@ def _fill_diagonal(x: Tensor, value: float, wrap: bool = False) -> Any:
 
 @rule("diagonal")
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """Entries of the flattened matrix, so that a write to it is modelled."""
+    """Record `diagonal` as entries of the flattened matrix, so that a write to it is modelled."""
     matrix = x.movedim((dim1, dim2), (-2, -1))
     matrix = narrow(matrix, -1, offset) if offset >= 0 else narrow(matrix, -2, -offset)
     count = min(matrix.shape[-2:])
     flat = reshape(narrow(narrow(matrix, -1, 0, count), -2, 0, count), (*matrix.shape[:-2], count * count))
-    return Traced(Take(flat.node, flat.ndim - 1, node_of(torch.arange(count) * (count + 1))), flat)
+    return TracedTensor(Take(flat.node, flat.ndim - 1, node_of(torch.arange(count) * (count + 1))), flat)
 
 
 @rule("eye")

@@ -1,4 +1,4 @@
-"""`x[...]`, taken apart here because torch's own way skips steps by the sizes that it is given."""
+"""Records `x[...]` and `x[...] = y`. Torch's own indexing skips work by the concrete sizes, so it cannot be traced."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ _MAX_AXES = 32
 
 
 def get_item(x: Tensor, index: Any) -> Tensor:
+    """Record `x[index]`."""
     view, tensors = _basic(x, index)
     if tensors:
         return RULES["index"](view, tensors)
@@ -21,6 +22,7 @@ def get_item(x: Tensor, index: Any) -> Tensor:
 
 
 def set_item(x: Tensor, index: Any, value: Any) -> None:
+    """Record `x[index] = value`."""
     view, tensors = _basic(x, index)
     value = as_type(torch.as_tensor(value).clone() if isinstance(value, list | np.ndarray) else value, x.dtype)
     if tensors:
@@ -30,7 +32,7 @@ def set_item(x: Tensor, index: Any, value: Any) -> None:
 
 
 def _basic(x: Tensor, index: Any) -> tuple[Tensor, list[Any]]:
-    """The view that the numbers and slices select, and the tensor that indexes each of its axes, if any does."""
+    """Apply the integers and slices of an index. Return that view, and the tensor, if any, that indexes each axis."""
     is_several = isinstance(index, list) and len(index) < _MAX_AXES and any(map(_is_subscript, index))
     parts = [_normal(part) for part in (index if isinstance(index, tuple) or is_several else [index])]
     used = sum(map(_axes_used, parts))

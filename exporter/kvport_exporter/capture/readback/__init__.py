@@ -1,0 +1,1 @@
+"""Answers a traced model that reads a tensor's values into Python."""

@@ -1,4 +1,4 @@
-"""What the answer to a branch on the ids implies.
+"""Works out what the outcome of a data-dependent branch implies about the tensors that it tests.
 
 if mask.any(): ...            False implies that mask is 0 everywhere.
 if x.abs().max() > 2: ...     False implies that every element of x is in [-2, 2].
@@ -36,27 +36,28 @@ from kvport_exporter.ir.sizes import product, unbacked_symbols
 _NOT_FINITE = ("isnan", "isinf")
 
 
-class Fact(NamedTuple):
-    """Every element of the node lies between the two."""
+class Bound(NamedTuple):
+    """Says that every element of the node lies between `low` and `high`, both included."""
 
     node: Node
     low: float
     high: float
 
 
-def facts(node: Node, low: float, high: float) -> Iterator[Fact]:
-    """This fact, and all that follow from it about the nodes before."""
+def implied_bounds(node: Node, low: float, high: float) -> Iterator[Bound]:
+    """Yield this bound, and all that follow from it about the nodes that `node` is computed from."""
     low = max(low, 0) if _never_negative(node) else low
     if node.dtype == torch.bool:  # What is below 0.5 is False, and what is above it True.
         low, high = int(low > 0), int(high >= 1)
     if (low, high) in ((-math.inf, math.inf), (0, math.inf)) or (node.dtype, low, high) == (torch.bool, 0, 1):
         return
-    yield Fact(node, low, high)
+    yield Bound(node, low, high)
     for source, *bounds in _implied(node, low, high):
-        yield from facts(source, *bounds)
+        yield from implied_bounds(source, *bounds)
 
 
 def _implied(node: Node, low: float, high: float) -> list[tuple[Node, float, float]]:
+    """Return the bounds on the node's own inputs that follow from a bound on the node."""
     match node:
         case Layout() if not any(map(unbacked_symbols, node.shape)) or not isinstance(node, Expand):
             return [(node.x, low, high)]
@@ -87,13 +88,14 @@ def _implied(node: Node, low: float, high: float) -> list[tuple[Node, float, flo
 
 
 def _is_exact(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether a cast keeps apart the values that are compared: whole numbers stay whole, and floats are not rounded."""
+    """Return whether a cast keeps compared values apart: integers stay whole, and floats are not rounded."""
     if source.is_floating_point:
         return target.is_floating_point and target.itemsize >= source.itemsize
     return target.itemsize >= min(source.itemsize, 4)
 
 
 def _bounds(comparison: str, limit: float, truth: bool, whole: bool) -> tuple[float, float]:
+    """Return the interval of x in which `x <comparison> limit` has this truth. `whole` says that x is an integer."""
     if comparison == "eq":
         return (limit, limit) if truth else (-math.inf, math.inf)
     gap = whole and (comparison in ("lt", "gt")) == truth
@@ -111,10 +113,13 @@ def _never_negative(node: Node) -> bool:
     return node.dtype == torch.bool or isinstance(node, Dimension) or (number is not None and number >= 0)
 
 
-def only_answer(condition: Node, signs: SignAnalysis) -> bool | None:
-    """The answer on every input, for a test for NaN or infinity on finite values, or for zeros where there are none."""
+def constant_outcome(condition: Node, signs: SignAnalysis) -> bool | None:
+    """Return the outcome that a condition has on every input, or None if that is not known.
+
+    It knows tests for NaN or infinity on finite values, and tests for zeros where there can be none.
+    """
     for answer in (False, True):
-        for node, low, high in facts(condition, answer, answer):
+        for node, low, high in implied_bounds(condition, answer, answer):
             if kind_of(node) in _NOT_FINITE and high == 0:
                 return _with_finite_values(condition, signs)
             # All the elements of an empty tensor are zero, whatever its operators.
@@ -125,22 +130,22 @@ def only_answer(condition: Node, signs: SignAnalysis) -> bool | None:
 
 
 def _with_finite_values(condition: Node, signs: SignAnalysis) -> bool | None:
-    """The answer of a condition that only asks whether any or all of some finite values are NaN or infinite."""
-    steps, sources = subgraph(condition, lambda x: bool(x.inputs) and kind_of(x) not in _NOT_FINITE)
+    """Return the outcome of a condition that only asks whether any or all of some finite values are NaN or infinite."""
+    nodes, sources = subgraph(condition, lambda x: bool(x.inputs) and kind_of(x) not in _NOT_FINITE)
     tests = [source for source in sources if scalar_value(source) is None]
     if not all(kind_of(test) in _NOT_FINITE and signs(test.inputs[0]).is_finite for test in tests):
         return None
     values = {source: build.number(scalar_value(source) or 0, source.dtype) for source in sources}
-    for step in steps:  # Each is the same everywhere, so one element stands for it.
-        first = values[step.inputs[0]]
-        if isinstance(step, Elementwise):
-            values[step] = Constant(evaluate(step.with_inputs(values.__getitem__), {}))
+    for node in nodes:  # Each is the same everywhere, so one element stands for it.
+        first = values[node.inputs[0]]
+        if isinstance(node, Elementwise):
+            values[node] = Constant(evaluate(node.with_inputs(values.__getitem__), {}))
         elif (
-            isinstance(step, Layout)
-            or (kind_of(step) in ("amax", "amin") and not _is_changed_by_no_elements(step, first))
-            or (kind_of(step), scalar_value(first)) == ("sum", 0)
+            isinstance(node, Layout)
+            or (kind_of(node) in ("amax", "amin") and not _is_changed_by_no_elements(node, first))
+            or (kind_of(node), scalar_value(first)) == ("sum", 0)
         ):
-            values[step] = first
+            values[node] = first
         else:
             return None
     return bool(scalar_value(values[condition]))
@@ -155,18 +160,22 @@ def _is_changed_by_no_elements(reduction: Node, element: Node) -> bool:
     return _may_be_empty(reduction.inputs[0]) and bool(scalar_value(element)) != (kind_of(reduction) == "amin")
 
 
-def special_answer(condition: Node) -> bool | None:
-    """The answer that says that there are none of something, or that all of something are within a bound."""
+def degenerate_outcome(condition: Node) -> bool | None:
+    """Return the outcome that means "there are none" or "all are within a bound", or None if neither does.
+
+    The other outcome is the general case, such as `mask.any()` being true.
+    """
     while isinstance(condition, Layout | Narrow):  # One entry of a mask goes as the mask does.
         condition = condition.x
     for answer in (False, True):
-        for node, _, high in facts(condition, answer, answer):
+        for node, _, high in implied_bounds(condition, answer, answer):
             if (high == 0 and is_count(node)) or product(node.shape) not in (1, product(condition.shape)):
                 return answer
     return None
 
 
 def is_count(node: Node) -> bool:
+    """Return whether the node counts things, as a sum of a mask or a `bincount` does."""
     while isinstance(node, Layout | Narrow | Cast):
         node = node.x
     return (isinstance(node, Scatter | Dimension) or kind_of(node) == "sum") and _never_negative(node)

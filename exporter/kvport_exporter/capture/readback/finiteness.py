@@ -1,4 +1,4 @@
-"""Which signs a tensor's elements can have, and whether one can be NaN or infinite, from its operators alone.
+"""Works out from its operators which signs a tensor's elements can have, and whether one can be NaN or infinite.
 
     x / sqrt(mean(x * x) + 1e-6)  is finite        log(x), x / y and exp(x)  may not be
 
@@ -21,7 +21,7 @@ from kvport_exporter.ir.stateful import RecurrentLayer, Result
 
 
 class Signs(NamedTuple):
-    """What an element may be."""
+    """The kinds of value that an element may have."""
 
     negative: bool = True
     zero: bool = True
@@ -35,6 +35,7 @@ class Signs(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
+        """Whether no element can be NaN or infinite."""
         return not (self.masked or self.broken)
 
 
@@ -47,6 +48,8 @@ _KEEP_FINITE = frozenset("sin cos atan tanh erf sign round floor ceil gelu gelu_
 
 
 class SignAnalysis:
+    """Gives the `Signs` of a node, and caches them. `is_known_finite` vouches for nodes that it cannot prove finite."""
+
     def __init__(self, is_known_finite: Callable[[Node], bool] = lambda _: False) -> None:
         self._is_known_finite = is_known_finite
         self._found: dict[Node, Signs] = {}

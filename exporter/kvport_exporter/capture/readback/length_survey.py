@@ -1,4 +1,4 @@
-"""Surveying the lengths of a context for something that only trying shows."""
+"""Finds how an outcome changes with the length where no formula says so, by trying lengths of the context."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from kvport_exporter.capture.control_flow.merge import fit
+from kvport_exporter.capture.symbolic.fitting import fit
 from kvport_exporter.ir.analysis.length import values_by_length
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk_outside_bodies
@@ -23,10 +23,10 @@ _MAX_ELEMENTS = 1 << 18
 
 
 def survey(outcome: Callable[[int], Hashable], longest: int, tries: int, notable: Iterable[float] = ()) -> np.ndarray:
-    """For each length up to `longest`, a number that lengths with the same outcome share.
+    """Return a class for each length up to `longest`, which lengths with the same outcome share.
 
-    Where the tries do not reach every length, it takes a spread of them and those around the notable numbers, finds the
-    place of each change between two by halving, and assumes that nothing changes between two that agree.
+    Where the tries do not reach every length, it takes a spread of them and those around the notable numbers, finds
+    each change by bisection, and assumes that nothing changes between two lengths that agree.
     """
     chosen = set(range(1, longest + 1)) if longest <= tries else _spread(longest, tries, notable)
     seen = {length: outcome(length) for length in sorted(chosen)}
@@ -52,7 +52,7 @@ def _spread(longest: int, tries: int, notable: Iterable[float]) -> set[int]:
 
 
 class ByLength(NamedTuple):
-    """What a single number that is computed from tables is at each length."""
+    """How a scalar that is computed from tables changes with the length."""
 
     formula: Size | None
     classes: np.ndarray
@@ -62,6 +62,7 @@ class ByLength(NamedTuple):
 
 
 def number_by_length(node: Node, context: int) -> ByLength:
+    """Evaluate a scalar node at every length of the context, or at a survey of them, and try to fit a formula."""
     formula = None if node.dtype == torch.bool else _guessed_formula(node, context)
     if (values := values_by_length(simplify(node), context)) is not None:
         lengths, found = np.arange(1.0, context + 1), values.double().numpy()

@@ -1,4 +1,4 @@
-"""What a model gets when it reads a tensor's values into Python."""
+"""Answers a model that reads a tensor's values into Python, by `item()`, `tolist()`, `nonzero()` or `if`."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,15 +12,15 @@ import sympy
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.readback.conditions import is_count, only_answer, special_answer
+from kvport_exporter.capture.readback.conditions import constant_outcome, degenerate_outcome, is_count
 from kvport_exporter.capture.readback.finiteness import SignAnalysis
 from kvport_exporter.capture.readback.length_survey import number_by_length
 from kvport_exporter.capture.symbolic.frames import Site, current_site, source_line
 from kvport_exporter.capture.symbolic.guards import Guards, refusal
 from kvport_exporter.capture.symbolic.sym_numbers import wrap
-from kvport_exporter.capture.symbolic.tensor import Traced
+from kvport_exporter.capture.symbolic.tensor import TracedTensor
 from kvport_exporter.capture.symbolic.torch_internals import outside_tracing
-from kvport_exporter.capture.symbolic.value_numbering import Numbering
+from kvport_exporter.capture.symbolic.value_numbering import ValueNumbering
 from kvport_exporter.ir import build
 from kvport_exporter.ir.analysis.length import follows_length
 from kvport_exporter.ir.evaluate import evaluate
@@ -54,39 +54,44 @@ _OPERATORS = {sympy.Add: "add", sympy.Mul: "mul", sympy.Pow: "pow", sympy.Min: "
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
-Turn = tuple[Site, int]
-"""Names a question across runs: the site that asks it, and how often that site has asked before."""
-Told = dict[Turn, bool]
+BranchId = tuple[Site, int]
+"""Names a branch across runs: the site of its test, and how often that site has tested before."""
+ForcedAnswers = dict[BranchId, bool]
 
 
 @dataclass(frozen=True)
-class Question:
-    """A branch on the ids."""
+class Branch:
+    """One data-dependent test that a run made, and the side that it took."""
 
-    turn: Turn
+    branch_id: BranchId
     condition: Node
     answer: bool
     line: str
 
     @property
     def site(self) -> Site:
-        return self.turn[0]
+        """The instruction that made the test."""
+        return self.branch_id[0]
 
 
 @dataclass(frozen=True)
 class Answers:
-    """What a run is told to answer."""
+    """The sides that a run is to take: for single branches, and otherwise for all those of a site."""
 
-    numbering: Numbering
-    by_turn: Told
+    numbering: ValueNumbering
+    by_branch: ForcedAnswers
     by_site: Mapping[Site, bool]
 
 
 class Reader:
-    """A number that depends on the ids is read as a symbol, which turns back into its node wherever it is used."""
+    """Answers the reads of one run.
+
+    A data-dependent number is read as an unbacked symbol, which becomes its node again wherever it is used. A
+    data-dependent bool is a branch. Tables are computed.
+    """
 
     def __init__(self, guards: Guards, answers: Answers) -> None:
-        self.questions: dict[Turn, Question] = {}
+        self.branches: dict[BranchId, Branch] = {}
         self.never_taken: set[str] = set()
         """The lines of the tests whose answer follows from their operators."""
         self._signs = SignAnalysis()
@@ -99,7 +104,8 @@ class Reader:
         self._order: dict[Size, int] = {}
         guards.ask = self._compare
 
-    def item(self, x: Traced) -> Any:
+    def item(self, x: TracedTensor) -> Any:
+        """Return the value of a one-element tensor: a concrete number, a symbolic one, or the side of a branch."""
         if product(x.node.shape) != 1 and any(size != 1 for size in x.shape):
             raise RuntimeError("A tensor of more than one element has no single value.")
         node = build.reshape(x.node, ())
@@ -111,13 +117,13 @@ class Reader:
         self._numbers[symbol] = node
         return wrap(symbol, self._guards, float if node.dtype.is_floating_point else int)
 
-    def values(self, x: Traced, convert: Callable[[Any], Any], from_array: Callable[[np.ndarray], Any]) -> Any:
-        """All of them. `convert` takes a real tensor, and `from_array` an array of symbols."""
+    def values(self, x: TracedTensor, convert: Callable[[Any], Any], from_array: Callable[[np.ndarray], Any]) -> Any:
+        """Return all the values of a tensor. `convert` takes a real tensor, and `from_array` an array of symbols."""
         node = x.node
         if not node.data_dependent:
             if follows_length(node):
                 self._guards.escape(LENGTH)
-                self._guards.plain_at[source_line()] = None
+                self._guards.concrete_at[source_line()] = None
             with outside_tracing():
                 return convert(x.compute())
         if is_symbolic(count := product(node.shape)) or count > _MAX_NUMBERS:
@@ -125,37 +131,39 @@ class Reader:
         while isinstance(node, Cast) and {node.dtype, node.x.dtype} <= {torch.int32, torch.int64}:
             node = node.x
         if isinstance(node, Cumsum) and node.rank == 1:  # As sums of the counts, so that differences are counts again.
-            return from_array(self.values(Traced(node.x), convert, np.cumsum))
+            return from_array(self.values(TracedTensor(node.x), convert, np.cumsum))
         numbers, flat = np.empty(count, object), build.reshape(node, (count,))
-        numbers[:] = [self.item(Traced(build.narrow(flat, 0, index, index + 1))) for index in range(count)]
+        numbers[:] = [self.item(TracedTensor(build.narrow(flat, 0, index, index + 1))) for index in range(count)]
         return from_array(numbers.reshape(node.shape))
 
-    def nonzero(self, mask: Traced) -> Tensor:
+    def nonzero(self, mask: TracedTensor) -> Tensor:
+        """Record `mask.nonzero()`. For a short list of experts, each entry is a branch and the result is concrete."""
         if not mask.node.data_dependent:
             count = self.item(mask.bool().sum())  # type: ignore[arg-type]
-            return Traced(NonZero(mask.node, getattr(getattr(count, "node", None), "expr", count)))
+            return TracedTensor(NonZero(mask.node, getattr(getattr(count, "node", None), "expr", count)))
         if self._lists_experts(mask.node):
             return torch.tensor(self.values(mask.bool(), Tensor.tolist, np.ndarray.tolist)).nonzero()  # type: ignore[arg-type]
         return self.indices_in(mask)
 
-    def indices_in(self, mask: Traced) -> Tensor:
-        """The places that a mask marks, with a new symbol for their count."""
+    def indices_in(self, mask: TracedTensor) -> Tensor:
+        """Return the indices that a mask marks, with a new symbol for their count."""
         node = NonZero(mask.node, self._new_symbol())
         self._sized_by[node.count], self._numbers[node.count] = node, Dimension(node, 0)
-        return Traced(node)
+        return TracedTensor(node)
 
     def _lists_experts(self, mask: Node) -> bool:
-        """A mask with no place for each token, which says whether any token chose each of a few things."""
+        """Return whether the mask has no axis for tokens, and says for each of a few things if any token chose it."""
         length = self._guards.sizes[LENGTH]
         if any(is_symbolic(size) or (length > 1 and size % length == 0 and self._is_concrete) for size in mask.shape):
             return False
-        return product(mask.shape) <= _MAX_NUMBERS and special_answer(build.cast(mask, torch.bool)) is False
+        return product(mask.shape) <= _MAX_NUMBERS and degenerate_outcome(build.cast(mask, torch.bool)) is False
 
     @property
     def _is_concrete(self) -> bool:
         return self._guards.exact.sum() == 1
 
     def between(self, x: Node, axis: int, start: Size, stop: Size) -> Node:
+        """Record a slice whose bounds or size are data-dependent."""
         size = canonical(stop - start)
         # A slice is clipped to its tensor, so only a count of tokens, which fits, is also the size of the result.
         is_own = is_symbolic(size) and size in self._numbers and (start != 0 or is_count(self._numbers[size]))
@@ -165,7 +173,7 @@ class Reader:
         return node
 
     def sized(self, x: Node, shape: Shape) -> Node:
-        """`x`, made to wait for the counts that it is about to be sized by."""
+        """Return `x`, made to wait for the nodes that find the data-dependent sizes in `shape`."""
         own = {count for size in x.shape for count in unbacked_symbols(size)}
         for count in sorted({count for size in shape for count in unbacked_symbols(size)} - own, key=str):
             if count not in self._sized_by:
@@ -174,6 +182,7 @@ class Reader:
         return x
 
     def as_node(self, number: Size, dtype: torch.dtype = torch.int64) -> Node:
+        """Return a scalar node that computes a number, which may be symbolic."""
         if not unbacked_symbols(number):
             return Scalar(number, dtype)
         is_whole = number.is_integer and number.is_polynomial()
@@ -198,6 +207,7 @@ class Reader:
         return reduce(lambda a, b: Binary(_OPERATORS[number.func], a, b), parts)
 
     def _compare(self, comparison: str, difference: Size) -> bool:
+        """Take a branch on a comparison of a data-dependent number with zero."""
         limit, varying = difference.as_independent(*unbacked_symbols(difference), as_Add=True)
         if varying.could_extract_minus_sign():
             comparison, limit, varying = _MIRRORED[comparison], -limit, -varying
@@ -208,20 +218,23 @@ class Reader:
     def ask(self, condition: Node) -> bool:
         """Pick the side of a branch to trace. By default the general one, such as `mask.any()` being true."""
         with outside_tracing():
-            if (only := only_answer(condition, self._signs)) is not None:
+            if (only := constant_outcome(condition, self._signs)) is not None:
                 self.never_taken.add(source_line())
                 return only
         site, key = current_site(), self._answers.numbering(condition)
-        turn = site, self._asked[site]
+        branch_id = site, self._asked[site]
         self._asked[site] += 1
         if key not in self._answered:
-            usual = self._answers.by_site.get(site, special_answer(condition) is False)
-            self._answered[key] = answer = self._answers.by_turn.get(turn, usual)
-            self.questions[turn] = Question(turn, condition, answer, source_line())
+            usual = self._answers.by_site.get(site, degenerate_outcome(condition) is False)
+            self._answered[key] = answer = self._answers.by_branch.get(branch_id, usual)
+            self.branches[branch_id] = Branch(branch_id, condition, answer, source_line())
         return self._answered[key]
 
     def _from_table(self, node: Node) -> Any:
-        """A formula if one fits at all lengths. Otherwise the run holds where the number is the same."""
+        """Read a scalar that does not depend on the ids, as a formula if one fits all lengths.
+
+        Otherwise the value is concrete, and the run holds only at the lengths where it is the same.
+        """
         guards, surveys = self._guards, self._answers.numbering.surveys
         with outside_tracing():
             value = evaluate(node, guards.sizes).item()
@@ -231,14 +244,14 @@ class Reader:
                 surveys[key] = number_by_length(node, len(guards.holds) - 1)
         formula, classes, is_exhaustive = surveys[key]
         if not is_exhaustive:
-            guards.plain_at[source_line()] = None
+            guards.concrete_at[source_line()] = None
         if formula is not None:
             return wrap(formula, guards, type(value))
         if node.dtype == torch.bool or classes.max() < 4:
             guards.require(classes == classes[guards.sizes[LENGTH]])
         else:
             guards.escape(LENGTH)
-            guards.plain_at[source_line()] = None
+            guards.concrete_at[source_line()] = None
         return value
 
     def _new_symbol(self, real: bool = False) -> Size:
@@ -251,7 +264,7 @@ READER: ContextVar[Reader] = ContextVar("reader")
 
 
 class _Unread:
-    """Values that may be kept or printed, as attention maps are, and not used."""
+    """Stands for values that may be stored or printed, as attention maps are. Any use of them is refused."""
 
     def __init__(self, line: str) -> None:
         self._line = line

@@ -1,4 +1,4 @@
-"""When two sets of logits count as the same."""
+"""Measures how far one set of logits is from another."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ _VALUES_AT_ONCE = 1 << 19
 
 
 def errors_by_position(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """The largest error of a log-probability at each position, for logits [positions, vocabulary].
+    """Return the largest error of a log-probability at each position, for logits [positions, vocabulary].
 
     Its unit is the spread of that position's logits: how far the median one lies below the best. A token that lies
     further below is measured against its own distance, so a banned token widens the limit for no other. A shift of all
@@ -35,5 +35,5 @@ def _errors(found: np.ndarray, expected: np.ndarray) -> torch.Tensor:
 
 
 def kl_by_position(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """The divergence of the found next-token distribution from the expected one. Both are log-probabilities."""
+    """Return the KL divergence of the found distribution from the expected one. Both are log-probabilities."""
     return torch.where(expected > -torch.inf, expected.exp() * (expected - found), 0).sum(-1)

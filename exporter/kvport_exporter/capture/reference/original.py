@@ -1,4 +1,4 @@
-"""The untouched module, as the judge of everything else."""
+"""Runs the untouched module, whose logits are the reference for every graph and file."""
 
 from contextlib import suppress
 from functools import cache, cached_property
@@ -25,6 +25,8 @@ class OriginalFails(ExportError):
 
 
 class Original:
+    """The reference model: it gives logits for token ids, and the tolerance that its own arithmetic noise calls for."""
+
     def __init__(self, module: nn.Module, context: int, vocabulary: int | None, judge: nn.Module | None = None) -> None:
         """`module` is traced. Where loading simplified it, `judge` is the model as it was, and gives all logits."""
         self.context = context
@@ -34,30 +36,32 @@ class Original:
         self.vocab_size = min(vocabulary or self._width, self._width)
 
     def logits(self, ids: np.ndarray | list[list[int]]) -> np.ndarray:
+        """Return the reference logits [batch, length, vocabulary]. Raises OriginalFails if there are none."""
         logits = _run(self._judge, torch.tensor(np.asarray(ids)))[..., : self.vocab_size]
         if not logits.amax(-1).isfinite().all():
             raise OriginalFails("The original model gives NaN or infinite logits: its weights or settings are broken.")
         return logits.numpy()
 
     def judged_logits(self, ids: tuple[int, ...]) -> np.ndarray:
-        """The logits of one text. Where the model itself gives only the last position's, those are its own."""
+        """Return the logits of one text. If the model gives only the last position's, that row is its own output."""
         logits = self.logits([list(ids)])[0]
         if isinstance(self._judge, _AllPositions):
             logits[-1] = _run(self._judge.inner, torch.tensor([ids]))[0, -1, : self.vocab_size]
         return logits
 
     def random_ids(self, batch: int, length: int, seed: int = 0) -> np.ndarray:
+        """Return reproducible random token ids [batch, length], none of whose texts starts with a padding token."""
         generator = np.random.default_rng([seed, length])
         ids = generator.integers(self.vocab_size, size=(batch, length))
         ids[:, 0] = generator.choice(self._first_ids, batch)
         return ids
 
     def tolerance_for(self, error: float, rounds: bool, ids: tuple[int, ...] = ()) -> float:
-        """The limit that `error`, found on the text `ids`, is held to.
+        """Return the limit that `error`, found on the text `ids`, is held to.
 
         It is TOLERANCE, unless the model's own logits move by more when its embeddings change in their last bits. No
-        other implementation can be closer to it than that. If it `rounds` its activations, a last bit moves one by a
-        whole step. That is rare, so a larger jitter looks for it.
+        other implementation can be closer to it than that. If it `rounds` its activations, a last bit can move one to
+        the next rounded value. That is rare, so a larger jitter looks for it.
         """
         if not TOLERANCE < error <= (_WIDEST_ROUNDED if rounds else _WIDEST_SMOOTH):
             return TOLERANCE
@@ -71,7 +75,7 @@ class Original:
         return min(max(_NOISE_MARGIN * float(noise), TOLERANCE), _WIDEST_SMOOTH)
 
     def tolerances_for(self, errors: np.ndarray, rounds: bool, ids: tuple[int, ...], first: int) -> np.ndarray:
-        """The limit for each of `errors`, which are those of the text `ids` from position `first` on.
+        """Return the limit for each of `errors`, which are those of the text `ids` from position `first` on.
 
         A trained model is far more sensitive at a few positions than at the rest, so each has its own limit.
         """
@@ -90,17 +94,21 @@ class Original:
 
     @cached_property
     def _first_ids(self) -> np.ndarray:
-        """A model that hides its padding token from attention gives NaN when a text starts with that token."""
+        """The ids that a text may start with. A model that masks its padding token gives NaN if that comes first."""
         every = np.arange(self.vocab_size)
         texts = torch.tensor(np.union1d(every[:4], every[-1:]))[:, None].repeat(1, min(self.context, 3))
-        with suppress(OriginalFails):  # One pass clears them all, in a model that takes a batch.
+        with suppress(OriginalFails):  # One call clears them all, in a model that takes a batch.
             if len(logits := _run(self._judge, texts)) == len(texts) and not logits.isnan().any():
                 return every
         hidden = [int(text[0]) for text in texts if _run(self._judge, text[None]).isnan().any()]
         return np.setdiff1d(every, hidden) if len(hidden) < len(texts) else every
 
     def _with_all_positions(self, module: nn.Module) -> nn.Module:
-        """Sampling code often keeps only the last position before the head. Skip that one indexing."""
+        """Return the module, wrapped if needed so that it gives the logits of every position.
+
+        Code written for sampling often keeps only the last position before the head. The wrapper skips that one
+        indexing.
+        """
         sample = torch.arange(min(self.context, 5))[None] % 2
         last, watcher = _run(module, sample), _Selections(None)
         self._width = last.shape[2]
@@ -174,6 +182,8 @@ def _picks_last(index: Any) -> bool:
 
 
 class _AllPositions(nn.Module):
+    """Runs a module without the `x[:, -1]` at one line of its code."""
+
     def __init__(self, module: nn.Module, line: str) -> None:
         super().__init__()
         self.inner = module

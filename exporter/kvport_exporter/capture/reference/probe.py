@@ -1,4 +1,7 @@
-"""A first run of the model, which can rule a cache or batching out at little cost. Only its graph can allow them."""
+"""Runs the model on a few short texts, which can rule out a KV cache or batching at little cost.
+
+It never allows them: only an analysis of the graph can.
+"""
 
 from dataclasses import dataclass
 
@@ -14,7 +17,7 @@ _LENGTH = 24
 
 @dataclass(frozen=True)
 class Changes:
-    """How far logits move, as a share of the largest one."""
+    """How far a text's logits move when its surroundings change, in the unit of `errors_by_position`."""
 
     later_tokens_changed: float
     later_tokens_removed: float
@@ -22,6 +25,7 @@ class Changes:
     """Without the other sequence of a batch. None if the model cannot take two."""
 
     def findings(self, tolerance: float) -> Findings:
+        """Return what the changes say of causality, and of independence from the length and the batch."""
         return Findings(
             causal=self.later_tokens_changed <= TOLERANCE,  # Same shapes, so even rounded activations repeat exactly.
             length_independent=self.later_tokens_removed <= tolerance,
@@ -30,7 +34,7 @@ class Changes:
 
 
 def probe(original: Original) -> Changes:
-    """Measures how a short text's logits change with what follows it, and with a second text in the batch."""
+    """Measure how a short text's logits change with what follows it, and with a second text in the batch."""
     length = min(original.context, _LENGTH)
     ids = original.random_ids(2, length)
     first = original.logits(ids[:1])

@@ -1,0 +1,1 @@
+"""Provides the tensors and sizes that a model is traced on, and records what its code does with them."""

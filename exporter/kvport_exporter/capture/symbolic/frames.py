@@ -1,4 +1,8 @@
-"""Where in the model's own code the tracer is."""
+"""Inspects the Python stack and tracebacks, to find where in the model's own code something happened.
+
+Frames are told apart by their files: torch's, the exporter's, the loader's wrappers, and all others, which are the
+model's. The constants below name some of the tracer's own files, and must follow them if they move.
+"""
 
 import contextlib
 import dis
@@ -37,6 +41,7 @@ _SIZE_ARITHMETIC = {
 
 
 def user_frame() -> FrameType:
+    """Return the innermost running frame of the model's own code."""
     frame = sys._getframe(1)
     while frame.f_back and _is_library(frame.f_code):
         frame = frame.f_back
@@ -44,7 +49,7 @@ def user_frame() -> FrameType:
 
 
 def asking_frame() -> FrameType | None:
-    """The frame that is working with a size, unless it is torch's or the tracer's."""
+    """Return the frame that is working with a symbolic size, or None if it is torch's or the tracer's."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename in _SIZE_ARITHMETIC:
         frame = frame.f_back
@@ -52,7 +57,7 @@ def asking_frame() -> FrameType | None:
 
 
 def is_recursive(frame: FrameType) -> bool:
-    """Whether the function was called by itself, and not by the same method of another module."""
+    """Return whether the function was called by itself, and not by the same method of another module."""
     caller = frame.f_back
     while caller and caller.f_code.co_name.startswith("<"):  # A comprehension or a lambda.
         caller = caller.f_back
@@ -60,19 +65,22 @@ def is_recursive(frame: FrameType) -> bool:
 
 
 def source_line() -> str:
+    """Return the line of the model's code that is running, as `file.py:12`."""
     frame = user_frame()
     return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def failing_line(error: BaseException | None) -> str:
     """Return the innermost line of the model's code in the error's traceback, as `file.py:12`."""
-    steps = list(walk_tb(error.__traceback__)) if error else []
-    lines = [f"{_file_name(frame.f_code.co_filename)}:{line}" for frame, line in steps if not _is_library(frame.f_code)]
+    entries = list(walk_tb(error.__traceback__)) if error else []
+    lines = [
+        f"{_file_name(frame.f_code.co_filename)}:{line}" for frame, line in entries if not _is_library(frame.f_code)
+    ]
     return lines[-1] if lines else "the model's forward method"
 
 
 def numbers_near(frame: FrameType) -> set[int]:
-    """The whole numbers that the code there could compare a length with."""
+    """Return the integers that the frame's code could compare a length with: its constants and variables."""
     own = getattr(frame.f_locals.get("self"), "__dict__", {})
     named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
     values: list[Any] = [*frame.f_code.co_consts, *frame.f_locals.values(), *own.values(), *named]
@@ -84,11 +92,17 @@ _CONTAINERS = (set, frozenset, tuple, list, dict)
 
 
 def was_raised_on_purpose(error: BaseException) -> bool:
-    """By a `raise` or an `assert` of the model's, or by torch's own form of them, and not by a call that broke."""
+    """Return whether a `raise` or `assert` of the model's caused the error, or a `torch._check`.
+
+    A division by zero in the model's code counts too: its numbers are concrete, so the original raises it as well.
+    """
     if error.__traceback__ is None:
         return False
     code, is_raise = _raised_in(error)
-    return is_raise and (not _is_library(code) or code.co_name.startswith(("_check", "_assert")))
+    if isinstance(error, ZeroDivisionError):
+        return _is_the_models(code)
+    is_check = code.co_filename.startswith(f"{_TORCH}{os.sep}") and code.co_name.startswith(("_check", "_assert"))
+    return is_raise and (is_check or not _is_library(code))
 
 
 Site = tuple[tuple[CodeType, int], ...]
@@ -96,18 +110,19 @@ Site = tuple[tuple[CodeType, int], ...]
 
 
 def model_frames() -> list[FrameType]:
-    """The running frames of the model's code, innermost first."""
+    """Return the running frames of the model's code, innermost first."""
     stack = (frame for frame, _ in walk_stack(sys._getframe(1)))
     inside = takewhile(lambda frame: frame.f_code.co_filename != _EXPLORER, stack)
     return [frame for frame in inside if _is_the_models(frame.f_code)]
 
 
 def current_site() -> Site:
+    """Return the running instruction of the model's code, with those that called it."""
     return tuple((frame.f_code, frame.f_lasti) for frame in model_frames())
 
 
 def is_iterated_at_once(frame: FrameType) -> bool:
-    """Whether what the frame is calling goes straight into a `for`."""
+    """Return whether the result of the frame's current call goes straight into a `for`."""
     return _next_opname(frame.f_code, frame.f_lasti) == "GET_ITER"
 
 
@@ -117,19 +132,19 @@ def _next_opname(code: CodeType, offset: int) -> str:
 
 
 def raises_at_once(error: BaseException, site: Site) -> bool:
-    """Whether the error follows from the answer at this site alone, with no test on a later line between the two."""
-    *_, (frame, offset) = (step for step in _steps(error) if _is_the_models(step[0].f_code))
+    """Return whether the error follows from the branch at this site alone, with no later test between the two."""
+    *_, (frame, offset) = (entry for entry in _traceback_entries(error) if _is_the_models(entry[0].f_code))
     code, asked_at = site[0]
     between = [one for one in dis.get_instructions(code) if asked_at <= one.offset <= offset]
     lines = {one.positions.lineno for one in between if one.positions and ("_IF_" in one.opname or one is between[0])}
     return frame.f_code is code and asked_at <= offset and len(lines) <= 1
 
 
-def _steps(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    step = error.__traceback__
-    while step:
-        yield step.tb_frame, step.tb_lasti
-        step = step.tb_next
+def _traceback_entries(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    entry = error.__traceback__
+    while entry:
+        yield entry.tb_frame, entry.tb_lasti
+        entry = entry.tb_next
 
 
 def was_raised_by_a_slip(error: BaseException) -> bool:
@@ -152,23 +167,26 @@ def failed_type_checks(error: BaseException | None) -> list[FrameType]:
     """Return the frame that raised the error on purpose, if it may have done so after an `isinstance`."""
     if error is None or not was_raised_on_purpose(error):
         return []
-    *_, (frame, _) = _steps(error)
+    *_, (frame, _) = _traceback_entries(error)
     return [frame] if "isinstance" in frame.f_code.co_names and not _is_library(frame.f_code) else []
 
 
 def _raised_in(error: BaseException) -> tuple[CodeType, bool]:
-    *_, (frame, offset) = _steps(error)
+    """Return the code in which the error arose, and whether it did so at a `raise` statement."""
+    *_, (frame, offset) = _traceback_entries(error)
     return frame.f_code, frame.f_code.co_code[offset] == dis.opmap["RAISE_VARARGS"]
 
 
 class Loop(NamedTuple):
+    """A `for` or `while` statement in a function's source."""
+
     last_line: int
     is_while: bool
 
 
 @cache
 def loops_in(code: CodeType) -> dict[int, Loop]:
-    """By their first lines."""
+    """Return the loops of a function by their first lines, as its backward jumps show them."""
     instructions = list(dis.get_instructions(code))
     loops: dict[int, Loop] = {}
     for jump in instructions:
@@ -181,7 +199,7 @@ def loops_in(code: CodeType) -> dict[int, Loop]:
 
 
 def _is_the_models(code: CodeType) -> bool:
-    """Whether the code is the model's own, or that of the adapter which calls it."""
+    """Return whether the code is the model's own, or that of a wrapper which calls it."""
     return not _is_library(code) or is_wrapper(code.co_filename)
 
 

@@ -1,4 +1,4 @@
-"""What one run of a model asked about its sizes, and so at which lengths it would have run alike.
+"""Records the guards of a run: what the code asked about its sizes, and so at which lengths it would run alike.
 
 if 60 < ids.shape[1] < 200: ...      at length 17:  holds up to 60
 for t in range(ids.shape[1]): ...    the length escapes as a plain number:  exact at 17 alone
@@ -37,7 +37,10 @@ _SOME_COUNT = 3
 
 
 class Guards:
-    """The batch size is answered as 1: each sequence of a batch must get what the model gives it alone."""
+    """Answers one run's tests on symbolic sizes, and keeps the sets of lengths for which the answers hold.
+
+    The batch size is answered as 1: each sequence of a batch must get what the model gives it alone.
+    """
 
     def __init__(self, length: int, context: int, earlier: Tests, recursive: set[CodeType]) -> None:
         """`earlier` is what the model's earlier runs tested.
@@ -49,16 +52,16 @@ class Guards:
         """Where every test comes out as it did here."""
         self.exact: Lengths = self.holds.copy()
         """Where also every number that escaped is the same."""
-        self.same_turns: Lengths = self.holds.copy()
+        self.same_iterations: Lengths = self.holds.copy()
         """Where every number that escaped is the same, whatever the tests give."""
         self.by_strides: Lengths = self.holds.copy()
         """Where every write that was read back reaches the same tensors."""
         self.counters: Counters | None = None
         """Set for a run in which the counters of loops are symbols."""
         self.loop_tests: set[tuple[str, str, Size]] = set()
-        """The tests that may have come from a plain counter, each as its line, comparison and difference."""
-        self.plain_at: dict[str, None] = {}
-        """The lines at which the model's own code got a size as a plain number, other than to count a loop's turns."""
+        """The tests that may have come from a concrete loop counter, each as its line, comparison and difference."""
+        self.concrete_at: dict[str, None] = {}
+        """The lines at which the model's own code got a size as a concrete number, other than as a trip count."""
         self.tested_in: list[FrameType] = []
         self.lines: list[str] = []
         """Of the tests that narrowed `holds`."""
@@ -69,12 +72,13 @@ class Guards:
         self.refusals: list[Unsupported] = []
         """What the tracer raised into the model's code, which might catch it."""
         self.ask: Callable[[str, Size], bool]
-        """Answers tests on numbers that depend on the ids."""
+        """Answers tests on data-dependent numbers."""
         self._earlier = earlier
         self._recursive = recursive
         self._loops: dict[FrameType, set[range]] = defaultdict(set)
 
     def test(self, comparison: str, difference: Size) -> bool:
+        """Compare a size with zero at this run's length, and guard on the outcome."""
         frame, compare = asking_frame(), getattr(operator, comparison)
         if self.counters and self.counters.are_in(difference):
             if not unbacked_symbols(difference):
@@ -97,16 +101,19 @@ class Guards:
             self._recursive.add(frame.f_code)
         if frame and frame.f_code in self._recursive:
             self._loops[frame].add(range(sys.maxsize))
-            self.count_turns(difference)
+            self.count_iterations(difference)
         elif frame and (loop := loops_in(frame.f_code).get(frame.f_lineno)) and loop.is_while:
-            self.count_turns(difference, same)
+            self.count_iterations(difference, same)
         elif not same[1:].all():
             self.tested_in += [frame] if frame else []
             self._narrow(same, (source_line(), comparison), difference, answer == (comparison == "eq"))
         return answer
 
     def _narrow(self, same: Lengths, test: tuple[str, str], difference: Size, equal: bool) -> None:
-        """After an escape, the length may be compared with a number that came from it. That is no other path."""
+        """Restrict the run to the lengths `same`, at which a test has the same outcome.
+
+        After an escape, the length may be compared with a number that came from it. That is no other path of the code.
+        """
         is_new = difference not in self._earlier.get(test, ())
         pinned = test in self._earlier or (equal and test[1] in ("eq", "ne"))
         self.tests[test].add(difference)
@@ -117,40 +124,43 @@ class Guards:
             self.require(same)
 
     def same_answer(self, comparison: str, difference: Size) -> Lengths:
-        """The lengths at which this test comes out as it does here."""
+        """Return the lengths at which this test has the outcome that it has in this run."""
         answers = outcomes(comparison, difference, 1, len(self.holds))
         return answers == answers[self.sizes[LENGTH]]
 
     def require(self, same: Lengths) -> None:
+        """Restrict the run to these lengths. At the others the code takes another path."""
         if (self.holds & ~same).any():
             self.lines.append(source_line())
         self.holds &= same
         self.exact &= same
 
     def include(self, other: "Guards") -> None:
-        """Take in what another side of a branch on the ids asked, at the same length."""
+        """Add the guards of the other side of a data-dependent branch, which ran at the same length."""
         self.holds &= other.holds
         self.exact &= other.exact
-        self.same_turns &= other.same_turns
+        self.same_iterations &= other.same_iterations
         self.by_strides &= other.by_strides
         self.loop_tests |= other.loop_tests
-        self.plain_at |= other.plain_at
+        self.concrete_at |= other.concrete_at
         self.lines += other.lines
         self.escapes |= other.escapes
 
     def escape(self, size: Size) -> Any:
-        """Give the plain number, which the code may do anything with."""
+        """Return a size as a concrete number. The code may do anything with it, so the run is exact only where it is
+        the same.
+        """
         if self.counters and self.counters.are_in(size):
             self.escaped_in.append(frame := user_frame())
             self.counters.escape(size, frame)
             if not is_symbolic(size := self.counters.resolve(size)):
                 return size
         if asking_frame():
-            self.plain_at[source_line()] = None
-        return self.count_turns(size)
+            self.concrete_at[source_line()] = None
+        return self.count_iterations(size)
 
-    def count_turns(self, size: Size, same: Lengths | None = None) -> Any:
-        """Give the plain number for a loop or a recursion. `same` are the lengths at which it would go alike."""
+    def count_iterations(self, size: Size, same: Lengths | None = None) -> Any:
+        """Return a concrete trip count for a loop or recursion. `same` are the lengths at which it would go alike."""
         frame = user_frame()
         self.escaped_in.append(frame)
         if unbacked_symbols(size):
@@ -164,24 +174,24 @@ class Guards:
         same = self.same_answer("eq", size - resolve(size, self.sizes)) if same is None else same.copy()
         same[self.sizes[LENGTH]] = True
         self.exact &= same
-        self.same_turns &= same
+        self.same_iterations &= same
         return resolve(size, self.sizes)
 
     def without_counters(self, size: Size) -> Size:
-        """Put in this turn's numbers, for a size that goes to torch."""
+        """Replace loop counters by their values on this iteration, in a size that goes to torch."""
         if not (self.counters and self.counters.are_in(size)):
             return size
         self.counters.record(size)
         return self.counters.resolve(size)
 
     def watch_variables(self) -> None:
-        """Note the plain numbers that the model's code holds, once a size has escaped."""
+        """Record the concrete numbers that the model's code holds, once a size has escaped."""
         if self.counters and self.escapes:
             for frame in model_frames():
                 self.counters.watch(frame.f_code, frame.f_locals)
 
     def current_loop(self) -> tuple[CodeType, int] | None:
-        """The outermost running loop whose number of turns follows the length, as its code and its first line."""
+        """Return the outermost running loop whose trip count follows the length, as its code and its first line."""
         frame: FrameType | None = sys._getframe(1) if self._loops else None
         found = None
         while frame:
@@ -192,6 +202,7 @@ class Guards:
         return found
 
     def in_loop(self) -> bool:
+        """Return whether a loop whose trip count follows the length is running."""
         return self.current_loop() is not None
 
 
@@ -209,6 +220,7 @@ def refusal(message: str, remedy: Remedy | None = None) -> Unsupported:
 
 @lru_cache(maxsize=64)
 def outcomes(comparison: str, difference: Size, batch: int, count: int) -> Lengths:
+    """Return the outcome of comparing a size with zero, for each length below `count`."""
     with np.errstate(all="ignore"):
         values = values_of(difference, {BATCH: batch, LENGTH: np.arange(count, dtype=np.float64)})
     return np.broadcast_to(getattr(operator, comparison)(values, 0), count)

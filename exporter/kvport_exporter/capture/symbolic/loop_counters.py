@@ -1,8 +1,8 @@
-"""A loop's counter as a symbol, so that what the code does with it is known for turns that were never traced.
+"""Makes a loop's counter a symbol, so that what the code does with it is known for iterations that were never traced.
 
-    for t in range(length):         On turn 3, t is the symbol turn_3, and its value is 3.
+    for t in range(length):         On iteration 3, t is the symbol iteration_3, and its value is 3.
         if t % 8192 == 0: ...       Recorded as a test: t - 8192 · floor(t / 8192) == 0
-        y = total / (t + 1)         Recorded as a use: t + 1. Torch gets the plain number.
+        y = total / (t + 1)         Recorded as a use: t + 1. Torch gets the concrete number.
 
 A number that changes with the length and is no symbol, such as a count that the code keeps itself, is only noticed.
 """
@@ -24,7 +24,7 @@ from kvport_exporter.capture.symbolic.frames import loops_in, source_line
 from kvport_exporter.ir.node import leaves
 from kvport_exporter.ir.sizes import Size, canonical, resolve, symbols
 
-TURN = sympy.Symbol("turn", integer=True, nonnegative=True)
+ITERATION = sympy.Symbol("iteration", integer=True, nonnegative=True)
 _MAX_ENTRIES = 64
 
 
@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
     loop: Hashable
     formula: Size
-    """In TURN, and perhaps the length."""
+    """In ITERATION, and perhaps the length."""
     comparison: str
     """How it is compared with zero. Empty for a number that is given to torch."""
     line: str
@@ -41,73 +41,80 @@ class Use(NamedTuple):
 
 @dataclass
 class Counters:
-    """What one run did with the counters of its loops, and with plain numbers."""
+    """Records what one run did with the counters of its loops, and with concrete numbers."""
 
     inverted: Use | None = None
-    """A test that gets the opposite answer on every turn, to see whether it matters."""
+    """A test that gets the opposite answer on every iteration, to see whether it matters."""
     counts: dict[Hashable, Size] = field(default_factory=dict)
-    """How many turns each loop takes, as a formula in the length."""
-    turns: dict[Hashable, int] = field(default_factory=dict)
+    """How many iterations each loop takes, as a formula in the length."""
+    iterations: dict[Hashable, int] = field(default_factory=dict)
     """How many it took."""
     uses: dict[Use, None] = field(default_factory=dict)
-    plain_numbers: dict[Hashable, set] = field(default_factory=lambda: defaultdict(set))
+    concrete_numbers: dict[Hashable, set] = field(default_factory=lambda: defaultdict(set))
     """The values that each variable of the model's code has had."""
     _symbols: dict[Size, tuple[Hashable, int]] = field(default_factory=dict)
 
-    def symbol(self, loop: Hashable, count: Size, turn: int) -> Size:
-        self.counts[loop], self.turns[loop] = count, max(turn + 1, self.turns.get(loop, 0))
-        symbol = sympy.Symbol(f"turn_{turn}_of_{list(self.counts).index(loop)}", integer=True)
-        self._symbols[symbol] = loop, turn
+    def symbol(self, loop: Hashable, count: Size, iteration: int) -> Size:
+        """Return the symbol for one iteration of a loop that takes `count` iterations."""
+        self.counts[loop], self.iterations[loop] = count, max(iteration + 1, self.iterations.get(loop, 0))
+        symbol = sympy.Symbol(f"iteration_{iteration}_of_{list(self.counts).index(loop)}", integer=True)
+        self._symbols[symbol] = loop, iteration
         return symbol
 
     def are_in(self, size: Size) -> bool:
+        """Return whether the size has a loop counter in it."""
         return not self._symbols.keys().isdisjoint(symbols(size))
 
     def resolve(self, size: Size) -> Size:
+        """Return the size with each counter replaced by its value."""
         return resolve(size, {part: self._symbols[part][1] for part in symbols(size) if part in self._symbols})
 
     def record(self, size: Size, comparison: str = "") -> Use | None:
-        """Note a test or a use. One that joins the counters of two loops is not followed."""
+        """Record a test or a use of a counter. One that joins the counters of two loops is not followed."""
         parts = {part: self._symbols[part] for part in symbols(size) if part in self._symbols}
         if len(loops := {loop for loop, _ in parts.values()}) > 1:
-            self.lose(size)
+            self.note_concrete(size)
             return None
-        latest = max(turn for _, turn in parts.values())
-        formula = canonical(size.xreplace({part: TURN + turn - latest for part, (_, turn) in parts.items()}))
+        latest = max(iteration for _, iteration in parts.values())
+        formula = canonical(
+            size.xreplace({part: ITERATION + iteration - latest for part, (_, iteration) in parts.items()})
+        )
         self.uses[use := Use(loops.pop(), formula, comparison, source_line())] = None
         return use
 
     def answer(self, comparison: str, difference: Size, sizes: dict[Size, int]) -> bool:
+        """Record a comparison of a counter with zero, and return its outcome on this iteration."""
         is_inverted = self.record(difference, comparison) == self.inverted is not None
         return bool(getattr(operator, comparison)(resolve(self.resolve(difference), sizes), 0)) != is_inverted
 
     def escape(self, size: Size, frame: FrameType) -> None:
-        """The code needs the plain number. As an index into tensors of its own, it is a use like any other."""
+        """Record that the code needs a counter as a concrete number. Indexing its own tensors is an ordinary use."""
         if _indexes_tensors(frame):
             self.record(size)
         else:
-            self.lose(size)
+            self.note_concrete(size)
 
-    def lose(self, size: Size) -> None:
-        self.plain_numbers[source_line()].add(self.resolve(size))
+    def note_concrete(self, size: Size) -> None:
+        """Record a number whose further uses cannot be followed."""
+        self.concrete_numbers[source_line()].add(self.resolve(size))
 
     def watch(self, owner: Hashable, variables: dict[str, Any]) -> None:
-        """Note the plain numbers among the variables, and those in small lists and dictionaries."""
+        """Record the concrete numbers among the variables, and those in small lists and dictionaries."""
         sliced = _sliced_names(owner) if isinstance(owner, CodeType) else frozenset()
         for name, value in variables.items():
             if (isinstance(value, deque) and value.maxlen) or (type(value) is list and name in sliced):
-                self.plain_numbers[owner, name, "length"].add(len(value))  # Once it is full, other items are read.
+                self.concrete_numbers[owner, name, "length"].add(len(value))  # Once it is full, other items are read.
             if type(value) in (list, tuple, dict) and len(value) <= _MAX_ENTRIES:
                 numbers = list(filter(_is_number, value.values() if type(value) is dict else value))
             else:
                 numbers = [value] if _is_number(value) else []
             if numbers:
-                self.plain_numbers[owner, name].update(numbers)
+                self.concrete_numbers[owner, name].update(numbers)
 
 
 @cache
 def _sliced_names(code: CodeType) -> frozenset[str]:
-    """The local variables that the code slices, as in `history[-window:]`. Outside its loops that does not count."""
+    """Return the local variables that the code slices in its loops, as in `history[-window:]`."""
     instructions = list(dis.get_instructions(code))
     looped = {line for first, loop in loops_in(code).items() for line in range(first, loop.last_line + 1)}
     names: set[str] = set()
@@ -125,7 +132,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _indexes_tensors(frame: FrameType) -> bool:
-    """Whether the frame is taking an item, on a line whose only containers are local lists of tensors."""
+    """Return whether the frame is taking an item, in an expression whose only containers are local lists of tensors."""
     names, is_indexing = _line_at(frame.f_code, frame.f_lasti)
 
     def is_harmless(value: Any) -> bool:
@@ -139,7 +146,10 @@ def _indexes_tensors(frame: FrameType) -> bool:
 
 @cache
 def _line_at(code: CodeType, offset: int) -> tuple[Iterable[str] | None, bool]:
-    """The local variables that the expression at this offset reads, or None if it reads others too."""
+    """Return the local variables that the expression at this offset reads, and whether it takes an item.
+
+    The first is None if it also reads other variables.
+    """
     instructions = list(dis.get_instructions(code))
     last = [one for one in instructions if one.offset <= offset][-1]
     inside = [one for one in instructions if one is not last and _is_within(one.positions, last.positions)]

@@ -1,4 +1,5 @@
-"""The memory behind a traced tensor. A write gives it a new node, and a view passes that on to its base.
+"""Turns in-place writes into new nodes. A write gives a tensor's memory a new node, and a view passes that on to its
+base.
 
     y = x[:, 1:]            %1 = Narrow(x=%0, axis=1, start=1, stop=T)
     y.mul_(2)               %2 = Binary(kind=mul, a=%1, b=2)
@@ -31,32 +32,37 @@ from kvport_exporter.ir.sizes import Size, is_symbolic, product
 
 
 class Memory:
-    """The contents of a tensor that is no view."""
+    """The contents of a tensor that is not a view."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._writes = 0
-        self._lost_at = ""
+        self._invalidated_at = ""
         self._known_at: Lengths | None = None
 
     def read(self) -> Node:
-        if self._lost_at:
-            raise refusal(f"{self._lost_at} writes to memory that tensors share in a way that is not modelled")
+        """Return the node of the current contents. Raises Unsupported if they are unknown."""
+        if self._invalidated_at:
+            raise refusal(f"{self._invalidated_at} writes to memory that tensors share in a way that is not modelled")
         if self._known_at is not None:
             _keep_to(self._known_at)
         return self._node
 
     def write(self, value: Node) -> None:
+        """Replace the contents."""
         self._node = value
         self._writes += 1
 
-    def lose(self) -> None:
+    def invalidate(self) -> None:
         """Mark the contents as unknown, so that a later read is refused."""
-        self._lost_at = source_line()
+        self._invalidated_at = source_line()
         self._writes += 1
 
     def known_only_at(self, lengths: Lengths) -> None:
-        """At other lengths a write would have reached these contents, or missed them. That matters if they are read."""
+        """Note that at other lengths a write would have reached these contents, or missed them.
+
+        A later read then restricts the run to `lengths`.
+        """
         root = self.root
         root._known_at = lengths if root._known_at is None else root._known_at & lengths
 
@@ -87,8 +93,8 @@ class View(Memory):
     def write(self, value: Node) -> None:
         self._base.write(_written_back(self.read(), value))
 
-    def lose(self) -> None:
-        self._base.lose()
+    def invalidate(self) -> None:
+        self._base.invalidate()
 
     @property
     def writes(self) -> int:
@@ -110,7 +116,7 @@ class ComputedView(View):
         self._compute = compute
 
     def write(self, value: Node) -> None:
-        self.lose()
+        self.invalidate()
 
     def _of(self, base: Node) -> Node:
         return self._compute(base)
@@ -138,15 +144,15 @@ class ViewOrCopy(Memory):
         if is_view:
             self._base.write(build.reshape(value, self._base_shape))
         elif is_view is None:
-            self._base.lose()
+            self._base.invalidate()
         self._writes_seen = self._base.writes
         if not lengths[1:].all():
             self.known_only_at(lengths)
 
-    def lose(self) -> None:
-        super().lose()
+    def invalidate(self) -> None:
+        super().invalidate()
         if self._is_view()[0] is not False:
-            self._base.lose()
+            self._base.invalidate()
 
     @property
     def writes(self) -> int:
@@ -160,7 +166,7 @@ class ViewOrCopy(Memory):
         is_view, lengths = self._is_view()
         _keep_to(lengths)
         if is_view is None:
-            super().lose()
+            super().invalidate()
         elif is_view:
             self._node = build.reshape(self._base.read(), self._node.shape)
         self._writes_seen = self._base.writes
@@ -173,7 +179,7 @@ def _keep_to(lengths: Lengths) -> None:
 
 
 def _written_back(view: Node, value: Node) -> Node:
-    """The base of `view`, once `value` is in the view's place."""
+    """Return the base of `view`, with `value` in the view's place."""
     match view:
         case Permute():
             return Permute(value, tuple(sorted(range(view.rank), key=view.order.__getitem__)))
@@ -200,7 +206,7 @@ def _written_back(view: Node, value: Node) -> Node:
 
 
 def _parts(x: Node, axis: int, start: Size, stop: Size) -> list[Node]:
-    """A slice as whole parts of `x` where it can be, so that a loop's writes end as one concatenation."""
+    """Return a slice as whole parts of `x` where it can, so that a loop's writes end as one concatenation."""
     parts = list(x.parts) if isinstance(x, Concat) and x.axis == axis else [x]
     whole: list[Node] = []
     while len(parts) > 1 and isinstance(size := parts[0].shape[axis], int):

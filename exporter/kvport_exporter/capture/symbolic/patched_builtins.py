@@ -1,6 +1,7 @@
-"""Keeping a size a formula through `len`, `int`, `float`, `range` and `math`, which would make it a plain number.
+"""Keeps a size symbolic through `len`, `int`, `float`, `range` and `math`, which would make it a concrete number.
 
-Where a size escapes, the module of that code gets versions of those names that let formulas pass, for the next runs.
+When a size escapes, the Python module of that code gets replacements for those names in its globals, and the model is
+run again. The replacements are in place only during a run.
 """
 
 import math
@@ -18,31 +19,34 @@ from sympy.codegen.cfunctions import log2
 from kvport_exporter.capture.symbolic.frames import is_iterated_at_once
 from kvport_exporter.capture.symbolic.guards import GUARDS
 from kvport_exporter.capture.symbolic.sym_numbers import SYMBOLIC, unwrap, wrap
-from kvport_exporter.capture.symbolic.tensor import Traced
+from kvport_exporter.capture.symbolic.tensor import TracedTensor
 from kvport_exporter.ir.node import leaves
 from kvport_exporter.ir.sizes import canonical, is_symbolic, quotient, resolve, unbacked_symbols
 
 
-class Shadows:
-    def __init__(self) -> None:
-        self._shadows: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+class PatchedBuiltins:
+    """The replacements that the modules of one model's code have needed so far."""
 
-    def cover(self, frames: Iterable[FrameType], versions: dict[int, Any] | None = None) -> bool:
-        """Lend versions of the names that these frames use. Returns whether any name was new."""
+    def __init__(self) -> None:
+        self._patches: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+
+    def patch(self, frames: Iterable[FrameType], versions: dict[int, Any] | None = None) -> bool:
+        """Choose replacements for the names that these frames use, and return whether any is new."""
         versions = versions or _VERSIONS
-        before = len(self._shadows)
+        before = len(self._patches)
         for frame in set(frames):
             for name in frame.f_code.co_names:
                 value = frame.f_globals.get(name, frame.f_builtins.get(name))
                 if id(value) in versions:
-                    self._shadows.setdefault((id(frame.f_globals), name), (frame.f_globals, versions[id(value)]))
-        return len(self._shadows) > before
+                    self._patches.setdefault((id(frame.f_globals), name), (frame.f_globals, versions[id(value)]))
+        return len(self._patches) > before
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
-        saved = [(names, name, names.get(name)) for (_, name), (names, _) in self._shadows.items()]
+    def applied(self) -> Iterator[None]:
+        """Put the replacements into their modules' globals for the length of the block."""
+        saved = [(names, name, names.get(name)) for (_, name), (names, _) in self._patches.items()]
         try:
-            for (_, name), (names, version) in self._shadows.items():
+            for (_, name), (names, version) in self._patches.items():
                 names[name] = version
             yield
         finally:
@@ -51,11 +55,11 @@ class Shadows:
 
 
 def _number(value: Any) -> Any:
-    return value.item() if isinstance(value, Traced) else value
+    return value.item() if isinstance(value, TracedTensor) else value
 
 
 def _conversion(kind: type, symbolic: type, convert: Callable[[Any], Any]) -> type:
-    """It must also serve as a type, as in `isinstance(x, int)`."""
+    """Make a replacement for `int` or `float`. It must also serve as a type, as in `isinstance(x, int)`."""
 
     class Converting(type):
         def __instancecheck__(cls, value: Any) -> bool:
@@ -79,15 +83,15 @@ def _function(of_numbers: Callable[..., float], symbolic: Callable[..., Any]) ->
 
 
 def _len(value: Any) -> Any:
-    if isinstance(value, Traced) and value.ndim:
+    if isinstance(value, TracedTensor) and value.ndim:
         return value.shape[0]
     if (guards := GUARDS.get(None)) and guards.counters and guards.escapes:
-        guards.counters.lose(len(value))
+        guards.counters.note_concrete(len(value))
     return len(value)
 
 
 def _stand_in(kind: type, make: Callable[..., Any]) -> type:
-    """A class that is called as `make` is, with the calling frame first, and has the instances of `kind`."""
+    """Make a class that has the instances of `kind`, and whose call is `make`, with the calling frame first."""
 
     class Making(type):
         def __instancecheck__(cls, value: Any) -> bool:
@@ -100,7 +104,9 @@ def _stand_in(kind: type, make: Callable[..., Any]) -> type:
 
 
 def _range(frame: FrameType, *args: Any) -> Iterable[Any]:
-    """In a `for`, only the number of turns escapes. The counter is a symbol if the run asks for that."""
+    """Replace `range` in a `for`, so that only the trip count escapes. The counter is a symbol if the run asks for
+    that.
+    """
     start, stop, step = map(unwrap, (0, args[0], 1) if len(args) == 1 else (*args, 1)[:3])
     guards, bounds = GUARDS.get(None), (start, stop, step)
     if not (guards and any(map(is_symbolic, bounds)) and isinstance(step, int) and is_iterated_at_once(frame)):
@@ -108,29 +114,32 @@ def _range(frame: FrameType, *args: Any) -> Iterable[Any]:
     if not all(isinstance(bound, int) or is_symbolic(bound) for bound in bounds) or any(map(unbacked_symbols, bounds)):
         return range(*args)
     count = guards.without_counters(canonical(-quotient(start - stop, step)))
-    turns = range(guards.count_turns(count) if is_symbolic(count) else count)
+    iterations = range(guards.count_iterations(count) if is_symbolic(count) else count)
     if not guards.counters:
         first = resolve(start, guards.sizes)
-        return range(first, first + len(turns) * step, step) if first == start else range(*args)
+        return range(first, first + len(iterations) * step, step) if first == start else range(*args)
     if guards.counters.are_in(start):  # An inner loop, over the positions of one chunk.
-        return (wrap(start + step * turn, guards) for turn in turns)
+        return (wrap(start + step * iteration, guards) for iteration in iterations)
     loop, counters = (frame.f_code, frame.f_lasti), guards.counters
-    return (wrap(start + step * counters.symbol(loop, count, turn), guards) for turn in turns)
+    return (wrap(start + step * counters.symbol(loop, count, iteration), guards) for iteration in iterations)
 
 
 def _enumerate(frame: FrameType, iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[Any, Any]]:
-    """The counter is a symbol where the items are pieces of an activation, as many as the size that last escaped."""
+    """Replace `enumerate`. The counter is a symbol if the items are slices of an activation.
+
+    There are taken to be as many of them as the size that last escaped.
+    """
     guards = GUARDS.get(None)
     items = iter(iterable)  # For a tensor, its length escapes here.
     if not (guards and (counters := guards.counters) and guards.last_escaped is not None):
         return enumerate(items, start)
     loop, count = (frame.f_code, frame.f_lasti), guards.last_escaped
 
-    def counter(turn: int, item: Any) -> Any:
-        is_piece = any(isinstance(part, Traced) and part.node.data_dependent for part in leaves([item]))
-        return wrap(start + counters.symbol(loop, count, turn), guards) if is_piece else start + turn
+    def counter(iteration: int, item: Any) -> Any:
+        is_piece = any(isinstance(part, TracedTensor) and part.node.data_dependent for part in leaves([item]))
+        return wrap(start + counters.symbol(loop, count, iteration), guards) if is_piece else start + iteration
 
-    return ((counter(turn, item), item) for turn, item in enumerate(items))
+    return ((counter(iteration, item), item) for iteration, item in enumerate(items))
 
 
 def _extreme(plain_version: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The numbers that a model gets for its sizes: torch's `SymInt` and `SymFloat`, around formulas of our own.
+"""Gives a model its sizes as torch's `SymInt` and `SymFloat`, wrapped around SymPy expressions of our own.
 
 Arithmetic on one gives another. A comparison, or a conversion to a plain number, is answered by a listener.
 """
@@ -17,20 +17,24 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Listener(Protocol):
+    """Answers what cannot stay symbolic. `Guards` is the one in use."""
+
     def test(self, comparison: str, difference: Size) -> bool:
-        """Compare the difference with zero."""
+        """Return the outcome of comparing the difference with zero."""
 
     def escape(self, size: Size) -> Any:
-        """The plain number."""
+        """Return the size as a concrete number."""
 
 
 def wrap(size: Size, listener: Listener, kind: type = int) -> Any:
+    """Return a size as the model sees it: a `SymInt` or `SymFloat`, or a Python number if it has no symbols."""
     if not is_symbolic(size):
         return size
     return (_PrintableInt if kind is int else _PrintableFloat)(Formula(size, kind, listener))
 
 
 def unwrap(value: Any) -> Any:
+    """Return the expression inside a symbolic number. Any other value is returned as it is."""
     return value.node.expr if isinstance(value, SYMBOLIC) else value
 
 
@@ -48,7 +52,7 @@ class _PrintableFloat(_Printable, torch.SymFloat):
 
 
 class Formula:
-    """Stands where torch's `SymNode` would, and has the methods that torch calls on one."""
+    """A SymPy expression in the place of torch's `SymNode`. Torch fixes the names and meanings of its methods."""
 
     def __init__(self, expr: Size, kind: type, listener: Listener) -> None:
         self.expr = expr
@@ -56,7 +60,7 @@ class Formula:
         self.listener = listener
 
     def apply(self, function: Callable[..., Size], kind: type | None, *others: "Formula") -> "Formula":
-        """With no `kind`, the result is of this formula's."""
+        """Return `function` of this formula and the others. With no `kind`, the result has this formula's type."""
         result = _applied(function, self.expr, *(other.expr for other in others))
         return Formula(result, kind or self.kind, self.listener)
 

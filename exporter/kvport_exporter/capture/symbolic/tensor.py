@@ -1,4 +1,4 @@
-"""The tensors that a model sees while it is traced. They have a shape and a node, and no values."""
+"""Defines the tensors that a model sees while it is traced. They have a shape and a node, and no values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from kvport_exporter.ir.sizes import Shape, Size, canonical, is_symbolic, produc
 
 @dataclass(eq=False)
 class History:
-    """How the model's code came by a tensor. `strides.py` makes the same calls on real tensors."""
+    """The call that made a tensor. `aliasing.py` repeats such calls on real tensors, to learn their strides."""
 
     shape: Shape
     dtype: torch.dtype
@@ -39,8 +39,11 @@ class History:
     """Which of the call's tensors it is."""
 
 
-class Traced(Tensor):
-    """Torch sees it as contiguous. `strides.py` finds the strides that the real tensor has, where they matter."""
+class TracedTensor(Tensor):
+    """A tensor that stands for a node.
+
+    Torch sees it as contiguous. `aliasing.py` finds the strides that the real tensor has, where they matter.
+    """
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
@@ -49,7 +52,7 @@ class Traced(Tensor):
     _guards: Guards
 
     @staticmethod
-    def __new__(cls, contents: Node | Memory, base: "Traced | None" = None) -> "Traced":
+    def __new__(cls, contents: Node | Memory, base: "TracedTensor | None" = None) -> "TracedTensor":
         """With a `base` it is a view, whose node is one operator on the base's."""
         if isinstance(contents, Node):
             contents = Memory(contents) if base is None else View(contents, base.memory)
@@ -64,24 +67,32 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached only after the trace, by a table that the model kept in a global cache."""
+        """Compute with real values. Only a table that the model kept in a global cache gets here, after its run."""
 
         def real(leaf: Any) -> Any:
-            return leaf.compute() if isinstance(leaf, Traced) else int(leaf) if isinstance(leaf, torch.SymInt) else leaf
+            return (
+                leaf.compute()
+                if isinstance(leaf, TracedTensor)
+                else int(leaf)
+                if isinstance(leaf, torch.SymInt)
+                else leaf
+            )
 
         return func(*map_leaves(args, real), **(kwargs or {}))
 
     @property
     def node(self) -> Node:
+        """The node of the tensor's current contents."""
         return self.memory.read()
 
-    def become(self, other: "Traced") -> None:
+    def become(self, other: "TracedTensor") -> None:
         """Take the other's shape and memory, as `unsqueeze_` does. Views of this tensor keep what they had."""
         with DisableTorchFunction():
             self.data = other
         self.__dict__.update(other.__dict__)
 
     def compute(self) -> Tensor:
+        """Return the real values of a table, at the sizes of its run."""
         with outside_tracing():
             return evaluate(self.node, self._guards.sizes)
 
@@ -96,20 +107,22 @@ def _sizes_and_strides(shape: Shape, guards: Guards) -> tuple[list, list]:
 
 
 def forget_sizes() -> None:
-    """They refer to a run, and through it to the model."""
+    """Clear the cache of symbolic shapes, which refer to a run and through it keep the model alive."""
     _sizes_and_strides.cache_clear()
 
 
 def node_of(x: Any) -> Node:
-    """For rules, whose tensors are all traced."""
+    """Return the node of a rule's argument, which is typed as a `Tensor` and is always traced."""
     return x.node
 
 
 def shape_of(sizes: Any) -> Shape:
+    """Return torch's sizes as a shape of the graph."""
     return tuple(map(unwrap, sizes))
 
 
 def holds(comparison: str, a: Size, b: Size) -> bool:
+    """Compare two sizes, and guard on the outcome if they are symbolic."""
     difference = canonical(a - b)
     if is_symbolic(difference):
         return GUARDS.get().test(comparison, difference)

@@ -1,4 +1,4 @@
-"""Every private name of torch that the tracer needs."""
+"""Gathers the private names of torch that the tracer needs, so that a new release of torch has one file to break."""
 
 from functools import cache
 from typing import Any
@@ -42,27 +42,31 @@ __all__ = [
 
 
 def writes_to_a_tensor(operator: Any) -> bool:
+    """Return whether the ATen operator mutates one of its arguments."""
     return operator._schema.is_mutable
 
 
 @cache
 def returns_a_view(operator: Any) -> bool:
+    """Return whether the ATen operator's schema says that a result may alias an argument."""
     return any(result.alias_info for result in operator._schema.returns)
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Return whether two real tensors have the same storage."""
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    """A number that real tensors have in common if they share memory."""
+    """Return a number that real tensors have in common if they share memory."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:
+    """Return a real tensor's version counter, which counts the writes to it."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def is_under_vmap(value: Any) -> bool:
-    """torch unwraps such a tensor itself, before the tracer records the operator."""
+    """Return whether `vmap` has wrapped the tensor. Torch unwraps it itself, before the tracer sees the operator."""
     return isinstance(value, torch.Tensor) and is_functorch_wrapped_tensor(value)

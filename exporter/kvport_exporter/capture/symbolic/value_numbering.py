@@ -1,4 +1,4 @@
-"""Telling whether two nodes, of the same run or of different runs, are the same computation."""
+"""Tells whether two nodes, of the same run or of different runs, are the same computation."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -9,19 +9,19 @@ from kvport_exporter.capture.symbolic.torch_internals import outside_tracing
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node, map_leaves
 from kvport_exporter.ir.ops import Constant
-from kvport_exporter.ir.simplify import Shared
+from kvport_exporter.ir.simplify import CommonSubexpressions
 from kvport_exporter.ir.sizes import resolve, unbacked_symbol, unbacked_symbols
 
 
-class Numbering:
-    """Gives equal computations one number, across graphs. The names of counts are not told apart."""
+class ValueNumbering:
+    """Gives equal computations one number, across graphs. The names of data-dependent sizes are not told apart."""
 
     def __init__(self) -> None:
         self.surveys: dict[Hashable, Any] = {}
         """What was found out about tables, by their numbers."""
         self._numbers: dict[Node, int] = {}
         self._known: dict[Hashable, int] = {}
-        self._constants = Shared()
+        self._constants = CommonSubexpressions()
 
     def __call__(self, output: Node) -> int:
         if output in self._numbers:

@@ -1,4 +1,4 @@
-"""The axes that an operator works along, and what follows from their sizes alone."""
+"""Says which axes an operator works along, and what follows from their sizes alone."""
 
 from kvport_exporter.ir.layers import Conv, Linear, Norm
 from kvport_exporter.ir.node import Node
@@ -8,7 +8,7 @@ from kvport_exporter.ir.stateful import RecurrentLayer, Scan
 
 
 def sizes_worked_along(node: Node) -> Shape:
-    """The sizes of the axes whose elements the node combines, moves or picks from."""
+    """Return the sizes of the axes whose elements the node combines, moves or picks from."""
     match node:
         case Scatter():
             return node.x.shape[node.axis], node.indices.shape[node.axis]
@@ -34,11 +34,12 @@ def sizes_worked_along(node: Node) -> Shape:
 
 
 def works_along_length(node: Node) -> bool:
+    """Return whether the node works along an axis whose size follows the length."""
     return any(has(size, LENGTH) for size in sizes_worked_along(node))
 
 
 def keeps_places(node: Reshape) -> bool:
-    """Whether each element goes to the same place at every length, as in [T, 8] → [8 T] but not in [8, T] → [8 T]."""
+    """Return whether each element goes to the same place at every length: [T, 8] → [8 T] does, [8, T] → [8 T] not."""
 
     def before_lengths(shape: Shape) -> Shape:
         return tuple(resolve(product(shape[:axis]), {BATCH: 1}) for axis in axes_with(shape, LENGTH))

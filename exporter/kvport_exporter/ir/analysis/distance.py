@@ -1,4 +1,4 @@
-"""Proving that a mask or a bias is the same along each diagonal, so that a few of its rows stand for all."""
+"""Proves that a mask or a bias depends only on the distance from query to key, so that one row stands for all."""
 
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.node import Node
@@ -9,7 +9,7 @@ _SUBTRACTING = ("sub", "eq", "lt", "le", "gt", "ge")
 
 
 def depends_on_distance_alone(table: Node, positions: Node) -> bool:
-    """For a table of a cached graph. It does if moving the query and the key on by one adds nothing to it."""
+    """Return whether a table of a cached graph stays the same when query and key both move on by one."""
     gains: dict[Node, float | None] = {}
     for node in walk(table):
         gains[node] = 1 if node is positions else _gain(node, [gains[x] for x in node.inputs])
@@ -17,7 +17,7 @@ def depends_on_distance_alone(table: Node, positions: Node) -> bool:
 
 
 def _gain(node: Node, inputs: list[float | None]) -> float | None:
-    """What the node's value rises by for each such move, if that is a number."""
+    """Return how much the node's value rises with each such move, or None if that is not one number."""
     match node:
         case Constant():
             return 0

@@ -1,11 +1,11 @@
-"""The length is a shape, never a value: a cache computes each position once, before the text's length is known.
+"""Proves that the length is only a shape, never a value. A cache computes each position before the length is known.
 
-A table of positions is *steady* if at every length it is the table of the longest text, cut short:
+A table of positions is *length-invariant* if at every length it is the table of the longest text, cut short:
 
-    arange(T) <= arange(T)[:, None]        steady
-    arange(T) / T                          not steady
-    where(T > 4096, long, short)           steady up to 4,096 tokens, where the context of a cached file then ends
-    slope * arange(1 - T, 1)               not steady, but the length only shifts it, which a softmax cancels
+    arange(T) <= arange(T)[:, None]        invariant
+    arange(T) / T                          not invariant
+    where(T > 4096, long, short)           invariant up to 4,096 tokens, where the context of a cached file then ends
+    slope * arange(1 - T, 1)               not invariant, but the length only shifts it, which a softmax cancels
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,20 +33,23 @@ from kvport_exporter.ir.stateful import Scan
 
 MIN_CONTEXT = 16
 """A shorter context than this is not offered in place of the model's own."""
-_MAX_STEPS, _MAX_ELEMENTS = 1 << 15, 1 << 28
+_MAX_NODES_EVALUATED, _MAX_ELEMENTS = 1 << 15, 1 << 28
 
 
 class ReadsLength(Unsupported):
+    """The logits depend on the length as a value, so that a cache would change them."""
+
     def __init__(self, node: Node) -> None:
         super().__init__(f"its logits depend on the length, through {node.location}")
 
 
 def follows_length(node: Node) -> bool:
+    """Return whether the length occurs in the node or in any node that it is computed from."""
     return any(has(leaf, LENGTH) for one in walk(node) for leaf in leaves(one.field_values))
 
 
 def can_try_every_length(nodes: list[Node], context: int) -> bool:
-    """Whether computing the nodes once for each length of the context is within the budget, of a few seconds."""
+    """Return whether computing the nodes once for each length of the context takes only a few seconds."""
     sizes = [
         resolve(product(node.shape), {BATCH: 1, LENGTH: context})
         for node in nodes
@@ -54,11 +57,11 @@ def can_try_every_length(nodes: list[Node], context: int) -> bool:
     ]
     if not all(isinstance(size, int) for size in sizes) or any(isinstance(node, Scan) for node in nodes):
         return False
-    return len(nodes) * context <= _MAX_STEPS and sum(sizes) * context // 2 <= _MAX_ELEMENTS
+    return len(nodes) * context <= _MAX_NODES_EVALUATED and sum(sizes) * context // 2 <= _MAX_ELEMENTS
 
 
 class LengthInvariance:
-    """Proves tables steady: by their operators, or else element by element, or else at every length."""
+    """Proves tables invariant: by their operators, or else element by element, or else at every length."""
 
     def __init__(self, context: int) -> None:
         self._context = context
@@ -71,15 +74,16 @@ class LengthInvariance:
         return self._proven[table]
 
     def require(self, table: Node, user: Node, used_by: Mapping[Node, list[Node]]) -> None:
-        """Raises ReadsLength unless the user may take the table from that of the longest text."""
+        """Raise ReadsLength unless the node `user` may take the table from that of the longest text."""
         if self.by_operators(table) or (self._is_shifted(table) and cancels_in_softmax(table, [user], used_by)):
             return
         if not self(table):
             raise ReadsLength(next(node for node in walk(table) if not self.by_operators(node)))
 
     def by_operators(self, table: Node) -> bool:
+        """Return whether the table is made only of operators that keep their inputs invariant."""
         known = self._by_operators
-        for node in walk(table, lambda step: () if step in known else step.inputs):
+        for node in walk(table, lambda one: () if one in known else one.inputs):
             if node not in known:
                 known[node] = all(known[x] for x in node.inputs) and _counts_from_the_start(node)
         return known[table]
@@ -105,7 +109,7 @@ class LengthInvariance:
         return False
 
     def _is_shifted(self, table: Node) -> bool:
-        """Whether the table is a steady one plus a term that is the same at every position."""
+        """Whether the table is an invariant one plus a term that is the same at every position."""
         if self.by_operators(table) or not axes_with(table.shape, LENGTH):
             return True
         match table:
@@ -130,7 +134,7 @@ class LengthInvariance:
 
 
 def _counts_from_the_start(node: Node) -> bool:
-    """Whether the operator keeps steady inputs steady."""
+    """Whether the operator keeps invariant inputs invariant."""
     match node:
         case Scalar():
             return not has(node.number, LENGTH)
@@ -148,10 +152,10 @@ def _counts_from_the_start(node: Node) -> bool:
 
 
 def invariant_until(logits: Node, context: int) -> tuple[int, Node | None]:
-    """The length past which a single number that the code computes from the length changes, and that number's node.
+    """Return the length past which a scalar that the code computes from the length changes, and its node.
 
-    Numbers that change in the shortest texts do not count, nor do bounds on positions. Neither ends a context: the
-    cache proves that they have no effect, or there is no cache.
+    Scalars that change in the shortest texts do not count, nor do bounds on positions. Neither ends a context: the
+    cache pass proves that they have no effect, or there is no cache.
     """
     limits = [(context, None)]
     for node, values, used_by in _length_numbers(logits, context):
@@ -163,7 +167,7 @@ def invariant_until(logits: Node, context: int) -> tuple[int, Node | None]:
 
 
 def fold_invariant_scalars(logits: Node, context: int) -> Node:
-    """Replaces each number that is computed from the length, and is the same throughout the context, by a constant."""
+    """Replace each scalar that is computed from the length, and never changes in the context, by a constant."""
     constants: dict[Node, Node] = {
         node: ops.Expand(Constant(values[0].clone()), node.shape)
         for node, values, _ in _length_numbers(logits, context)
@@ -173,12 +177,12 @@ def fold_invariant_scalars(logits: Node, context: int) -> Node:
 
 
 def values_by_length(number: Node, context: int) -> Tensor | None:
-    """The value of a single number at each length from 1 to the context, if its operators give them all at once."""
+    """Return a scalar's value at each length from 1 to the context, if its operators give them all at once."""
     return _single_numbers(number, context).get(number)
 
 
 def _length_numbers(logits: Node, context: int) -> Iterator[tuple[Node, Tensor, list[Node]]]:
-    """Single numbers that follow the length, each with its value at every length and the larger nodes that use it."""
+    """Yield the scalars that follow the length, each with its value at every length and the tensors that use it."""
     found = _single_numbers(logits, context)
     used_by = users(logits) if found else {}
     for node, values in found.items():

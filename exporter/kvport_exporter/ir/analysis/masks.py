@@ -1,4 +1,4 @@
-"""Proving that attention never reads a later key, which a cache does not hold.
+"""Proves that attention never reads a later key, which a KV cache does not hold yet.
 
 The ranges of the scores are worked out for "the key comes after the query", at every such pair of the context at once:
 
@@ -34,22 +34,22 @@ _BLOCK, _MAX_ELEMENTS = 1 << 22, 1 << 30
 
 
 def require_later_keys_hidden(logits: Node, positions: Node, context: int) -> None:
-    """Raises LooksAhead unless no later key can change the result of any operator that works along the keys."""
-    steps = [node for node in walk_outside_bodies(logits) if node.data_dependent and _works_along_keys(node)]
+    """Raise LooksAhead unless no later key can change the result of any operator that works along the keys."""
+    computed = [node for node in walk_outside_bodies(logits) if node.data_dependent and _works_along_keys(node)]
     proofs = [_Proof(logits, positions, context, in_blocks) for in_blocks in (False, True)]
-    for node in steps if context > 1 else ():
+    for node in computed if context > 1 else ():
         if not any(proof.ignores_later_keys(node) for proof in proofs):
             raise LooksAhead(f"it is not causal: {node.location} may read later tokens{proofs[-1].reason(node)}")
 
 
 def sees_own_key(scores: Node, positions: Node, context: int) -> bool:
-    """Whether it is proven that no query's score for its own key is masked, so that every query sees some key."""
+    """Return whether it is proven that no query's score for its own key is masked, so that each sees some key."""
     sides = (_OnPairs(positions, context, in_blocks, own=None) for in_blocks in (False, True))
     return any(own(scores).masked == NEVER for own in sides)
 
 
 def cancels_in_softmax(term: Node, first_users: Iterable[Node], used_by: Mapping[Node, list[Node]]) -> bool:
-    """Whether a term that is the same for all keys is only added to scores, of which a softmax is taken."""
+    """Return whether a term that is the same for all keys is only added to scores, of which a softmax is taken."""
     pending, seen = [(term, user) for user in first_users], set()
     while pending:
         x, node = pending.pop()
@@ -78,6 +78,7 @@ def cancels_in_softmax(term: Node, first_users: Iterable[Node], used_by: Mapping
 
 
 def _is_pair(node: Node) -> bool:
+    """Return whether the node has an axis for the queries and one for the keys."""
     return LENGTH in node.shape and bool(axes_with(node.shape, TOTAL))
 
 
@@ -86,12 +87,15 @@ def _works_along_keys(node: Node) -> bool:
 
 
 class _Proof:
+    """Checks the operators along the keys. With `in_blocks`, it may compute whole tables, a block of rows at a time."""
+
     def __init__(self, logits: Node, positions: Node, context: int, in_blocks: bool) -> None:
         self._logits = logits
         self._own = _OnPairs(positions, context, in_blocks, own=None)
         self._later = _OnPairs(positions, context, in_blocks, own=self._own)
 
     def ignores_later_keys(self, node: Node) -> bool:
+        """Return whether it is proven that later keys do not change the node's result."""
         later, x = self._later, next(filter(_is_pair, node.operands))
         match node:
             case Matmul() | ops.Reduce(kind="sum"):
@@ -118,6 +122,7 @@ class _Proof:
         return isinstance(node, ops.Cumsum)
 
     def reason(self, node: Node) -> str:
+        """Return the end of the refusal's sentence, if there is a likely cause to name."""
         if isinstance(node, Softmax) and self._later(node.x).masked == ALWAYS:
             return " where its mask hides all of a query's keys, as after leading padding. A mask of -inf would not"
         return ""
@@ -128,7 +133,7 @@ class _Proof:
 
 
 class _OnPairs(Ranges):
-    """Ranges over the pairs whose key is after the query. Without `own`, over those whose key is the query's own."""
+    """Gives ranges over the pairs whose key is after the query. Without `own`, over those on the diagonal."""
 
     def __init__(self, positions: Node, context: int, in_blocks: bool, own: "_OnPairs | None") -> None:
         super().__init__()
@@ -137,7 +142,10 @@ class _OnPairs(Ranges):
         self._anywhere: Ranges = own._anywhere if own else Ranges()
 
     def is_hidden(self, scores: Node) -> bool:
-        """A finite mask hides a key only beside one that is visible, so the query must always see its own."""
+        """Return whether a softmax gives later keys no weight.
+
+        A finite mask hides a key only beside one that is visible, so the query must then always see its own.
+        """
         later = self(scores)
         return bool(
             self._own and (later.high == -inf or (later.masked == ALWAYS and self._own(scores).masked == NEVER))
@@ -180,8 +188,8 @@ class _OnPairs(Ranges):
         return super().derive(node, inputs)
 
     def _row_size(self, table: Node) -> int:
-        steps = [node for node in walk(table) if node is table or (_is_pair(node) and isinstance(node, Elementwise))]
-        return max(resolve(product(node.shape), {BATCH: 1, LENGTH: 1, TOTAL: self._context}) for node in steps)
+        computed = [node for node in walk(table) if node is table or (_is_pair(node) and isinstance(node, Elementwise))]
+        return max(resolve(product(node.shape), {BATCH: 1, LENGTH: 1, TOTAL: self._context}) for node in computed)
 
     def _computed(self, table: Node, rows: torch.Tensor) -> Range:
         sizes = {BATCH: 1, LENGTH: len(rows), TOTAL: self._context}

@@ -1,4 +1,4 @@
-"""The values that a tensor can take on any input, known from its operators alone.
+"""Bounds the values that a tensor can take on any input, by interval arithmetic.
 
     sigmoid(x) is in [0, 1]        1 - softplus(x) is in (-inf, 1]        (key <= query) & anything is 0 for later keys
 
@@ -22,6 +22,8 @@ from kvport_exporter.ir.stateful import AppendToCache, RunningSum
 
 MASK = -9e3
 """A score is masked once a number at or below this is added to it. Models use -1e4, -1e9 or less."""
+HUGE = 1e30
+"""From here on a constant stands for infinity, and no activation of a working model passes it."""
 NEVER, MAYBE, ALWAYS = 0, 1, 2
 _LARGEST_INDEX = 2.0**53
 _LARGEST_CONSTANT = 1 << 22
@@ -41,14 +43,16 @@ class Range(NamedTuple):
 
     @property
     def is_known(self) -> Tensor:
+        """Where the bounds leave one value."""
         return self.low == self.high
 
     def equals(self, number: float) -> Tensor:
+        """Return where the value is surely this number."""
         return (self.low == number) & (self.high == number)
 
 
 def between(low: Tensor | float, high: Tensor | float, masked: Tensor | None = None) -> Range:
-    """The range with these bounds. A bound that is NaN is no bound."""
+    """Return the range with these bounds. A bound that is NaN is no bound."""
     low, high = (
         torch.as_tensor(bound, dtype=torch.float64).nan_to_num(otherwise, inf, -inf)
         for bound, otherwise in ((low, -inf), (high, inf))
@@ -58,11 +62,12 @@ def between(low: Tensor | float, high: Tensor | float, masked: Tensor | None = N
 
 
 def any_value(dtype: torch.dtype) -> Range:
+    """Return the range of a tensor of which only the type is known."""
     return between(0, 1) if dtype == torch.bool else between(-inf, inf)
 
 
 def of_values(values: Tensor) -> Range:
-    """One range that holds all the values. A bias that falls gradually, as ALiBi does, is no mask."""
+    """Return one range that holds all the values. A bias that falls gradually, as ALiBi does, is no mask."""
     if not values.numel() or values.is_complex():
         return between(-inf, inf)
     low, high = values.min().double(), values.max().double()
@@ -71,12 +76,13 @@ def of_values(values: Tensor) -> Range:
 
 
 def either(a: Range, b: Range) -> Range:
+    """Return the range of a value that lies in one of two ranges."""
     masked = torch.where(a.masked == b.masked, a.masked, MAYBE)
     return Range(torch.minimum(a.low, b.low), torch.maximum(a.high, b.high), masked)
 
 
 def of_sum(terms: Range) -> Range:
-    """The range of a sum of any number of such terms."""
+    """Return the range of a sum of any number of such terms."""
     return between(torch.where(terms.low >= 0, 0, -inf), torch.where(terms.high <= 0, 0, inf))
 
 
@@ -87,13 +93,13 @@ class Ranges:
         self._found: dict[Node, Range] = {}
 
     def __call__(self, node: Node) -> Range:
-        for one in walk(node, lambda step: () if step in self._found else self.sources(step)):
+        for one in walk(node, lambda one: () if one in self._found else self.sources(one)):
             if one not in self._found:
                 self._found[one] = self.derive(one, [self._found[x] for x in self.sources(one)])
         return self._found[node]
 
     def sources(self, node: Node) -> tuple[Node, ...]:
-        """The inputs that bound the node."""
+        """Return the inputs that bound the node."""
         if isinstance(node, ops.Scatter | ops.ScatterND):
             return node.x, node.values
         if isinstance(node, (*_PICKS, ops.Reduce, ops.Cumsum, RunningSum)):
@@ -101,7 +107,7 @@ class Ranges:
         return node.inputs if isinstance(node, Elementwise | ops.Concat) else ()
 
     def derive(self, node: Node, inputs: list[Range]) -> Range:
-        """The node's range, from those of its sources."""
+        """Return the node's range, from those of its sources."""
         match node:
             case Constant(value=Tensor() as value) if value.numel() <= _LARGEST_CONSTANT:
                 return of_values(value)
@@ -123,7 +129,7 @@ class Ranges:
 
 
 def of_elementwise(node: Node, inputs: list[Range]) -> Range:
-    """The range of an elementwise operator's result, by interval arithmetic."""
+    """Return the range of an elementwise operator's result."""
     if isinstance(node, Where):
         condition, chosen, other = inputs
         sides = zip(chosen, other, either(chosen, other), strict=True)
@@ -143,7 +149,7 @@ def of_elementwise(node: Node, inputs: list[Range]) -> Range:
 
 
 def _unless_lifted(total: Range, node: Binary, inputs: list[Range]) -> Range:
-    """A sum is not surely masked if its other term can make up for the mask's number, as in `ids - 32000`."""
+    """Weaken "surely masked" for a sum whose other term can make up for the mask's number, as in `ids - 32000`."""
     a, b = inputs
     terms = a, b if node.kind == "add" else between(-b.high, -b.low)
     is_lifted = (total.high > MASK / 2) & ((total.high < inf) | (not node.dtype.is_floating_point))
@@ -237,7 +243,7 @@ def _product(a: Range, b: Range) -> Range:
 
 
 def _scaled(low: Tensor, high: Tensor, masked: Tensor | None = None) -> Range:
-    """For a product or a negation, which is how arithmetic makes a mask, as in (1 - allowed) * -1e9."""
+    """Return the range of a product or a negation, which may make a mask, as (1 - allowed) * -1e9 does."""
     found = between(low, high, masked)
     return found._replace(masked=found.masked.maximum(((low <= MASK) & (low > -inf)).to(torch.int8) * MAYBE))
 

@@ -1,4 +1,4 @@
-"""What each operator does to the positions that its elements read. One that has no rule reads everything."""
+"""Says for each operator which positions its elements read. An operator with no rule reads everything."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +31,10 @@ class TooLarge(Unsupported):
 
 
 class Reads(NamedTuple):
-    """Each field has the tensor's rank, and broadcasts to its shape."""
+    """For each element of a tensor, the first and last position that it reads, and the range of its value.
+
+    Each field has the tensor's rank, and broadcasts to its shape.
+    """
 
     first: Tensor
     last: Tensor
@@ -41,24 +44,28 @@ class Reads(NamedTuple):
 
     @property
     def range(self) -> Range:
+        """The bounds on the values."""
         return Range(self.low, self.high, self.masked)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Reads":
+        """Return the result of rearranging every field alike."""
         return Reads(*map(move, self))
 
 
 def uniform(first: int, last: int, bounds: Range) -> Reads:
+    """Return the reads of a tensor whose elements all read the same positions."""
     return Reads(torch.tensor(first, dtype=torch.int32), torch.tensor(last, dtype=torch.int32), *bounds)
 
 
 def combined(parts: Sequence[Reads], bounds: Range) -> Reads:
+    """Return the reads of a tensor that reads all that the parts do, and has these bounds."""
     first = reduce(torch.minimum, (part.first for part in parts), torch.tensor(END, dtype=torch.int32))
     last = reduce(torch.maximum, (part.last for part in parts), torch.tensor(START, dtype=torch.int32))
     return Reads(first, last, *bounds)
 
 
 def any_along(x: Reads, axes: list[int]) -> Reads:
-    """What any one element along these axes reads, and can be."""
+    """Return what any one element along these axes reads, and can be."""
     if not axes:
         return x
     least, most = x.masked.amin(axes, True), x.masked.amax(axes, True)
@@ -67,6 +74,7 @@ def any_along(x: Reads, axes: list[int]) -> Reads:
 
 
 def any_of(x: Reads) -> Reads:
+    """Return what any one element of the whole tensor reads, and can be."""
     return any_along(x, list(range(x.last.ndim))).moved(torch.squeeze)
 
 
@@ -81,22 +89,26 @@ class Rules:
         self._work = 0
 
     def spend(self, node: Node, elements: int) -> None:
+        """Charge elements to the budget, and raise TooLarge if it is used up."""
         self._work += elements
         if elements > _MAX_ELEMENTS or self._work > _MAX_WORK:
             raise TooLarge(f"{node.location} is too large to be proven causal for {self.length:,} tokens")
 
     def shape(self, node: Node) -> tuple[int, ...]:
+        """Return the node's concrete shape."""
         return resolve_shape(node.shape, self.sizes)
 
     def everything(self, node: Node) -> Reads:
+        """Return the reads of a node that may read every position, and the length."""
         return uniform(START, END, any_value(node.dtype))
 
     def at_each_length(self, size: Size) -> Tensor:
+        """Return the value of a size at each length from 1 on."""
         lengths = np.arange(1.0, self.length + 1)
         return torch.tensor(np.broadcast_to(values_of(size, {BATCH: 1, LENGTH: lengths}), lengths.shape))
 
     def present(self, node: Node, axes: Iterable[int]) -> Tensor:
-        """For each place along these axes, the position from which on a text is long enough to have it."""
+        """Return, for each place along these axes, the position from which on a text is long enough to have it."""
         found = torch.tensor(START, dtype=torch.int32)
         for axis in axes:
             if has(node.shape[axis], LENGTH):
@@ -106,10 +118,11 @@ class Rules:
         return found
 
     def _placed(self, node: Node, x: Reads, axis: int) -> Reads:
-        """To read a place along an axis is also to learn that the text is long enough to have it."""
+        """Add to `x` that to read a place along this axis is also to learn that the text is long enough to have it."""
         return x._replace(last=torch.maximum(x.last, self.present(node, [axis])))
 
     def apply(self, node: Node, inputs: list[Reads]) -> Reads:
+        """Return what the node reads, from what its operands read."""
         unknown, x = any_value(node.dtype), inputs[0] if inputs else self.everything(node)
         match node:
             case ops.Elementwise():
@@ -168,7 +181,9 @@ class Rules:
         return combined(inputs, ranges.of_elementwise(node, [x.range for x in inputs]))
 
     def _concatenated(self, node: ops.Concat, inputs: list[Reads]) -> Reads:
-        """What comes before the text's part belongs to its start. What comes after it moves with the length."""
+        """Analyse a concatenation. What comes before the text belongs to its start, and what comes after moves with its
+        end.
+        """
         axis, sizes = node.axis, [self.shape(part)[node.axis] for part in node.parts]
         text = next((place for place, part in enumerate(node.parts) if has(part.shape[axis], LENGTH)), None)
         if text is not None:
@@ -186,7 +201,7 @@ class Rules:
         return Reads(*map(joined, zip(*inputs, strict=True)))
 
     def _picked(self, node: ops.Take | ops.Gather, x: Reads, indices: Reads) -> Reads:
-        """An index that depends on the ids may pick any place up to its upper bound."""
+        """Analyse a gather. A data-dependent index may pick any place up to its upper bound."""
         axis, size = node.axis, self.shape(node.x)[node.axis]
         x = self._placed(node.x, x, axis)
         if node.indices in self.tables:
@@ -221,7 +236,7 @@ class Rules:
         return combined([x, indices], x.range)
 
     def _by_fixed_indices(self, node: ops.GatherND | ops.ScatterND | ops.Scatter, inputs: list[Reads]) -> Reads | None:
-        """Moves each field as the operator moves values, if its indices are a steady table."""
+        """Move each field as the operator moves values, if its indices are a length-invariant table."""
         if node.indices not in self.tables or bool((inputs[1].last > START).any()):
             return None
         follows_length = any(axes_with(x.shape, LENGTH) for x in node.operands)
@@ -242,25 +257,27 @@ class Rules:
         return Reads(first, last, moved(lambda _, reads: reads.low), moved(lambda _, reads: reads.high), masked)
 
     def _reduced(self, node: ops.Reduce | ops.Softmax, x: Reads) -> Reads:
-        """Terms that cannot change the result are not read."""
+        """Analyse a reduction or a softmax. Terms that cannot change the result are not read."""
         axis, kind = node.axis, ops.kind_of(node)
-        is_idle = torch.tensor(False)
+        has_no_effect = torch.tensor(False)
         if kind in ("sum", "prod"):
-            is_idle = x.range.equals(int(kind == "prod"))
+            has_no_effect = x.range.equals(int(kind == "prod"))
         elif kind == "amax" or isinstance(node, ops.Softmax):
             has_visible = (x.masked == NEVER).any(axis, keepdim=True)
-            is_idle = (x.high == -math.inf) | ((x.masked == ALWAYS) & has_visible)
+            has_no_effect = (x.high == -math.inf) | ((x.masked == ALWAYS) & has_visible)
         if kind == "amax" and not node.dtype.is_floating_point:
-            is_idle = is_idle | (x.range.equals(0) & (x.low >= 0).all(axis, keepdim=True))
+            has_no_effect = has_no_effect | (x.range.equals(0) & (x.low >= 0).all(axis, keepdim=True))
         terms = self._placed(node.x, x, axis)
-        found = any_along(terms._replace(last=torch.where(is_idle, START, terms.last)), [axis])
+        found = any_along(terms._replace(last=torch.where(has_no_effect, START, terms.last)), [axis])
         if isinstance(node, ops.Softmax):
-            return combined([found], between(0, ~is_idle))
+            return combined([found], between(0, ~has_no_effect))
         bounds = {"sum": ranges.of_sum(found.range), "amax": found.range, "amin": found.range}
         return combined([found], bounds.get(kind, any_value(node.dtype)))
 
     def _product(self, node: ops.Matmul, a: Reads, b: Reads) -> Reads:
-        """Each row of `a` reads the rows of `b` at which it is not zero, and likewise for the columns of `b`."""
+        """Analyse a matrix product. A row of `a` reads the rows of `b` at which it is not zero, and likewise for
+        columns.
+        """
         a, b = self._placed(node.a, a, node.a.rank - 1), self._placed(node.b, b, node.b.rank - 2)
 
         def terms(x: Reads, other: Reads) -> Tensor:

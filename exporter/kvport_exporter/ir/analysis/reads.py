@@ -1,4 +1,4 @@
-"""For each element of a tensor, the first and the last position of the text that it reads.
+"""Finds, for each element of a tensor, the first and the last position of the text that it reads.
 
     x                               first = last = [0, 1, 2, 3]
     pad(x, (1, 0))[:-1] * x         first = [-1, 0, 1, 2]      last = [0, 1, 2, 3]       a window of one position
@@ -28,19 +28,21 @@ from kvport_exporter.ir.stateful import MultiOutput, Result, Scan
 
 QUICK_LENGTH = 256
 """Most proofs that fail for a long context fail at this length too, where they cost little."""
-_MAX_TURNS, _LARGEST_WEIGHT = 4, 1 << 22
+_MAX_ITERATIONS, _LARGEST_WEIGHT = 4, 1 << 22
 _SETTLES_ABOVE = {"lt": 1, "ge": 1, "remainder": 1, "le": 0, "gt": 0}
 """With the length on its right, each has its final result once that exceeds (1) or reaches (0) the left operand."""
 
 
 def of_tokens(length: int, rank: int, bounds: Range) -> Reads:
-    """For an input [batch, length, ...], whose elements read their own position."""
+    """Return what an input [batch, length, ...] reads: each element its own position."""
     places = along(torch.arange(length, dtype=torch.int32), 1, rank)
     return Reads(places, places, *bounds).moved(lambda x: with_rank(x, rank))
 
 
 def reads_of(output: Node, length: int, given: Mapping[Node, Reads]) -> Reads:
-    """Analyses one sequence of this length. `given` stands in for those nodes and all before them."""
+    """Return what the output reads in one sequence of this length. `given` stands in for those nodes and all before
+    them.
+    """
     analysis = _Analysis(length, given)
     nodes = [node for node in walk(output, lambda node: () if node in given else node.operands) if node not in given]
     uses = Counter(source for node in nodes for source in node.operands)
@@ -52,7 +54,7 @@ def reads_of(output: Node, length: int, given: Mapping[Node, Reads]) -> Reads:
 
 
 def is_causal(reads: Reads, length: int) -> bool:
-    """Whether no element of a tensor [batch, length, ...] reads a later position, or the length."""
+    """Return whether no element of a tensor [batch, length, ...] reads a later position, or the length."""
     return bool((reads.last <= along(torch.arange(length), 1, reads.last.ndim)).all())
 
 
@@ -65,11 +67,13 @@ class _Analysis(Rules):
         self._results: dict[Node, list[Reads]] = {}
 
     def forget(self, nodes: Iterable[Node]) -> None:
+        """Drop what was found for these nodes, to free its memory."""
         for node in nodes:
             self.found.pop(node, None)
             self.tables.pop(node, None)
 
     def visit(self, node: Node) -> None:
+        """Find what the node reads. Its operands must have been visited."""
         if any(map(unbacked_symbols, node.shape)) or any(
             unbacked_symbols(size) for x in node.operands for size in x.shape
         ):
@@ -91,7 +95,7 @@ class _Analysis(Rules):
         return super().apply(node, inputs)
 
     def _table(self, node: Node) -> Reads:
-        """Computes a table. Its value counts as known where it is the same at every length that has that element."""
+        """Compute a table. Its value counts as known where it is the same at every length that has that element."""
         unknown, axes = any_value(node.dtype), axes_with(node.shape, LENGTH)
         last = self._last_of_table(node)
         if isinstance(node, MultiOutput) or (isinstance(node, ops.Constant) and not isinstance(node.value, Tensor)):
@@ -104,8 +108,8 @@ class _Analysis(Rules):
             last = torch.where(last <= self.present(node, axes), START, last)
         if value.is_complex() or not value.numel() or (not axes and value.numel() > _LARGEST_WEIGHT):
             return uniform(END, START, unknown)._replace(last=last)
-        is_steady, value = compact(last == START), compact(value).double()
-        bounds = between(torch.where(is_steady, value, unknown.low), torch.where(is_steady, value, unknown.high))
+        is_invariant, value = compact(last == START), compact(value).double()
+        bounds = between(torch.where(is_invariant, value, unknown.low), torch.where(is_invariant, value, unknown.high))
         return uniform(END, START, bounds)._replace(last=last)
 
     def _last_of_table(self, node: Node) -> Tensor:
@@ -117,7 +121,7 @@ class _Analysis(Rules):
         return torch.where(found.range.is_known, START, found.last) if isinstance(node, ops.Elementwise) else found.last
 
     def _settling(self, node: Node) -> Reads | None:
-        """For `index < length`, `index % length` and the like, which stop changing once the text is long enough."""
+        """Analyse `index < length`, `index % length` and the like, which stop changing once the text is long enough."""
         if not isinstance(node, ops.Binary):
             return None
         table, limit, kind = node.a, node.b, node.kind
@@ -133,7 +137,10 @@ class _Analysis(Rules):
         return combined([self.found[table], Reads(last, last, *any_value(node.dtype))], any_value(node.dtype))
 
     def _operand(self, x: Node, user: Node) -> Reads:
-        """Marks the positions before a table becomes regular: constant, or for indices, rising with the position."""
+        """Return what an operand reads, with the positions marked before which a table is irregular.
+
+        A regular table is constant, or for indices, rises with the position.
+        """
         found, axes = self.found[x], axes_with(x.shape, LENGTH)
         if x.data_dependent or x not in self.tables or not axes:
             return found
@@ -156,10 +163,12 @@ class _Analysis(Rules):
         return found._replace(first=torch.where(is_early | (found.last == END), START, found.first))
 
     def _scanned(self, scan: Scan, inputs: list[Reads]) -> list[Reads]:
-        """Follows a few turns through the body. Of more, each is taken to read all of itself and the earlier ones."""
-        sequences, turns = inputs[: len(scan.sequences)], self.shape(scan.sequences[0])[0]
-        if turns <= _MAX_TURNS and scan.data_dependent:
-            return self._unrolled(scan, sequences, inputs[len(sequences) :][: len(scan.states)], turns)
+        """Analyse a scan. A few iterations are followed through the body. Of more, each reads itself and all earlier
+        ones.
+        """
+        sequences, iterations = inputs[: len(scan.sequences)], self.shape(scan.sequences[0])[0]
+        if iterations <= _MAX_ITERATIONS and scan.data_dependent:
+            return self._unrolled(scan, sequences, inputs[len(sequences) :][: len(scan.states)], iterations)
         last = combined([any_of(x) for x in inputs[len(sequences) :]], any_value(scan.dtype)).last
         if any(axes_with(x.shape, LENGTH) for x in scan.body):
             last = torch.tensor(END, dtype=torch.int32)
@@ -179,11 +188,11 @@ class _Analysis(Rules):
             results.append(found)
         return results
 
-    def _unrolled(self, scan: Scan, sequences: list[Reads], states: list[Reads], turns: int) -> list[Reads]:
-        """No value of a state or a step is used, so that what holds for these turns holds for any."""
+    def _unrolled(self, scan: Scan, sequences: list[Reads], states: list[Reads], iterations: int) -> list[Reads]:
+        """Follow each iteration through the body, with no value of an argument, so that the result holds for any."""
         outputs = []
-        for turn in range(turns):
-            steps = [Reads(*(field[min(turn, len(field) - 1)] for field in x)) for x in sequences]
+        for iteration in range(iterations):
+            steps = [Reads(*(field[min(iteration, len(field) - 1)] for field in x)) for x in sequences]
             for argument, x in zip(scan.slices + scan.states, steps + states, strict=True):
                 fields = combined([x], any_value(argument.dtype))
                 self.found[argument] = Reads(*(with_rank(field, argument.rank) for field in fields))
