@@ -64,7 +64,7 @@ def _nearest(blocks: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     if bits == 4:
         scales, zeros = _best_scales(blocks, None)
     else:
-        scales = _storable(blocks.abs().amax(-1, keepdim=True) / 127)
+        scales = _storable(torch.maximum(blocks.amax(-1, keepdim=True), -blocks.amin(-1, keepdim=True)) / 127)
         zeros = torch.full_like(scales, 128)
     codes = (blocks / scales).round_().add_(zeros).clamp_(0, (1 << bits) - 1)
     return codes.short().byte(), scales, zeros  # Torch converts a float to a byte more slowly than by way of int16.
