@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvport_exporter.ir.analysis.length import follows_length
-from kvport_exporter.ir.analysis.ranges import Range, Ranges
+from kvport_exporter.ir.analysis.ranges import HUGE, Range, Ranges
 from kvport_exporter.ir.analysis.read_rules import Reads
 from kvport_exporter.ir.analysis.reads import QUICK_LENGTH, is_causal, of_tokens, reads_of
 from kvport_exporter.ir.evaluate import TOLERANCE, measure, noise, prefill_sizes
@@ -27,8 +27,6 @@ from kvport_exporter.ir.sizes import BATCH, LENGTH, Size, product, resolve, unba
 from kvport_exporter.ir.stateful import Argument
 from kvport_exporter.ir.token_layout import TokenLayout
 from kvport_exporter.passes.cache.mixing import has_one_length
-
-_HUGE = 1e30
 
 Sample = list[Tensor]
 """A value [length, channels] for each input of a region."""
@@ -143,10 +141,10 @@ class Region:
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
     """Compare two runs, relative to the largest value so far. Elements where `expected` overflows are skipped."""
-    expected, found = (x.clamp(min=-_HUGE).flatten(1) for x in (expected, found))
+    expected, found = (x.clamp(min=-HUGE).flatten(1) for x in (expected, found))
     known = expected.isfinite()
     error = torch.where(known, (found - expected).abs(), 0).amax(1)
-    size = torch.where(known & (expected.abs() < _HUGE), expected.abs(), 0).amax(1).cummax(0).values
+    size = torch.where(known & (expected.abs() < HUGE), expected.abs(), 0).amax(1).cummax(0).values
     return bool((error <= TOLERANCE * size + 1e-12).all() and (known.any() or not found.isfinite().any()))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.analysis.distance import depends_on_distance_alone
-from kvport_exporter.ir.analysis.ranges import MASK, Ranges
+from kvport_exporter.ir.analysis.ranges import HUGE, MASK, Ranges
 from kvport_exporter.ir.evaluate import agree, measure, noise
 from kvport_exporter.ir.graph import subgraph, substitute
 from kvport_exporter.ir.node import Node
@@ -89,7 +89,7 @@ def _makes_scores(op: Node) -> bool:
         return False
     if isinstance(op, Where) or kind_of(op) == "maximum":
         fill = next((x for x in reversed(op.inputs) if not x.data_dependent), varying[0])
-        return bool(Ranges()(fill).high <= (MASK if isinstance(op, Where) else -1e30))
+        return bool(Ranges()(fill).high <= (MASK if isinstance(op, Where) else -HUGE))
     if isinstance(op, Cast):
         return op.dtype in (torch.float32, torch.float64)
     is_scaled = kind_of(op) == "div" and op.inputs[0].data_dependent
@@ -169,7 +169,7 @@ def _factor(op: Node, x: Node) -> float | None:
         return None
     kind, number = kind_of(op), _number(others[-1]) if others else None
     if isinstance(op, Where) or kind == "maximum":
-        return 1.0 if number is not None and number <= (_MASKED if kind == "" else -1e30) else None
+        return 1.0 if number is not None and number <= (_MASKED if kind == "" else -HUGE) else None
     x_is_first = isinstance(op, Binary) and op.a is x
     if isinstance(op, Reshape) or kind == "add" or (kind == "sub" and x_is_first):
         return 1.0
