@@ -1,6 +1,7 @@
 """The file that ships is judged in its own precision, and nothing about a model widens the limit but its own noise."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -16,6 +17,8 @@ from kvport_exporter.capture.reference.original import Original
 from kvport_exporter.driver import float_file, pipeline
 from kvport_exporter.ir.graph import rewrite
 from kvport_exporter.ir.stateful import Attention
+from kvport_exporter.verify.parity import require_same_logits
+from kvport_exporter.verify.trials import Trial
 from parity import assert_close, in_pieces, logits_of
 
 
@@ -54,6 +57,13 @@ def test_only_rounding_that_shows_widens_the_limit():
     real = WithHead(lambda m, x, _: m.layer((m.layer(x.cumsum(1)) * 300).round() / 300))
     assert Original(idle, 64, None).tolerance_for(1e-3, rounds=True) == TOLERANCE
     assert Original(real, 64, None).tolerance_for(1e-3, rounds=True) > 1e-3
+
+
+def test_a_wide_limit_still_needs_the_same_predictions():
+    lenient = SimpleNamespace(tolerances_for=lambda errors, *_: np.full(len(errors), 0.5))
+    found, expected = (np.float32([[first, 0, -8, -8, -8]]) for first in (0.5, 0))
+    with pytest.raises(kvport.KvportError, match=r"differs from the original by a KL of 0.03\d* \(the limit is 0.01"):
+        require_same_logits([Trial("a prompt", "prompt", (0,), found, expected)], lenient, True)
 
 
 def test_a_model_that_rounds_its_activations_is_judged_by_its_predictions(tmp_path):
