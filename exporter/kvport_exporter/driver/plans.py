@@ -97,6 +97,8 @@ class Planner:
         if (plan.path, plan.context) in wrong_paths:
             return False
         batched = replace(plan, batched=True)
+        if isinstance(self.failures.get(batched), Diverges):  # Then the first trace decides for this one too.
+            batched = replace(batched, path=0)
         if isinstance(self.failures.get(batched), _RuledOut) and self._trace(batched).looped:
             return False  # Tracing a long loop again takes seconds, and the batch was not the obstacle.
         if plan.context:
