@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo lint check test platforms platform-files windows arm64 webgpu oldest newest gpu cuda-stand-in
+.PHONY: setup demo lint check test platforms platform-files windows arm64 webgpu oldest newest openvino cuda-stand-in gpu
 
 KERNELS := runtime/kvport/kernels
 
@@ -43,7 +43,7 @@ test: lint
 export WORK ?= $(CURDIR)/build/platforms
 PARITY = platforms/parity.py $(WORK)/files
 
-platforms: windows arm64 webgpu cuda-stand-in oldest newest
+platforms: windows arm64 webgpu openvino cuda-stand-in oldest newest
 
 platform-files: setup
 	$(BIN)/python platforms/files.py $(WORK)/files
@@ -70,9 +70,12 @@ oldest: platform-files
 newest: platform-files
 	platforms/versions.sh newest $(PARITY) --kernels
 
+openvino: platform-files
+	platforms/gpu.sh openvino $(PARITY) --provider openvino --may-refuse
+
 # The real CUDA provider over stand-in libraries. It needs no GPU, and checks placement and copies but no value.
 cuda-stand-in: platform-files
-	PYTHONPATH=platforms $(BIN)/python -c "import files; files.export_missing(files.Path('$(WORK)/files-cuda'), files.FOR_CUDA)"
+	$(BIN)/python platforms/files.py $(WORK)/files-cuda --cuda
 	platforms/cuda.sh platforms/cuda_check.py $(WORK)/files-cuda $(WORK)/files
 
 # Parity and speed on a real GPU: see docs/gpu.md.
@@ -80,4 +83,4 @@ PROVIDER ?= cuda
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 gpu: setup
-	platforms/gpu.sh $(PROVIDER) platforms/gpu.py $(PROVIDER) $(WORK)/gpu-$(PROVIDER) --model $(MODEL)
+	platforms/gpu.sh $(PROVIDER) platforms/gpu.py $(PROVIDER) $(WORK)/gpu-$(PROVIDER) --model $(MODEL) --files $(FILES)

@@ -1,6 +1,6 @@
 """Export a tiny file for each kind of state and each precision, and record beside it what this CPU computes.
 
-    python platforms/files.py FOLDER [NAME...]
+    python platforms/files.py FOLDER [--cuda | NAME...]
 
 Without names it makes the files for a CPU. A file that is there already is kept. `parity.py` reads the results.
 """
@@ -158,4 +158,4 @@ def export_missing(folder: Path, names: Iterable[str]) -> list[Path]:
 
 
 if __name__ == "__main__":
-    export_missing(Path(sys.argv[1]), sys.argv[2:] or FOR_CPU)
+    export_missing(Path(sys.argv[1]), FOR_CUDA if sys.argv[2:] == ["--cuda"] else sys.argv[2:] or FOR_CPU)

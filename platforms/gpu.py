@@ -1,6 +1,6 @@
 """Check each kind of file on a real GPU, and print kvport's speed there beside onnxruntime-genai's and torch's.
 
-    platforms/gpu.sh PROVIDER platforms/gpu.py PROVIDER FOLDER [--model MODEL]
+    platforms/gpu.sh PROVIDER platforms/gpu.py PROVIDER FOLDER [--model MODEL] [--files NAME...]
 
 `make gpu` runs this. It keeps what it exports in FOLDER, and exits with 1 unless every file gives the CPU's results.
 """
@@ -131,8 +131,9 @@ def main() -> int:
     parser.add_argument("provider", choices=["cuda", "webgpu"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--files", nargs="*", choices=files.FILES, metavar="NAME", help="check only these of files.py")
     args = parser.parse_args()
-    paths = files.export_missing(args.folder / "files", [*files.FOR_CUDA, *files.FOR_CPU])
+    paths = files.export_missing(args.folder / "files", args.files or [*files.FOR_CUDA, *files.FOR_CPU])
     print(f"\nLogits and text on {args.provider}, against the CPU's")
     passed = sum(parity.report(path, path.stem, may_refuse=False, provider=args.provider) for path in paths)
     if passed:

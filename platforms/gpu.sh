@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run the project's Python with a GPU build of ONNX Runtime, which is installed apart from the project's own environment.
-# Usage: gpu.sh cuda|webgpu PYTHON_ARGUMENT...
+# Usage: gpu.sh cuda|webgpu|openvino PYTHON_ARGUMENT...
 source "$(dirname "$0")/common.sh"
 unset OMP_NUM_THREADS OPENBLAS_NUM_THREADS  # Exports and speeds may use every core,
 export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}  # and models that are downloaded already.
@@ -13,7 +13,9 @@ case $provider in
         packages=('onnxruntime-gpu[cuda,cudnn]' onnxruntime-genai-cuda "torch===$torch") ;;
     webgpu)  # A plugin for the ONNX Runtime that is there.
         packages=(--no-deps onnxruntime-ep-webgpu) ;;
-    *) echo "The provider is cuda or webgpu." >&2; exit 2 ;;
+    openvino)
+        packages=(--no-deps onnxruntime-openvino) ;;
+    *) echo "The provider is cuda, webgpu or openvino." >&2; exit 2 ;;
 esac
 
 if [[ ! -d $site ]]; then
