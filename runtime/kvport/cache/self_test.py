@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from kvport import kernels
 from kvport.backend.session import Session, ort
@@ -22,7 +23,7 @@ _EXACT, _ROUNDED = 2e-3, 5e-2  # What another processor may change, as a share o
 _MASKED = 1e4  # A logit this large only rules a token out.
 _STEPS = 4  # A state with two buffers first reads a binding for the second time in its third step.
 _REPEATED = 0.2  # What running the same kernels again may change, as a share of the tolerance.
-_COMPARED = 16  # The last positions of a long prefill.
+_COMPARED, _NEIGHBOURS = 64, 9  # The last positions of a long prefill, and how many of them share a median.
 _REMEMBERED = 256  # Self-tests that passed.
 
 
@@ -53,13 +54,14 @@ def require_self_test(session: Session) -> float:
         )
     if session.manifest.cached and not (drift := _stale_state(session, test)) <= test.tolerance * _REPEATED:
         raise _failure(session, f"its state goes stale from one step to the next, which moves logits by {drift:.3g}")
-    tests_long_prefill = session.manifest.can_speculate and not session.placement.is_cpu
-    if tests_long_prefill and not (gap := _long_prefill_error(session, test)) <= test.tolerance:
-        raise _failure(
-            session,
-            f"a long prompt's logits differ by {gap:.3g} between one pass and several, and the limit is "
-            f"{test.tolerance:.3g}. This machine's kernels compute it wrongly",
-        )
+    if session.manifest.can_speculate and not session.placement.is_cpu:
+        for length in (_COMPARED, CHUNK):
+            if not (gap := _long_prefill_error(session, test, length)) <= test.tolerance:
+                raise _failure(
+                    session,
+                    f"a long prompt's logits differ by {gap:.3g} between one pass and several, and the limit is "
+                    f"{test.tolerance:.3g}. This machine's kernels compute it wrongly",
+                )
     return error
 
 
@@ -114,22 +116,22 @@ def _stale_state(session: Session, test: SelfTest) -> float:
     return float(np.abs(runs[0] - runs[1]).max())
 
 
-def _long_prefill_error(session: Session, test: SelfTest) -> float:
-    """Compare a whole prefill chunk in one pass with the same tokens in passes as short as the recorded one.
+def _long_prefill_error(session: Session, test: SelfTest, length: int) -> float:
+    """Compare a prompt in one pass with the same tokens in passes as short as the recorded one.
 
-    GPU providers choose other kernels for many tokens. The result is a median over positions, as rounding alone can
-    send one token to another expert.
+    GPU providers choose other kernels for many tokens. Rounding alone can send one token to another expert, so the
+    result is the worst median error of a few neighbouring positions.
     """
-    length = min(CHUNK, session.manifest.context_length)
+    length = min(length, session.manifest.context_length)
     ids = np.random.default_rng(0).choice([*test.token_ids, *test.top_ids], length).tolist()
     runs = []
     for size in (_TOKENS - 1, length):
         cache = open_cache(session)
         slot = cache.add()
         passes = (cache.extend([slot], [ids[start : start + size]], _COMPARED)[0] for start in range(0, length, size))
-        runs.append(np.clip(deque(chain.from_iterable(passes), _COMPARED), -_MASKED, _MASKED))
-    best = np.argsort(-runs[0])[:, :_CANDIDATES]
-    return float(np.median(np.take_along_axis(np.abs(runs[0] - runs[1]), best, 1).max(1)))
+        runs.append(np.clip(np.array(deque(chain.from_iterable(passes), _COMPARED)), -_MASKED, _MASKED))
+    errors = np.abs(runs[0] - runs[1]).max(1)
+    return float(np.median(sliding_window_view(errors, min(_NEIGHBOURS, length)), axis=1).max())
 
 
 def _last_logits(session: Session, ids: list[int]) -> np.ndarray:
