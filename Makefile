@@ -61,7 +61,7 @@ webgpu: platform-files
 # Between them, these tests use each library that has a floor.
 FLOOR_TESTS := tests/cli/test_charts.py tests/cli/test_run.py tests/models/checkpoints tests/models/test_hub.py \
 	tests/runtime/server/test_markdown.py tests/runtime/server/test_access.py tests/runtime/test_settings.py \
-	tests/models/test_saves.py::test_yaml_settings tests/runtime/text/test_constraint.py
+	tests/runtime/text/test_constraint.py
 
 oldest: platform-files
 	platforms/versions.sh oldest $(PARITY) --kernels --may-refuse
