@@ -46,6 +46,7 @@ PARITY = platforms/parity.py $(WORK)/files
 platforms: windows arm64 webgpu openvino cuda-stand-in oldest newest
 
 platform-files: setup
+	rm -f "$(WORK)"/files/*.onnx
 	$(BIN)/python platforms/files.py $(WORK)/files
 
 windows: platform-files
@@ -58,7 +59,7 @@ arm64: platform-files
 webgpu: platform-files
 	platforms/webgpu.sh $(PARITY) --provider webgpu --may-refuse
 
-# Between them, these tests use each library that has a floor.
+# These use each library whose floor is older than what `make test` runs on, and none of them needs transformers.
 FLOOR_TESTS := tests/cli/test_charts.py tests/cli/test_run.py tests/models/checkpoints tests/models/test_hub.py \
 	tests/runtime/server/test_markdown.py tests/runtime/server/test_access.py tests/runtime/test_settings.py \
 	tests/runtime/text/test_constraint.py
