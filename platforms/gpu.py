@@ -80,7 +80,7 @@ def torch_engine(source: Path, folder: Path, provider: str, precision: str) -> E
     def tokens(prompt: list[int], count: int) -> Iterator[int]:
         new, cache = torch.tensor([prompt], device=device), None
         for _ in range(count):
-            output = model(new, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = model(new, cache=cache, use_cache=True, logits_to_keep=1)
             new, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
             yield int(new)
 
