@@ -129,7 +129,7 @@ def test_a_table_that_sets_in_past_what_is_verified(name, tmp_path):
 def test_other_operators_and_precisions(name, options, tolerance, tmp_path):
     original, path = exported(name, tmp_path, **options)
     has_kernel = EXPECTED[name][1] in kvport.load(path).info.operators
-    assert has_kernel == (options.get("precision") == "int4")
+    assert has_kernel == ("standard_ops" not in options)
     assert_close(in_pieces(path, IDS[0], [5, 1]), logits_of(original, IDS)[0], tolerance)
 
 
