@@ -1,4 +1,4 @@
-"""The definitions of kvport's own CPU kernels. Each is a local function of the file, whose body is stock operators.
+"""Define each of kvport's own CPU kernels as a local function of the file, whose body is stock operators.
 
 Where the library of `kvport.kernels` is loaded, ONNX Runtime runs its operator of the same name. Elsewhere it inlines
 the body, which is thus both the fallback and the kernel's specification.
@@ -27,6 +27,7 @@ _BODIES = {
             weight = Cast <to = 1> (matrix)
             y = MatMul (x, weight)
         }""",
+    # The ids are token ids, so none is negative. The kernel refuses one that is.
     "Gather16": f"""
         Gather16 (ids, panels) => (y) {{
             size = Constant <value_int = {PANEL}> ()
@@ -55,6 +56,6 @@ _BODIES = {
 
 
 def functions(names: Iterable[str], opset: int) -> list[onnx.FunctionProto]:
-    """The definitions of those of these operators that are kvport's."""
+    """Return the local functions for those of the named operators that are kvport's."""
     header = f'<domain: "{DOMAIN}", opset_import: ["" : {opset}, "com.microsoft" : 1]>'
     return [onnx.parser.parse_function(header + _BODIES[name]) for name in sorted(_BODIES.keys() & set(names))]

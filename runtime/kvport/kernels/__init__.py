@@ -1,4 +1,4 @@
-"""kvport's own CPU kernels: products with 16-bit weights, and attention with a KV cache.
+"""Find kvport's own CPU kernels: matrix products with 16-bit weights, and attention with a KV cache.
 
 They are ONNX Runtime custom operators, in a small C library that is built when kvport is installed. A file calls each
 as a local function whose body is stock operators, so it also runs without the library.
@@ -26,6 +26,7 @@ def instruction_set() -> str | None:
 
 
 def is_switched_off() -> bool:
+    """Say whether the user asked for the functions' bodies in place of the kernels."""
     return os.environ.get(SWITCH) == "off"
 
 

@@ -1,7 +1,7 @@
 /* The kernels. This file is compiled once for each instruction set.
 
    Every sum is taken in one fixed order. So a token's result is the same to the last bit whatever else is in its pass,
-   and on any number of threads. */
+   and on any number of threads. The exception is a masked value that is not finite: 0 times it is NaN, as in the body. */
 #include "compute.h"
 
 #include <float.h>
@@ -21,7 +21,7 @@ INLINE int64_t blocks_of(int64_t size, int64_t count) { return (count + size - 1
 /* A prefetch never faults, so its address may lie past the end of a tensor. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
-/* ---- One tile of a matrix product, which all three kernels are built on. */
+/* ---- One tile of a matrix product, which MatMul16 and attention are built on. */
 
 /* out [rows, PANEL] = x [rows, depth] times panel [depth, PANEL]. Strides count elements. */
 typedef struct {
@@ -93,14 +93,14 @@ enum { WEIGHTS_AHEAD = 4096, TASK_BYTES = 1 << 16 };
 
 typedef struct {
     Product p;
-    int64_t x_stride, panels_a_task;
+    int64_t x_stride, panels_per_task;
 } ProductJob;
 
 static void multiply_panels(void *job, size_t task) {
     const ProductJob *j = job;
     const Product *p = &j->p;
-    const int64_t first = task * j->panels_a_task * PANEL;
-    for (int64_t column = first; column < min(first + j->panels_a_task * PANEL, p->columns); column += PANEL) {
+    const int64_t first = task * j->panels_per_task * PANEL;
+    for (int64_t column = first; column < min(first + j->panels_per_task * PANEL, p->columns); column += PANEL) {
         const uint16_t *panel = p->panels + column * p->depth;
         for (int64_t row = 0, rows; row < p->rows; row += rows) {
             rows = tile_rows(p->rows - row);
@@ -122,7 +122,7 @@ static bool multiply(const Product *p, const Pool *pool) {
         for (int64_t row = 0; row < p->rows; row++)
             memcpy(spread + row * job.x_stride, p->x + row * p->depth, p->depth * sizeof(float));
     }
-    pool->run(pool, multiply_panels, blocks_of(job.panels_a_task * PANEL, p->columns), &job);
+    pool->run(pool, multiply_panels, blocks_of(job.panels_per_task * PANEL, p->columns), &job);
     free(spread);
     return true;
 }
@@ -145,8 +145,8 @@ static void embed(const Embedding *e) {
 
    The queries of all heads that share a KV head, and of all new tokens, are the rows of one product, so each key is
    read once for a block of them. Keys are taken in segments. A segment gives each row a partial result: the largest
-   score, and the weights' sum and the weighted values relative to it. Those are merged in order. In prefill a task
-   takes one block of rows through all segments, and in decoding each segment is a task of its own. */
+   score, and the weights' sum and the weighted values relative to it. Those are merged in order (online softmax).
+   In prefill a task takes one block of rows through all segments, and in decode each segment is a task of its own. */
 
 enum { SEGMENT = 128, BLOCK_ROWS = 96 };
 
@@ -163,7 +163,7 @@ typedef struct {
     atomic_bool out_of_memory;
 } AttentionJob;
 
-/* One KV head of one sequence, a block of its query rows, and the room to work on them. */
+/* One KV head of one sequence, a block of its query rows, and scratch memory for them. */
 typedef struct {
     const AttentionJob *job;
     int64_t sequence, head, first_row, rows;
@@ -183,8 +183,13 @@ INLINE int64_t cache_index(const Attention *a, int64_t sequence, int64_t head, i
 INLINE const float *projection(const Attention *a, int64_t sequence, int64_t token, int64_t head) {
     return a->qkv + ((sequence * a->length + token) * (a->heads + 2 * a->kv_heads) + head) * a->width;
 }
+INLINE int64_t past_length(const Attention *a, int64_t sequence) {
+    return max(a->last_positions[sequence] - a->length + 1, 0);
+}
+/* The position of a row's token. Padding takes that of the last real token, so that no key of padding is ever read. */
 INLINE int64_t position_of(const Block *b, int64_t row) {
-    return b->job->a.pasts[b->sequence] + (b->first_row + row) / b->job->group;
+    const Attention *a = &b->job->a;
+    return min(past_length(a, b->sequence) + (b->first_row + row) / b->job->group, a->last_positions[b->sequence]);
 }
 
 /* Applies RoPE, and multiplies by `factor`. */
@@ -198,11 +203,12 @@ static void rotate(const Attention *a, const float *restrict x, int64_t position
     for (int64_t i = 2 * n; i < a->width; i++) out[i] = x[i] * factor;
 }
 
+/* Stores a key or a value. With scales it is quantized as the body does it: by the reciprocal, and ties to even. */
 static void write_cache(void *cache, int64_t index, const float *x, const float *scales, int64_t width) {
     if (!scales) memcpy((float *)cache + index, x, width * sizeof(float));
     for (int64_t i = 0; scales && i < width; i++) {
-        const float code = nearbyintf(x[i] / scales[i]);
-        ((int8_t *)cache)[index + i] = code > 127 ? 127 : code > -128 ? (int8_t)code : -128;
+        const float code = nearbyintf(x[i] * (1 / scales[i]));
+        ((int8_t *)cache)[index + i] = code < -128 ? -128 : code < 127 ? (int8_t)code : 127;
     }
 }
 
@@ -212,7 +218,7 @@ static void append(void *job, size_t task) {
     const int64_t sequence = task / a->kv_heads, head = task % a->kv_heads, channel = head * a->width;
     float key[MAX_HEAD_WIDTH];
     for (int64_t token = 0; token < a->length; token++) {
-        const int64_t position = a->pasts[sequence] + token, index = cache_index(a, sequence, head, position);
+        const int64_t position = past_length(a, sequence) + token, index = cache_index(a, sequence, head, position);
         const float *value = projection(a, sequence, token, a->heads + a->kv_heads + head);
         rotate(a, projection(a, sequence, token, a->heads + head), position, 1, key);
         write_cache(a->keys, index, key, a->key_scales ? a->key_scales + channel : NULL, a->width);
@@ -268,8 +274,8 @@ static void transpose_keys(const Block *b, Rows keys, int64_t count, uintptr_t a
     }
 }
 
-/* Turns a row of `count` scores into weights. Only the keys from `first` to `last` are visible. */
-static void weigh(float *scores, int64_t count, int64_t first, int64_t last, float softcap, Partial *partial) {
+/* Turns a row of `count` scores into unnormalized weights. Only the keys from `first` to `last` are visible. */
+static void softmax_weights(float *scores, int64_t count, int64_t first, int64_t last, float softcap, Partial *partial) {
     Floats top = splat(-FLT_MAX), sum = splat(0), keys;
     for (int i = 0; i < LANES; i++) keys[i] = i;
     for (int64_t key = 0; key < count; key += LANES, keys += LANES) {
@@ -314,7 +320,8 @@ static void attend_segment(const Block *b, int64_t start, Partial *partials) {
     }
     for (int64_t row = 0; row < b->rows; row++) {
         const int64_t own = position_of(b, row) - start;
-        weigh(b->scores + row * SEGMENT, count, own - a->window + 1, own, a->softcap, partial_at(j, partials, row));
+        softmax_weights(b->scores + row * SEGMENT, count, own - a->window + 1, own, a->softcap,
+                        partial_at(j, partials, row));
     }
     for (int64_t channel = 0; channel < width; channel += PANEL, next_keys += SEGMENT * half_row) {
         const Rows values = read_cache(b, a->values, a->value_scales, start, count, channel, PANEL);
@@ -328,6 +335,7 @@ static void attend_segment(const Block *b, int64_t start, Partial *partials) {
     }
 }
 
+/* Adds the next segment's partial result to the total. One whose row saw no key changes no bit of it. */
 static void merge(const AttentionJob *j, Partial *total, const Partial *next) {
     const float top = next->top > total->top ? next->top : total->top;
     const Floats old_share = exp_of_negative(splat(total->top - top)), share = exp_of_negative(splat(next->top - top));
@@ -344,7 +352,7 @@ static void write_result(const Block *b, int64_t row, const Partial *total) {
     for (int64_t i = 0; i < a->width; i++) y[i] = total->mixed[i] / total->sum;
 }
 
-/* The block numbered `index`, of [batch, kv_heads, blocks], without its room. */
+/* The block numbered `index`, of [batch, kv_heads, blocks], without scratch memory. */
 static Block block_at(const AttentionJob *j, int64_t index) {
     const int64_t head = index / j->blocks, first_row = index % j->blocks * BLOCK_ROWS;
     return (Block){j, head / j->a.kv_heads, head % j->a.kv_heads, first_row, min(j->rows - first_row, BLOCK_ROWS), NULL, NULL, NULL, NULL};
@@ -352,18 +360,19 @@ static Block block_at(const AttentionJob *j, int64_t index) {
 INLINE int64_t first_segment(const Block *b) { return max(position_of(b, 0) - b->job->a.window + 1, 0) / SEGMENT; }
 INLINE int64_t last_segment(const Block *b) { return position_of(b, b->rows - 1) / SEGMENT; }
 
+/* Attends one block of rows to all its segments, or to one of them where the keys are split over tasks. */
 static void attend_task(void *job, size_t task) {
     AttentionJob *j = job;
     const Attention *a = &j->a;
     Block b = block_at(j, j->split ? task / j->segments : task);
     const int64_t segment = task % j->segments, panel_floats = PANEL * max(j->padded, SEGMENT);
     if (j->split && (segment < first_segment(&b) || segment > last_segment(&b))) return;
-    float *room = malloc(CACHE_LINE + (2 * panel_floats + b.rows * (SEGMENT + a->width + 2 * partial_floats(j))) * sizeof(float));
-    if (!room) {
+    float *scratch = malloc(CACHE_LINE + (2 * panel_floats + b.rows * (SEGMENT + a->width + 2 * partial_floats(j))) * sizeof(float));
+    if (!scratch) {
         j->out_of_memory = true;
         return;
     }
-    b.transposed = (float *)(((uintptr_t)room + CACHE_LINE) & -(uintptr_t)CACHE_LINE);
+    b.transposed = (float *)(((uintptr_t)scratch + CACHE_LINE) & -(uintptr_t)CACHE_LINE);
     b.staged = b.transposed + panel_floats;
     b.scores = b.staged + panel_floats;
     Partial *totals = (Partial *)(b.scores + b.rows * SEGMENT), *next = partial_at(j, totals, b.rows);
@@ -382,7 +391,7 @@ static void attend_task(void *job, size_t task) {
         }
         for (int64_t row = 0; row < b.rows; row++) write_result(&b, row, partial_at(j, totals, row));
     }
-    free(room);
+    free(scratch);
 }
 
 /* Merges the segments of one KV head of one sequence. */
@@ -398,7 +407,7 @@ static void merge_task(void *job, size_t task) {
     }
 }
 
-/* Waking the pool takes longer than a few small tasks do. */
+/* Runs tasks on the pool, or here if they are small. Waking the pool takes longer than a few small tasks do. */
 static void run_tasks(const Pool *pool, bool are_small, void (*task)(void *, size_t), int64_t count, void *job) {
     if (!are_small) pool->run(pool, task, count, job);
     for (int64_t index = 0; are_small && index < count; index++) task(job, index);
@@ -407,7 +416,7 @@ static void run_tasks(const Pool *pool, bool are_small, void (*task)(void *, siz
 static bool attend(const Attention *a, const Pool *pool) {
     const int64_t group = a->heads / a->kv_heads, rows = a->length * group, heads = a->batch * a->kv_heads;
     AttentionJob job = {*a, group, rows, blocks_of(BLOCK_ROWS, rows), blocks_of(PANEL, a->width) * PANEL, 0, NULL, false};
-    for (int64_t i = 0; i < a->batch; i++) job.segments = max(job.segments, blocks_of(SEGMENT, a->pasts[i] + a->length));
+    for (int64_t i = 0; i < a->batch; i++) job.segments = max(job.segments, blocks_of(SEGMENT, a->last_positions[i] + 1));
     run_tasks(pool, heads * a->length < 64, append, heads, &job.a);
     if (job.blocks > 1 || job.segments == 1) {
         pool->run(pool, attend_task, heads * job.blocks, &job);

@@ -32,13 +32,14 @@ typedef struct {
     int64_t count, depth;
 } Embedding;
 
-/* Causal attention of `length` new tokens in each sequence. Their keys and values are added to the cache first. */
+/* Causal attention of `length` new tokens in each sequence. Their keys and values are added to the cache first.
+   A sequence that ends before `length` is padded on the right. The results at its padding mean nothing. */
 typedef struct {
     const float *qkv;                       /* [batch, length, heads + 2 kv_heads, width] */
-    const int64_t *pasts;                   /* [batch]: how many positions each sequence has in the cache. */
+    const int32_t *last_positions;          /* [batch]: of the last new token, or the last before any padding. */
     void *keys, *values;                    /* [batch, kv_heads, capacity, width] */
     const float *key_scales, *value_scales; /* [kv_heads, width] for an int8 cache, and null for a float32 one. */
-    const float *cos, *sin;                 /* [positions, rotated]: RoPE turns channel i with channel i + rotated. */
+    const float *cos, *sin;                 /* [positions, rotated]: RoPE rotates channel i with channel i + rotated. */
     float *y;                               /* [batch, length, heads, width] */
     int64_t batch, length, heads, kv_heads, width, capacity, rotated;
     int64_t window; /* How many keys a query sees, its own among them. */

@@ -1,6 +1,7 @@
 /* The kernels as ONNX Runtime custom operators. A file is untrusted, so every type, shape and index is checked here.
 
    Each operator is also a local function of the file, whose body says in stock operators what it computes. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -124,6 +125,7 @@ static OrtStatus *read_attention(Node *node, const OrtKernelInfo *info) {
     REQUIRE(node->kv_heads > 0 && node->heads > 0 && node->heads <= 1 << 16 && node->heads % node->kv_heads == 0,
             "the query heads are not a multiple of the KV heads");
     REQUIRE(node->window == -1 || node->window > 0, "the window is empty");
+    REQUIRE(node->rotates == 0 || node->rotates == 1, "do_rotary is neither 0 nor 1");
     return NULL;
 }
 
@@ -131,7 +133,7 @@ static bool has_shape(const Tensor *tensor, size_t rank, const int64_t *shape) {
     return tensor->rank == rank && !memcmp(tensor->shape, shape, rank * sizeof(int64_t));
 }
 
-/* Allocates a present. Unless it is the past's own buffer, the past is copied into it. */
+/* Allocates the present keys or values. Unless they share the past's buffer, the past is copied into it. */
 static OrtStatus *make_present(const Call *call, size_t index, const Attention *a, void **present) {
     const Tensor *past = &call->inputs[index];
     TRY(allocate_output(call, index, (int64_t[]){a->batch, a->kv_heads, a->capacity, a->width}, 4, present));
@@ -155,6 +157,7 @@ static OrtStatus *attention(const Node *node, const Call *call) {
                    .heads = node->heads, .kv_heads = node->kv_heads, .scale = node->scale, .softcap = node->softcap};
     REQUIRE(a.width <= MAX_HEAD_WIDTH && qkv->shape[2] == (a.heads + 2 * a.kv_heads) * a.width,
             "the projections do not fit the heads");
+    if (a.scale == 0) a.scale = 1 / sqrtf(a.width); /* As in GroupQueryAttention. */
     REQUIRE(keys->shape[0] == a.batch && keys->shape[1] == a.kv_heads && has_shape(values, 4, keys->shape),
             "the cache does not fit the batch and the heads");
     REQUIRE(lasts->size == a.batch && length->size == 1, "the lengths do not fit the batch");
@@ -172,7 +175,7 @@ static OrtStatus *attention(const Node *node, const Call *call) {
                 "the RoPE tables do not fit the heads and the length");
         a.cos = cos->data, a.sin = sin->data, a.rotated = cos->shape[1];
     }
-    const int32_t *last = lasts->data;
+    const int32_t *last = a.last_positions = lasts->data;
     const bool is_prompt = total == a.length; /* Its sequences have no past, and may be padded on the right. */
     for (int64_t i = 0; i < a.batch; i++)
         REQUIRE(last[i] < total && last[i] >= (is_prompt ? 0 : a.length - 1) &&
@@ -181,13 +184,7 @@ static OrtStatus *attention(const Node *node, const Call *call) {
     TRY(allocate_output(call, 0, (int64_t[]){a.batch, a.length, a.heads * a.width}, 3, &a.y));
     TRY(make_present(call, 1, &a, &a.keys));
     TRY(make_present(call, 2, &a, &a.values));
-    int64_t *pasts = malloc(a.batch * sizeof(int64_t));
-    REQUIRE(pasts, OUT_OF_MEMORY);
-    for (int64_t i = 0; i < a.batch; i++) pasts[i] = is_prompt ? 0 : last[i] + 1 - a.length;
-    a.pasts = pasts;
-    const bool done = node->kernels->attend(&a, &call->pool);
-    free(pasts);
-    REQUIRE(done, OUT_OF_MEMORY);
+    REQUIRE(node->kernels->attend(&a, &call->pool), OUT_OF_MEMORY);
     return NULL;
 }
 

@@ -82,19 +82,32 @@ INLINE void transpose(Floats square[LANES]) {
     }
 }
 
-/* exp(x) for x <= 0, to the last bit or two: 2^n times a Taylor series in the rest. Below -87 it is 0. NaN stays NaN. */
-INLINE Floats exp_of_negative(Floats x) {
+/* exp(x) = power * (1 + rest * series), where power is 2^n, rest is x - n ln 2, and series is a Taylor series in it. */
+typedef struct {
+    Floats power, rest, series;
+} Exponential;
+
+/* Splits exp(x), for x from -87 to 0. */
+INLINE Exponential split_exp(Floats x) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23. Adding it leaves a whole number in the lowest bits. */
     Floats shifted = multiply_add(x, splat(1.44269504f), splat(rounder)), n = shifted - rounder;
-    Floats rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x)); /* x - n ln 2 */
-    const float inverse_factorials[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    Floats rest = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    const float inverse_factorials[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1};
     Floats series = splat(1 / 5040.f);
-    UNROLLED for (int i = 0; i < 7; i++) series = multiply_add(series, rest, splat(inverse_factorials[i]));
-    return where(x < -87.0f, splat(0), series * (Floats)(((Bits)shifted + 127) << 23));
+    UNROLLED for (int i = 0; i < 6; i++) series = multiply_add(series, rest, splat(inverse_factorials[i]));
+    return (Exponential){(Floats)(((Bits)shifted + 127) << 23), rest, series};
 }
 
+/* Computes exp(x) for x <= 0, to the last bit or two. Below -87 it is 0. NaN stays NaN. */
+INLINE Floats exp_of_negative(Floats x) {
+    const Exponential e = split_exp(x);
+    return where(x < -87.0f, splat(0), multiply_add(e.series, e.rest, splat(1)) * e.power);
+}
+
+/* Computes tanh(x) from exp(-2|x|) - 1. That is found without cancellation, as a large soft cap makes x tiny. */
 INLINE Floats hyperbolic_tangent(Floats x) {
-    Integers negative = x < 0;
-    Floats e = exp_of_negative(2 * where(negative, x, -x)), size = (1 - e) / (1 + e);
-    return where(negative, -size, size);
+    const Integers negative = x < 0;
+    const Exponential e = split_exp(maximum(splat(-87), 2 * where(negative, x, -x))); /* NaN stays NaN. */
+    const Floats expm1 = multiply_add(e.power * e.rest, e.series, e.power - 1), of_negative = expm1 / (2 + expm1);
+    return where(negative, of_negative, -of_negative);
 }

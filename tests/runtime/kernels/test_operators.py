@@ -18,6 +18,7 @@ functions = runpy.run_path(str(Path(__file__).parents[3] / "exporter/kvport_expo
 ]
 LIBRARY = os.environ.get("KERNELS_UNDER_TEST", str(kernels.LIBRARY))
 NARROW = [ml_dtypes.bfloat16, np.float16]
+PLAIN = {"kv_num_heads": 1, "do_rotary": 0, "scale": 0.3, "softcap": 0.0, "local_window_size": -1}
 
 
 @pytest.fixture(params=["best", "avx2"], autouse=True)
@@ -26,7 +27,7 @@ def instruction_set(request, monkeypatch):
 
 
 def run(operator, feed, *, library=True, threads=2, in_place=False, **attributes):
-    """16-bit inputs are weights, and the rest is fed."""
+    """Run one node with the library, or else as its body. 16-bit inputs are stored as weights, and the rest is fed."""
     weights = {name: x for name, x in feed.items() if x.dtype.itemsize == 2}
     feed = {name: x for name, x in feed.items() if name not in weights}
     outputs = {"y": np.dtype(np.float32)} | {f"new_{name}": feed[name].dtype for name in ("k", "v") if name in feed}
@@ -102,7 +103,7 @@ def test_lookups(dtype):
 
 
 def attention_case(draw, int8, pasts, length, spare=0):
-    """Positions past a sequence's end hold NaN, as an unused slot may."""
+    """Draw an attention node and its inputs. Positions past a sequence's end hold NaN, as an unused slot may."""
     kv_heads, group = draw.integers(1, 4), draw.choice([1, 3, 4, 17])
     width, total, batch = draw.choice([16, 48, 64] if int8 else [8, 16, 40, 64, 128]), max(pasts) + length, len(pasts)
     cache = normal(draw, 2, batch, kv_heads, max(pasts) + spare, width)
@@ -143,6 +144,68 @@ def test_attention(pasts, length, int8):
                 np.testing.assert_allclose(ours[used], theirs[used], rtol=0, atol=1 if int8 else 1e-6)
 
 
+@pytest.mark.parametrize("change", [{"scale": 0.0}, *({"softcap": cap} for cap in (-3.0, 1e-3, 1e4, 1e9))], ids=str)
+def test_extreme_scales_and_soft_caps(change):
+    operator, feed, attributes = attention_case(np.random.default_rng(5), False, [200], 3)
+    attributes |= {"local_window_size": -1} | change
+    expected = run(operator, feed, library=False, **attributes)[0]
+    np.testing.assert_allclose(run(operator, feed, **attributes)[0], expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("window", [-1, 2])
+@pytest.mark.parametrize("lengths", [[9, 4, 1], [3, 140, 129]], ids=str)
+def test_the_padding_of_prompts_is_not_attended_to(lengths, window):
+    operator, feed, attributes = attention_case(np.random.default_rng(lengths), False, [0, 0, 0], max(lengths))
+    feed["last"], attributes["local_window_size"] = np.int32(lengths) - 1, window
+    is_real = np.arange(max(lengths)) < np.c_[lengths]
+    assert np.isfinite(run(operator, feed, **attributes)[0]).all()
+    expected = run(operator, feed, library=False, **attributes)[0]
+    feed["qkv"][~is_real] = np.nan
+    np.testing.assert_allclose(run(operator, feed, **attributes)[0][is_real], expected[is_real], rtol=0, atol=3e-5)
+
+
+@pytest.mark.parametrize("window", [-1, 2])
+@pytest.mark.parametrize("length", [4, 100])
+def test_a_ragged_batch_of_several_tokens(length, window):
+    """The body takes these only a sequence at a time. With the window, some rows see no key of a segment."""
+    pasts = [126, 1, 255]
+    operator, feed, attributes = attention_case(np.random.default_rng(length), False, pasts, length)
+    attributes["local_window_size"] = window
+    found = run(operator, feed, **attributes)[0]
+    for sequence, past in enumerate(pasts):
+        alone = feed | {name: feed[name][[sequence]] for name in ("qkv", "last")}
+        alone |= {name: feed[name][[sequence], :, :past] for name in "kv"} | {"total": np.array(past + length, "i4")}
+        expected = run(operator, alone, library=False, **attributes)[0]
+        np.testing.assert_allclose(found[[sequence]], expected, rtol=0, atol=3e-5)
+        np.testing.assert_array_equal(found[[sequence]], run(operator, alone, **attributes)[0])
+
+
+def test_int8_codes_are_the_bodys_at_ties_and_limits():
+    scales = np.random.default_rng(6).uniform(0.01, 0.04, (1, 1, 1, 16)).astype(np.float32)
+    values = np.float32([*np.arange(-130.5, 131), 1e12, -1e12, np.inf, -np.inf])[:, None] * scales[0]
+    length, empty = values.shape[1], np.zeros((1, 1, 0, 16), np.int8)
+    feed = {"qkv": np.tile(values, 3), "k": empty, "v": empty, "last": np.int32([length - 1])}
+    feed |= {"total": np.array(length, np.int32), "ks": scales, "vs": scales}
+    attributes = PLAIN | {"num_heads": 1}
+    found, expected = (run("CachedAttentionInt8", feed, library=used, **attributes)[1:] for used in (True, False))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("width", [1, 5, 33])
+def test_heads_that_fill_no_whole_vector(width):
+    """The body takes only multiples of 8, so it gets the same heads padded with zeros."""
+    draw = np.random.default_rng(width)
+    heads = {"qkv": normal(draw, 1, 2, 4, width)} | {name: normal(draw, 1, 1, 130, width) for name in "kv"}
+    attributes = PLAIN | {"num_heads": 2}
+
+    def attended(padding, library):
+        feed = {name: np.pad(x, [(0, 0)] * 3 + [(0, padding)]) for name, x in heads.items()}
+        feed |= {"qkv": feed["qkv"].reshape(1, 2, -1), "last": np.int32([131]), "total": np.array(132, np.int32)}
+        return run("CachedAttention", feed, library=library, **attributes)[0].reshape(4, -1)[:, :width]
+
+    np.testing.assert_allclose(attended(0, True), attended(-width % 8, False), rtol=0, atol=1e-5)
+
+
 def test_a_row_does_not_depend_on_its_pass_or_on_the_threads():
     draw = np.random.default_rng(2)
     feed = {"x": normal(draw, 30, 512), "panels": normal(draw, 3, 512, kernels.PANEL).astype(NARROW[0])}
@@ -162,10 +225,11 @@ def test_a_row_does_not_depend_on_its_pass_or_on_the_threads():
         np.testing.assert_array_equal(run(operator, feed | step, threads=3, **attributes)[0], whole[:, 290:291])
 
 
-def test_nan_is_not_hidden():
+@pytest.mark.parametrize("softcap", [0.0, 30.0])
+def test_nan_is_not_hidden(softcap):
     operator, feed, attributes = attention_case(np.random.default_rng(3), False, [200], 1)
     feed["k"][:, :, 3] = np.nan
-    assert np.isnan(run(operator, feed, **attributes | {"local_window_size": -1})[0]).all()
+    assert np.isnan(run(operator, feed, **attributes | {"local_window_size": -1, "softcap": softcap})[0]).all()
 
 
 @pytest.mark.parametrize(
@@ -184,6 +248,13 @@ def test_bad_products_are_refused(operator, feed, reason):
         run(operator, feed)
 
 
+def test_do_rotary_is_0_or_1():
+    """The body would take any other number as 0."""
+    operator, feed, attributes = attention_case(np.random.default_rng(7), False, [2], 1)
+    with pytest.raises(Exception, match="neither 0 nor 1"):
+        run(operator, feed, **attributes | {"do_rotary": 2})
+
+
 def test_damaged_attention_is_refused_or_stays_in_bounds():
     """Under the address sanitizer, this shows that no size or index reaches past a tensor."""
     draw, refused = np.random.default_rng(4), 0
@@ -196,7 +267,7 @@ def test_damaged_attention_is_refused_or_stays_in_bounds():
             feed[name] = np.full_like(feed[name], draw.choice([-(1 << 31), -1, 0, 7, 9, 1000]))
         else:
             axis = draw.integers(feed[name].ndim)
-            feed[name] = feed[name].take(range(feed[name].shape[axis] // 2), axis)
+            feed[name] = feed[name].take(np.arange(draw.choice([0, feed[name].shape[axis] // 2])), axis)
         try:
             shape = run(operator, feed, **attributes)[0].shape
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
