@@ -20,6 +20,7 @@ import sympy
 from kvport_exporter.capture.control_flow.paths import rare_op_kinds
 from kvport_exporter.capture.control_flow.strands import NoLoop, curve_through
 from kvport_exporter.capture.recorder import Run
+from kvport_exporter.capture.symbolic.frames import numbers_near
 from kvport_exporter.capture.symbolic.guards import Lengths, outcomes
 from kvport_exporter.capture.symbolic.loop_counters import ITERATION, Counters, Use
 from kvport_exporter.capture.symbolic.value_numbering import ValueNumbering
@@ -72,7 +73,7 @@ class LoopExtrapolation:
             return self._paths([*changes, *watched.counter_changes(chunk)])
         last = min([self.context, *(change.length - 1 for change in changes)])
         wanted, each = math.ceil(last / chunk), watched.more.explored_operations * chunk / seen
-        reach = self._longest_that(lambda iterations: agrees(iterations * chunk), seen // chunk, wanted, each)
+        reach = self._longest_that(lambda iterations: agrees(iterations * chunk), seen // chunk, wanted, each, chunk)
         return self._paths([*changes, Change(reach * chunk + 1, self._location)])
 
     def of_few_iterations(self, rest: Lengths) -> list[OtherPath]:
@@ -131,16 +132,21 @@ class LoopExtrapolation:
             lengths.append(lengths[-1] + int(later[0]))
         return lengths
 
-    def _longest_that(self, holds: Callable[[int], bool], known: int, wanted: int, operations_each: float) -> int:
-        """Find by bisection the largest size up to `wanted` that holds, as far as the budget allows.
+    def _longest_that(
+        self, holds: Callable[[int], bool], known: int, wanted: int, operations_each: float, chunk: int = 1
+    ) -> int:
+        """Find the largest size up to `wanted` that holds, as far as the budget allows. Sizes count whole chunks.
 
         `operations_each` estimates the cost of a try for each unit of its size. With 0, tries are cheap and unlimited.
+        A loop mostly changes at a number that its code names, so those next to the largest are tried before bisection.
         """
         low, high = known, min(wanted, int(LONG_TRACE_OPERATIONS / operations_each)) if operations_each else wanted
         size, budget = high, self.operations_spent() + (LONG_TRACE_OPERATIONS if operations_each else math.inf)
-        while low < size and self.operations_spent() < budget:
+        named = {number // chunk for frame in set(self.own.guards.escaped_in) for number in numbers_near(frame)}
+        likely = max((number for number in named if number < high), default=0)
+        while low < size and (low == known or self.operations_spent() < budget):
             low, high = (size, high) if holds(size) else (low, size - 1)
-            size = (low + high + 1) // 2
+            size = next((one for one in range(likely - 1, likely + 3) if low < one <= high), (low + high + 1) // 2)
         return low
 
     def _has_no_new_ops(self, length: int) -> bool:
