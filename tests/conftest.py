@@ -1,3 +1,5 @@
+"""Fixtures for all tests: exported files, and a check that no export hid a bug."""
+
 import json
 import logging
 import os

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the commands."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of loading."""
+
 import sys
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Dumping a checkpoint's quantized weights."""
+
 import pickle
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The Python interface of a loaded model."""
+
 import json
 import pickle
 

@@ -1,3 +1,5 @@
+"""Checking the sampling settings, and merging them with a file's defaults."""
+
 import json
 import subprocess
 import sys

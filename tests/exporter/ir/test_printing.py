@@ -1,3 +1,5 @@
+"""The listings that KVPORT_DEBUG writes."""
+
 import re
 
 from graphs import WithHead

@@ -1,3 +1,5 @@
+"""The stored form of tokenizers."""
+
 import json
 
 import pytest

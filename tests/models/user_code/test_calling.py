@@ -224,7 +224,7 @@ class KeepsItsState(Recurrent):
 
 
 KINDS = [*Plain.__subclasses__(), *Recurrent.__subclasses__(), OnePositionACall]
-FLEX_IS_SLOW = [pytest.param(kind, marks=[pytest.mark.slow] * (kind is Flex)) for kind in KINDS]
+FLEX_IS_SLOW = [pytest.param(kind, marks=[pytest.mark.slow] if kind is Flex else []) for kind in KINDS]
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 

@@ -1,3 +1,5 @@
+"""Bulk generation: a file of prompts in, a file of completions out."""
+
 import json
 import os
 import subprocess

@@ -1,3 +1,5 @@
+"""The decode loop, against a plain loop over one sequence."""
+
 import random
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Sampling, against transformers' probabilities."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Speculative decoding changes the number of passes, and not the tokens."""
+
 import pytest
 
 from kvport.format.manifest import Findings

@@ -1,3 +1,5 @@
+"""The manual's decode loop for ONNX Runtime alone runs every kind of file."""
+
 import re
 import shutil
 from pathlib import Path

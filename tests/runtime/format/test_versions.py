@@ -1,3 +1,5 @@
+"""The oldest ONNX Runtime that a file needs."""
+
 import pytest
 from onnx import helper
 

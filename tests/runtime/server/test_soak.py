@@ -1,3 +1,5 @@
+"""The server under a long run of mixed requests."""
+
 import json
 import random
 from collections import Counter

@@ -1,3 +1,5 @@
+"""Stop strings, however the text is cut into tokens."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

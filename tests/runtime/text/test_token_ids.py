@@ -195,7 +195,7 @@ def test_the_equivalent_tokenizer_json(source):
     else:
         ours = stored(source if source == "bytes" else CASES / source)
     theirs = tokenizers.Tokenizer.from_str(ours.tokenizer_json())
-    text = "3 belsa.\n  bel" + "B" * (source in ("repeats", "bytes"))
+    text = "3 belsa.\n  bel" + ("B" if source in ("repeats", "bytes") else "")
     assert theirs.encode(text).ids == ours.encode(text)
     assert theirs.get_vocab_size() == ours.size
     assert theirs.decode(list(range(ours.size))) == ours.decode(range(ours.size))

@@ -1,3 +1,5 @@
+"""The settings of the stand-in for TaoTrain's models."""
+
 from enum import Enum
 
 from pydantic import BaseModel
