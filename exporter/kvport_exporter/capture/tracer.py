@@ -11,7 +11,7 @@ at the first length that is left, 301, and so on until none is. Each is one *pat
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -46,7 +46,7 @@ from kvport_exporter.capture.symbolic.frames import (
 )
 from kvport_exporter.capture.symbolic.guards import Guards, Lengths, Tests
 from kvport_exporter.capture.symbolic.loop_counters import Counters
-from kvport_exporter.capture.symbolic.patched_builtins import EXTREMES, NUMBER_TYPES, PatchedBuiltins
+from kvport_exporter.capture.symbolic.patched_builtins import EXTREMES, TYPE_TESTS, PatchedBuiltins
 from kvport_exporter.capture.trace import OtherPath, Trace
 from kvport_exporter.errors import InternalError, Unsupported
 from kvport_exporter.ir.complex_numbers import without_complex
@@ -98,13 +98,15 @@ class _Path:
 class Tracer:
     """Traces one module for lengths up to `context`, with a symbolic batch size if `batched`."""
 
-    def __init__(self, module: nn.Module, context: int, batched: bool) -> None:
+    def __init__(self, module: nn.Module, context: int, batched: bool, cuts: set[Hashable] | None = None) -> None:
+        """Tracers of one module may share `cuts`, the long runs that did not fit their loop. None is made twice."""
+        self._cuts = set() if cuts is None else cuts
         self._module = module
         self._context = context
         self._batched = batched
         self._concrete_for = ""
         """The line that failed on symbolic sizes, if one did. The model then gets concrete sizes throughout."""
-        self._patches = PatchedBuiltins()
+        self._patches = PatchedBuiltins(module)
         self._branches = BranchExplorer()
         self._tests: Tests = {}
         self._recursive: set[CodeType] = set()
@@ -223,7 +225,7 @@ class Tracer:
             failed_in = [frame for frame, _ in walk_tb(result.error.__traceback__)][-3:] if result.error else []
             self._notable.update(*map(numbers_near, {*guards.escaped_in, *failed_in}))
             is_outdated = self._patches.patch(guards.escaped_in) or len(self._recursive) > known
-            is_outdated |= self._patches.patch(failed_type_checks(result.error), NUMBER_TYPES)
+            is_outdated |= self._patches.patch(failed_type_checks(result.error), TYPE_TESTS)
             if is_outdated and counters:
                 counters.concrete_numbers.clear()
             return attempt(answers) if is_outdated else result
@@ -390,10 +392,12 @@ class Tracer:
 
     def _after_rolling(self, rolled: _Rolled, own: _Path) -> list[OtherPath]:
         def agrees(length: int) -> bool:
-            with suppress(Unsupported):
-                graph, point, _ = self._rolled(length, _BATCHES[0], 2 * LONG_TRACE_OPERATIONS, rolled.chunk)
-                merge([*rolled.graphs, graph], [*rolled.points, point])
-                return True
+            if (cut := (lengths, rolled.chunk, length)) not in self._cuts:
+                with suppress(Unsupported):
+                    graph, point, _ = self._rolled(length, _BATCHES[0], 2 * LONG_TRACE_OPERATIONS, rolled.chunk)
+                    merge([*rolled.graphs, graph], [*rolled.points, point])
+                    return True
+            self._cuts.add(cut)
             return False
 
         lengths = rolled.points[0][LENGTH], rolled.points[-1][LENGTH]
@@ -450,6 +454,11 @@ class Tracer:
             assumed.append(
                 f"The code at {', '.join(list(places)[:3])} takes the length as a plain number, and does with every "
                 "length what it does with those that were traced and verified."
+            )
+        if own.run.looped and any(path.more_iterations for path in more):
+            assumed.append(
+                f"The loop at {', '.join(list(guards.escapes)[:3])} goes on as in the iterations that were traced and "
+                "verified."
             )
         return Trace(graph, context, known, others + more, own.run.looped, list(guards.escapes), forks, proven, assumed)
 

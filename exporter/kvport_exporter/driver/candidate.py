@@ -8,6 +8,7 @@ from typing import Literal
 from kvport.format.manifest import Findings
 from kvport_exporter.capture.trace import Trace
 from kvport_exporter.errors import InternalError, Unsupported, reporting_internal_errors
+from kvport_exporter.ir.analysis.masks import masks_outweigh_scores
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Experts, Norm
 from kvport_exporter.ir.node import Node
@@ -121,13 +122,15 @@ def _add_states(candidate: Candidate) -> Candidate:
 
 def _add_kv_cache(candidate: Candidate) -> Candidate:
     logits, positions = add_kv_cache(candidate.logits, candidate.context)
-    assumed = list(candidate.assumed)
-    if masks := weak_masks(logits):
+    proven, assumed, masks = list(candidate.proven), list(candidate.assumed), weak_masks(logits)
+    if masks and masks_outweigh_scores(logits, positions, candidate.context):
+        proven.append(f"By the weights, no attention score can overcome the finite mask ({next(iter(masks))}).")
+    elif masks:
         assumed.append(
             f"One query's attention scores differ by well under {min(masks.values()):,.0f}, the size of the mask "
             f"({next(iter(masks))}). Past that, the original reads later tokens. A mask of -inf has no such limit."
         )
-    return replace(candidate, logits=logits, positions=positions, assumed=assumed)
+    return replace(candidate, logits=logits, positions=positions, proven=proven, assumed=assumed)
 
 
 def _fuse_attention(candidate: Candidate) -> Candidate:

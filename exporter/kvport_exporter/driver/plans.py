@@ -3,10 +3,10 @@
 1. At the full context: with a cache, with a cache and some ops recomputed, and without a cache. Each is tried with
    every trace of the model, first for a batch and then for one sequence at a time.
 2. As a fixed window: every loop unrolled for the whole context, and the text padded to it.
-3. The ways of op 1 at a shorter context, which ends where the model's code takes another path.
+3. The ways of step 1 at a shorter context, which ends where the model's code takes another path.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -75,7 +75,8 @@ class Planner:
         self._wants_cache = wants_cache
         self._changes = probe(original)
         kinds = (True, False) if self._changes.alone is not None else (False,)
-        self._tracers = {batched: Tracer(original.module, original.context, batched) for batched in kinds}
+        cuts: set[Hashable] = set()
+        self._tracers = {batched: Tracer(original.module, original.context, batched, cuts) for batched in kinds}
         self._traces: dict[tuple[bool, int | None], Trace | ExportError] = {}
         self.failures: dict[Plan, Exception] = {}
 

@@ -1,6 +1,7 @@
 """A branch on the ids is a check, a proven shortcut, or in the graph with both its sides."""
 
 import inspect
+import numbers
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional as F
 
 from graphs import Around, assert_computes, some_ids, traced
 from kvport_exporter.errors import Unsupported
+
+NUMBERS = (int, float)
 
 
 def checks(m, x, ids):
@@ -202,3 +205,53 @@ def test_a_side_that_some_ids_take_is_not_dropped(function):
     graph = traced(module, batched=False).logits
     for ids in ([[1, 2, 3]], [[1, 19, 19]]):
         assert_computes(graph, module, torch.tensor(ids))
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda n: isinstance(n, int),
+        lambda n: isinstance(n + 1, numbers.Integral),
+        lambda n: isinstance(n / 2, int | float),
+        lambda n: isinstance(n, torch.SymInt),
+        lambda n: isinstance(n > 2, bool),
+        lambda n: (n > 2) is True,
+        lambda n: type(n) is int,
+        lambda n: type(int(n)) is int and int in NUMBERS,
+        lambda n: type(torch.ones(n).sum()) is torch.Tensor,
+        torch.is_tensor,
+    ],
+)
+@pytest.mark.parametrize("size", [lambda ids: ids.shape[1], lambda ids: (ids[..., None] == 19).nonzero().shape[0]])
+def test_a_test_on_the_type_of_a_size_takes_the_originals_side(test, size):
+    module = Around(lambda m, x, ids: x * 2 if test(size(ids)) else x)
+    assert_computes(traced(module, batched=False).logits, module, torch.tensor([[19, 19, 19, 1]]))
+    assert "isinstance" not in globals()
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [lambda few, many: (0, many), lambda few, many: (few, few + many), lambda few, many: (1, 1 + many)],
+)
+def test_a_count_past_the_end_is_not_the_size_of_its_slice(bounds):
+    def function(m, x, ids):
+        few, many = torch.stack([(ids == 1).sum(), (ids == 19).sum()]).tolist()
+        return x * m.gain[:3][slice(*bounds(few, many))].shape[0]
+
+    module = Around(function)
+    graph = traced(module, batched=False).logits
+    for ids in ([[1, 19, 3]], [[1, 19, 19, 19, 19, 19]]):
+        assert_computes(graph, module, torch.tensor(ids))
+
+
+@pytest.mark.parametrize("count", [lambda x: x.bincount(minlength=4), lambda x: F.one_hot(x, 4).sum(0)])
+def test_counts_that_share_out_the_tokens_are_the_sizes_of_their_slices(count):
+    def function(m, x, ids):
+        flat, chosen, start, parts = x.flatten(0, 1), ids.flatten() % 4, 0, []
+        for size in count(chosen).tolist():
+            parts.append(flat[start : start + size].view(size, 4, 4).mT.flatten(1) * torch.ones(size, 1))
+            start += size
+        return torch.cat(parts).view_as(x)
+
+    module = Around(function)
+    assert_computes(traced(module).logits, module, some_ids(1, 9))

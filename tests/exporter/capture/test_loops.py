@@ -138,3 +138,17 @@ def test_a_loop_over_long_segments_is_verified_past_its_first():
         return torch.cat([x[:, start : start + FAR].cumsum(1) for start in range(0, x.shape[1], FAR)], 1)
 
     assert max(dict(coverage(traced(Around(function), CONTEXT), CONTEXT).lengths)) == CONTEXT
+
+
+def test_a_loop_that_changes_at_a_number_in_its_code_takes_few_long_traces():
+    lengths = []
+
+    def function(m, x, ids):
+        states = [x[:, 0] * 0]
+        for step in x.unbind(1):
+            states.append(step + states[-1] * (len(states) != 151))
+        lengths.append(len(states) - 1)
+        return torch.stack(states[1:], 1)
+
+    assert context_of(function, 200) == 150
+    assert [length for length in lengths if length > 100] == [200, 150, 151]

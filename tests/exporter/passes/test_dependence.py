@@ -12,7 +12,9 @@ from torch.nn import functional
 from graphs import WIDTH, Around, assert_computes, nodes_of, some_ids, traced
 from kvport_exporter.errors import LooksAhead, Unsupported
 from kvport_exporter.ir.analysis.length import ReadsLength, invariant_until
+from kvport_exporter.ir.analysis.masks import masks_outweigh_scores
 from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import (
     AppendToCache,
     Attention,
@@ -25,6 +27,7 @@ from kvport_exporter.ir.stateful import (
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states, weak_masks
 from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.passes.fuse.attention import fuse_attention
+from kvport_exporter.passes.fuse.norms import fuse_norms
 
 MIXERS = runpy.run_path(str(Path(__file__).parents[2] / "user_models" / "mixers.py"))
 FAR, CONTEXT = 1100, 1400
@@ -186,6 +189,63 @@ def test_scores_that_a_view_moves_to_other_positions_get_no_cache():
 def test_a_mask_that_a_large_score_could_overcome_is_named(case):
     graph, _ = add_kv_cache(traced(on_pairs(case[0]), CONTEXT).logits, CONTEXT)
     assert list(weak_masks(graph).values()) == case[1]
+
+
+def folded(unfold):
+    """Two heads of queries in one axis, whose scores are unfolded again, and also enter a rare step by `unfold`."""
+
+    def function(m, x, ids):
+        (q, k, v), (batch, length), steps = m.qkv(x).chunk(3, -1), ids.shape, torch.arange(x.shape[1])
+        scores = torch.stack([q, -q], 1).flatten(1, 2) @ k.mT / 4
+        scores = scores.view(batch, 2, length, length) + (unfold(scores, batch, length) - 50).relu()
+        return (softmax(scores, steps <= steps[:, None]) @ v[:, None]).sum(1)
+
+    return Around(function)
+
+
+def test_folded_scores_get_a_cache_only_if_they_are_unfolded_as_they_were_folded():
+    assert outcome(folded(lambda s, b, t: s.view(b, 2, t, t))) == "AppendToCache"
+    with pytest.raises(Unsupported):
+        cached(folded(lambda s, b, t: s.view(b, t, 2, t).transpose(1, 2)))
+
+
+@pytest.mark.parametrize("share", [lambda by_token: by_token, lambda _: 0], ids=["added up", "unfolded"])
+def test_tokens_that_are_folded_in_two_ways_do_not_line_up(share):
+    def function(m, x, ids):
+        by_text, by_token = (torch.stack([x, -x], axis).flatten(1, 2) for axis in (1, 2))
+        return (share(by_token) + (by_text - 50).relu()).unflatten(1, (-1, 2)).sum(2)
+
+    with pytest.raises(Unsupported):
+        cached(Around(function))
+
+
+@pytest.mark.parametrize(
+    ("gain", "prepare", "weigh", "is_proven"),
+    [
+        (17, lambda x: functional.layer_norm(x, [WIDTH]), lambda s: s.softmax(-1), True),
+        (18, lambda x: functional.layer_norm(x, [WIDTH]), lambda s: s.softmax(-1), False),
+        (1, lambda x: functional.layer_norm(x, [WIDTH]).exp(), lambda s: s.softmax(-1), False),
+        (
+            1,
+            lambda x: functional.layer_norm(x, [WIDTH]) * torch.arange(x.shape[1])[:, None],
+            torch.nn.Softmax(-1),
+            False,
+        ),
+        (1, lambda x: functional.layer_norm(x, [WIDTH]), torch.sigmoid, False),
+    ],
+)
+def test_the_weights_may_prove_that_no_score_overcomes_a_mask(gain, prepare, weigh, is_proven):
+    """Queries and keys of length 4 · gain give scores that differ by up to 32 · gain², which is 1e4 at 17.7."""
+
+    def function(m, x, ids):
+        q, steps = m.layer(prepare(x)), torch.arange(x.shape[1])
+        return weigh(q @ q.mT + (steps > steps[:, None]) * -1e4) @ x
+
+    module = Around(function)
+    module.layer.weight.copy_(torch.eye(WIDTH) * gain)
+    module.layer.bias.zero_()
+    graph, positions = add_kv_cache(simplify(fuse_norms(traced(module, CONTEXT).logits)), CONTEXT)
+    assert masks_outweigh_scores(graph, positions, CONTEXT) == is_proven
 
 
 def test_integer_keys_stay_exact():

@@ -7,10 +7,12 @@ Two more runs, with different trip counts and with symbols for the counters, sho
 - a concrete number that follows the iteration. Nothing is known of it, so the longest text is traced.
 """
 
+import gc
 import math
 import operator
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -145,7 +147,8 @@ class LoopExtrapolation:
         named = {number // chunk for frame in set(self.own.guards.escaped_in) for number in numbers_near(frame)}
         likely = max((number for number in named if number < high), default=0)
         while low < size and (low == known or self.operations_spent() < budget):
-            low, high = (size, high) if holds(size) else (low, size - 1)
+            with _without_garbage_collection():
+                low, high = (size, high) if holds(size) else (low, size - 1)
             size = next((one for one in range(likely - 1, likely + 3) if low < one <= high), (low + high + 1) // 2)
         return low
 
@@ -216,6 +219,18 @@ class _Watched:
             return False
         asks_no_more = inverted.guards.counters.uses.keys() <= self.more.guards.counters.uses.keys()  # type: ignore[union-attr]
         return asks_no_more and self.number(inverted.logits) == self.number(self.more.logits)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the cycle collector, which would spend a fifth of a long trace on nodes that are all still in use."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _by_length(formula: Size, context: int) -> np.ndarray:

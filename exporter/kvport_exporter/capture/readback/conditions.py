@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from kvport_exporter.capture.readback.counts import is_count, is_tally
 from kvport_exporter.capture.readback.finiteness import SignAnalysis
 from kvport_exporter.ir import build
 from kvport_exporter.ir.evaluate import evaluate
@@ -26,7 +27,6 @@ from kvport_exporter.ir.ops import (
     Narrow,
     NonZero,
     Reduce,
-    Scatter,
     Unary,
     kind_of,
     scalar_value,
@@ -46,7 +46,7 @@ class Bound(NamedTuple):
 
 def implied_bounds(node: Node, low: float, high: float) -> Iterator[Bound]:
     """Yield this bound, and all that follow from it about the nodes that `node` is computed from."""
-    low = max(low, 0) if _never_negative(node) else low
+    low = max(low, 0) if is_tally(node) else low
     if node.dtype == torch.bool:  # What is below 0.5 is False, and what is above it True.
         low, high = int(low > 0), int(high >= 1)
     if (low, high) in ((-math.inf, math.inf), (0, math.inf)) or (node.dtype, low, high) == (torch.bool, 0, 1):
@@ -62,7 +62,7 @@ def _implied(node: Node, low: float, high: float) -> list[tuple[Node, float, flo
         case Layout() if not any(map(unbacked_symbols, node.shape)) or not isinstance(node, Expand):
             return [(node.x, low, high)]
         case Cast() if node.to == torch.bool:
-            is_whole = _never_negative(node.x) and not node.x.dtype.is_floating_point
+            is_whole = is_tally(node.x) and not node.x.dtype.is_floating_point
             if high == 0:
                 return [(node.x, 0, 0)]
             return [(node.x, 1, math.inf)] if is_whole else []
@@ -76,7 +76,7 @@ def _implied(node: Node, low: float, high: float) -> list[tuple[Node, float, flo
             return [(node.x, -math.inf, high)]
         case Reduce(kind="amin"):
             return [(node.x, low, math.inf)]
-        case Reduce(kind="sum" | "mean") if high == 0 and _never_negative(node.x):
+        case Reduce(kind="sum" | "mean") if high == 0 and is_tally(node.x):
             return [(node.x, 0, 0)]
         case Dimension(x=NonZero() as found) if high == 0:
             return [(found.x, 0, 0)]
@@ -100,17 +100,6 @@ def _bounds(comparison: str, limit: float, truth: bool, whole: bool) -> tuple[fl
         return (limit, limit) if truth else (-math.inf, math.inf)
     gap = whole and (comparison in ("lt", "gt")) == truth
     return (-math.inf, limit - gap) if (comparison in ("lt", "le")) == truth else (limit + gap, math.inf)
-
-
-def _never_negative(node: Node) -> bool:
-    while isinstance(node, Layout | Narrow | Cast) and node.dtype != torch.bool:
-        node = node.x
-    if isinstance(node, Scatter):
-        return _never_negative(node.x) and _never_negative(node.values)
-    if isinstance(node, Reduce) and node.kind in ("sum", "mean", "amax", "amin"):
-        return _never_negative(node.x)
-    number = scalar_value(node)
-    return node.dtype == torch.bool or isinstance(node, Dimension) or (number is not None and number >= 0)
 
 
 def constant_outcome(condition: Node, signs: SignAnalysis) -> bool | None:
@@ -172,10 +161,3 @@ def degenerate_outcome(condition: Node) -> bool | None:
             if (high == 0 and is_count(node)) or product(node.shape) not in (1, product(condition.shape)):
                 return answer
     return None
-
-
-def is_count(node: Node) -> bool:
-    """Return whether the node counts things, as a sum of a mask or a `bincount` does."""
-    while isinstance(node, Layout | Narrow | Cast):
-        node = node.x
-    return (isinstance(node, Scatter | Dimension) or kind_of(node) == "sum") and _never_negative(node)

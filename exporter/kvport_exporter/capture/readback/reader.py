@@ -12,7 +12,8 @@ import sympy
 import torch
 from torch import Tensor
 
-from kvport_exporter.capture.readback.conditions import constant_outcome, degenerate_outcome, is_count
+from kvport_exporter.capture.readback.conditions import constant_outcome, degenerate_outcome
+from kvport_exporter.capture.readback.counts import add_up_to_at_most
 from kvport_exporter.capture.readback.finiteness import SignAnalysis
 from kvport_exporter.capture.readback.length_survey import number_by_length
 from kvport_exporter.capture.symbolic.frames import Site, current_site, source_line
@@ -101,6 +102,7 @@ class Reader:
         self._answers = answers
         self._numbers: dict[Size, Node] = {}
         self._sized_by: dict[Size, Node] = {}
+        self._slice_sizes: dict[tuple[Size, Size, Size], Size] = {}
         self._order: dict[Size, int] = {}
         guards.ask = self._compare
 
@@ -164,10 +166,14 @@ class Reader:
 
     def between(self, x: Node, axis: int, start: Size, stop: Size) -> Node:
         """Record a slice whose bounds or size are data-dependent."""
-        size = canonical(stop - start)
-        # A slice is clipped to its tensor, so only a count of tokens, which fits, is also the size of the result.
-        is_own = is_symbolic(size) and size in self._numbers and (start != 0 or is_count(self._numbers[size]))
-        node = DynamicSlice(x, axis, self.as_node(start), self.as_node(stop), size if is_own else self._new_symbol())
+        size, extent = canonical(stop - start), x.shape[axis]
+        if (start, stop, extent) not in self._slice_sizes:
+            # A slice is clipped to its tensor, so the difference of its bounds is its size only if they surely fit.
+            terms = sympy.Add.make_args(stop)
+            are_read = size in terms and all(term in self._numbers for term in terms)
+            fits = are_read and add_up_to_at_most([self._numbers[term] for term in terms], extent)
+            self._slice_sizes[start, stop, extent] = size if fits else self._new_symbol()
+        node = DynamicSlice(x, axis, self.as_node(start), self.as_node(stop), self._slice_sizes[start, stop, extent])
         self._sized_by.setdefault(node.count, node)
         self._numbers.setdefault(node.count, Dimension(node, axis))
         return node

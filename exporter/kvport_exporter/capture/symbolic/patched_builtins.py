@@ -2,6 +2,8 @@
 
 When a size escapes, the Python module of that code gets replacements for those names in its globals, and the model is
 run again. The replacements are in place only during a run.
+
+Nothing shows that code has asked for a symbol's type, so `isinstance` and `type` are replaced from the first run on.
 """
 
 import math
@@ -9,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from types import FrameType, SimpleNamespace
+from types import FrameType, GenericAlias, SimpleNamespace
 from typing import Any
 
 import sympy
@@ -18,6 +20,7 @@ from sympy.codegen.cfunctions import log2
 
 from kvport_exporter.capture.symbolic.frames import is_iterated_at_once
 from kvport_exporter.capture.symbolic.guards import GUARDS
+from kvport_exporter.capture.symbolic.namespaces import namespaces_of
 from kvport_exporter.capture.symbolic.sym_numbers import SYMBOLIC, unwrap, wrap
 from kvport_exporter.capture.symbolic.tensor import TracedTensor
 from kvport_exporter.ir.node import leaves
@@ -27,8 +30,13 @@ from kvport_exporter.ir.sizes import canonical, is_symbolic, quotient, resolve, 
 class PatchedBuiltins:
     """The replacements that the modules of one model's code have needed so far."""
 
-    def __init__(self) -> None:
-        self._patches: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._patches: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {
+            (id(names), name): (names, TYPE_TESTS[id(builtin)])
+            for names in namespaces_of(module)
+            for name, builtin in {"isinstance": isinstance, "type": type}.items()
+            if name not in names
+        }
 
     def patch(self, frames: Iterable[FrameType], versions: dict[int, Any] | None = None) -> bool:
         """Choose replacements for the names that these frames use, and return whether any is new."""
@@ -65,6 +73,12 @@ def _conversion(kind: type, symbolic: type, convert: Callable[[Any], Any]) -> ty
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, kind | symbolic)
 
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
         def __call__(cls, *args: Any, **options: Any) -> Any:
             numbers = list(map(_number, args))
             return convert(*numbers) if numbers and isinstance(numbers[0], SYMBOLIC) else kind(*numbers, **options)
@@ -97,10 +111,33 @@ def _stand_in(kind: type, make: Callable[..., Any]) -> type:
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, kind)
 
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, kind)
+
+        def __getitem__(cls, parameters: Any) -> GenericAlias:
+            return GenericAlias(kind, parameters)
+
         def __call__(cls, *args: Any, **options: Any) -> Any:
             return make(sys._getframe(1), *args, **options)
 
-    return Making(kind.__name__, (), {})
+    return Making(kind.__name__, (type,) if kind is type else (), {})
+
+
+def _like_the_real(value: Any) -> Any:
+    """Return a Python number of the kind that a symbol stands for. Any other value is returned as it is."""
+    return value.node.kind() if isinstance(value, SYMBOLIC) else value
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(_like_the_real(value), kinds)
+
+
+def _type(frame: FrameType, value: Any, *rest: Any, **options: Any) -> Any:
+    """Replace `type`. Where `int` is replaced as well, that replacement is the answer, so `type(n) is int` holds."""
+    kind = type(_like_the_real(value), *rest, **options)
+    if id(kind) in _NUMBER_TYPES and frame.f_globals.get(kind.__name__) is _NUMBER_TYPES[id(kind)]:
+        return _NUMBER_TYPES[id(kind)]
+    return torch.Tensor if kind is TracedTensor else kind
 
 
 def _range(frame: FrameType, *args: Any) -> Iterable[Any]:
@@ -167,16 +204,18 @@ _MATH = {
         "pow": sympy.Pow,
     }.items()
 }
-NUMBER_TYPES = {
+_NUMBER_TYPES = {
     id(int): _conversion(int, torch.SymInt, torch.sym_int),
     id(float): _conversion(float, torch.SymFloat, torch.sym_float),
 }
-"""With these, a symbol passes a check such as `isinstance(count, int)`, as the real number would."""
+TYPE_TESTS = {id(isinstance): _isinstance, id(type): _stand_in(type, _type)}
+"""With these, a test such as `isinstance(count, int)` comes out for a symbol as it would for the real number."""
 _VERSIONS: dict[int, Any] = {
     id(len): _len,
     id(range): _stand_in(range, _range),
     id(enumerate): _stand_in(enumerate, _enumerate),
-    **NUMBER_TYPES,
+    **_NUMBER_TYPES,
+    **TYPE_TESTS,
     id(math): SimpleNamespace(**{**vars(math), **_MATH}),
     **{id(getattr(math, name)): version for name, version in _MATH.items()},
 }

@@ -11,8 +11,8 @@ The ranges of the scores are worked out for "the key comes after the query", at 
 It works on a cached graph, whose tensors [..., length, total length] have the queries and the keys on separate axes.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, reduce
 from math import inf
 
 import torch
@@ -22,6 +22,7 @@ from kvport_exporter.ir import ops
 from kvport_exporter.ir.analysis.axes import sizes_worked_along
 from kvport_exporter.ir.analysis.distance import depends_on_distance_alone
 from kvport_exporter.ir.analysis.ranges import ALWAYS, NEVER, Range, Ranges, between, either, of_values
+from kvport_exporter.ir.analysis.score_bounds import largest_score
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import users, walk, walk_outside_bodies
 from kvport_exporter.ir.layers import Linear
@@ -30,6 +31,8 @@ from kvport_exporter.ir.ops import Binary, Concat, Elementwise, Layout, Matmul, 
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, axes_with, has, product, resolve
 from kvport_exporter.ir.stateful import AppendToCache
 
+_UNDERFLOW = 110
+"""In float32 a score this far below another gets a weight of exactly 0."""
 _BLOCK, _MAX_ELEMENTS = 1 << 22, 1 << 30
 
 
@@ -40,6 +43,21 @@ def require_later_keys_hidden(logits: Node, positions: Node, context: int) -> No
     for node in computed if context > 1 else ():
         if not any(proof.ignores_later_keys(node) for proof in proofs):
             raise LooksAhead(f"it is not causal: {node.location} may read later tokens{proofs[-1].reason(node)}")
+
+
+def masks_outweigh_scores(logits: Node, positions: Node, context: int) -> bool:
+    """Return whether the weights prove that no score can overcome a finite mask, such as -1e4."""
+    own = _OnPairs(positions, context, in_blocks=True, own=None, largest=cache(largest_score))
+    later = _OnPairs(positions, context, in_blocks=True, own=own)
+    for node in (node for node in walk_outside_bodies(logits) if node.data_dependent):
+        if isinstance(node, Softmax) and _works_along_keys(node):
+            if not later(node.x).high + _UNDERFLOW <= own(node.x).low:
+                return False
+        elif _works_along_keys(node) or isinstance(node, ops.Unary):
+            pairs = [x for x in node.operands if _is_pair(x) and x.dtype.is_floating_point]
+            if any(later(x).masked != NEVER for x in pairs):
+                return False  # The mask is put to another use, as in a sigmoid.
+    return True
 
 
 def sees_own_key(scores: Node, positions: Node, context: int) -> bool:
@@ -135,8 +153,17 @@ class _Proof:
 class _OnPairs(Ranges):
     """Gives ranges over the pairs whose key is after the query. Without `own`, over those on the diagonal."""
 
-    def __init__(self, positions: Node, context: int, in_blocks: bool, own: "_OnPairs | None") -> None:
+    def __init__(
+        self,
+        positions: Node,
+        context: int,
+        in_blocks: bool,
+        own: "_OnPairs | None",
+        largest: Callable[[Matmul], float] = lambda _: inf,
+    ) -> None:
+        """`largest` bounds a product of queries and keys. If there is an `own`, its bounds are used."""
         super().__init__()
+        self._largest: Callable[[Matmul], float] = own._largest if own else largest
         self._positions, self._context, self._own = positions, context, own
         self._budget = _MAX_ELEMENTS if in_blocks else 0
         self._anywhere: Ranges = own._anywhere if own else Ranges()
@@ -177,7 +204,8 @@ class _OnPairs(Ranges):
             return inputs[0] if isinstance(node, Concat | ops.Narrow) else self._anywhere(node)
         if isinstance(node, Matmul | Linear):  # Across heads or channels.
             has_zeros = any(x.equals(0) for x in inputs) and not (isinstance(node, Linear) and node.bias)
-            return between(0, 0) if has_zeros else between(-inf, inf)
+            size = 0 if has_zeros else self._largest(node) if isinstance(node, Matmul) else inf
+            return between(-size, size)
         if (
             not self._own
             and isinstance(node, Binary)

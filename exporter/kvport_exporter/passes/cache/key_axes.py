@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvport_exporter.errors import Unsupported
-from kvport_exporter.ir.analysis.axes import keeps_places, sizes_worked_along
+from kvport_exporter.ir.analysis.axes import sizes_worked_along
 from kvport_exporter.ir.layers import Linear, Norm
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import (
@@ -21,7 +21,6 @@ from kvport_exporter.ir.ops import (
     Matmul,
     Permute,
     Reduce,
-    Reshape,
     TopIndices,
 )
 from kvport_exporter.ir.sizes import LENGTH, axes_with, has
@@ -116,8 +115,6 @@ def _carry(node: Node, axes: KeyAxes) -> None:
     key = axes.key_axis.get(x)
     lengthwise = any(has(size, LENGTH) for size in sizes_worked_along(node))
     if key is None or (lengthwise and not (isinstance(node, AlongAxis | Concat) and node.axis == key)):
-        raise NotAttention(node)
-    if isinstance(node, Reshape) and node.shape.count(LENGTH) == x.shape.count(LENGTH) == 2 and not keeps_places(node):
         raise NotAttention(node)
     if isinstance(node, Permute):
         axes.key_axis[node] = node.order.index(key)

@@ -190,7 +190,7 @@ def _state_type(node: AppendToCache) -> torch.dtype:
 def weak_masks(logits: Node) -> dict[str, float]:
     """Find the masks of a cached graph that a large score could overcome, such as -1e4, with the size of each.
 
-    Nothing bounds the scores of a trained model, so the report names each as an assumption.
+    Unless the weights bound the scores, the report names such a mask as an assumption.
     """
     found = {}
     for node in walk(logits):

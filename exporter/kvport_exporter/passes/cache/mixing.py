@@ -73,6 +73,11 @@ def has_one_length(node: Node) -> bool:
     return len(sizes) == 1 and (bool(unbacked_symbols(sizes[0])) or is_multiple(sizes[0], LENGTH))
 
 
+def _folded_axes(node: Node) -> list[int]:
+    """Return the length axes that have several entries for each token of a sequence."""
+    return [axis for axis in axes_with(node.shape, LENGTH) if resolve(node.shape[axis], {BATCH: 1}) != LENGTH]
+
+
 class TokenFlow:
     """Classifies the data-dependent nodes of a graph, which it must visit in topological order.
 
@@ -82,13 +87,15 @@ class TokenFlow:
     def __init__(self) -> None:
         self.inside: set[Node] = set()
         """The nodes that mix positions or have no single entry for each token, and those computed from them."""
+        self.reordering: set[Node] = set()
+        """The nodes among them that hand values to other positions by their layout alone."""
         self.routed: dict[Node, frozenset[Node]] = {}
         """The nodes whose tokens are in a data-dependent order or selection, with the masks or sort keys behind it."""
         self.across: dict[Node, Node] = {}
         """For each node that depends on other sequences of the batch, the node where they first met."""
         self._addresses: set[Node] = set()
         self._indices = TokenIndices()
-        self._outer: dict[Node, Size] = {}
+        self.outer: dict[Node, Size] = {}
         """For a tensor whose length axis was merged with axes before it, their size."""
 
     def visit(self, node: Node) -> None:
@@ -105,7 +112,9 @@ class TokenFlow:
         if not self._keeps_order(node, sources):
             along += tuple(size for x in sources for size in x.shape if counts_tokens(size))
         mixes = self.inside.intersection(sources) or any(map(counts_tokens, along)) or not has_one_length(node)
-        if mixes or self._reorders(node):
+        if (not mixes or is_pairwise(node)) and self._reorders(node):
+            self.reordering.add(node)
+        if mixes or node in self.reordering:
             self.inside.add(node)
         if met := next((self.across[x] for x in sources if x in self.across), None):
             self.across[node] = met
@@ -137,19 +146,26 @@ class TokenFlow:
         return is_kept
 
     def _reorders(self, node: Node) -> bool:
-        """Whether a reshape hands values to other positions, as [B, T, C] → [B, C, T] does."""
-        outer = next((self._outer[x] for x in node.operands if x in self._outer), 1)
-        if (
-            isinstance(node, Reshape)
-            and (axes := axes_with(node.shape, LENGTH))
-            and (own := axes_with(node.x.shape, LENGTH))
-        ):
-            before = outer * sympy.sympify(product(node.x.shape[: own[0]])) / product(node.shape[: axes[0]])
-            outer = resolve(canonical(before), {BATCH: 1})
-            if not isinstance(outer, int) or resolve(node.shape[axes[0]], {BATCH: 1, LENGTH: 1}) % outer:
-                return True
-        if outer != 1:
-            self._outer[node] = outer
+        """Whether the node hands values to other positions, as a reshape of [B, T, C] to [B, C, T] does.
+
+        An axis of G·T entries may hold G whole texts or G entries for each token, so this is tracked for each tensor.
+        """
+        folded = [x for x in node.operands if x.data_dependent and x not in self.routed and _folded_axes(x)]
+        if isinstance(node, Elementwise) and len({self.outer.get(x, 1) for x in folded}) > 1:
+            return True
+        if is_pairwise(node) and len(_folded_axes(node)) > 1:
+            return True
+        outer = next((self.outer[x] for x in node.operands if x in self.outer), 1)
+        if isinstance(node, Reshape):
+            was_folded, earlier, outer = _folded_axes(node.x), outer, 1
+            for own, axis in zip(axes_with(node.x.shape, LENGTH), axes_with(node.shape, LENGTH), strict=False):
+                before = sympy.sympify(product(node.x.shape[:own])) / product(node.shape[:axis])
+                texts = resolve(canonical(before * (earlier if own in was_folded else 1)), {BATCH: 1})
+                if not isinstance(texts, int) or resolve(node.shape[axis], {BATCH: 1, LENGTH: 1}) % texts:
+                    return True
+                outer *= texts
+        if outer != 1 and _folded_axes(node):
+            self.outer[node] = outer
         return False
 
     def _finds_tokens(self, node: Node) -> bool:

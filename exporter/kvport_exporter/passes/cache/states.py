@@ -153,7 +153,11 @@ class _Finder:
             or sum(x in self._failed and not isinstance(x, Layout) for x in nodes) > _MAX_EXITS
         ):
             raise self.unrecognised(node)
-        if self._is_attention(node, nodes) or self._recognise(Region(node, inside, self._batch)):
+        # A region reads an axis of G·T entries as G for each token, so it must start before any other kind of fold.
+        folds = self.flow.outer
+        if self._is_attention(node, nodes) or self._recognise(
+            Region(node, lambda x: inside(x) or x in folds, self._batch)
+        ):
             self.flow.inside.remove(node)
             self.flow.across.pop(node, None)
         else:
@@ -161,6 +165,8 @@ class _Finder:
 
     def _is_attention(self, node: Node, nodes: list[Node]) -> bool:
         if not (all(map(is_pairwise, nodes[:-1])) and any(map(is_pairwise, node.operands)) and is_attention(nodes)):
+            return False
+        if self.flow.reordering.intersection(nodes):
             return False
         region = Region(node, self.flow.inside.__contains__, self._batch)
         if not any(isinstance(op, Softmax) for op in nodes):
