@@ -74,3 +74,22 @@ def test_ids_that_serve_as_keys_stay_exact_in_fp16(tmp_path):
     assert report.cache == "kv" and "int64" in {state.dtype for state in report.states}
     assert "10,000" in " ".join(report.assumed)
     assert_close(in_pieces(tmp_path / "model.onnx", ids, [9, 1]), logits_of(module, [ids.tolist()])[0], 1e-2)
+
+
+def test_a_single_token_that_is_scaled_apart_keeps_its_own_path(tmp_path):
+    module = WithHead(lambda m, x, ids: x.cumsum(1) * 1.5 if ids.shape[1] == 1 else x.cumsum(1))
+    assert export(module, tmp_path / "model.onnx", tokenizer="none", context=30).cache == "none"
+    for ids in ([3], [3, 4]):
+        assert_close(kvport.load(tmp_path / "model.onnx").logits(ids), logits_of(module, [ids])[0], 1e-4)
+
+
+def test_padding_to_chunks_costs_no_cache_in_a_context_of_two_chunks(tmp_path):
+    def function(m, x, ids):
+        length = x.shape[1]
+        x = torch.nn.functional.pad(x, (0, 0, 0, -length % 32)) if length % 32 else x
+        return x.cumsum(1)[:, :length].tanh() + m.layer(x.cumsum(1).tanh().cumsum(1))[:, :length]
+
+    module, ids = WithHead(function), np.random.default_rng(0).integers(VOCABULARY, size=50)
+    report = export(module, tmp_path / "model.onnx", tokenizer="none", context=64)
+    assert (report.cache, report.context_length) == ("state", 64) and "run again" not in " ".join(report.notes)
+    assert_close(in_pieces(tmp_path / "model.onnx", ids, [9, 1]), logits_of(module, [ids.tolist()])[0], 1e-4)

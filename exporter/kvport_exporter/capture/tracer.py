@@ -27,6 +27,7 @@ from kvport_exporter.capture.control_flow.branches import BranchExplorer
 from kvport_exporter.capture.control_flow.extrapolation import LONG_TRACE_OPERATIONS, LoopExtrapolation
 from kvport_exporter.capture.control_flow.merge import Diverges, merge
 from kvport_exporter.capture.control_flow.paths import (
+    FEW_LENGTHS,
     compared,
     rare_op_kinds,
     with_single_token,
@@ -120,7 +121,8 @@ class Tracer:
         """Return functions that each give a trace or raise Unsupported, the most promising first.
 
         They are the path of short prompts, the paths that serve most lengths, and then special forms of those: without
-        padding, at the size of the longest FFT, and with loops over chunks rolled.
+        padding, at the size of the longest FFT, with loops over chunks rolled, and with a single token's path, in case
+        verification finds that it differs.
         """
         return self._traces
 
@@ -131,13 +133,23 @@ class Tracer:
         except Unsupported as error:
             return [partial(_raise, error)]
         ranked = [first, *sorted(rest, key=lambda path: -path.lengths.sum())]
-        own = [path for path in ranked[:_OWN_PATHS] if path is first or path.lengths.sum() > 3]
+        is_padded = bool(first.run.logits and paddings(first.run.logits))  # Then whole chunks count, however few.
+        own = [
+            path
+            for path in ranked[:_OWN_PATHS]
+            if path is first or path.lengths.sum() > 3 or (is_padded and path.lengths[FEW_LENGTHS:].any())
+        ]
         traces: list[Callable[[], Trace]] = [cache(partial(self._trace, path)) for path in own]
-        if first.run.logits and paddings(first.run.logits):
+        if is_padded:
             traces.append(cache(partial(_unpadded, traces[0])))
         if first.run.logits and any(isinstance(node, Fourier) for node in walk(first.run.logits)):
             traces.append(cache(partial(self._longest, [first, *rest][-1])))
-        return [*traces, cache(partial(self._in_chunks, first))] if first.run.looped else traces
+        if first.run.looped:
+            traces.append(cache(partial(self._in_chunks, first)))
+        for single in (path for path in rest if not path.lengths[2:].any()):
+            if not (other := self._other(single, first)).differs:
+                traces.append(cache(partial(_with_path_of_one_token, traces[0], single.run, other.location)))
+        return traces
 
     def fixed_window(self) -> Trace:
         """Return a trace for exactly the whole context, with every loop unrolled."""
@@ -506,6 +518,15 @@ def _unpadded(traced: Callable[[], Trace]) -> Trace:
     padded = OtherPath(trace.lengths & ~whole, next(iter(places.values())), more_iterations=True)
     graph = _finish(on_lengths(trace.logits, whole))
     return replace(trace, logits=graph, lengths=whole, others=[*trace.others, padded])
+
+
+def _with_path_of_one_token(traced: Callable[[], Trace], single: Run, location: str) -> Trace:
+    """Add the path that a single token takes to a trace, which would otherwise leave it to verification."""
+    trace = traced()
+    assert single.logits
+    graph, lengths = _finish(with_single_token(trace.logits, single.logits, location)), trace.lengths.copy()
+    lengths[1] = True
+    return replace(trace, logits=graph, lengths=lengths, others=[one for one in trace.others if one.lengths[2:].any()])
 
 
 def _finish(graph: Node) -> Node:

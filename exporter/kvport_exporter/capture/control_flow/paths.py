@@ -167,7 +167,8 @@ def _have_same_values(tables: list[Node], others: list[Node], length: int, numbe
 def with_single_token(logits: Node, single: Node, location: str) -> Node:
     """Return one graph for both paths, where the code treats a text of one token apart."""
     ids = next(node for node in walk(logits) if isinstance(node, ops.InputIds))
-    first = build.narrow(ids, 1, 0, 1)
+    origin = f"the test on the length at {location}"
+    first = ops.Narrow(ids, 1, 0, 1).at(origin)
     single = rewrite(single, lambda node: first if isinstance(node, ops.InputIds) else node.with_sizes({LENGTH: 1}))
     is_single = build.binary("eq", ops.Scalar(LENGTH, torch.int64), 1)
-    return ops.Where(is_single, single, logits).at(f"the test on the length at {location}")
+    return ops.Where(is_single, single, logits).at(origin)

@@ -34,7 +34,7 @@ def largest_score(scores: Matmul) -> float:
 def _on_unit_vectors(projected: Node) -> Tensor | None:
     """Evaluate an affine map of a norm's output, with zero as the first token and each unit vector as another."""
     _, stops = subgraph(projected, _is_affine)
-    norm, *others = [stop for stop in stops if stop.data_dependent] or [None]
+    norm, *others = [stop for stop in stops if stop.data_dependent] or stops
     if others or not isinstance(norm, Norm) or resolve(product(norm.shape[:-1]), {BATCH: 1}) != LENGTH:
         return None
     tables = [node for stop in stops if stop is not norm for node in walk(stop)]

@@ -36,12 +36,15 @@ def keep_last_positions(logits: Node) -> Node:
 
 
 def keep_last_in_experts(logits: Node) -> Node:
-    """Move `KeepLast` in front of a last `Experts` node. Unfused, the router's flattening had stopped it."""
+    """Move `KeepLast` in front of a last `Experts` node. Unfused, the router's flattening had stopped it.
+
+    Not before a convolution: a short pass has fewer earlier positions than its reach, so no size names their number.
+    """
     used_by = users(logits)
 
     def cut(kept: KeepLast, experts: Experts) -> Node:
         def last(x: Node) -> Node:
-            tokens = KeepLast(build.reshape(x, (*kept.x.shape[:2], x.shape[1])), kept.earlier)
+            tokens = KeepLast(build.reshape(x, (*kept.x.shape[:2], x.shape[1])))
             return build.reshape(tokens, (product(kept.shape[:2]), x.shape[1]))
 
         fewer = experts.replace(x=last(experts.x), chosen=last(experts.chosen), shares=last(experts.shares))
@@ -49,7 +52,7 @@ def keep_last_in_experts(logits: Node) -> Node:
 
     replacements: dict[Node, Node] = {}
     for node in walk(logits):
-        if isinstance(node, KeepLast):
+        if isinstance(node, KeepLast) and not node.earlier:
             x = node.x
             while isinstance(x, Reshape) and len(used_by[x]) == 1:
                 x = x.x

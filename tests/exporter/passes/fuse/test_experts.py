@@ -159,5 +159,6 @@ class BeforeConvolution(Mixture):
 
 def test_experts_before_a_last_convolution_are_fused(tmp_path):
     original = BeforeConvolution()
-    assert export(original, tmp_path / "model.onnx", context=32).fused["experts"] == 1
+    report = export(original, tmp_path / "model.onnx", context=32)
+    assert (report.cache, report.fused["experts"]) == ("state", 1)
     assert_close(in_pieces(tmp_path / "model.onnx", IDS[0], [7, 1]), logits_of(original, IDS)[0])
