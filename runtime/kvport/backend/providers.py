@@ -128,11 +128,15 @@ class Placement:
             return None
         if self.provider == CUDA and manifest.activations == "float16":
             return reason
+        return f"{reason} For more speed there: {self.export_command(manifest, path)}"
+
+    def export_command(self, manifest: Manifest, path: Path) -> str:
+        """Return the command that exports the file's source for this provider."""
         flags = ["--device", "cuda"] if self.provider == CUDA else ["--standard-ops"]
         output = f"{path.stem}-{flags[-1].lstrip('-')}.onnx"
         if manifest.precision in ("int8", "int4"):
             flags += ["--precision", manifest.precision]
-        return f"{reason} For more speed there: {shlex.join(['kvport', 'export', manifest.source, output, *flags])}"
+        return shlex.join(["kvport", "export", manifest.source, output, *flags])
 
 
 CPU = Placement("cpu", PROVIDERS["cpu"])

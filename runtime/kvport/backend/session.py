@@ -197,6 +197,10 @@ class Session:
             return "Try another precision or ONNX Runtime version."
         if FUSED_OPERATORS.isdisjoint(self.manifest.operators):
             return "Try --device cpu, or another driver or ONNX Runtime version."
+        if self.placement.provider == CUDA and self.manifest.activations != "float16":
+            # Only an export for CUDA keeps within the limits of its kernels, such as the width of a block.
+            command = self.placement.export_command(self.manifest, self.file.path)
+            return f"Try --device cpu, or export it for CUDA: {command}"
         return "Export it with --standard-ops, or try --device cpu, or another driver or ONNX Runtime version."
 
     def _explain(self, error: Exception) -> KvportError:

@@ -138,6 +138,24 @@ def test_a_provider_that_is_wrong_only_on_long_prompts_is_caught(tmp_path, cuda_
         kvport.load(path, device="cuda")
 
 
+@pytest.mark.parametrize(
+    ("activations", "advice"),
+    [("float32", "m-cuda.onnx --device cuda --precision int4"), ("float16", "--standard-ops")],
+)
+def test_a_kernel_that_cuda_rejects_names_the_export_that_avoids_it(
+    activations, advice, tmp_path, cuda_stand_in, monkeypatch
+):
+    facts = {"precision": "int4", "operators": ["MatMulNBits"], "activations": activations}
+    path = write_state_file(tmp_path / "m.onnx", FIXED, **facts)
+
+    def reject(*_):
+        raise RuntimeError("block size 256 is not supported")
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", reject)
+    with pytest.raises(kvport.ModelFileError, match=f"block size 256.*\n.*{advice}"):
+        kvport.load(path, device="cuda")
+
+
 def test_a_card_that_is_too_old_for_a_kernel_is_refused(tmp_path, cuda_stand_in, monkeypatch):
     path = write_state_file(tmp_path / "m.onnx", FIXED, cuda_capability=80)
     monkeypatch.setattr(nvidia, "compute_capability", lambda _: 80)
