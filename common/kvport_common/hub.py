@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub, one needed file at a time."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -10,6 +11,7 @@ from kvport_common.errors import KvportError, explained
 CHECK_THE_NAME = "Check the name and the network; a private or gated model needs `hf auth login`."
 REPOSITORY_NAME = r"\w[\w.-]*/\w[\w.-]*"
 _COMMIT = "[0-9a-f]{40}"
+_PEEK_SECONDS = 10
 _TRY_OFFLINE = "HF_HUB_OFFLINE=1 uses the cached files alone."
 
 
@@ -98,6 +100,26 @@ class HubRepository:
         if commit := re.search(f"/snapshots/({_COMMIT})/", path.as_posix()):
             self.revision = commit[1]
         return path
+
+    def peek_at_end(self, filename: str, count: int) -> bytes | None:
+        """Read a file's last bytes without downloading it, or return None if the hub does not serve them.
+
+        It reports no failure: a download then shows what is wrong.
+        """
+        from urllib.request import Request, urlopen
+
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if is_offline():
+            return None
+        with suppress(Exception):  # The client's errors differ from one release to the next.
+            url = hf_hub_url(self.name, filename, revision=self.revision, subfolder=self.subfolder)
+            file = get_hf_file_metadata(url, timeout=_PEEK_SECONDS)
+            request = Request(file.location, headers={"Range": f"bytes={max((file.size or 0) - count, 0)}-"})
+            with urlopen(request, timeout=_PEEK_SECONDS) as response:
+                if response.status == HTTPStatus.PARTIAL_CONTENT and len(end := response.read(count + 1)) == count:
+                    return end
+        return None
 
     def _counts_as_absent(self, filename: str, status: int | None) -> bool:
         """Decide whether to go on without an uncached file, when the hub gave an error's `status` or no answer.

@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path, PurePosixPath
 
-from kvport.format.model_file import read_model_file
+from kvport.format.model_file import TRAILER_BYTES, has_trailer, read_model_file
 from kvport_common.errors import ModelFileError, explained, listed
 from kvport_common.files import link_or_copy
 from kvport_common.hub import (
@@ -60,12 +60,26 @@ def _only_model(repository: HubRepository) -> str:
 
 def _download_model(repository: HubRepository, filename: str) -> Path:
     """Download a model, and from the same commit the file that holds its weights if it is too large for one."""
+    if not repository.is_cached(filename):  # Most ONNX files on the hub are other tools', and some are very large.
+        _refuse_foreign(repository, filename, repository.peek_at_end(filename, TRAILER_BYTES))
     path = _download(repository, filename)
+    with path.open("rb") as stream:
+        stream.seek(max(path.stat().st_size - TRAILER_BYTES, 0))
+        _refuse_foreign(repository, filename, stream.read())
     if data := read_model_file(path).record.get("external_data"):
         weights = _download(repository, str(PurePosixPath(filename).parent / PurePosixPath(data["name"]).name))
         if weights.is_symlink():
             _replace_link(weights)
     return path
+
+
+def _refuse_foreign(repository: HubRepository, filename: str, last_bytes: bytes | None) -> None:
+    """Refuse a file whose last bytes, if they are known, show that it is no exported model."""
+    if last_bytes is not None and not has_trailer(last_bytes):
+        raise ModelFileError(
+            f"{filename} in {repository.name} was not written by `kvport export`, or is truncated. kvport runs only "
+            "its own files, so export the PyTorch model that it was made from: kvport export OWNER/NAME model.onnx"
+        )
 
 
 def _replace_link(link: Path) -> None:

@@ -40,7 +40,10 @@ class Hub(BaseHTTPRequestHandler):
         body = json.dumps({"id": "owner/model", "siblings": siblings}).encode() if listing else files.get(found[2], 404)
         if isinstance(body, int):
             return self.answer(body, headers | {"X-Error-Code": "EntryNotFound"} if body == 404 else {})
-        return self.answer(200, headers | {"ETag": hashlib.sha1(body).hexdigest()}, body)
+        headers["ETag"] = hashlib.sha1(body).hexdigest()
+        if self.server.serves_ranges and (start := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))):
+            return self.answer(206, headers, body[int(start[1]) :])
+        return self.answer(200, headers, body)
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -61,10 +64,13 @@ def hub(cli, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {"README.md": b"", "tiny.onnx": FLOAT.read_bytes()}
         server.branches = {"main": server.files, "small": {"tiny.onnx": INT8.read_bytes()}}
-        server.failure, server.asked = None, []
+        server.failure, server.asked, server.serves_ranges = None, [], True
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         place = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, **place))
+        url_of, describe = huggingface_hub.hf_hub_url, huggingface_hub.get_hf_file_metadata
+        monkeypatch.setattr(huggingface_hub, "hf_hub_url", partial(url_of, endpoint=place["endpoint"]))
+        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", partial(describe, token=False))
         monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(**place).model_info)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
@@ -123,6 +129,15 @@ def test_what_the_hub_lacks_is_named(cli, hub):
     assert "Check the name" in cli.error("run", "owner/other", *GREEDY)
     del hub.files["tiny.onnx"]
     assert "kvport export owner/model" in cli.error("run", "owner/model", *GREEDY)
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_another_tools_file_is_refused_and_downloaded_only_if_its_end_cannot_be_read(cli, hub, serves_ranges):
+    hub.serves_ranges = serves_ranges
+    assert kvport.load("owner/model@small").info.precision == "int8"
+    hub.files["tiny.onnx"] = FLOAT.read_bytes()[:5000]
+    assert "tiny.onnx in owner/model was not written by `kvport export`" in cli.error("run", "owner/model", *GREEDY)
+    assert bool(huggingface_hub.try_to_load_from_cache("owner/model", "tiny.onnx")) != serves_ranges
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -120,7 +120,12 @@ def is_exported(path: str | os.PathLike[str]) -> bool:
         return False
     with file.open("rb") as stream:
         size = stream.seek(0, os.SEEK_END)
-        return bool(_VERSION.search(_span(stream, max(size - TRAILER_BYTES, 0), size)))
+        return has_trailer(_span(stream, max(size - TRAILER_BYTES, 0), size))
+
+
+def has_trailer(last_bytes: bytes) -> bool:
+    """Whether these are the last bytes of an exported file, of any version."""
+    return bool(_VERSION.search(last_bytes))
 
 
 def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
