@@ -43,6 +43,7 @@ def grouped(m, x, ids):
 SPELLINGS = {
     "len and int": lambda m, x, ids: x.view(len(x), int(x.size(1)), 2, -1).flip(2).flatten(2) * float(len(ids[0])),
     "math": lambda m, x, ids: x * math.log(x.shape[1] + 1) / math.sqrt(x.shape[1]) * x.shape[1] ** -0.5,
+    "bools as numbers": lambda m, x, ids: x * (True * x.shape[1] - True) + (x.shape[1] // True) * (x.shape[1] > False),
     "a size as a tensor": lambda m, x, ids: x / torch.tensor([x.shape[1]]),
     "a NumPy table": lambda m, x, ids: x + torch.from_numpy(np.sin(np.arange(x.shape[1], dtype=np.float32)))[:, None],
     "a cache keyed by the length": lambda m, x, ids: x + cached_steps(x.shape[1]),
@@ -79,6 +80,8 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_one_graph_serves_every_size(name):
+    if SPELLINGS[name] is grouped and not hasattr(torch, "_grouped_mm"):
+        pytest.skip("This torch has no grouped product.")
     module = Around(SPELLINGS[name])
     trace = traced(module, context=60)
     assert trace.lengths[1:].all()

@@ -60,9 +60,9 @@ class Formula:
         self.listener = listener
 
     def apply(self, function: Callable[..., Size], kind: type | None, *others: "Formula") -> "Formula":
-        """Return `function` of this formula and the others. With no `kind`, the result has this formula's type."""
+        """Return `function` of this formula and the others. With no `kind`, the result is a number like this one."""
         result = _applied(function, self.expr, *(other.expr for other in others))
-        return Formula(result, kind or self.kind, self.listener)
+        return Formula(result, kind or (int if self.kind is bool else self.kind), self.listener)
 
     def _compare(self, comparison: str, other: "Formula") -> "Formula":
         if is_symbolic(difference := _applied(operator.sub, self.expr, other.expr)):
@@ -114,6 +114,8 @@ class Formula:
 
 @lru_cache(maxsize=1 << 14, typed=True)
 def _applied(function: Callable[..., Size], *sizes: Size) -> Size:
+    if any(map(is_symbolic, sizes)):  # SymPy takes no bool for a number, and torch may pass one on as it is.
+        sizes = tuple(int(size) if isinstance(size, bool) else size for size in sizes)
     return canonical(function(*sizes))
 
 
