@@ -62,10 +62,14 @@ webgpu: platform-files
 # These use each library whose floor is older than what `make test` runs on, and none of them needs transformers.
 FLOOR_TESTS := tests/cli/test_charts.py tests/cli/test_run.py tests/models/checkpoints tests/models/test_hub.py \
 	tests/runtime/server/test_markdown.py tests/runtime/server/test_access.py tests/runtime/test_settings.py \
-	tests/runtime/text/test_constraint.py
+	tests/runtime/text/test_constraint.py tests/exporter/capture tests/models/user_code/test_scripts.py
+# These tiny files are exported again, by the oldest torch.
+FLOOR_FILES := convolution lstm cell-loop delta-rule running-sum
 
 oldest: platform-files
 	platforms/versions.sh oldest $(PARITY) --kernels --may-refuse
+	rm -rf "$(WORK)"/files-oldest
+	platforms/versions.sh oldest platforms/files.py $(WORK)/files-oldest $(FLOOR_FILES)
 	platforms/versions.sh oldest -m pytest --disable-plugin-autoload -p timeout $(FLOOR_TESTS) -m "not slow and not hub"
 
 newest: platform-files
@@ -76,6 +80,7 @@ openvino: platform-files
 
 # The real CUDA provider over stand-in libraries. It needs no GPU, and checks placement and copies but no value.
 cuda-stand-in: platform-files
+	rm -f "$(WORK)"/files-cuda/*.onnx
 	$(BIN)/python platforms/files.py $(WORK)/files-cuda --cuda
 	platforms/cuda.sh platforms/cuda_check.py $(WORK)/files-cuda $(WORK)/files
 
@@ -84,4 +89,5 @@ PROVIDER ?= cuda
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 gpu: setup
+	rm -f "$(WORK)"/gpu-$(PROVIDER)/*/*.onnx
 	platforms/gpu.sh $(PROVIDER) platforms/gpu.py $(PROVIDER) $(WORK)/gpu-$(PROVIDER) --model $(MODEL) --files $(FILES)

@@ -34,11 +34,11 @@ in_debian() {
         --unshare-pid --unshare-net --die-with-parent "${@:2}"
 }
 
-# conda_python FOLDER PLATFORM SPECIFICATION: install a Python from conda-forge, unless it is there already.
+# conda_python FOLDER PLATFORM SPECIFICATION...: install a Python from conda-forge, unless it is there already.
 conda_python() {
     [[ -d $1 ]] && return
     require micromamba
-    micromamba create --quiet --yes --prefix "$1" --channel conda-forge --platform "$2" "$3" > /dev/null
+    micromamba create --quiet --yes --prefix "$1" --channel conda-forge --platform "$2" "${@:3}" > /dev/null
 }
 
 # install_kvport FOLDER EXTRAS [UV_OPTION...]: install this checkout for another platform, without the kernels.

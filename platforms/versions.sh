@@ -6,10 +6,9 @@ source "$(dirname "$0")/common.sh"
 home=$WORK/${1:?Say oldest or newest.}
 case $1 in
 oldest)
-    # The floors of pyproject.toml go in front of the usual environment, which supplies pytest and the oldest torch.
+    # The floors of pyproject.toml go in front of the usual environment, which supplies pytest.
     # transformers asks for newer libraries than kvport does, so it does not work here.
-    python=$HOST_PYTHON
-    floors=$("$python" - "$PROJECT/pyproject.toml" <<'PYTHON'
+    floors=$("$HOST_PYTHON" - "$PROJECT/pyproject.toml" <<'PYTHON'
 import re, sys, tomllib
 
 with open(sys.argv[1], "rb") as file:
@@ -22,12 +21,20 @@ PYTHON
     )
     mkdir -p "$home"
     echo "$floors" > "$home/floors.txt"
+    # torch comes from conda-forge, which has small CPU builds of old releases.
+    torch=$(sed -n 's/^torch==//p' "$home/floors.txt")
+    version=$("$HOST_PYTHON" -c 'import sysconfig; print(sysconfig.get_python_version())')
+    prefix=$home/python-$version-torch-${torch%.*}
+    conda_python "$prefix" linux-64 "python=$version" "pytorch=$torch=cpu_generic*"
+    "$HOST_PYTHON" -c 'import sysconfig; print(sysconfig.get_path("purelib"))' > "$prefix/lib/python$version/site-packages/usual.pth"
+    # PyPI's wheels would load the system's C++ library first, which may be too old for conda-forge's.
+    python=(env "LD_PRELOAD=$prefix/lib/libstdc++.so.6" "$prefix/bin/python")
     echo torch > "$home/excluded.txt"
     install_kvport "$home/site" "" --resolution lowest-direct --requirements "$home/floors.txt" \
         --excludes "$home/excluded.txt"
     ;;
 newest)
-    python=$home/python/bin/python
+    python=("$home/python/bin/python")
     conda_python "$home/python" linux-64 'python=3.14.*=*_cp314'
     install_kvport "$home/site" "[serve]" --python-version 3.14 --upgrade
     ;;
@@ -37,4 +44,4 @@ newest)
     ;;
 esac
 add_kernels cc "$home/site/kvport/kernels/kernels.so"
-PYTHONPATH=$home/site exec "$python" "${@:2}"
+PYTHONPATH=$home/site exec "${python[@]}" "${@:2}"
