@@ -93,3 +93,9 @@ def test_padding_to_chunks_costs_no_cache_in_a_context_of_two_chunks(tmp_path):
     report = export(module, tmp_path / "model.onnx", tokenizer="none", context=64)
     assert (report.cache, report.context_length) == ("state", 64) and "run again" not in " ".join(report.notes)
     assert_close(in_pieces(tmp_path / "model.onnx", ids, [9, 1]), logits_of(module, [ids.tolist()])[0], 1e-4)
+
+
+def test_a_rare_step_at_a_set_of_lengths_ends_the_context_and_gets_no_fixed_window(tmp_path):
+    module = WithHead(lambda m, x, ids: x.cumsum(1).clamp(max=500) if ids.shape[1] in {37, 44} else x.cumsum(1))
+    report = export(module, tmp_path / "model.onnx", tokenizer="none", context=48)
+    assert (report.cache, report.context_length) == ("state", 36)

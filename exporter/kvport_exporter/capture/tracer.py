@@ -165,7 +165,11 @@ class Tracer:
             ):
                 raise Unsupported(f"its logits depend on the length, through {node.location}")
         graph = rewrite(whole.logits, lambda node: node.with_sizes({LENGTH: self._context}))
-        return self._described(_finish(graph), own, own.lengths, [])
+        surveyed = []
+        if own.run.guards.escapes and not own.run.looped:  # No guard shows where code with a concrete length changes.
+            with suppress(Diverges):
+                surveyed = [path for path in self._trace(own).others if (path.lengths & own.lengths).any()]
+        return self._described(_finish(graph), own, own.lengths, surveyed)
 
     @cached_property
     def _paths(self) -> list[_Path]:
@@ -260,8 +264,35 @@ class Tracer:
         elif own.run.looped:
             more = self._extrapolation(own).of_few_iterations(rest)
         elif rest.any():
-            more = [OtherPath(rest, ", ".join(guards.escapes))]
+            place, differing = ", ".join(guards.escapes), self._with_other_rare_ops(own, rest)
+            if (
+                differing[1]
+                and not (self._batched and self._concrete_for)
+                and (one := self._run(1, _BATCHES[0])).logits
+            ):
+                graph, known = with_single_token(graph, one.logits, place), known.copy()
+                known[1], rest[1], differing[1] = True, False, False
+            more = [OtherPath(rest & ~differing, place), OtherPath(differing, place, differs=True)]
+            more = [path for path in more if path.lengths.any()]
         return self._described(_finish(on_lengths(graph, known)), own, known, more)
+
+    def _with_other_rare_ops(self, own: _Path, rest: Lengths) -> Lengths:
+        """Survey the lengths that a graph does not hold, and return those at which samples could miss a difference."""
+        limit = max(30 * own.run.operations, _OTHER_PATH_OPERATIONS)
+        batches = (1, _BATCHES[0]) if self._batched and self._concrete_for else _BATCHES[:1]
+        members = np.flatnonzero(rest)
+
+        @cache
+        def differs(place: int) -> bool:
+            length = int(members[place - 1])
+            paths = (_Path(np.arange(len(rest)) == length, self._new_run(length, one, limit)) for one in batches)
+            return any(not _is_refused(path) and self._other(path, own).differs for path in paths)
+
+        tries = max(_SURVEYED_OPERATIONS // (own.run.operations + 100) // 4, 4)
+        notable = np.searchsorted(members, sorted(n for n in self._notable if 0 < n < len(rest))) + 1
+        classes, found = survey(differs, len(members), tries, notable.tolist())[1:], np.zeros_like(rest)
+        found[members] = (classes == classes[0]) == differs(1)
+        return found
 
     def _generalised(self, own: _Path) -> tuple[Node, Lengths, _Rolled | None]:
         """Merge several runs of a path on which the length escaped.

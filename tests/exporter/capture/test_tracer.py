@@ -126,6 +126,15 @@ def test_a_path_with_a_rare_step_of_its_own_is_not_left_to_samples(change):
     assert path.differs
 
 
+@pytest.mark.parametrize("size", [lambda ids: ids.shape[1], lambda ids: ids.numel()])
+def test_a_rare_step_at_lengths_that_only_a_survey_finds_is_not_left_to_samples(size):
+    def function(m, x, ids):
+        return x.clamp(max=500) if size(ids) in {31, 39} else m.layer(x) if size(ids) in {27, 45} else x
+
+    paths = {path.differs: np.flatnonzero(path.lengths).tolist() for path in traced(Around(function), 48).others}
+    assert paths == {True: [31, 39], False: [27, 45]}
+
+
 @pytest.mark.parametrize(
     "rare",
     [
