@@ -74,7 +74,7 @@ class LoopExtrapolation:
         if watched.are_counted:
             return self._paths([*changes, *watched.counter_changes(chunk)])
         last = min([self.context, *(change.length - 1 for change in changes)])
-        wanted, each = math.ceil(last / chunk), watched.more.explored_operations * chunk / seen
+        wanted, each = math.ceil(last / chunk), self.runs(seen).explored_operations * chunk / seen
         reach = self._longest_that(lambda iterations: agrees(iterations * chunk), seen // chunk, wanted, each, chunk)
         return self._paths([*changes, Change(reach * chunk + 1, self._location)])
 
@@ -97,7 +97,7 @@ class LoopExtrapolation:
                     reach, verified_to = min(reach, self._reach_of_last_iteration(reach)), self.context
                 changes.append(Change(reach + 1, self._location))
             else:
-                each, verified_to = watched.more.explored_operations / lengths[-1], self.context
+                each, verified_to = self.runs(lengths[-1]).explored_operations / lengths[-1], self.context
                 reach = self._longest_that(self._has_no_new_ops, lengths[-1], self.context, each)
                 changes.append(Change(reach + 1, self._location))
         more = [OtherPath(rest, self._location, more_iterations=True, verified_to=verified_to)] if rest.any() else []

@@ -66,13 +66,15 @@ def is_recursive(frame: FrameType) -> bool:
 
 def source_line() -> str:
     """Return the line of the model's code that is running, as `file.py:12`, or else that of its wrapper."""
-    frame, wrapper = sys._getframe(1), None
-    while frame.f_back and _is_library(frame.f_code):
+    frame = sys._getframe(1)
+    wrapper: FrameType | None = None
+    while (caller := frame.f_back) and _is_library(frame.f_code):
         if wrapper and frame.f_code.co_filename == _EXPLORER:
             frame = wrapper
             break
-        wrapper = wrapper or (frame if is_wrapper(frame.f_code.co_filename) else None)
-        frame = frame.f_back
+        if not wrapper and is_wrapper(frame.f_code.co_filename):
+            wrapper = frame
+        frame = caller
     return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
