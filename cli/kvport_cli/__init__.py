@@ -1,4 +1,4 @@
-"""The `kvport` command. It stands above the runtime and the exporter, and imports each only when it needs it."""
+"""Defines the `kvport` command. It stands above the runtime and the exporter, and imports each only when needed."""
 
 from importlib import import_module
 from typing import Any, cast

@@ -1,4 +1,4 @@
-"""The errors that a user can fix, and helpers that word them."""
+"""Defines the errors that a user can fix, and helpers that word them."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What the loader and the tracer both need when they call a model's own code."""
+"""Holds what the loader and the tracer both need when they call a model's own code."""
 
 import os
 from collections import OrderedDict

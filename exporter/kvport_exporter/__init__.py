@@ -1,4 +1,4 @@
-"""Turn a PyTorch language model into one verified ONNX file."""
+"""Turns a PyTorch language model into one verified ONNX file."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

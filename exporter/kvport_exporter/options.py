@@ -1,4 +1,4 @@
-"""The options of an export, and the checks that they go together."""
+"""Defines the options of an export, and checks that they go together."""
 
 import shlex
 from collections.abc import Iterable

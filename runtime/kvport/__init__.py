@@ -1,4 +1,4 @@
-"""Run a language model that `kvport export` wrote, without PyTorch."""
+"""Runs a language model that `kvport export` wrote, without PyTorch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`python -m kvport`."""
+"""Runs the `kvport` command as `python -m kvport`."""
 
 from kvport_cli import main
 

@@ -1,4 +1,4 @@
-"""What a model expects after a prompt, and how much the prompt itself surprised it."""
+"""Finds what a model expects after a prompt, and how much the prompt itself surprised it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Conversations with a model. The cache is kept between turns, so each turn prefills only its new tokens."""
+"""Holds conversations with a model. The cache is kept between turns, so each turn prefills only its new tokens."""
 
 from __future__ import annotations
 

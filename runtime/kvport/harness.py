@@ -1,4 +1,4 @@
-"""How the exporter runs a file that it wrote: through the same code that generates users' text."""
+"""Lets the exporter run a file that it wrote, through the same code that generates users' text."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The Python interface to a loaded model."""
+"""Defines `Model`, the Python interface to a loaded file."""
 
 import warnings
 from collections.abc import Generator, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Perplexity: how well a model predicts a text of any length."""
+"""Measures perplexity: how well a model predicts a text of any length."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The settings of one generation: the one schema behind the library, the commands, `batch` and the server."""
+"""Defines the settings of a generation: the one schema behind the library, the commands, `batch` and the server."""
 
 import difflib
 import reprlib

@@ -1,1 +1,1 @@
-"""The commands, one to a module. Each imports its heavy libraries only once its arguments have been read."""
+"""Holds the commands, one to a module. Each imports its heavy libraries only once its arguments have been read."""

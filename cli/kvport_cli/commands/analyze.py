@@ -1,4 +1,4 @@
-"""`kvport analyze`."""
+"""Implements `kvport analyze`, which shows the tokens that a model expects after a prompt."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`kvport batch`."""
+"""Implements `kvport batch`, which continues the prompt on each line of a JSONL file."""
 
 from contextlib import closing
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`kvport bench`."""
+"""Implements `kvport bench`, which times a model."""
 
 from __future__ import annotations
 

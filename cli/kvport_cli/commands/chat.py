@@ -1,4 +1,4 @@
-"""`kvport chat`."""
+"""Implements `kvport chat`, a conversation in the terminal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`kvport check`."""
+"""Implements `kvport check`, which tests an exported file on this machine."""
 
 import math
 from dataclasses import asdict

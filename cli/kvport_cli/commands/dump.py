@@ -1,4 +1,4 @@
-"""`kvport dump`."""
+"""Implements `kvport dump`, which writes out quantized weights, scales and zero points."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""`kvport edit`."""
+"""Implements `kvport edit`, which changes what an exported file stores beside its graph."""
 
 from functools import partial
 from pathlib import Path

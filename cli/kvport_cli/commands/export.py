@@ -1,4 +1,4 @@
-"""`kvport export`."""
+"""Implements `kvport export`, which turns a source into a verified file."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""`kvport inspect`."""
+"""Implements `kvport inspect`, which describes a checkpoint or an exported file."""
 
 import json
 from typing import Any

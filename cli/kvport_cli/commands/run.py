@@ -1,4 +1,4 @@
-"""`kvport run`."""
+"""Implements `kvport run`, which continues prompts."""
 
 from __future__ import annotations
 

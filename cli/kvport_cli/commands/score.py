@@ -1,4 +1,4 @@
-"""`kvport score`."""
+"""Implements `kvport score`, which measures perplexity on a text."""
 
 from __future__ import annotations
 

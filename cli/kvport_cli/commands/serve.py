@@ -1,4 +1,4 @@
-"""`kvport serve`."""
+"""Implements `kvport serve`, which starts the HTTP server."""
 
 import ipaddress
 import re

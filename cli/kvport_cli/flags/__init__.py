@@ -1,1 +1,1 @@
-"""The flags that several commands share."""
+"""Holds the flags that several commands share."""

@@ -1,4 +1,4 @@
-"""The flags that say where a model runs."""
+"""Defines the flags that say where a model runs."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The flags that give a command its prompts."""
+"""Defines the flags that give a command its prompts."""
 
 import functools
 import sys

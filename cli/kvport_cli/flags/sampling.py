@@ -1,4 +1,4 @@
-"""The flags for the sampling settings, derived from the fields of `Settings`."""
+"""Derives the flags for the sampling settings from the fields of `Settings`."""
 
 import json
 from pathlib import Path

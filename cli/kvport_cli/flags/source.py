@@ -1,4 +1,4 @@
-"""The flags that say how to load a checkpoint. Only commands with the `export` extra act on them."""
+"""Defines the flags that say how to load a checkpoint. Only commands with the `export` extra act on them."""
 
 import functools
 from pathlib import Path

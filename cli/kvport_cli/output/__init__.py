@@ -1,1 +1,1 @@
-"""What the commands print, draw and save."""
+"""Prints, draws and saves the commands' results."""

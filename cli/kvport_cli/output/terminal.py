@@ -67,7 +67,7 @@ def console() -> Iterator["Console"]:
 
 @contextmanager
 def _writing_stdout() -> Iterator[None]:
-    """After a failed write, discard the rest. Python would try it again on exit, and end with status 120."""
+    """Discard the output that follows a failed write. Python would retry it on exit, and end with status 120."""
     try:
         yield
     except OSError as error:

@@ -1,1 +1,1 @@
-"""The jobs that the exporter offers: export a model, compare a file with its source, and dump quantized weights."""
+"""Offers the exporter's jobs: to export a model, compare a file with its source, and dump quantized weights."""

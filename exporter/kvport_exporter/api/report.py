@@ -1,4 +1,4 @@
-"""The report of an export."""
+"""Defines the report of an export."""
 
 from kvport.format.manifest import Facts
 

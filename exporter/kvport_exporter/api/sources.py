@@ -1,4 +1,4 @@
-"""What `kvport inspect` and `kvport edit` need of the loader."""
+"""Gives `kvport inspect` and `kvport edit` what they need of the loader."""
 
 from typing import Any
 

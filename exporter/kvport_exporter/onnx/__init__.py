@@ -1,1 +1,1 @@
-"""Lower the exporter's graph to ONNX operators, and write the file. `model.lower` is the way in."""
+"""Lowers the exporter's graph to ONNX operators, and writes the file. `model.lower` is the entry point."""

@@ -1,4 +1,4 @@
-"""Lower attention and its KV cache. Position p is always at index p, so past and present can be one buffer."""
+"""Lowers attention and its KV cache. Position p is always at index p, so past and present can be one buffer."""
 
 from typing import Any
 
@@ -64,7 +64,7 @@ def _has_fused_kernel(target: Target, node: Attention) -> bool:
 
 
 def _in_standard_operators(b: Builder, node: Attention, projections: list[str]) -> str:
-    """The queries of all heads that share a KV head are the rows of one product, so no key is repeated."""
+    """Write attention in stock operators. Heads that share a KV head are rows of one product, so no key repeats."""
     weighting, width, dtype = node.weighting, node.width, b.dtype(node)
     groups, group_size = node.kv_heads, node.heads // node.kv_heads
     if len(projections) == 1:
@@ -117,7 +117,7 @@ def _causal_mask(b: Builder, window: int | None) -> str:
 
 @lowers(AppendToCache)
 def _append_to_cache(b: Builder, node: AppendToCache) -> str:
-    """`lay_out_states` has laid the operand out as [batch, heads, length, width]."""
+    """Append to a growing state. `lay_out_states` has laid the operand out as [batch, heads, length, width]."""
     whole = _appended(b, b.value(node.x), node.role, node.shape[1], node.shape[3], node)
     return _without_padding(b, whole, b.dtype(node))
 

@@ -1,4 +1,4 @@
-"""Lower the general operators: arithmetic, layout, indexing and reductions."""
+"""Lowers the general operators: arithmetic, layout, indexing and reductions."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -240,7 +240,7 @@ def _reduce(b: Builder, node: ops.Reduce) -> str:
 
 
 def _is_zeros_and_ones(x: Node) -> bool:
-    """Whether these integers are all 0 or 1, so that their sum or product is small."""
+    """Return whether these integers are all 0 or 1, so that their sum or product is small."""
     while isinstance(x, ops.Layout | ops.Narrow | ops.Cast):
         x = x.x
     return x.dtype == torch.bool

@@ -1,4 +1,4 @@
-"""Build an ONNX graph: its nodes, weights, states and shape arithmetic."""
+"""Builds an ONNX graph: its nodes, weights, states and shape arithmetic."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -81,6 +81,7 @@ class Target:
 
     @property
     def limits(self) -> KernelLimits:
+        """What the kernels of this target's provider accept."""
         return CUDA_FLOAT32 if self.float_on_cuda else CUDA if self.cuda else CPU
 
     @property
@@ -248,6 +249,7 @@ class Builder:
         return self.names[node] if wanted == self.dtype(node) else self.cast(self.names[node], wanted)
 
     def cast(self, name: str, dtype: torch.dtype) -> str:
+        """Convert a value to another type."""
         return self.op("Cast", name, to=onnx_type(dtype))
 
     def size(self, size: Size, dtype: torch.dtype = torch.int64) -> str:
@@ -296,9 +298,11 @@ class Builder:
         return self.op("Min", name, self.size(bound))
 
     def reshape(self, name: str, shape: Shape) -> str:
+        """Give a value another shape, whose sizes may be symbolic."""
         return self.op("Reshape", name, self.shape(shape), allowzero=1)
 
     def narrow(self, name: str, axis: int, start: Size, stop: Size, step: int = 1) -> str:
+        """Slice a value along one axis."""
         return self.op("Slice", name, *map(self.size, (start, stop, axis, step)))
 
     def growing_state(

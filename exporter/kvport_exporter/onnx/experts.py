@@ -1,4 +1,4 @@
-"""Lower a mixture of experts to ONNX Runtime's MoE, or to QMoE if its weights are packed."""
+"""Lowers a mixture of experts to ONNX Runtime's MoE, or to QMoE if its weights are packed."""
 
 from math import inf
 from typing import Any
@@ -18,8 +18,9 @@ _NEVER_CHOSEN = {torch.float32: -1e30, torch.float16: -1e4}
 
 @lowers(Experts)
 def _experts(b: Builder, node: Experts) -> str:
-    """The kernel does its own top-k and softmax, so it is given scores that reproduce the model's routing.
+    """Write a mixture of experts as one kernel.
 
+    The kernel does its own top-k and softmax, so it is given scores that reproduce the model's routing.
     These are the logarithms of the chosen experts' weights. The kernel normalizes them, which a last product undoes.
     """
     b.require_cuda_capability(AMPERE)

@@ -1,4 +1,4 @@
-"""Lay out packed weights as a provider's kernels need them. No weight changes its value.
+"""Lays out packed weights as a provider's kernels need them. No weight changes its value.
 
 Linear(x, [50257, 100])      →      Linear(concat(x, zeros), [50264, 128])[..., :50257]
 """

@@ -1,4 +1,4 @@
-"""The folder layout, which onnxruntime-genai and transformers.js read: `onnx/model.onnx`, and JSON files beside it."""
+"""Writes the folder that onnxruntime-genai and transformers.js read: `onnx/model.onnx`, and JSON files beside it."""
 
 import json
 from pathlib import Path

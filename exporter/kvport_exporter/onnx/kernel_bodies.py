@@ -1,4 +1,4 @@
-"""Define each of kvport's own CPU kernels as a local function of the file, whose body is stock operators.
+"""Defines each of kvport's own CPU kernels as a local function of the file, whose body is stock operators.
 
 Where the library of `kvport.kernels` is loaded, ONNX Runtime runs its operator of the same name. Elsewhere it inlines
 the body, which is thus both the fallback and the kernel's specification.

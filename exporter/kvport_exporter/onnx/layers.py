@@ -1,4 +1,4 @@
-"""Lower linear layers, embeddings, convolutions and norms."""
+"""Lowers linear layers, embeddings, convolutions and norms."""
 
 from functools import partial
 
@@ -61,7 +61,7 @@ def _stored_panels(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
 
 
 def _runs_packed(b: Builder, packed: Packed) -> bool:
-    """Whether MatMulNBits multiplies by this matrix. Otherwise ONNX Runtime dequantizes it once, at load.
+    """Return whether MatMulNBits multiplies by this matrix. Otherwise ONNX Runtime dequantizes it once, at load.
 
     On a CPU, 8 bits with float activations have no kernel, and the matrix would be dequantized in every pass.
     """

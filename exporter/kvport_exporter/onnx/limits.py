@@ -1,4 +1,4 @@
-"""The one table of what each provider's kernels take. Lowering reads it, and writes other operators past a limit."""
+"""Lists what each provider's kernels accept. Past a limit, lowering writes other operators."""
 
 from dataclasses import dataclass, replace
 from math import inf

@@ -1,4 +1,4 @@
-"""Lower a whole graph, with the signature that other runtimes expect."""
+"""Lowers a whole graph, with the signature that other runtimes expect."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -51,6 +51,7 @@ class Lowered:
 
     @property
     def operators(self) -> list[str]:
+        """The names of the operators in use, sorted."""
         return sorted({node.op_type for node in self.nodes})
 
 
@@ -92,7 +93,7 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
 
 
 def _needs_float32(node: Node) -> bool:
-    """Whether the node accumulates over positions, or makes a float of a whole number such as an id.
+    """Return whether the node accumulates over positions, or makes a float of a whole number such as an id.
 
     Such values lose in float16 what a long text needs, and so do the gates before them and the differences after.
     """

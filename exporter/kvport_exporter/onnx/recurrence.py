@@ -1,4 +1,4 @@
-"""Lower the operators that carry a value from each position to the next."""
+"""Lowers the operators that carry a value from each position to the next."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The registry of lowerings: for each operator of the graph, the function that writes it in ONNX."""
+"""Registers the lowerings: for each operator of the graph, the function that writes it in ONNX."""
 
 from collections.abc import Callable
 from functools import partial

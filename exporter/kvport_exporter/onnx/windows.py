@@ -1,4 +1,4 @@
-"""Lower the operators whose state is the last few positions."""
+"""Lowers the operators whose state is the last few positions."""
 
 import torch
 
@@ -10,7 +10,7 @@ from kvport_exporter.onnx.registry import lower_as, lowers
 
 
 def state_dtype(b: Builder, dtype: torch.dtype) -> torch.dtype:
-    """Of the types that a fixed-size state may have, return the one that holds values of `dtype`."""
+    """Return the type in which a fixed-size state holds values of `dtype`."""
     if dtype == torch.float64 or (dtype == torch.float16 and b.target.half):
         return dtype
     return torch.float32 if dtype.is_floating_point else torch.int64

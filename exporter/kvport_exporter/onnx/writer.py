@@ -1,4 +1,4 @@
-"""Write the layout that `kvport.format.model_file` reads, one tensor at a time."""
+"""Writes the layout that `kvport.format.model_file` reads, one tensor at a time."""
 
 import os
 from dataclasses import dataclass

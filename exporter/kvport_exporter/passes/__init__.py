@@ -1,1 +1,1 @@
-"""From a graph to a graph."""
+"""Holds the passes, each of which turns a graph into another graph."""

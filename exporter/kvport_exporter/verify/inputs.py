@@ -1,4 +1,4 @@
-"""Choosing tokens and lengths from a model's graph, for what random ids at a few lengths would never reach."""
+"""Chooses tokens and lengths from a model's graph, for what random ids at a few lengths would never reach."""
 
 import math
 from bisect import bisect_right

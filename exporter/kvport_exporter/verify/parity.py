@@ -1,4 +1,4 @@
-"""Judging a file's trials: a float32 file by each log-probability, and any other by its predictions."""
+"""Judges a file's trials: a float32 file by each log-probability, and any other by its predictions."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Measuring how far a file's predictions lie from the original's, on text."""
+"""Measures how far a file's predictions lie from the original's, on text."""
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise

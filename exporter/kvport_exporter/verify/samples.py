@@ -1,4 +1,4 @@
-"""Making token sequences to calibrate and measure on, from the model's own generations or the user's text."""
+"""Makes token sequences to calibrate and measure on, from the model's own generations or the user's text."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Running a file through the real runtime, in every way that the runtime will use it, beside the original."""
+"""Runs a file through the real runtime, in every way that the runtime will use it, beside the original."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

@@ -1,1 +1,1 @@
-"""Load a file into ONNX Runtime and run it. No other package imports ONNX Runtime."""
+"""Loads a file into ONNX Runtime and runs it. No other package imports ONNX Runtime."""

@@ -1,4 +1,4 @@
-"""Run passes that read and write the cache in place, through ONNX Runtime's IOBinding."""
+"""Runs passes that read and write the cache in place, through ONNX Runtime's IOBinding."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

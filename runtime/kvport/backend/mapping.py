@@ -1,4 +1,4 @@
-"""Let ONNX Runtime map the weights from the file. Given its path, it would parse them, and hold them twice."""
+"""Lets ONNX Runtime map the weights from the file. Given its path, it would parse them, and hold them twice."""
 
 import ctypes
 import mmap

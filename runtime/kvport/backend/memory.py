@@ -1,4 +1,4 @@
-"""Allocate the buffers of the cache, on the host or on a GPU."""
+"""Allocates the buffers of the cache, on the host or on a GPU."""
 
 import math
 import mmap

@@ -1,4 +1,4 @@
-"""Ask the machine about its NVIDIA GPUs."""
+"""Asks the machine about its NVIDIA GPUs."""
 
 import ctypes
 import os

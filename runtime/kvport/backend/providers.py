@@ -1,4 +1,4 @@
-"""Choose one of ONNX Runtime's execution providers, and say what a file needs in order to run well on it."""
+"""Chooses one of ONNX Runtime's execution providers, and says what a file needs in order to run well on it."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ class Provider:
 
     @property
     def install_command(self) -> str:
+        """The shell command that installs this provider."""
         install = f'pip install "{self.package}"'
         return install if self.plugin or self.package == "onnxruntime" else f"pip uninstall -y onnxruntime && {install}"
 
@@ -71,10 +72,12 @@ class Placement:
 
     @property
     def is_cpu(self) -> bool:
+        """Whether the provider is ONNX Runtime's own for the CPU."""
         return self.provider == PROVIDERS["cpu"]
 
     @property
     def device_index(self) -> int:
+        """The number of the card, from 0."""
         return int(self.options.get("device_id", 0))
 
     def cache_memory(self, left_to_cpu: Collection[str]) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""Load an exported file into ONNX Runtime, on the device that was asked for."""
+"""Loads an exported file into ONNX Runtime, on the device that was asked for."""
 
 import ctypes
 import importlib

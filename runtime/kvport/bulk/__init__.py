@@ -1,1 +1,1 @@
-"""Bulk generation behind `kvport batch`: a JSONL file in, a JSONL file out (docs/batch.md)."""
+"""Generates in bulk for `kvport batch`, from one JSONL file into another (docs/batch.md)."""

@@ -43,7 +43,7 @@ def _renamed(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_settings(record: InputRecord) -> bool:
-    """Whether the line's `settings` field names a setting, even if misspelt. Any other is the data's own."""
+    """Return whether the line's `settings` field names a setting, even if misspelt. Any other is the data's own."""
     given = record.fields.get("settings")
     return isinstance(given, dict) and any(
         name in Settings.model_fields or difflib.get_close_matches(name[:50], Settings.model_fields, 1, 0.8)

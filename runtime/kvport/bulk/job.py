@@ -1,4 +1,4 @@
-"""A job: all records of an input file, generated in this process or on Ray."""
+"""Runs a job: all records of an input file, in this process or on Ray."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing

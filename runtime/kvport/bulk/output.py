@@ -1,4 +1,4 @@
-"""The output file and its lines. It only ever grows by whole lines in input order, so it records its own progress."""
+"""Writes the output file. It only ever grows by whole lines in input order, so it records its own progress."""
 
 import json
 import sys
@@ -118,7 +118,7 @@ def error_in(answer: bytes) -> str | None:
 
 
 def belongs(answer: bytes, record: InputRecord) -> bool:
-    """Whether the output line is one that this record could have given."""
+    """Return whether the output line is one that this record could have given."""
     try:
         fields = json.loads(answer)
         answer = _encode(fields)

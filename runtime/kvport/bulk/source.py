@@ -1,4 +1,4 @@
-"""The input file: records, in blocks that any process can read by itself."""
+"""Reads the records of the input file, in blocks that any process can read by itself."""
 
 import re
 import zlib

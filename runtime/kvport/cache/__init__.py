@@ -1,4 +1,4 @@
-"""The KV cache, and every other state that sequences carry from one forward pass to the next."""
+"""Keeps the KV cache, and every other state that sequences carry from one forward pass to the next."""
 
 from kvport.backend.session import Session
 from kvport.cache.base import Cache

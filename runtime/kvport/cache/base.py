@@ -1,4 +1,4 @@
-"""The interface of every cache: append tokens to a sequence, get their logits, and trim them off again."""
+"""Defines the interface of every cache: append tokens to a sequence, get their logits, and trim them off again."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -55,6 +55,7 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes, with its checkpoints."""
         arrays = [*self.states, *(state for saved in self.checkpoints for state in saved.states)]
         return 8 * len(self.tokens) + sum(array.nbytes for array in arrays)
 

@@ -1,4 +1,4 @@
-"""The memory behind a cache: one set of buffers for the states that grow, and one for those of fixed size."""
+"""Holds a cache's memory: one set of buffers for the states that grow, and one for those of fixed size."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The cache interface for a file that has no cache."""
+"""Implements the cache interface for a file that has no cache."""
 
 from collections.abc import Sequence
 from itertools import groupby

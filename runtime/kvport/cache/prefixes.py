@@ -1,4 +1,4 @@
-"""Prefix caching: a new sequence starts from what running or finished ones have computed of its prompt."""
+"""Implements prefix caching: a new sequence starts from what running or finished ones have computed of its prompt."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Check that this machine computes what the export did. Some kernels are silently wrong on some CPUs and GPUs."""
+"""Checks that this machine computes what the export did. Some kernels are silently wrong on some CPUs and GPUs."""
 
 import hashlib
 import os

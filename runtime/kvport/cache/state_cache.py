@@ -1,4 +1,4 @@
-"""The cache of a file that has state: a KV cache, windows, recurrent states, or any mix of them."""
+"""Implements the cache of a file that has state: a KV cache, windows, recurrent states, or any mix of them."""
 
 from collections.abc import Sequence
 from itertools import pairwise, takewhile

@@ -1,1 +1,1 @@
-"""The decode loop, which turns the token ids of prompts into new token ids."""
+"""Turns the token ids of prompts into new token ids. `engine.py` has the decode loop."""

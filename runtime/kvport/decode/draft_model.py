@@ -1,4 +1,4 @@
-"""A faster model that proposes the draft tokens for speculative decoding."""
+"""Runs a faster model that proposes the draft tokens for speculative decoding."""
 
 import json
 from collections.abc import Callable, Iterator

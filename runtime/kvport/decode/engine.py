@@ -1,4 +1,4 @@
-"""The decode loop, with continuous batching: sequences join and leave one running batch between steps."""
+"""Runs the decode loop, with continuous batching: sequences join and leave one running batch between steps."""
 
 from __future__ import annotations
 

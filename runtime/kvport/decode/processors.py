@@ -1,4 +1,4 @@
-"""Logits processors: the settings that change logits according to the tokens so far."""
+"""Defines the logits processors, which apply the settings that change logits according to the tokens so far."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator

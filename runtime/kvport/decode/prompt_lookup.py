@@ -1,4 +1,4 @@
-"""Prompt lookup: draft tokens that are copied from where the last few tokens occurred before."""
+"""Drafts tokens by prompt lookup, which copies them from where the last few tokens occurred before."""
 
 from collections.abc import Iterator
 
@@ -19,6 +19,7 @@ class AcceptanceRate:
 
     @property
     def chance(self) -> float:
+        """The estimated probability that a draft token is accepted."""
         return self._hits / self._trials
 
     def record(self, hit: bool) -> None:

@@ -1,4 +1,4 @@
-"""Sampling one token from one position's logits, and the seeds of the random generators that do so."""
+"""Samples one token from one position's logits, and seeds the random generators that do so."""
 
 import copy
 import hashlib

@@ -1,4 +1,4 @@
-"""Scoring: the log-probabilities of given tokens, a few positions at a time, for a text of any length."""
+"""Computes the log-probabilities of given tokens, a few positions at a time, for a text of any length."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The state of one sequence of token ids, from its prompt to its end."""
+"""Holds the state of one sequence of token ids, from its prompt to its end."""
 
 from __future__ import annotations
 

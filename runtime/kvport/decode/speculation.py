@@ -1,4 +1,4 @@
-"""Speculative decoding: how many draft tokens to propose, and whether by prompt lookup or by a draft model.
+"""Decides how many draft tokens speculative decoding proposes, and whether by prompt lookup or by a draft model.
 
 The engine verifies draft tokens in one pass, so they change the speed and never the output.
 """

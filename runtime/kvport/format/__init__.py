@@ -1,1 +1,1 @@
-"""The contract between the exporter and the runtime: what a file holds, and where."""
+"""Defines the contract between the exporter and the runtime: what a file holds, and where."""

@@ -1,4 +1,4 @@
-"""The input that limits the logits to the last positions, in files for other runtimes.
+"""Handles the input that limits the logits to the last positions, in files for other runtimes.
 
 Those runtimes do not take an optional input, and ONNX Runtime warns of an input that has a default value. So there
 `logits_to_keep` is a constant 0, which keeps all logits. It is the graph's last field, which kvport swaps for an

@@ -1,4 +1,4 @@
-"""The manifest: the facts that an exported file carries about itself."""
+"""Defines the manifest: the facts that an exported file carries about itself."""
 
 import math
 from typing import Annotated, Any, Literal

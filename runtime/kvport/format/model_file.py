@@ -1,4 +1,4 @@
-"""Reading an exported file, without protobuf, and checking that it is intact.
+"""Reads an exported file, without protobuf, and checks that it is intact.
 
 Protobuf merges fields that are appended to a message, so the file is one valid ONNX model made of four sections:
 the graph, the weights, the manifest (a metadata entry) and a trailer (a last metadata entry of fixed size).
@@ -112,7 +112,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 def is_exported(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is meant as an exported model, sound or not, and not as a checkpoint."""
+    """Return whether `path` is meant as an exported model, sound or not, and not as a checkpoint."""
     file = locate(path)
     if file.suffix.lower() == ".onnx":
         return True
@@ -124,7 +124,7 @@ def is_exported(path: str | os.PathLike[str]) -> bool:
 
 
 def has_trailer(last_bytes: bytes) -> bool:
-    """Whether these are the last bytes of an exported file, of any version."""
+    """Return whether these are the last bytes of an exported file, of any version."""
     return bool(_VERSION.search(last_bytes))
 
 

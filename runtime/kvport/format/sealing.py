@@ -1,4 +1,4 @@
-"""Writing the end of a file: its manifest, and the trailer with its checksums."""
+"""Writes the end of a file: its manifest, and the trailer with its checksums."""
 
 import hashlib
 import os

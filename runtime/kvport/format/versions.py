@@ -1,4 +1,4 @@
-"""The oldest ONNX Runtime that computes a graph correctly, on each provider."""
+"""Finds the oldest ONNX Runtime that computes a graph correctly, on each provider."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Need(NamedTuple):
     """It holds only for graphs with activations of this type."""
 
     def applies_to(self, node: Any) -> bool:
-        """Whether an `onnx.NodeProto` uses the operator in this way."""
+        """Return whether an `onnx.NodeProto` uses the operator in this way."""
         inputs = {number for number, name in enumerate(node.input) if name}
         return (
             node.op_type == self.operator
@@ -74,7 +74,7 @@ def oldest_runtime_by_name(operators: Iterable[str], activations: str) -> dict[s
 
 
 def is_available(version: str, operator: str, *attributes: str) -> bool:
-    """Whether this release of ONNX Runtime computes the operator on a CPU, with these attributes."""
+    """Return whether this release of ONNX Runtime computes the operator on a CPU, with these attributes."""
     needs = [need for need in NEEDS if need.operator == operator and need.provider is None]
     return all(release(version) >= release(need.version) for need in needs if need.attribute in (None, *attributes))
 

@@ -1,4 +1,4 @@
-"""The few pieces of protobuf's wire format that writing a file needs."""
+"""Implements the few pieces of protobuf's wire format that writing a file needs."""
 
 # Field numbers in onnx.proto.
 MODEL_GRAPH, MODEL_METADATA, GRAPH_INITIALIZER, TENSOR_RAW_DATA, ENTRY_KEY, ENTRY_VALUE = 7, 14, 5, 9, 1, 2

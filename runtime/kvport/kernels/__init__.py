@@ -1,4 +1,4 @@
-"""Find kvport's own CPU kernels: matrix products with 16-bit weights, and attention with a KV cache.
+"""Finds kvport's own CPU kernels: matrix products with 16-bit weights, and attention with a KV cache.
 
 They are ONNX Runtime custom operators, in a small C library that is built when kvport is installed. A file calls each
 as a local function whose body is stock operators, so it also runs without the library.

@@ -1,1 +1,1 @@
-"""The HTTP server behind `kvport serve` (docs/serving.md). Its modules need the `serve` extra."""
+"""Implements the HTTP server behind `kvport serve` (docs/serving.md). Its modules need the `serve` extra."""

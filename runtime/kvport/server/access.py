@@ -1,4 +1,4 @@
-"""Who may use the server, and how its clients are told apart."""
+"""Decides who may use the server, and tells its clients apart."""
 
 import hashlib
 import ipaddress

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the server's app, and handles its routes."""
 
 import asyncio
 import time
@@ -86,6 +86,7 @@ class Routes:
         self._card |= {"fingerprint": service.info.weights_hash}
 
     async def usage(self, request: Request) -> Response:
+        """Answer a browser with the chat page, and any other client with the list of routes."""
         accepted = request.headers.get("accept", "")
         is_browser = accepted.startswith("text/html") and "image/gif" not in accepted  # Java's default has both.
         response = await page() if is_browser else JSONResponse({"model": self._service.name, "usage": _USAGE})
@@ -93,56 +94,68 @@ class Routes:
         return response
 
     async def health(self) -> Response:
+        """Say that the server is up."""
         return JSONResponse({"status": "ok", "model": self._service.name})
 
     async def metrics(self) -> Response:
+        """Report the metrics in Prometheus's format."""
         return Response(generate_latest(self._service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def markdown(self, request: Request) -> Response:
+        """Render an answer's Markdown for the chat page."""
         body = await self._read(request, MarkdownBody)
         return JSONResponse({"html": await asyncio.to_thread(render_markdown, body.text)})
 
     async def models(self) -> Response:
+        """List the one model."""
         return JSONResponse({"object": "list", "data": [self._card]})
 
     async def model(self, name: str) -> Response:
+        """Describe the model, if it has this name."""
         if name != self._service.name:
             raise Refusal(404, f"This server has one model, {self._service.name}.", code="model_not_found")
         return JSONResponse(self._card)
 
     async def simple(self, request: Request) -> Response:
+        """Answer `POST /` with the prompt and its continuation."""
         body = await self._read(request, SimpleBody)
         job = await self._service.start(request, body, [body.prompt], max_new_tokens=256, temperature=0.7)
         (result,) = [event.result async for events in job for event in events if event.result]
         return JSONResponse({"output": body.prompt + result.text, "status": "ok"} | cut_notice(result))
 
     async def completions(self, request: Request) -> Response:
+        """Answer a request to OpenAI's completions API."""
         service, body = self._service, await self._read(request, CompletionBody)
         job = await service.start(request, body, body.prompts())
         return await _respond(CompletionReply(service, job, body), body.streamed)
 
     async def chat(self, request: Request) -> Response:
+        """Answer a request to OpenAI's chat completions API."""
         service, body = self._service, await self._read(request, ChatBody)
         prompt = ChatPrompt(body.messages, body.offer(), split_thinking=body.splits_thinking(service.reasoning))
         job = await service.start(request, body, [prompt], max_new_tokens=service.limits.max_tokens)
         return await _respond(ChatReply(service, job, body), body.streamed)
 
     async def responses(self, request: Request) -> Response:
+        """Answer a request to OpenAI's Responses API."""
         service, body = self._service, await self._read(request, ResponsesBody)
         prompt = ChatPrompt(body.messages(), body.offer(), split_thinking=True)
         job = await service.start(request, body, [prompt], max_new_tokens=service.limits.max_tokens)
         return await _respond(ResponseReply(service, job, body), body.streamed)
 
     async def tokenize(self, request: Request) -> Response:
+        """Turn a prompt into token ids."""
         body = await self._read(request, TokenizeBody)
         grammar_owner.set(object())  # This route takes no labels that tell clients apart, so it reuses no one's checks.
         return JSONResponse(await asyncio.to_thread(tokenize, self._service, body))
 
     async def detokenize(self, request: Request) -> Response:
+        """Turn token ids into text."""
         body = await self._read(request, DetokenizeBody)
         return JSONResponse(await asyncio.to_thread(detokenize, self._service, body))
 
     async def tokenizer_info(self, request: Request) -> Response:
+        """Describe the tokenizer."""
         self._access.require_key(request)
         return JSONResponse(tokenizer_info(self._service))
 

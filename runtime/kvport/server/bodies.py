@@ -1,4 +1,4 @@
-"""The bodies of the requests, as pydantic models."""
+"""Defines the bodies of the requests, as pydantic models."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
@@ -86,6 +86,8 @@ class SimpleBody(Body):
 
 
 class NamedSchema(RequestObject):
+    """The `json_schema` of a `response_format`."""
+
     schema_: Json | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
@@ -93,6 +95,8 @@ class NamedSchema(RequestObject):
 
 
 class ResponseFormat(RequestObject):
+    """The `response_format` of a completion or a chat."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -106,6 +110,8 @@ class ResponseFormat(RequestObject):
 
 
 class StreamOptions(RequestObject):
+    """The `stream_options` of a completion or a chat."""
+
     include_usage: bool | None = None
 
 
@@ -181,7 +187,7 @@ class ChatBody(OpenAIBody, ChatOptions):
         return (self.top_logprobs or 0) if self.logprobs else None
 
     def splits_thinking(self, default: bool) -> bool:
-        """Whether thinking goes into `reasoning_content`. `default` is the server's choice."""
+        """Return whether thinking goes into `reasoning_content`. `default` is the server's choice."""
         return default if self.separate_reasoning is None else self.separate_reasoning
 
     def settings(self) -> dict[str, Any]:

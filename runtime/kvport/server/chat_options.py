@@ -1,4 +1,4 @@
-"""The fields that shape a chat's prompt beside its messages: tools, and the chat template's switches.
+"""Defines the fields that shape a chat's prompt beside its messages: tools, and the chat template's switches.
 
 Chat completions write a tool as `{"type": T, T: {"name": ...}}`, and responses as `{"type": T, "name": ...}`. Every
 route takes both.

@@ -1,4 +1,4 @@
-"""What one request, and all of them together, may ask of the server."""
+"""Limits what one request, and all of them together, may ask of the server."""
 
 from dataclasses import dataclass
 

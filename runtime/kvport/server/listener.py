@@ -1,4 +1,4 @@
-"""The listening socket, the time limits on its connections, and the uvicorn server that answers on it."""
+"""Opens the listening socket, and runs uvicorn on it with time limits on its connections."""
 
 import asyncio
 import errno

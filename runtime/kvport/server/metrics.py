@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""Defines the metrics that /metrics reports."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 

@@ -1,4 +1,4 @@
-"""The chat page: its files, and the Markdown of its answers."""
+"""Serves the chat page's files, and renders the Markdown of its answers."""
 
 import re
 from importlib.resources import files
@@ -24,6 +24,8 @@ _HEADERS = {
 
 
 class MarkdownBody(RequestObject):
+    """The body of a request to /ui/markdown."""
+
     text: str = Field(max_length=MAX_MARKDOWN_CHARACTERS)
 
 

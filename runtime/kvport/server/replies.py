@@ -109,7 +109,7 @@ class Reply(ABC):
         return result.finish_reason
 
     def _is_large(self, events: list[Event]) -> bool:
-        """Whether shaping these events takes so long that it should run in a thread."""
+        """Return whether shaping these events takes so long that it should run in a thread."""
         return False
 
     @abstractmethod
@@ -139,7 +139,7 @@ class CompletionReply(Reply):
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
     def _is_large(self, events: list[Event]) -> bool:
-        """Whether these are a choice's first events, and there is work to do on all of its prompt."""
+        """Return whether these are a choice's first events, and there is work to do on all of its prompt."""
         return (self._echo or self._with_logprobs) and events[0].prompt_index not in self._echoed
 
     def _contents(self, index: int, events: list[Event], streamed: bool) -> list[Json]:

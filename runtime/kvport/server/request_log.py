@@ -1,4 +1,4 @@
-"""One log line and one count for each request. Neither holds any text that a client sent."""
+"""Logs and counts each request. Neither the line nor the count holds any text that a client sent."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The answers of the routes that only use the tokenizer, in vLLM's shapes."""
+"""Answers the routes that only use the tokenizer, in vLLM's shapes."""
 
 from kvport.server.bodies import DetokenizeBody, Json, TokenizeBody
 from kvport.server.errors import Refusal

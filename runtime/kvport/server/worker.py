@@ -1,4 +1,4 @@
-"""The thread that runs the one batch, and the jobs through which requests reach it."""
+"""Runs the one batch in a thread, which requests reach through jobs."""
 
 import asyncio
 import threading

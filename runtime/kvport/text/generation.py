@@ -1,4 +1,4 @@
-"""One prompt's generation, as the events and the result that every interface reads."""
+"""Turns one prompt's generation into the events and the result that every interface reads."""
 
 from __future__ import annotations
 

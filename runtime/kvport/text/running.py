@@ -92,7 +92,7 @@ Outcome = list[Event] | Exception
 
 
 def is_last(outcome: Outcome) -> bool:
-    """Whether a generation ends with this outcome, by failing or with its result."""
+    """Return whether a generation ends with this outcome, by failing or with its result."""
     return isinstance(outcome, Exception) or bool(outcome and outcome[-1].result)
 
 

@@ -1,1 +1,1 @@
-"""Quantization of a verified float32 graph: `weights.quantize` is the way in, and docs/quantization.md the method."""
+"""Quantizes a verified float32 graph. `weights.quantize` is the entry point, and docs/quantization.md the method."""

@@ -1,4 +1,4 @@
-"""Evening out a linear layer's input channels by moving their scale into its weights (Xiao et al., 2023).
+"""Evens out a linear layer's input channels by moving their scale into its weights (Xiao et al., 2023).
 
 The fast kernel rounds each block of activations to 8 bits, so one outlier channel costs the rest of its block their
 precision. With a scale s for each channel:

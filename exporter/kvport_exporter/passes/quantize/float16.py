@@ -1,4 +1,4 @@
-"""Checking that a model's weights and activations fit the range of float16."""
+"""Checks that a model's weights and activations fit the range of float16."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Rounding to 4 bits by GPTQ (Frantar et al., 2022), one layer after another, and estimating what that costs."""
+"""Rounds to 4 bits by GPTQ (Frantar et al., 2022), one layer after another, and estimates what that costs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

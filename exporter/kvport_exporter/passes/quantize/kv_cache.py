@@ -1,4 +1,4 @@
-"""Giving fused attention an int8 KV cache, with a calibrated scale for each channel."""
+"""Gives fused attention an int8 KV cache, with a calibrated scale for each channel."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def with_int8_cache(logits: Node, batches: list[Tensor], context: int, slack: in
 
 
 def _reads_positions(attention: Node) -> bool:
-    """Whether a table of positions enters the keys or values, in this layer or an earlier one."""
+    """Return whether a table of positions enters the keys or values, in this layer or an earlier one."""
     reached = walk(attention, lambda node: node.projections if isinstance(node, Attention) else node.inputs)
     return any(isinstance(node, PositionIds) for node in reached)
 

@@ -1,4 +1,4 @@
-"""Round-to-nearest quantization of a matrix, in blocks along its input axis."""
+"""Quantizes a matrix by rounding to the nearest code, in blocks along its input axis."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Choosing the matrices to quantize, and the tokens to measure them on."""
+"""Chooses the matrices to quantize, and the tokens to measure them on."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Measuring how much an error in each linear layer's weights moves the model's predictions."""
+"""Measures how much an error in each linear layer's weights moves the model's predictions."""
 
 from dataclasses import dataclass
 from functools import partial

@@ -1,4 +1,4 @@
-"""`--target-kl`: searching for the fastest mix of block sizes and bits whose measured KL is within a target.
+"""Searches for the fastest mix of block sizes and bits whose measured KL is within `--target-kl`.
 
 A decode step reads every weight once, so a matrix costs its bytes and its blocks. Each matrix is quantized in several
 forms, from 4 bits in wide blocks up to 8 bits. All upgrades from one form to a better one are ranked by the harm that

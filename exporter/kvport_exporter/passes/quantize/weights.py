@@ -1,4 +1,4 @@
-"""Replacing a float graph's matrices with int8 or int4 ones."""
+"""Replaces a float graph's matrices with int8 or int4 ones."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, as a translation to and from a chat. It keeps no state."""
+"""Implements OpenAI's Responses API, as a translation to and from a chat. It keeps no state."""

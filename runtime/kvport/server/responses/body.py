@@ -1,4 +1,4 @@
-"""The body of a request to /v1/responses, and the chat that it stands for."""
+"""Defines the body of a request to /v1/responses, and turns it into a chat."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +16,8 @@ _KEEPS_NO_STATE = "This server stores nothing, so it cannot look up {}. Send the
 
 
 class TextFormat(NamedSchema):
+    """The `text.format` of a request, which is this API's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
 
     def required_schema(self) -> Json | None:
@@ -24,6 +26,8 @@ class TextFormat(NamedSchema):
 
 
 class TextOptions(RequestObject):
+    """The `text` of a request."""
+
     format: TextFormat | None = None
     verbosity: Verbosity | None = None
 

@@ -1,1 +1,1 @@
-"""Chats: from messages to the text of a prompt, by the model's chat template."""
+"""Turns a chat's messages into the text of a prompt, by the model's chat template."""

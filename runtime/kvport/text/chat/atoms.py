@@ -23,7 +23,7 @@ def last_atom(text: str) -> str:
 
 
 def starts_with_tag(text: str) -> bool:
-    """Whether the first atom is a tag."""
+    """Return whether the first atom is a tag."""
     return len(atom := first_atom(text)) > 1 and atom[0] in "<["
 
 

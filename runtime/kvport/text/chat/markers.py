@@ -1,4 +1,4 @@
-"""A chat's markers: the special tokens that frame its turns, and that a user's text must not be able to forge.
+"""Finds a chat's markers, the special tokens that frame its turns, and keeps a user's text from forging them.
 
     user: "a<end>b"  ->  hidden: "a91..0791..b"  ->  rendered: "<user>a91..0791..b<end>"  ->  [USER, "a<end>b", END]
 

@@ -1,4 +1,4 @@
-"""The messages of a chat, in OpenAI's form. The commands, `batch` and the server all read them with this one type."""
+"""Defines a chat's messages, in OpenAI's form. The commands, `batch` and the server all read them with this type."""
 
 from __future__ import annotations
 
@@ -42,11 +42,15 @@ class Part(Lenient):
 
 
 class CalledFunction(Lenient):
+    """The function and arguments of an earlier tool call."""
+
     name: str
     arguments: str | Json | None = None
 
 
 class CalledCustomTool(Lenient):
+    """The name and input of an earlier call to a tool of type `custom`."""
+
     name: str
     input: str
 

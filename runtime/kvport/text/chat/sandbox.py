@@ -1,4 +1,4 @@
-"""jinja2's immutable sandbox, with limits on the work that one rendering may do."""
+"""Extends jinja2's immutable sandbox with limits on the work that one rendering may do."""
 
 import functools
 import re

@@ -26,11 +26,11 @@ class ThinkingMarks(NamedTuple):
     """Whether thinking is a message of its own, so that `closing` also begins the next one."""
 
     def is_open(self, prompt: str) -> bool:
-        """Whether the prompt itself has begun the thinking."""
+        """Return whether the prompt itself has begun the thinking."""
         return prompt.rstrip().endswith(self.opening)
 
     def is_closed(self, prompt: str) -> bool:
-        """Whether the prompt has ended the thinking, as templates do when it is switched off."""
+        """Return whether the prompt has ended the thinking, as templates do when it is switched off."""
         return not self.is_message and prompt.rstrip().endswith(self.closing)
 
     def without_empty(self, text: str) -> str:

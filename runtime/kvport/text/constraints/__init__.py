@@ -1,1 +1,1 @@
-"""Structured output: holding generated text to a JSON schema, a regex, a list of choices or a grammar."""
+"""Holds generated text to a JSON schema, a regex, a list of choices or a grammar, for structured output."""

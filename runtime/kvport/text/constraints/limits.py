@@ -1,4 +1,4 @@
-"""Limits that a grammar must meet before llguidance, which is native code, compiles it in this process.
+"""Checks a grammar against limits before llguidance, which is native code, compiles it in this process.
 
 Its compiler recurses along references and can copy a schema exponentially often. So a grammar of a small and plain
 kind passes at once, and any other must first compile in a child process with little time, memory and stack.
@@ -141,7 +141,7 @@ class _Size:
                 self._references.setdefault(terminal, []).extend(filter(None, [found["terminal"]]))
 
     def is_plain(self) -> bool:
-        """Whether the grammar is so small and ordinary that it needs no trial."""
+        """Return whether the grammar is so small and ordinary that it needs no trial."""
         characters = self._pattern_characters + sum(map(len, self._patterns))
         return self._parts <= _PLAIN_PARTS and characters <= _PLAIN_PATTERN_CHARACTERS and not self._is_unusual
 
@@ -195,7 +195,7 @@ def _count_parts(pattern: str) -> int:
 
 
 def _is_unusual(schema: Schema) -> bool:
-    """Whether llguidance has to intersect parts of this schema, or build rules from nested data."""
+    """Return whether llguidance has to intersect parts of this schema, or build rules from nested data."""
     keywords = schema.keys() - ANNOTATIONS - {"x-guidance"}
     if any(isinstance(value, dict | list) for value in (schema.get("const"), *listed(schema, "enum"))):
         return True

@@ -1,4 +1,4 @@
-"""Constrained decoding: masks each token's logits by a grammar, with llguidance."""
+"""Masks each token's logits by a grammar, with llguidance, for constrained decoding."""
 
 import copy
 import re

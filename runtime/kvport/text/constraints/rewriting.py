@@ -51,7 +51,7 @@ def make_enforceable(root: Schema) -> None:
 
 
 def _sets_may_shrink(parts: list[Schema], root: Schema) -> bool:
-    """Whether every set can be found in an answer, and still fits when only one of its items is left."""
+    """Return whether every set can be found in an answer, and still fits when only one of its items is left."""
     if any(referenced(schema["$ref"], root) is None for schema in parts if "$ref" in schema):
         return False
     if all(schema.get("minItems", 0) in (0, 1) for schema in parts):
@@ -129,7 +129,7 @@ def _make_exclusive(schema: Schema, root: Schema) -> bool:
 
 
 def _are_distinct(schemas: list[Any]) -> bool:
-    """Whether each lists its values, and no two share one."""
+    """Return whether each lists its values, and no two share one."""
     seen: set[Any] = set()
     for schema in schemas:
         values = listed_values(schema) if isinstance(schema, dict) else None

@@ -202,7 +202,7 @@ def type_in(plain: Schema) -> str | None:
 
 
 def allows_kind(plain: Schema, value: Any) -> bool:
-    """Whether a schema from `alternatives` lists the value or, where it lists none, allows its type."""
+    """Return whether a schema from `alternatives` lists the value or, where it lists none, allows its type."""
     if (values := listed_values(plain)) is not None:
         return any(own == value and isinstance(own, bool) == isinstance(value, bool) for own in values)
     return type_in(plain) in (None, type_of(value)) or (type_in(plain), type_of(value)) == ("number", "integer")

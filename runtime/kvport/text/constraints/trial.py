@@ -1,4 +1,4 @@
-"""The child process of `limits.py`. It compiles the grammar on its input, and exits with 0 if that ends.
+"""Compiles the grammar on its input, as the child process of `limits.py`, and exits with 0 if that ends.
 
 Its arguments are the folder that holds llguidance, and the limits: CPU seconds, bytes of memory and bytes of stack.
 """
@@ -22,6 +22,7 @@ def _peak_memory() -> int:
 
 
 def main() -> None:
+    """Compile the grammar in a thread, and exit with 1 as soon as that passes a limit."""
     sys.path.append(sys.argv[1])
     from llguidance import LLMatcher
 

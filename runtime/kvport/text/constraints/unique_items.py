@@ -17,7 +17,7 @@ _LEVELS_COMPARED = 2
 
 
 def has_sets(schema: Schema) -> bool:
-    """Whether any part of the schema asks for `uniqueItems`."""
+    """Return whether any part of the schema asks for `uniqueItems`."""
     return any(part.get("uniqueItems") is True for _, part in subschemas(schema))
 
 

@@ -1,4 +1,4 @@
-"""The interface of all tokenizers, and decoding, which goes through bytes as a character may span several tokens."""
+"""Defines the interface of all tokenizers. Decoding goes through bytes, as a character may span several tokens."""
 
 import codecs
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""Byte-level BPE as a tokenizer.json spells it: each byte as one printable character."""
+"""Handles byte-level BPE as a tokenizer.json spells it: each byte as one printable character."""
 
 from collections.abc import Mapping
 

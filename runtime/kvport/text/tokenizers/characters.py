@@ -1,4 +1,4 @@
-"""A character-level tokenizer."""
+"""Implements a character-level tokenizer."""
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors

@@ -1,4 +1,4 @@
-"""A tokenizer.json, run by the `tokenizers` library."""
+"""Runs a tokenizer.json with the `tokenizers` library."""
 
 import re
 import secrets

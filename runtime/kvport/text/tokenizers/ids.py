@@ -1,4 +1,4 @@
-"""The stand-in for a model that has no tokenizer."""
+"""Stands in for the tokenizer of a model that has none."""
 
 import re
 

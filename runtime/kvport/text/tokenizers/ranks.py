@@ -1,4 +1,4 @@
-"""A tiktoken encoding, rebuilt from its stored ranks."""
+"""Rebuilds a tiktoken encoding from its stored ranks."""
 
 import base64
 import re

@@ -1,4 +1,4 @@
-"""The stored form of each kind of tokenizer. These records are part of the file format."""
+"""Defines the stored form of each kind of tokenizer. These records are part of the file format."""
 
 from typing import Annotated, Any, Literal
 
@@ -20,6 +20,8 @@ TokenId = Annotated[int, Field(ge=0, lt=MAX_VOCABULARY)]
 
 
 class StoredIds(Frozen):
+    """Stores the absence of a tokenizer."""
+
     kind: Literal["none"]
 
     def build(self) -> Tokenizer:
@@ -27,6 +29,8 @@ class StoredIds(Frozen):
 
 
 class StoredBytes(Frozen):
+    """Stores the tokenizer of UTF-8 bytes, which has no data."""
+
     kind: Literal["bytes"]
 
     def build(self) -> Tokenizer:
@@ -34,6 +38,8 @@ class StoredBytes(Frozen):
 
 
 class StoredCharacters(Frozen):
+    """Stores a character-level tokenizer as the text of each id."""
+
     kind: Literal["characters"]
     pieces: list[str] = Field(min_length=1, max_length=MAX_PIECES)
     aliases: dict[str, TokenId] = Field(default_factory=dict)
@@ -49,6 +55,8 @@ class StoredCharacters(Frozen):
 
 
 class StoredHuggingFace(Frozen):
+    """Stores the text of a tokenizer.json."""
+
     kind: Literal["tokenizers"]
     text: str = Field(alias="json", max_length=MAX_CHARACTERS)
     silent_ids: list[TokenId] = Field(default_factory=list)
@@ -58,6 +66,8 @@ class StoredHuggingFace(Frozen):
 
 
 class StoredRanks(Frozen):
+    """Stores a tiktoken encoding: its pattern, and its tokens in order of rank."""
+
     kind: Literal["tiktoken"]
     pattern: str = Field(max_length=1 << 16)
     tokens: str = Field(max_length=MAX_CHARACTERS)

@@ -1,4 +1,4 @@
-"""One token for each byte of UTF-8."""
+"""Implements the tokenizer that has one token for each byte of UTF-8."""
 
 from kvport.text.tokenizers.base import Tokenizer
 from kvport.text.tokenizers.byte_level import byte_pair_json

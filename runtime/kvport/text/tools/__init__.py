@@ -1,1 +1,1 @@
-"""Tool calls, in whatever way a model's chat template writes them (docs/tools.md)."""
+"""Handles tool calls, in whatever way a model's chat template writes them (docs/tools.md)."""

@@ -1,4 +1,4 @@
-"""The grammar of a whole answer: thinking, which is free, and then text, constrained text or calls."""
+"""Builds the grammar of a whole answer: thinking, which is free, and then text, constrained text or calls."""
 
 import re
 from collections.abc import Mapping

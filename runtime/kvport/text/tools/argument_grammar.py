@@ -1,4 +1,4 @@
-"""The grammar of arguments that are written one by one, where strings are not in JSON's quotes."""
+"""Builds the grammar of arguments that are written one by one, where strings are not in JSON's quotes."""
 
 import re
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ class ArgumentTypes:
         self._objects = alternatives(schema, schema)
 
     def lists(self, key: str) -> bool:
-        """Whether the schema names this argument."""
+        """Return whether the schema names this argument."""
         return any(key in properties_of(plain) for plain in self._objects)
 
     def from_bare_text(self, key: str, text: str) -> Any:

@@ -57,7 +57,7 @@ class CallFormat:
         return text
 
     def opens(self, text: str, tools: Tools) -> bool | None:
-        """Whether a message that begins with `text` is a bare call. None while more text is needed to tell."""
+        """Return whether a message that begins with `text` is a bare call. None while more text is needed to tell."""
         if self.header:
             header, body, _ = text[:_LONGEST_OPENING].partition(self.header.body)
             if squashed(header).startswith(squashed(self.head)):

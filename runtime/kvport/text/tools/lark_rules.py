@@ -139,11 +139,11 @@ class LarkRules:
         return Rule(f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else "")
 
     def has_tokens(self, text: str) -> bool:
-        """Whether the text spells a special token."""
+        """Return whether the text spells a special token."""
         return any(isinstance(part, int) for part in self._markers.split(text))
 
     def ends_turn(self, text: str) -> bool:
-        """Whether the text spells an end token."""
+        """Return whether the text spells an end token."""
         return any(part in self._end_ids for part in self._markers.split(text))
 
     def _split(self, text: str) -> list[str | int]:

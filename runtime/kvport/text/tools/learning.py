@@ -126,7 +126,7 @@ def _conventions(template: ChatTemplate, writer: SampleWriter, found: CallFormat
 
 
 def _reads_back(writer: SampleWriter, found: CallFormat) -> bool:
-    """Whether the format reads the hard sample back unchanged, one call at a time and several together."""
+    """Return whether the format reads the hard sample back unchanged, one call at a time and several together."""
     hard = _HARD
     if any(isinstance(part, QuotedArguments) and not part.closing for part in found.parts):
         hard = [_HARD[0], ToolCall(_HARD[1].name, _HARD[1].arguments | {"query": "red fox"})]  # Quotes are Python's.

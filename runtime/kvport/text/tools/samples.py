@@ -84,12 +84,12 @@ class SampleWriter:
         return text.strip().removesuffix(shared).rstrip()
 
     def takes_id(self, given: str) -> bool:
-        """Whether the template writes a call that a client gave this id."""
+        """Return whether the template writes a call that a client gave this id."""
         call = self.style.call(self.style.call_id(given, NAME, 0), NAME, {"kzone": "vzone"})
         return bool(self._turn([self.message([]) | {"tool_calls": [call]}], [ToolCall(NAME, {"kzone": "vzone"})]))
 
     def closes_calls(self, call: ToolCall) -> bool:
-        """Whether a turn of calls ends as any other does."""
+        """Return whether a turn of calls ends as any other does."""
         return self._closing in self._without_start(self._turn([self.message([call])], [call]))
 
     def between_text_and(self, call: ToolCall) -> str:

@@ -1,4 +1,4 @@
-"""A cursor over a model's text, which reads fixed text, and values in JSON, Python's notation or a template's own."""
+"""Scans a model's text for fixed text, and for values in JSON, Python's notation or a template's own."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The parts of a written tool call. Each has a `read` that moves a scanner past it and fills in the call.
+"""Defines the parts of a written tool call. Each has a `read` that moves a scanner past it and fills in the call.
 
 `answer_grammar.py` has their grammar.
 """
