@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from kvport.settings import Settings
+
 ROOT = Path(__file__).parents[1]
 SOURCE_FOLDERS = (
     "benchmarks",
@@ -108,6 +110,12 @@ def test_the_architecture_names_only_what_the_source_has():
     sources = (path for path in PATHS if path.endswith(".py"))
     words = {word for path in sources for word in re.findall(r"\w+", (ROOT / path).read_text(encoding="utf-8"))}
     assert not {text.lstrip("@") for text in code if re.fullmatch(r"@?\w+", text)} - words
+
+
+def test_the_table_of_settings_has_every_setting():
+    section = (ROOT / "docs/python.md").read_text(encoding="utf-8").partition("\n## Settings\n")[2].partition("\n#")[0]
+    first_cells = re.findall(r"^\|([^|]*)\|", section, re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", "".join(first_cells))) == set(Settings.model_fields)
 
 
 def test_the_manuals_pages_that_the_source_cites_exist():

@@ -5,6 +5,8 @@ import re
 from enum import StrEnum
 
 HEAD_BYTES = 512
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+"""Files with these suffixes are looked for in a folder, and a missing one is not taken for a name on the hub."""
 
 
 class FileType(StrEnum):

@@ -17,9 +17,10 @@ from kvport_common.hub import (
     not_cached,
     refuse_url,
 )
+from kvport_common.signatures import CHECKPOINT_SUFFIXES
 
 _HUB_MODEL = re.compile(rf"(?P<name>{REPOSITORY_NAME})(@(?P<revision>\w[\w./-]*))?(:(?P<file>.+))?")
-_FILE_SUFFIXES = (".onnx", ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".gguf")
+_FILE_SUFFIXES = (".onnx", ".gguf", *CHECKPOINT_SUFFIXES)
 
 
 def local_path(model: str | os.PathLike[str]) -> Path:

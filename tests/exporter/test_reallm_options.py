@@ -61,8 +61,8 @@ def test_export_matches_torch(seed, tmp_path):
     draw = random.Random(seed)
     options = SIZES | FIXED | {name: draw.choice(values) for name, values in CHOICES.items()}
     options["bias"] = options["linear_variant_attn"] != "quantized_linear" and draw.random() < 0.5
-    positions = SIZES["block_size"] * options["use_abs_pos_embeddings"]
-    shapes = GPT(Transformer(Config(**options), positions, [0] * options["use_moe"]), 24, 23).state_dict()
+    positions = SIZES["block_size"] if options["use_abs_pos_embeddings"] else 0
+    shapes = GPT(Transformer(Config(**options), positions, [0] if options["use_moe"] else []), 24, 23).state_dict()
     torch.manual_seed(seed)
     weights = {name: torch.randn(tensor.shape) * 0.2 + (tensor.ndim < 2) for name, tensor in shapes.items()}
     torch.save({"model": weights, "model_args": options}, tmp_path / "ckpt.pt")

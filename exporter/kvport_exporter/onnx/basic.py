@@ -12,9 +12,12 @@ from kvport_exporter.ir.stateful import Result
 from kvport_exporter.onnx.builder import END, MICROSOFT, Builder
 from kvport_exporter.onnx.registry import lowers
 
-_SAME_NAME = "Add Sub Mul Div Neg Abs Sign Exp Log Sqrt Reciprocal Sin Cos Tan Atan Tanh Erf Relu Gelu"
+_SAME_NAME = (
+    "Add Sub Mul Div Pow Neg Abs Sign Round Floor Ceil Exp Log Sqrt Reciprocal "
+    "Sin Cos Tan Atan Tanh Erf Relu Gelu Softplus"
+).split()
 _NAMES = {
-    **{name.lower(): name for name in [*_SAME_NAME.split(), "Round", "Floor", "Ceil", "Pow", "Softplus"]},
+    **{name.lower(): name for name in _SAME_NAME},
     **{f"logical_{name.lower()}": name for name in ("And", "Or", "Xor", "Not")},
     "maximum": "Max",
     "minimum": "Min",
@@ -26,6 +29,9 @@ _NAMES = {
     "isnan": "IsNaN",
     "isinf": "IsInf",
 }
+"""ONNX's operator for each of torch's elementwise functions."""
+_NO_FLOAT64_KERNEL = frozenset("erf tan atan gelu softplus".split())
+"""The functions of one tensor that ONNX Runtime computes only in float32."""
 _REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "prod": "ReduceProd", "amax": "ReduceMax", "amin": "ReduceMin"}
 _WIDENED = {torch.bfloat16: torch.float32, torch.uint8: torch.int32, torch.int8: torch.int32, torch.int16: torch.int32}
 """Types for which ONNX Runtime has few kernels, and the type to compute in."""
@@ -79,7 +85,7 @@ def _unary(b: Builder, node: ops.Unary) -> str:
         return _computed(
             b, node, lambda dtype: _activation(b, node.kind, b.value(node.x, dtype)), float64=torch.float32
         )
-    wider = {"float64": torch.float32} if node.kind in ("erf", "tan", "atan", "gelu", "softplus") else {}
+    wider = {"float64": torch.float32} if node.kind in _NO_FLOAT64_KERNEL else {}
     return _direct(b, node, _NAMES[node.kind], node.x, **wider)
 
 

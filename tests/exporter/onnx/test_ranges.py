@@ -61,13 +61,13 @@ def pairs(values):
     return [grid.flatten() for grid in torch.meshgrid(values, values, indexing="ij")]
 
 
-UNARY = (
-    "neg abs sign exp log sqrt reciprocal sin cos tan atan tanh sigmoid erf relu round floor ceil softplus isinf isnan"
-)
+BINARY = "add sub mul div pow maximum minimum fmod remainder eq lt le gt ge".split()
+UNARY = sorted({*ops.FLOAT_MATH, *ops.ARITHMETIC, *ops.COMPARISONS, "softplus"} - {*BINARY, "floor_divide"})
+"""All the others, so that a new function is tested as soon as it is listed."""
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("kind", UNARY.split())
+@pytest.mark.parametrize("kind", UNARY)
 def test_functions_keep_their_relative_precision(kind, dtype):
     x = FLOATS.to(dtype)
     assert_agree(*both_ways(lambda x: ops.Unary(kind, x), x), x)
@@ -81,7 +81,7 @@ def test_activations(kind, standard_ops):
     assert_agree(*both_ways(lambda x: ops.Unary(kind, x), x, standard_ops=standard_ops), x, atol=2e-6)
 
 
-@pytest.mark.parametrize("kind", "add sub mul div pow maximum minimum fmod remainder eq lt le gt ge".split())
+@pytest.mark.parametrize("kind", BINARY)
 def test_functions_of_two_floats(kind):
     a, b = pairs(FEW_FLOATS)
     assert_agree(*both_ways(lambda a, b: ops.Binary(kind, a, b), a, b), a, b)
