@@ -60,10 +60,12 @@ class Candidate:
 
     @property
     def context(self) -> int:
+        """The longest text that the file takes."""
         return self.trace.context
 
     @property
     def cached(self) -> bool:
+        """Whether the graph computes only the new positions."""
         return self.method in CACHED
 
     @property

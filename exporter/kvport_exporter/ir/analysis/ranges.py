@@ -22,13 +22,14 @@ from kvport_exporter.ir.stateful import AppendToCache, RunningSum
 
 MASK = -9e3
 """A score is masked once a number at or below this is added to it. Models use -1e4, -1e9 or less."""
+STRONG_MASK = -1e8
+"""No activation gets this low, and in float32 a score that is added to such a number is lost."""
 HUGE = 1e30
 """From here on a constant stands for infinity, and no activation of a working model passes it."""
 NEVER, MAYBE, ALWAYS = 0, 1, 2
 _LARGEST_INDEX = 2.0**53
 _LARGEST_CONSTANT = 1 << 22
 _SMALLEST_SCALE = 1 / 16
-_SURELY_A_MASK = -1e8
 _RISING = frozenset("exp log sqrt tanh sigmoid erf atan relu softplus floor ceil round sign".split())
 _PICKS = (ops.Layout, ops.Narrow, ops.Take, ops.Gather, ops.GatherND, ops.ControlDependency, AppendToCache)
 
@@ -71,7 +72,7 @@ def of_values(values: Tensor) -> Range:
     if not values.numel() or values.is_complex():
         return between(-inf, inf)
     low, high = values.min().double(), values.max().double()
-    has_mask = low <= _SURELY_A_MASK or (low <= MASK and not ((values > MASK) & (values < MASK / 2)).any())
+    has_mask = low <= STRONG_MASK or (low <= MASK and not ((values > MASK) & (values < MASK / 2)).any())
     return between(low, high, torch.tensor(MAYBE if has_mask else NEVER, dtype=torch.int8))
 
 

@@ -16,7 +16,7 @@ from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.analysis.length import LengthInvariance, ReadsLength
 from kvport_exporter.ir.analysis.masks import require_later_keys_hidden
-from kvport_exporter.ir.analysis.ranges import NEVER, of_values
+from kvport_exporter.ir.analysis.ranges import NEVER, STRONG_MASK, of_values
 from kvport_exporter.ir.graph import rewrite, users, walk
 from kvport_exporter.ir.node import Node, leaves, map_leaves
 from kvport_exporter.ir.ops import (
@@ -60,8 +60,6 @@ from kvport_exporter.passes.cache.routing import numbers_own_tokens
 from kvport_exporter.passes.cache.tables import Tables, with_key_axis
 
 _SWAP = (0, 2, 1, 3)
-_STRONG_MASK = 1e8
-"""In float32 a score that is added to a number of this size is all but lost."""
 
 
 def add_kv_cache(logits: Node, context: int) -> tuple[Node, PositionIds]:
@@ -198,6 +196,6 @@ def weak_masks(logits: Node) -> dict[str, float]:
             for x in (x for x in node.inputs if isinstance(x, Constant) and x.dtype.is_floating_point):
                 numbers = -x.value.abs() if kind_of(node) in ("mul", "sub") else x.value
                 bounds = of_values(numbers)
-                if bounds.masked != NEVER and bounds.low > -_STRONG_MASK:
+                if bounds.masked != NEVER and bounds.low > STRONG_MASK:
                     found[str(node.location)] = -float(bounds.low)
     return found

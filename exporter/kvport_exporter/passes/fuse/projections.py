@@ -41,6 +41,7 @@ class Wiring:
 
     @property
     def rotates(self) -> bool:
+        """Whether any channel is paired with another, as RoPE pairs them."""
         return not torch.equal(self.partner, torch.arange(len(self.partner)))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvport_exporter.ir import build
 from kvport_exporter.ir.analysis.distance import depends_on_distance_alone
-from kvport_exporter.ir.analysis.ranges import HUGE, MASK, Ranges
+from kvport_exporter.ir.analysis.ranges import HUGE, MASK, STRONG_MASK, Ranges
 from kvport_exporter.ir.evaluate import agree, measure, noise
 from kvport_exporter.ir.graph import subgraph, substitute
 from kvport_exporter.ir.node import Node
@@ -96,7 +96,6 @@ def _makes_scores(op: Node) -> bool:
     return is_scaled or isinstance(op, Layout) or kind_of(op) in ("add", "sub", "mul", "neg", "tanh")
 
 
-_MASKED = -1e8  # In float32, adding a product to such a score does not change it.
 _FAINTEST_SINK = -23
 """A number added under the sum is a sink. Below 1e-10, float64 cannot measure it."""
 _MAGNITUDES = torch.tensor([0.1, 1, 3, 10, 30], dtype=torch.float64)
@@ -169,7 +168,7 @@ def _factor(op: Node, x: Node) -> float | None:
         return None
     kind, number = kind_of(op), _number(others[-1]) if others else None
     if isinstance(op, Where) or kind == "maximum":
-        return 1.0 if number is not None and number <= (_MASKED if kind == "" else -HUGE) else None
+        return 1.0 if number is not None and number <= (STRONG_MASK if kind == "" else -HUGE) else None
     x_is_first = isinstance(op, Binary) and op.a is x
     if isinstance(op, Reshape) or kind == "add" or (kind == "sub" and x_is_first):
         return 1.0

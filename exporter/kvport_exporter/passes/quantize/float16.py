@@ -5,12 +5,12 @@ from torch import Tensor
 
 from kvport_common.errors import Remedy
 from kvport_exporter.errors import ExportError
+from kvport_exporter.ir.analysis.ranges import STRONG_MASK
 from kvport_exporter.ir.evaluate import on_tokens
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node, Values
 
 _LARGEST = torch.finfo(torch.float16).max
-_MAY_SATURATE = -1e8  # No activation gets this low: it is a mask's stand-in for −∞, and works as well at −65,504.
 
 
 def require_half_range(logits: Node, batches: list[Tensor]) -> None:
@@ -35,7 +35,8 @@ def require_half_range(logits: Node, batches: list[Tensor]) -> None:
 
 def _require_in_range(values: Tensor | list[Tensor], node: Node) -> None:
     if isinstance(values, Tensor) and values.dtype == torch.float32 and values.numel():
-        size = max(float(values.max()), -float(values.where(values > _MAY_SATURATE, 0).min()))
+        # A mask stands in for −∞, and works as well at −65,504.
+        size = max(float(values.max()), -float(values.where(values > STRONG_MASK, 0).min()))
         if size > _LARGEST:
             raise ExportError(
                 f"This model overflows float16: {node.location} reaches {size:.3g}, and the "
