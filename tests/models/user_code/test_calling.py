@@ -308,3 +308,29 @@ def test_a_table_of_positions_gives_the_context():
     model = made(Placed)
     model.place = nn.Embedding(37, 16)
     assert load(model).context_length == 37
+
+
+class OneHot(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.GRU(50, 16, batch_first=True), nn.Linear(16, 50)
+
+    def forward(self, vectors):
+        return self.head(self.rnn(vectors)[0])
+
+
+def test_a_model_with_no_embedding_gets_one_hot_vectors(tmp_path):
+    model = OneHot()
+    export(model, tmp_path / "model.onnx", context=32)
+    expected = model(F.one_hot(IDS[:1], 50).float())[0].detach().numpy()
+    np.testing.assert_allclose(kvport.load(tmp_path / "model.onnx").logits(IDS[0].tolist()), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("length_first", [False, True])
+def test_flat_logits_in_another_order_than_the_ids(length_first):
+    class Flat(Plain):
+        def forward(self, ids):
+            return (self.plain(ids.T) if length_first else self.plain(ids).transpose(0, 1)).flatten(0, 1)
+
+    model = made(Flat)
+    torch.testing.assert_close(load(model, LoadOptions(context=CONTEXT)).module(IDS), model.plain(IDS))

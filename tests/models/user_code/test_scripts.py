@@ -281,3 +281,63 @@ class Packed(Net):
 Packed()({"labels": data[:, 1:6], "tokens": data[:, :5]})
 """
     assert_same(load("net.pt", LoadOptions(script=script(code))), trained)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "assert torch.cuda.is_available()",
+        "if not torch.cuda.is_available():\n    print('no GPU')\n    raise SystemExit(1)",
+        "from torch.cuda import is_available\nif not is_available(): raise RuntimeError\nassert is_available()",
+    ],
+)
+def test_a_script_that_insists_on_a_gpu(check, trained, monkeypatch):
+    """Only the check is answered with yes: a later choice between two paths takes the CPU's."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    code = f"{check}\nnet.cuda()(data[:, :3].cuda(), times=2 if torch.cuda.is_available() else 1)"
+    assert_same(load("net.pt", LoadOptions(script=script(code))), trained)
+
+
+@pytest.mark.parametrize("call", ["net", "net.forward"])
+def test_a_script_that_passes_one_hot_vectors(call, trained):
+    code = f"""
+nn.Linear(4, 4)(torch.eye(4))
+class OneHot(Net):
+    def forward(self, vectors):
+        x = self.first(vectors) * self.gain
+        return self.head(x + F.scaled_dot_product_attention(x, x, x, is_causal=True))
+net = OneHot()
+net.first = nn.Linear(len(stoi), width, bias=False)
+net.load_state_dict(torch.load("net.pt") | {{"first.weight": torch.load("net.pt")["embed.weight"].T}})
+{call}(F.one_hot(data[:, :5], len(stoi)).float()).softmax(-1)
+"""
+    assert_same(load(script(code)), trained)
+
+
+def test_a_state_of_any_name_that_the_model_makes(trained):
+    code = """
+class Remembers(Net):
+    def initial_state(self, batch_size):
+        return torch.full((batch_size, 1, 1), 2.0)
+    def forward(self, ids, slots):
+        return super().forward(ids)[0] * slots
+net = Remembers()
+net(data[:, :6].view(2, 3), net.initial_state(2))
+"""
+    assert_same(load("net.pt", LoadOptions(script=script(code))), trained, times=2)
+
+
+def test_a_stored_table_of_symbols_comes_before_another_of_the_scripts(trained):
+    symbols = tuple(reversed(trained["stoi"]))
+    torch.save({"model": trained["net"].state_dict(), "tokens": symbols}, "net.pt")
+    loaded = load("net.pt", LoadOptions(script=script(SAMPLE)))
+    assert load_tokenizer(loaded.vocabulary.spec).encode("tide") == [symbols.index(one) for one in "tide"]
+
+
+@pytest.mark.parametrize(("rows", "start"), [([[0, 3, 4], [0, 5, 6]], [0]), ([[0, 3, 4], [2, 5, 6]], [])])
+def test_a_table_of_words_gets_the_start_token_that_every_sequence_has(rows, start, trained):
+    code = (
+        f"word2idx = {{'<s>': 0}} | {{f'w{{i}}': i for i in range(1, len(stoi))}}; del stoi; net(torch.tensor({rows}))"
+    )
+    loaded = load("net.pt", LoadOptions(script=script(code)))
+    assert load_tokenizer(loaded.vocabulary.spec).encode("w3 w1") == [*start, 3, 1]

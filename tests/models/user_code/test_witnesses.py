@@ -309,6 +309,57 @@ net = Model(parser.parse_args().{flag})
     assert_gives(loading(code + STEP, f"--{flag}={right}"), net(IDS))
 
 
+REPEATS = {
+    "in a loop": ("num_blocks", "numblocks", "self.count = num_blocks", "range(self.count)"),
+    "in a list": ("inner_layers", "inlayers", "self.all = nn.ModuleList([self.qkv] * inner_layers)", "self.all"),
+}
+
+
+@pytest.mark.parametrize("kind", REPEATS)
+def test_the_batch_tells_how_often_a_shared_layer_runs(kind, loading, net):
+    name, flag, built, loop = REPEATS[kind]
+    code = f"""
+class Model(Net):
+    def __init__(self, {name}):
+        super().__init__(2)
+        {built}
+    def hidden(self, ids):
+        x = self.heads(ids, torch.arange(ids.shape[1]))[0]
+        for _ in {loop}:
+            heads = self.qkv(x).unflatten(-1, self.split).permute(2, 0, 3, 1, 4)
+            x = x + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+        return x
+parser = argparse.ArgumentParser()
+parser.add_argument("--{flag}", type=int, default=2)
+net = Model(parser.parse_args().{flag})
+"""
+    with pytest.raises(KvportError, match=f"--{flag}=1"):
+        loading(code + STEP)
+    assert_gives(loading(code + STEP, f"--{flag}=1"), net(IDS))
+
+
+def test_a_default_that_the_batch_speaks_against_a_little_must_be_given(loading, net):
+    code = """
+class Model(Net):
+    def __init__(self, softness):
+        super().__init__(2)
+        self.softness = softness
+    def forward(self, ids):
+        return super().forward(ids) / (1 + self.softness)
+parser = argparse.ArgumentParser()
+parser.add_argument("--softness", type=float, default=1.0)
+net = Model(parser.parse_args().softness)
+"""
+    with pytest.raises(KvportError, match=r"Left at the script's default: --softness"):
+        loading(code + STEP)
+    assert_gives(loading(code + STEP, "--softness=1"), net(IDS) / 2)
+
+
+def test_targets_that_are_flat_in_another_order_than_the_ids(loading):
+    with pytest.raises(KvportError, match="with num_heads=2"):
+        loading(TRAIN + "F.cross_entropy(net(x).transpose(0, 1).flatten(0, 1), y.T.flatten()).backward()")
+
+
 def test_a_warm_up_on_random_ids_says_nothing_of_the_loss(loading, trained):
     code = "data = torch.randint(size, (16, 25)); x, y = data[:, :-1], data[:, 1:]\n" + TRAIN + STEP
     assert_gives(loading(code, "--heads=2", "--gain=1", stored={"val_loss": trained[1]}), trained[0](IDS))

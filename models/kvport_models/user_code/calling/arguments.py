@@ -54,6 +54,8 @@ class FirstCall:
     """What the script did with the result."""
     computed: frozenset[str] = frozenset()
     """The arguments that were computed from the model's weights, as those were before a checkpoint was loaded."""
+    one_hot: int = 0
+    """The width of the one-hot vectors that the script passed, if it did. `arguments` holds their ids."""
 
     @property
     def ids(self) -> Tensor | None:
@@ -79,6 +81,17 @@ def is_ids(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32) and value.ndim <= 2
 
 
+def is_one_hot(value: Any) -> bool:
+    """Return whether this is a float tensor of one-hot vectors. An identity matrix is no text, and does not count."""
+    if type(value) is not Tensor or not value.is_floating_point() or value.ndim not in (2, 3) or value.is_meta:
+        return False
+    if value.layout != torch.strided or value.is_nested or value.requires_grad or value.shape[-1] < 2:
+        return False
+    if not (value.numel() and ((value == 0) | (value == 1)).all() and (value.sum(-1) == 1).all()):
+        return False
+    return value.shape[-2] != value.shape[-1] or not value.diagonal(0, -2, -1).all()
+
+
 def forward_parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
     """Return the parameters of the model's `forward`, by name."""
     return inspect.signature(model.forward).parameters
@@ -89,11 +102,6 @@ def ids_parameter(names: list[str]) -> str:
     if "input_ids" in names or not names:
         return "input_ids"
     return next((name for name in _IDS if name in names), names[0]) if MASK.fullmatch(names[0]) else names[0]
-
-
-def the_ids(call: CallInputs) -> Tensor:
-    """Pass the call's ids."""
-    return call.ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +185,10 @@ def choices(model: nn.Module, name: str, required: bool, call: FirstCall | None)
             return [Fixed(seen)]
         return [*absent, *_by_name(model, name, required, seen), Fixed(seen)]
     by_value = [] if name in call.computed else _by_value(seen, call.ids)
-    return [*absent, *_makers(model, name), *by_value, *_by_name(model, name, required, seen)]
+    named = _by_name(model, name, required, seen)
+    if STATE.fullmatch(name):
+        return [*absent, *_makers(model), *by_value, *named]
+    return [*absent, *by_value, *named, *_makers(model)]  # A state may have any name.
 
 
 def _by_name(model: nn.Module, name: str, required: bool, seen: Any) -> Choices:
@@ -191,7 +202,7 @@ def _by_name(model: nn.Module, name: str, required: bool, seen: Any) -> Choices:
     if MASK.fullmatch(name):
         return [*_CAUSAL_MASKS, _causal_block_mask, *none] if seen is None else none
     if STATE.fullmatch(name):
-        return [*(_makers(model, name) if seen is None else []), *none, *([_rnn_zeros] if required else [])]
+        return [*(_makers(model) if seen is None else []), *none, *([_rnn_zeros] if required else [])]
     return []
 
 
@@ -288,10 +299,10 @@ def _masks(seen: Tensor) -> Choices:
     return [*(Limited(form, columns) if keys else form for form in forms), own]
 
 
-def _makers(model: nn.Module, name: str) -> Choices:
+def _makers(model: nn.Module) -> Choices:
     """Return the module's own methods that make an initial state."""
     methods = [method for method in _STATE_MAKERS if callable(getattr(model, method, None))]
-    return [partial(_made_state, method) for method in methods] if STATE.fullmatch(name) else []
+    return [partial(_made_state, method) for method in methods]
 
 
 def _made_state(method: str, call: CallInputs) -> Any:

@@ -53,7 +53,7 @@ class _Outputs:
             raise NoLogits(f"returns no logits for ids of shape {list(ids.shape)}")
         every = {(table.num_embeddings, table.embedding_dim) for table in _modules(model, nn.Embedding).values()}
         self.tables = self.dataflow.tables or every
-        self.sizes = {size for size, _ in self.tables}
+        self.sizes = {convention.one_hot} if convention.one_hot else {size for size, _ in self.tables}
 
     def choice(self, uses: tuple[OutputUse, ...]) -> LogitsChoice:
         if self.convention.logits != "returned":

@@ -27,6 +27,7 @@ _MAX_CALLS = 48
 _CHUNKS = (4, 8, 16, 32, 64, 128, 256, 512)
 _CALLS_IN_CHUNKS = 5
 _REPLAYED_TOKENS = 2048
+_INPUT_WIDTHS = {nn.Linear: "in_features", nn.RNNBase: "input_size", nn.RNNCellBase: "input_size"}
 _NOT_FOR_INFERENCE = re.compile(r"cache|^(is_)?train")
 
 
@@ -57,6 +58,9 @@ def wrap(
         choice = search.first_that_works()
         if choice is None and sets_up_caches(model, context):
             choice = search.first_that_works()
+        if choice is None and not seen and (width := _one_hot_width(model)):
+            search.one_hot = width
+            choice = search.first_that_works()
         if choice is None:
             raise search.failure()
         simpler = simplified(model, choice.convention, context)
@@ -83,6 +87,7 @@ class _Search:
         self.only_keywords = not named and all(p.kind == p.VAR_KEYWORD for p in parameters)
         self.passed = self.seen.arguments if self.seen else {}
         self.packed = bool(self.seen and self.seen.packed)
+        self.one_hot = self.seen.one_hot if self.seen else 0
         ids = (self.seen and self.seen.ids_name) or arguments.ids_parameter(list(named))
         first = next(iter(named), ids)
         by_name = self.packed or self.only_keywords or (ids in named and (ids != first or ids == "input_ids"))
@@ -138,7 +143,9 @@ class _Search:
         shown = ", ".join(f"{name}={reprlib.repr(self.passed[name])}" for name in kept if self.passed[name] is not None)
         made = [name for name in self.repeated if name not in kept]
         by_name = [n for n in convention.keywords if n not in self.passed | self.given and not TARGETS.fullmatch(n)]
+        why = "as in the script's call" if self.seen else "which its first layer takes and its logits match"
         sentences = {
+            f"The forward pass gets one-hot vectors of width {self.one_hot:,}, {why}.": self.one_hot,
             f"Every forward pass gets what the script passed: {shown}.": shown,
             f"The script's call gives the same logits with its own {', '.join(made)} as with what kvport passes.": made,
             f"By the names in its signature, the forward pass gets {', '.join(by_name)} for one whole text.": by_name,
@@ -156,7 +163,7 @@ class _Search:
             if self.only_keywords and not self.seen:
                 keywords |= {"labels": Fixed(None), "attention_mask": ones}
             keywords |= {name: Fixed(value) for name, value in self.given.items()}
-            calls.append(Convention(keywords, self.ids_name, self.packed))
+            calls.append(Convention(keywords, self.ids_name, self.packed, self.one_hot))
         sources: Any = ("returned", "in_loss", "in_loss_unshifted")
         plain = [replace(call, logits=source) for call in calls for source in sources]
         for call in calls:
@@ -207,6 +214,8 @@ class _Search:
     def _fit(self, convention: Convention, ids: Tensor) -> LogitsChoice:
         choice = choose(self.model, convention, ids, self.seen, self.options)
         convention = choice.convention
+        if len(ids) > 1 and _is_flat_transposed(self.model, convention, ids):
+            convention = replace(convention, is_flat_transposed=True)
         if convention.layout == "batch_first" and _reads_columns(Wrapper(self.model, convention), ids):
             convention = replace(convention, layout="length_first")
         if convention.chunk > 1 or any(MASK.fullmatch(name) and self._is_used(name) for name in self.others):
@@ -263,6 +272,31 @@ class _Search:
         ids = ids.long().T if convention.layout == "length_first" and ids.ndim == 2 else torch.atleast_2d(ids.long())
         keywords = convention.keywords | {name: Fresh(value) for name, value in values.items()}
         return ids, Wrapper(self.model, replace(convention, keywords=keywords))(ids)
+
+
+def _one_hot_width(model: nn.Module) -> int:
+    """Return the input width of the first layer, if the model has no embedding and another layer gives that width."""
+    layers = [layer for layer in model.modules() if isinstance(layer, (nn.Embedding, *_INPUT_WIDTHS))]
+    if not layers or any(isinstance(layer, nn.Embedding) for layer in layers):
+        return 0
+    width = next(getattr(layers[0], name) for kind, name in _INPUT_WIDTHS.items() if isinstance(layers[0], kind))
+    return width if width > 1 and any(len(weight) == width for weight in model.parameters() if weight.ndim) else 0
+
+
+def _is_flat_transposed(model: nn.Module, convention: Convention, ids: Tensor) -> bool:
+    """Return whether logits with a row for each token must be read in the other order, for an id to reach its row."""
+    if convention.layout not in ("batch_first", "length_first"):
+        return False
+    if Wrapper(model, convention).outputs(ids)[convention.output].shape[:-1] != (ids.numel(),):
+        return False
+    changed = ids.clone()
+    changed[0, -1] = 1
+
+    def reaches(wrapper: Wrapper) -> bool:
+        return not torch.equal(wrapper(ids)[0, -1].clone(), wrapper(changed)[0, -1])
+
+    transposed = replace(convention, is_flat_transposed=True)
+    return not reaches(Wrapper(model, convention)) and reaches(Wrapper(model, transposed))
 
 
 def _reads_columns(wrapper: Wrapper, ids: Tensor) -> bool:

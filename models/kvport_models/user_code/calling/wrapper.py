@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kvport_common.model_calls import preserved
-from kvport_models.user_code.calling.arguments import Argument, CallInputs, Fixed, the_ids
+from kvport_models.user_code.calling.arguments import Argument, CallInputs, Fixed
 from kvport_models.user_code.calling.flex import flex_attention_by
 from kvport_models.user_code.calling.loss import entering_loss
 from kvport_models.user_code.calling.outputs import OutputOp, tensors_in
@@ -31,6 +31,8 @@ class Convention:
     """None if the ids go first, by position."""
     packed: bool = False
     """The arguments go in as one dict."""
+    one_hot: int = 0
+    """The ids go in as one-hot vectors of this width, if it is not 0."""
     layout: Layout = "batch_first"
     state_name: str | None = None
     token_shape: tuple[int, ...] = (-1,)
@@ -49,6 +51,8 @@ class Convention:
     """Which of the returned tensors is the logits."""
     axes: tuple[int, ...] | None = None
     """The permutation that makes them [batch, length, vocabulary]."""
+    is_flat_transposed: bool = False
+    """Logits with a row for each token list them in the order of the transposed ids."""
     ops: tuple[OutputOp, ...] = ()
     """What the model's caller does to that output, such as applying the head."""
 
@@ -76,6 +80,7 @@ class Wrapper(nn.Module):
         convention = self.convention
         logits = self.outputs(ids)[convention.output]
         length_first = convention.layout == "length_first"
+        length_first ^= convention.is_flat_transposed
         if logits.ndim == 2:  # Either the last position of each sequence, or every position of every one.
             logits = logits.unflatten(0, (length if length_first else ids.shape[0], -1))
         elif convention.axes:
@@ -124,13 +129,14 @@ class Wrapper(nn.Module):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if convention.for_gpu:
                 stack.enter_context(OnCpu(widen=True))
-            makers = {**({convention.ids_name: the_ids} if convention.ids_name else {}), **convention.keywords}
-            keywords = {name: make(call) for name, make in {**makers, **(carried or {})}.items()}
+            ids = (call.ids[..., None] == torch.arange(convention.one_hot)).float() if convention.one_hot else call.ids
+            keywords = {convention.ids_name: ids} if convention.ids_name else {}
+            keywords |= {name: make(call) for name, make in {**convention.keywords, **(carried or {})}.items()}
             if convention.caches:
                 stack.enter_context(resized_caches(convention.caches, call, keywords))
             if convention.packed:
                 return self.model(keywords)
-            return self.model(**keywords) if convention.ids_name else self.model(call.ids, **keywords)
+            return self.model(**keywords) if convention.ids_name else self.model(ids, **keywords)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
         """Copy the model by `cpu_copy`, since it may hold what deepcopy refuses, such as a lock or an open log."""

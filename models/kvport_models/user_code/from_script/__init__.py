@@ -25,6 +25,7 @@ from kvport_models.user_code.calling import FirstCall, Wrapper
 from kvport_models.user_code.cpu import cpu_copy_with, unwrapped
 from kvport_models.user_code.evidence.comparison import BuildRecord, Comparison, pickled_module, stored_names
 from kvport_models.user_code.evidence.module_settings import Values, plain_values
+from kvport_models.user_code.evidence.variables import variables_in
 from kvport_models.user_code.from_script.execution import ScriptRun, run_script
 from kvport_models.user_code.from_script.first_batch import batch_of
 from kvport_models.user_code.from_script.initial_weights import never_loaded
@@ -123,10 +124,12 @@ def _tokenizer(
     with torch.no_grad():
         width = built.module(torch.zeros(1, 2, dtype=torch.long)).shape[-1]
     ids: Tensor | None = call.arguments.get(call.ids_name or "")
-    first_ids = [] if ids is None else torch.atleast_2d(ids)[:, 0].tolist()
+    is_length_first = isinstance(built.module, Wrapper) and built.module.convention.layout == "length_first"
+    first_ids = [] if ids is None else torch.atleast_2d(ids.t() if is_length_first else ids)[:, 0].tolist()
     folders, find_elsewhere = checkpoint.folders if checkpoint else [], built.find_tokenizer
+    stored = variables_in([{str(key): value for key, value in checkpoint.contents.items()}]) if checkpoint else []
     return script_tokenizer(
-        script_run.variables, first_ids, width, lambda: tokenizers.find(folders) or find_elsewhere()
+        script_run.variables, stored, first_ids, width, lambda: tokenizers.find(folders) or find_elsewhere()
     )
 
 

@@ -26,6 +26,7 @@ from kvport_models.user_code.from_script.initial_weights import InitialWeightTra
 from kvport_models.user_code.from_script.output_tracking import OutputTracker, is_tracked
 from kvport_models.user_code.running import guarded
 from kvport_models.user_code.running.importing import make_importable
+from kvport_models.user_code.running.machine import GpuChecks
 from kvport_models.user_code.running.patching import replaced
 from kvport_models.user_code.running.process import is_users
 from kvport_models.user_code.running.stopping import Answer, Forward, Stopper, stopping
@@ -57,22 +58,33 @@ def run_script(script: Path, args: Sequence[str], *, watch_weights: bool) -> Scr
     """
     if not script.is_file():
         raise KvportError(f"There is no file {script}. Check the path.")
+    gpu_checks, script_run = GpuChecks(), None
+    while script_run is None:
+        script_run = _run(script, args, watch_weights, gpu_checks)
+    return script_run
+
+
+def _run(script: Path, args: Sequence[str], watch_weights: bool, gpu_checks: GpuChecks) -> ScriptRun | None:
+    """Run the script once. Returns None if it ended at a check for a GPU, which the next run will pass."""
     watcher, ending = _ScriptWatcher(sys._getframe()), "ended"
     try:
         with (
             _as_main(script) as main,
             torch.compiler.set_stance("force_eager"),
             guarded([str(script), *args]),
+            gpu_checks.answering(),
             watcher.watching(watch_weights),
         ):
             exec(compile(script.read_bytes(), main.__file__ or "", "exec", dont_inherit=True), vars(main))
     except KvportError:
         if not watcher.script_run:
             raise
-    except SystemExit as exit:
-        ending = f"exited ({exit.code})" if exit.code else "ended"
-    except Exception as error:  # The user's code may raise anything. After the forward pass, that loses nothing.
-        if not watcher.script_run:
+    except (Exception, SystemExit) as error:  # The user's code may raise anything. After the pass, that loses nothing.
+        if not watcher.script_run and gpu_checks.waive(error):
+            return None
+        if isinstance(error, SystemExit):
+            ending = f"exited ({error.code})" if error.code else "ended"
+        elif not watcher.script_run:
             message = f"{script} failed before its first forward pass.\n{_traceback(error)}{_ARGUMENTS}"
             raise KvportError(message) from error
     if not watcher.script_run:

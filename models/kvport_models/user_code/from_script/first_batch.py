@@ -1,6 +1,7 @@
 """Finds the text in a script's first batch, on which the model's loss can be measured."""
 
 import math
+from itertools import product
 from typing import Any
 
 import torch
@@ -32,8 +33,8 @@ def align_targets(ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
     if targets.is_floating_point() or not ids.ndim:
         return None
     ids = torch.atleast_2d(ids).long()
-    for transposed in (False, True):
-        rows = ids.T if transposed else ids
+    for are_ids_transposed, is_other_order in product((False, True), repeat=2):
+        rows, transposed = ids.T if are_ids_transposed else ids, are_ids_transposed != is_other_order
         batch, length = rows.shape
         if length < 3 or targets.numel() not in (batch * length, batch * (length - 1)):
             continue

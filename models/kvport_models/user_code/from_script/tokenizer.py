@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 from torch import nn
 
-from kvport_common.errors import KvportError
+from kvport_common.errors import ANOTHER_TOKENIZER, KvportError
 from kvport_models import tokenizers
 from kvport_models.results import Vocabulary
 from kvport_models.tokenizers import plain
@@ -29,20 +29,25 @@ from kvport_models.user_code.evidence.variables import Variables
 from kvport_models.user_code.running import guarded
 from kvport_models.user_code.running.process import is_users
 
-_NAMED_LIKE_SYMBOLS = re.compile(r"(?i)char|vocab|itos|i(d|dx|x)?_?(2|to)_?|alphabet|symbols|letters")
+_NAMED_LIKE_SYMBOLS = re.compile(r"(?i)char|vocab|itos|i(d|dx|x)?_?(2|to)_?|alphabet|symbols|letters|^tokens$")
 _NAMED_LIKE_ENCODE = re.compile(
     r"(?i)(\w+_)?(encode|tokeni[sz]e)(_(text|str|string|context))?|(text|str|string)_?(to|2)_?(token_)?(ids|tokens)"
 )
+_START_TOKEN = re.compile(r"(?i)<(s|[bs]os|start)>|\[[bs]os\]")
 
 Finder = Callable[[], Vocabulary | None]
 
 
-def script_tokenizer(variables: Variables, first_ids: list[int], width: int, elsewhere: Finder) -> Vocabulary | None:
+def script_tokenizer(
+    variables: Variables, stored: Variables, first_ids: list[int], width: int, elsewhere: Finder
+) -> Vocabulary | None:
     """Choose the tokenizer of a model with `width` logits, whose script's sequences began with `first_ids`.
 
     Where the script has an `encode` of its own, the result gives its ids, or the export is refused. `elsewhere` looks
-    for a tokenizer outside the script, such as beside the checkpoint.
+    for a tokenizer outside the script, such as beside the checkpoint. A table that is `stored` in it comes first.
     """
+    if table := _stored_instead(variables, stored, width):
+        return _with_start_token(table, first_ids)
     held = _held_tokenizer(variables, width)
     if functions := dict(_encode_functions(variables)):
         known = [*filter(None, [held]), *library_tokenizers(variables)]
@@ -55,6 +60,27 @@ def script_tokenizer(variables: Variables, first_ids: list[int], width: int, els
                 fitting = [(key, value) for key, value in values if not _is_longer(value, 2 * width)]
                 held = reproduce(encode, name, functions[name], fitting, known, width)
     return _with_start_token(held, first_ids) if held else _outside_the_script(width, elsewhere)
+
+
+def _stored_instead(variables: Variables, stored: Variables, width: int) -> Vocabulary | None:
+    """Return the table of symbols that a checkpoint has `stored`, if the script has made itself another this time.
+
+    A script does so when it reads other text than in training, or numbers its symbols in the order of a `set`.
+    """
+    made = [ids for name, value in variables if (ids := _table(name, value, width))]
+    kept = [(name, ids) for name, value in stored if (ids := _table(name, value, width))]
+    kept = [(name, ids) for name, ids in kept if any(len(ids) == len(other) for other in made)]
+    if not kept or any(ids in made for _, ids in kept):
+        return None
+    name, ids = kept[0]
+    found = plain.from_ids(ids, f"the checkpoint's `{name}`, a table of symbols that differs from the script's")
+    if found.spec["kind"] != "characters" and any(_encode_functions(variables)):
+        raise KvportError(
+            f"The checkpoint's `{name}` gives tokens other ids than the script does. Give the tokenizer of the "
+            "training run with --tokenizer, or use --tokenizer none for token ids.",
+            ANOTHER_TOKENIZER,
+        )
+    return found
 
 
 def _outside_the_script(width: int, elsewhere: Finder) -> Vocabulary | None:
@@ -147,15 +173,15 @@ def _called_by(run: Callable[[], object]) -> set[CodeType]:
 
 def _with_start_token(vocabulary: Vocabulary, first_ids: list[int]) -> Vocabulary:
     """Add the start token that the script's call shows, where the tokenizer itself does not add it."""
-    start = vocabulary.start_ids
-    if vocabulary.special_tokens or not first_ids:  # transformers' tokenizers know whether to add one.
+    if vocabulary.special_tokens or len(set(first_ids)) != 1:  # transformers' tokenizers know whether to add one.
         return vocabulary
-    if vocabulary.spec["kind"] != "tokenizers" or set(first_ids) != set(start) or set(start) <= set(vocabulary.eos_ids):
+    start = first_ids[:1]
+    if vocabulary.spec["kind"] != "tokenizers" or start[0] in vocabulary.eos_ids:
         return vocabulary
     tokenizer = Tokenizer.from_str(vocabulary.spec["json"])
-    if tokenizer.encode("").ids:
+    name = tokenizer.id_to_token(start[0]) or ""
+    if not (start == vocabulary.start_ids or _START_TOKEN.fullmatch(name)) or tokenizer.encode("").ids:
         return vocabulary
-    name = tokenizer.id_to_token(start[0])
     tokenizer.post_processor = processors.TemplateProcessing(f"{name} $A", special_tokens=[(name, start[0])])
     origin = f"{vocabulary.origin}, with {name} first as in the script's call"
-    return replace(vocabulary, spec={**vocabulary.spec, "json": tokenizer.to_str()}, origin=origin)
+    return replace(vocabulary, spec={**vocabulary.spec, "json": tokenizer.to_str()}, origin=origin, start_ids=start)

@@ -3,6 +3,7 @@
 Trained weights predict best under the settings that they were trained with. If another number of heads, or a switch
 the other way, does clearly better on the script's own batch, then the script lacks a flag of the training run.
 A flag that was left at its default, changes the logits and cannot be tested so has no evidence, and must be given.
+So must one whose default does even a little worse than another value.
 """
 
 import copy
@@ -13,7 +14,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvport_common.errors import KvportError, Remedy, listed
 from kvport_models.checkpoints.limits import size_limit
@@ -31,6 +32,8 @@ _MOST_WORK = 1 << 39
 _MOST_TRIALS = 40
 _GAIN, _GAIN_OF_A_NUMBER, _STANDARD_ERRORS = 0.02, 0.25, 5
 """In nats. A scale or a size may do a little better by chance, in a model that has not trained for long."""
+_DOUBT, _STANDARD_ERRORS_OF_DOUBT = 0.01, 3
+"""A smaller gain proves no value wrong, but it leaves a flag's default with no evidence."""
 _HEADS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _ACTIVATIONS = ("relu", "gelu", "silu")
 _SWITCHED_ON = (2, 8, 32, 128)
@@ -45,6 +48,10 @@ class _Setting(NamedTuple):
     @property
     def is_heads(self) -> bool:
         return canonical_name(self.name) == "heads" and type(self.value) is int
+
+    @property
+    def is_depth(self) -> bool:
+        return canonical_name(self.name) == "layers" and type(self.value) is int
 
     def is_at(self, name: Any, value: Any) -> bool:
         is_same = type(value) is type(self.value) and value == self.value
@@ -61,8 +68,8 @@ class _Trial(NamedTuple):
     gains: Tensor
     """By how much each token's loss is lower than with the script's value."""
 
-    def is_clear(self, sign: int, least: float) -> bool:
-        noise = _STANDARD_ERRORS * float(self.gains.std()) / len(self.gains) ** 0.5
+    def is_clear(self, sign: int, least: float, standard_errors: int = _STANDARD_ERRORS) -> bool:
+        noise = standard_errors * float(self.gains.std()) / len(self.gains) ** 0.5
         return sign * float(self.gains.mean()) > max(noise, least)
 
     @property
@@ -86,7 +93,7 @@ class SettingTrials:
             if {canonical_name(one.name), canonical_name(one.flag or one.name)}.isdisjoint(stored)
         ]
         settings = [one for one in settings if text or self._is_left_out(one)]
-        settings.sort(key=lambda one: (not one.is_heads, type(one.value) in (int, float)))
+        settings.sort(key=lambda one: (not one.is_heads, one.is_depth, type(one.value) in (int, float)))
         alternatives = [(one, value) for one in settings for value in self._other_values(one) if value != one.value]
         batch = _shortened(text or _any_ids(context))
         if not alternatives or len(own := _losses(self.wrapper, batch)) < 2:
@@ -99,11 +106,14 @@ class SettingTrials:
             one for one, _ in alternatives[count:] if one.is_heads and not count
         ]
         if text:
-            self._refuse_better(trials, float(own.mean()), batch)
+            # A model that does no better than the tokens' frequencies has learned nothing that a setting could spoil.
+            learned = [trial for trial in trials if (own - trial.gains).mean() < _unigram_loss(batch)]
+            self._refuse_better(learned, float(own.mean()))
             # The shapes fit. If no size was given, the training run too had the defaults, as far as anything shows.
             has_sizes = any(affects_logits(name) and self.flags.is_given(name) for name in self.flags.actions)
             worse = {one for one in unproven if count and all(t.is_clear(-1, 0) for t in trials if t.setting == one)}
-            unproven = [one for one in unproven if one.is_heads and has_sizes and one not in worse]
+            unproven = [one for one in unproven if (one.is_heads or one.is_depth) and has_sizes and one not in worse]
+            unproven += [trial.setting for trial in learned if trial.is_clear(1, _DOUBT, _STANDARD_ERRORS_OF_DOUBT)]
         self._refuse_unproven([one for one in dict.fromkeys(unproven) if self._is_left_out(one)])
         tried = list(dict.fromkeys(trial.setting.name for trial in trials))
         return (
@@ -112,11 +122,8 @@ class SettingTrials:
             else []
         )
 
-    def _refuse_better(self, trials: list[_Trial], loss: float, batch: Batch) -> None:
-        # A model that does no better than the tokens' frequencies has learned nothing that a setting could spoil.
-        counts = batch.targets[batch.targets >= 0].unique(return_counts=True)[1]
-        untrained = float(torch.special.entr(counts / counts.sum()).sum())
-        if better := [trial for trial in trials if trial.is_better and loss - trial.gains.mean() < untrained]:
+    def _refuse_better(self, trials: list[_Trial], loss: float) -> None:
+        if better := [trial for trial in trials if trial.is_better]:
             (name, own, flag), value, gains = max(better, key=lambda trial: float(trial.gains.mean()))
             given = self.flags.that_give(flag or name, value)
             way_out = f"{' '.join(given)} after --" if given else "the settings of the training run"
@@ -174,6 +181,8 @@ class SettingTrials:
             return [not own]
         if action and action.choices is not None:
             return [choice for choice in islice(action.choices, 8) if own is None or type(choice) is type(own)]
+        if setting.is_depth and flag:  # Layers that share their weights leave no trace in the shapes.
+            return [depth for depth in dict.fromkeys((own - 1, own + 1, own // 2, own * 2)) if depth > 0]
         if canonical_name(name) in ("width", "layers"):
             return []
         if isinstance(own, str):
@@ -202,19 +211,39 @@ class SettingTrials:
                     place[name] = value
             with size_limit(model.state_dict()):
                 other = cpu_copy(type(model)(**arguments))
-            other.load_state_dict(model.state_dict())
-            return _losses(Wrapper(other.eval(), self.wrapper.convention), batch)
+            if _takes_weights(other, model):
+                return _losses(Wrapper(other.eval(), self.wrapper.convention), batch)
         return torch.zeros(0)
 
 
+def _takes_weights(other: nn.Module, model: nn.Module) -> bool:
+    """Load the model's weights into `other`, and return whether both have the same. A shared one may change names."""
+    own, others = model.state_dict(keep_vars=True), other.state_dict(keep_vars=True)
+    common = own.keys() & others.keys()
+    if any({id(state[name]) for name in common} != set(map(id, state.values())) for state in (own, others)):
+        return False
+    other.load_state_dict(model.state_dict(), strict=False)
+    return True
+
+
 def _flag_of(name: str, value: Any, parsed: dict[str, Any]) -> str | None:
-    """Return the argument with this value that means the same, or else the only one with a word of its name."""
+    """Return the one argument with this value that means the same, has a word of its name, or abbreviates it."""
     equal = [flag for flag in parsed if type(parsed[flag]) is type(value) and parsed[flag] == value]
     own_words = {word for word in words(name).split("_") if len(word) > 3} - {"size"}
-    alike = [flag for flag in equal if canonical_name(flag) == canonical_name(name)] or [
-        flag for flag in equal if affects_logits(flag) and own_words.intersection(words(flag).split("_"))
-    ]
+    relevant = list(filter(affects_logits, equal))
+    alike = (
+        [flag for flag in equal if canonical_name(flag) == canonical_name(name)]
+        or [flag for flag in relevant if own_words.intersection(words(flag).split("_"))]
+        or [flag for flag in relevant if _abbreviates(flag, name)]
+    )
     return alike[0] if len(alike) == 1 else None
+
+
+def _abbreviates(flag: str, name: str) -> bool:
+    """Return whether the flag is the name with letters left out, as `nblocks` is `num_blocks`."""
+    letters = words(flag).replace("_", "")
+    rest = iter(words(name))
+    return len(letters) > 2 and words(name).startswith(letters[0]) and all(letter in rest for letter in letters)
 
 
 def _changed(config: Any, setting: _Setting, value: Any) -> Any:
@@ -233,6 +262,11 @@ def _changed(config: Any, setting: _Setting, value: Any) -> Any:
         else:
             object.__setattr__(config, name, value)
     return config
+
+
+def _unigram_loss(batch: Batch) -> float:
+    counts = batch.targets[batch.targets >= 0].unique(return_counts=True)[1]
+    return float(torch.special.entr(counts / counts.sum()).sum())
 
 
 def _any_ids(context: int) -> Batch:

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import sys
+import traceback
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 from kvport_common.errors import KvportError
 from kvport_models.user_code.cpu import OnCpu
 from kvport_models.user_code.running.patching import nothing, replaced
+from kvport_models.user_code.running.process import is_users
 
 _CUDA_ANSWERS = {
     **dict.fromkeys(("set_device", "synchronize", "reset_peak_memory_stats")),
@@ -21,6 +24,42 @@ _CUDA_ANSWERS = {
     "is_bf16_supported": True,
     "get_device_name": "CPU",
 }
+_LINES_OF_A_CHECK = 5
+"""A script that fails this soon after it has asked for a GPU is taken to fail for the lack of one."""
+
+
+class GpuChecks:
+    """Lets a script past a check such as `assert torch.cuda.is_available()`, on a machine with no GPU.
+
+    Everywhere else the answer stays False, so that code with a path for the CPU takes it.
+    """
+
+    def __init__(self) -> None:
+        self._asked: set[tuple[str, int]] = set()
+        self._waived: set[tuple[str, int]] = set()
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Note the lines that ask for a GPU in this block, and answer True at those that have been waived."""
+        with replaced(torch.cuda, "is_available", self._is_available):
+            yield
+
+    def waive(self, error: BaseException) -> bool:
+        """Waive the check that ended a run with `error`. Returns whether there is one, so that a new run may pass."""
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+        if not own:
+            return False
+        near = {(own[-1].filename, (own[-1].lineno or 0) - back) for back in range(_LINES_OF_A_CHECK + 1)}
+        checks = (near & self._asked) - self._waived
+        self._waived |= checks
+        return bool(checks)
+
+    def _is_available(self, original: Any) -> bool:
+        if original():
+            return True
+        caller = sys._getframe(2)
+        self._asked.add(place := (caller.f_code.co_filename, caller.f_lineno))
+        return place in self._waived
 
 
 @contextmanager

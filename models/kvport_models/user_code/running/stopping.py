@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from kvport_common.errors import KvportError, Remedy
 from kvport_models import adapters
 from kvport_models.user_code.calling import FirstCall
-from kvport_models.user_code.calling.arguments import is_ids
+from kvport_models.user_code.calling.arguments import is_ids, is_one_hot
 from kvport_models.user_code.running.patching import replaced
 from kvport_models.user_code.running.process import is_users
 
@@ -118,8 +118,8 @@ def stopping(at_forward: Callable[[Forward], bool | Answer], at_training: Callab
     def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if stopper.is_stopped:
             stopper.stop()
-        is_on_ids = _has_ids([*args, *kwargs.values()]) and any(weight.ndim == 2 for weight in _sized(module))
-        if is_on_ids and not getattr(deciding, "now", False):
+        is_on_ids = not getattr(deciding, "now", False) and _has_ids([*args, *kwargs.values()])
+        if is_on_ids and any(weight.ndim == 2 for weight in _sized(module)):
             deciding.now = True
             try:
                 decision = at_forward(_outermost(module, args, kwargs, list(_stack(sys._getframe(2)))))
@@ -161,8 +161,10 @@ def _sized(module: nn.Module) -> Iterator[nn.Parameter]:
     return (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
 
 
-def _has_ids(values: Any) -> bool:
-    return any(is_ids(value) or (isinstance(value, Mapping) and any(map(is_ids, value.values()))) for value in values)
+def _has_ids(values: list[Any]) -> bool:
+    """Return whether a call's arguments hold token ids: as such, in a dict, or first and as one-hot vectors."""
+    inside = (inner for value in values if isinstance(value, Mapping) for inner in value.values())
+    return any(map(is_ids, [*values, *inside])) or any(map(is_one_hot, values[:1]))
 
 
 def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType]) -> Forward:
@@ -177,7 +179,7 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
             return Forward(owner, _outermost(module, args, kwargs, []).call, frames, None)
         names, _, keywords, values = inspect.getargvalues(frame)
         arguments = {name: values[name] for name in names[1:] if name in values} | values.get(keywords or "", {})
-        if frame.f_code.co_name == "forward" and _has_ids(arguments.values()):
+        if frame.f_code.co_name == "forward" and _has_ids(list(arguments.values())):
             defaults = inspect.signature(owner.forward).parameters
             given = {n: v for n, v in arguments.items() if n not in defaults or v is not defaults[n].default}
             return Forward(owner, _first_call(given), frames, None)
@@ -200,6 +202,9 @@ def _outermost(module: nn.Module, args: Any, kwargs: Any, frames: list[FrameType
 def _first_call(arguments: dict[str, Any]) -> FirstCall:
     if any(map(is_ids, arguments.values())):
         return FirstCall(arguments)
+    for name, value in list(arguments.items())[:1]:
+        if is_one_hot(value):
+            return FirstCall(arguments | {name: value.argmax(-1)}, one_hot=value.shape[-1])
     batches = (value for value in arguments.values() if isinstance(value, Mapping))
     return FirstCall(dict(next(batches, {})), packed=True)
 
