@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvport_common.errors import KvportError, Remedy, listed
+from kvport_common.signatures import CHECKPOINT_SUFFIXES
 from kvport_models.checkpoints import hub
 from kvport_models.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from kvport_models.checkpoints.distributed import METADATA
-from kvport_models.checkpoints.formats import SUFFIXES
 from kvport_models.checkpoints.state_dicts import JOIN_SHARDS
 from kvport_models.options import LoadOptions
 
@@ -48,7 +48,7 @@ def open_source(source: str | Path, options: LoadOptions | None = None, verify: 
     options = options or LoadOptions()
     path = Path(source).expanduser()
     if not path.exists():
-        name = None if path.suffix.lower() in (*SUFFIXES, ".py") else hub.name_of(source)
+        name = None if path.suffix.lower() in (*CHECKPOINT_SUFFIXES, ".py") else hub.name_of(source)
         if name is None:
             raise KvportError(
                 f"There is no file or folder {source}. Check the path; a hub name has the form owner/name."
@@ -75,7 +75,9 @@ def find_weights(folder: Path) -> tuple[Path, list[str]]:
     if found is None and (gguf := next(folder.glob("*.gguf"), None)):
         return gguf, []  # Reading it names the format, and what to export in its place.
     if found is None:
-        raise KvportError(f"{folder} holds no weights file ({', '.join(SUFFIXES)}). Name the checkpoint or its folder.")
+        raise KvportError(
+            f"{folder} holds no weights file ({', '.join(CHECKPOINT_SUFFIXES)}). Name the checkpoint or its folder."
+        )
     file, passed = found
     if not passed:
         return file, []
@@ -103,7 +105,7 @@ def _search(folder: Path, depth: int) -> tuple[Path, list[Path]] | None:
 
 def _may_be_weights(name: str) -> bool:
     return name in (METADATA, *hub.WEIGHTS_FILES) or (
-        name.endswith((*SUFFIXES, ".distcp")) and not _NOT_WEIGHTS.fullmatch(name)
+        name.endswith((*CHECKPOINT_SUFFIXES, ".distcp")) and not _NOT_WEIGHTS.fullmatch(name)
     )
 
 
@@ -161,4 +163,6 @@ def _refuse_one_shard(file: Path) -> None:
 
 
 def _has_index(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (METADATA, *hub.WEIGHTS_FILES) if not name.endswith(SUFFIXES))
+    return any(
+        (folder / name).is_file() for name in (METADATA, *hub.WEIGHTS_FILES) if not name.endswith(CHECKPOINT_SUFFIXES)
+    )

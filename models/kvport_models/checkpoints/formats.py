@@ -1,7 +1,7 @@
 """Tells a file's format by its content, and reads it.
 
-To add a format, give it a `FileType` and a signature in `kvport_common.signatures`, a reader in `_READERS`, and its
-suffix in `SUFFIXES`. All that follows works on the dict that the reader returns.
+To add a format, give it a `FileType`, a signature and a suffix in `kvport_common.signatures`, and a reader in
+`_READERS`. All that follows works on the dict that the reader returns.
 """
 
 import json
@@ -120,8 +120,6 @@ _READERS: dict[FileType, Callable[[Path, Checksums], Any]] = {
     FileType.SAFETENSORS: lambda path, _: _read_safetensors(path),
 }
 """Each reader returns a state dict, or nested dicts that hold one beside plain values, and runs nothing in the file."""
-SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-"""Files with these suffixes are looked for in a folder. A file that is named directly may have any."""
 
 
 def _read_shards(index: Path, checksums: Checksums) -> dict[str, Any]:
