@@ -24,6 +24,7 @@ from kvport_exporter.capture.readback.reader import READER, Answers, Reader
 from kvport_exporter.capture.symbolic.aliasing import ALWAYS_CONTIGUOUS, ask_torch, note_call, with_torchs_aliasing
 from kvport_exporter.capture.symbolic.frames import (
     source_line,
+    user_frame,
     was_caught_by_the_model,
     was_raised_by_a_slip,
     was_raised_on_purpose,
@@ -236,6 +237,11 @@ class _FunctionHooks(TorchFunctionMode):
         if guards.counters and not ORIGIN.get():
             guards.watch_variables()
             args, kwargs = _without_counters((args, kwargs), guards)
+            if func in _SIZE_GETTERS and guards.escapes and user_frame() is sys._getframe(1):
+                # A stack of a loop's results has a concrete length, on which the code may branch with no guard.
+                for size in leaves([func(*args, **kwargs)]):
+                    if type(size) is int:
+                        guards.counters.note_concrete(size)
         if func in _REPLACED_FUNCTIONS and not any(map(is_under_vmap, leaves(args))):
             return self._recorder.call(*_REPLACED_FUNCTIONS[func], func, args, kwargs)
         if func is Tensor.is_contiguous and isinstance(args[0], TracedTensor):
@@ -275,6 +281,7 @@ _REPLACED_FUNCTIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
 }
 """Torch's versions skip work by sizes and strides that are not the real tensor's, or take concrete sizes only."""
 _VERSION, _SET_DATA = Tensor._version.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_SIZE_GETTERS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__)  # type: ignore[attr-defined]
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _RESHAPING_IN_PLACE = tuple(
     getattr(Tensor, name) for name in "unsqueeze_ squeeze_ transpose_ t_ swapaxes_ swapdims_ as_strided_".split()

@@ -152,3 +152,33 @@ def test_a_loop_that_changes_at_a_number_in_its_code_takes_few_long_traces():
 
     assert context_of(function, 200) == 150
     assert [length for length in lengths if length > 100] == [200, 150, 151]
+
+
+def doubles(x):
+    gap = 1
+    while gap < x.shape[1]:
+        x, gap = x + F.pad(x, (0, 0, gap, 0))[:, : x.shape[1]] / 9, 2 * gap
+    return x
+
+
+def halves_by_hundreds(x):
+    for _ in range(x.shape[1] // 100):
+        x = x / 2
+    return x
+
+
+def counts_hundreds(x):
+    for _ in range(x.shape[1] // 100):
+        pass
+    return x
+
+
+@pytest.mark.parametrize("is_last", [False, True], ids=["before it", "on its stacked results"])
+@pytest.mark.parametrize(("other", "context"), [(doubles, 32), (halves_by_hundreds, 99), (counts_hundreds, 150)])
+def test_a_loop_beside_a_rolled_one_ends_the_context_where_it_changes_the_graph(other, context, is_last):
+    plain = loop(lambda state, t, length: state / 2)
+
+    def function(m, x, ids):
+        return other(plain(m, x, ids)) if is_last else plain(m, other(x), ids)
+
+    assert context_of(function, 150) == context

@@ -70,11 +70,18 @@ class LoopExtrapolation:
         if seen >= self.context:
             return []
         watched = self._watch(lengths)
+        each = self.runs(seen).explored_operations * chunk / seen
         changes = list(watched.length_changes())
+        # Another loop, such as one that doubles, took the same iterations in all merged runs, and so was not rolled.
+        for length, place in self.runs(lengths[0]).guards.changes_at.items():
+            if seen < length < min([self.context + 1, *(change.length for change in changes)]):
+                tries = sorted({math.ceil(one / chunk) for one in (length, min(2 * length, self.context))})
+                if not all(count * each <= LONG_TRACE_OPERATIONS and agrees(count * chunk) for count in tries):
+                    changes.append(Change(length, place))
         if watched.are_counted:
             return self._paths([*changes, *watched.counter_changes(chunk)])
         last = min([self.context, *(change.length - 1 for change in changes)])
-        wanted, each = math.ceil(last / chunk), self.runs(seen).explored_operations * chunk / seen
+        wanted = math.ceil(last / chunk)
         reach = self._longest_that(lambda iterations: agrees(iterations * chunk), seen // chunk, wanted, each, chunk)
         return self._paths([*changes, Change(reach * chunk + 1, self._location)])
 

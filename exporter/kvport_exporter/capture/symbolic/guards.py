@@ -67,6 +67,8 @@ class Guards:
         """Of the tests that narrowed `holds`."""
         self.tests: Tests = defaultdict(set)
         self.escapes: dict[str, Size] = {}
+        self.changes_at: dict[int, str] = {}
+        """The next length at which each trip count or escaped number is another, with its line."""
         self.last_escaped: Size = None
         self.escaped_in: list[FrameType] = []
         self.refusals: list[Unsupported] = []
@@ -145,6 +147,7 @@ class Guards:
         self.concrete_at |= other.concrete_at
         self.lines += other.lines
         self.escapes |= other.escapes
+        self.changes_at |= other.changes_at
 
     def escape(self, size: Size) -> Any:
         """Return a size as a concrete number. The code may do anything with it, so the run is exact only where it is
@@ -172,7 +175,9 @@ class Guards:
         if has(size, BATCH):
             raise refusal(f"{source_line()} needs the batch size as a Python number")
         same = self.same_answer("eq", size - resolve(size, self.sizes)) if same is None else same.copy()
-        same[self.sizes[LENGTH]] = True
+        same[length := self.sizes[LENGTH]] = True
+        if further := int(same[length:].argmin()):
+            self.changes_at.setdefault(length + further, source_line())
         self.exact &= same
         self.same_iterations &= same
         return resolve(size, self.sizes)
