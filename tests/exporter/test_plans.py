@@ -99,3 +99,13 @@ def test_a_rare_step_at_a_set_of_lengths_ends_the_context_and_gets_no_fixed_wind
     module = WithHead(lambda m, x, ids: x.cumsum(1).clamp(max=500) if ids.shape[1] in {37, 44} else x.cumsum(1))
     report = export(module, tmp_path / "model.onnx", tokenizer="none", context=48)
     assert (report.cache, report.context_length) == ("state", 36)
+
+
+def test_each_length_that_only_a_survey_finds_is_verified(tmp_path):
+    """The shortest and the longest of them agree with the graph, and do not stand for the one between."""
+
+    def function(m, x, ids):
+        return x.cumsum(1) * (1.5 if ids.shape[1] == 37 else 1.0) if ids.shape[1] in {9, 37, 44} else x.cumsum(1)
+
+    report = export(WithHead(function), tmp_path / "model.onnx", tokenizer="none", context=48)
+    assert (report.cache, report.context_length) == ("state", 36)

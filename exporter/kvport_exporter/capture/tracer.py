@@ -67,6 +67,7 @@ _ITERATIONS = (7, 11, 13)
 _CHUNK_BITS = 12
 _LONGEST_PERIOD, _PERIODS_TRIED = 64, 8
 _SURVEYED_OPERATIONS = 30_000
+_MAX_STRETCHES = 16
 _OTHER_PATH_OPERATIONS = 100_000
 """A loop over positions is not followed further than this on a path that only long texts take."""
 
@@ -264,34 +265,46 @@ class Tracer:
         elif own.run.looped:
             more = self._extrapolation(own).of_few_iterations(rest)
         elif rest.any():
-            place, differing = ", ".join(guards.escapes), self._with_other_rare_ops(own, rest)
-            if (
-                differing[1]
-                and not (self._batched and self._concrete_for)
-                and (one := self._run(1, _BATCHES[0])).logits
-            ):
-                graph, known = with_single_token(graph, one.logits, place), known.copy()
-                known[1], rest[1], differing[1] = True, False, False
-            more = [OtherPath(rest & ~differing, place), OtherPath(differing, place, differs=True)]
-            more = [path for path in more if path.lengths.any()]
+            more = self._surveyed(own, rest)
+            can_join = rest[1] and more[0].differs and not (self._batched and self._concrete_for)
+            if can_join and (single := self._run(1, _BATCHES[0]).logits):
+                graph, known = with_single_token(graph, single, more[0].location), known.copy()
+                known[1], more[0].lengths[1] = True, False
+                more = [path for path in more if path.lengths.any()]
         return self._described(_finish(on_lengths(graph, known)), own, known, more)
 
-    def _with_other_rare_ops(self, own: _Path, rest: Lengths) -> Lengths:
-        """Survey the lengths that a graph does not hold, and return those at which samples could miss a difference."""
+    def _surveyed(self, own: _Path, rest: Lengths) -> list[OtherPath]:
+        """Survey the lengths that a graph does not hold, and return them as paths, that of the shortest first.
+
+        Verification runs only the ends of a path. So lengths share one only if they run the same ops from the same
+        lines, and, unless the gaps are many, have no gap between them.
+        """
         limit = max(30 * own.run.operations, _OTHER_PATH_OPERATIONS)
         batches = (1, _BATCHES[0]) if self._batched and self._concrete_for else _BATCHES[:1]
-        members = np.flatnonzero(rest)
+        members, every = np.flatnonzero(rest), np.arange(len(rest))
+        verdicts: dict[int, list[OtherPath]] = {}
 
-        @cache
-        def differs(place: int) -> bool:
-            length = int(members[place - 1])
-            paths = (_Path(np.arange(len(rest)) == length, self._new_run(length, one, limit)) for one in batches)
-            return any(not _is_refused(path) and self._other(path, own).differs for path in paths)
+        def behaviour(number: int) -> Hashable:
+            length = int(members[number - 1])
+            paths = [_Path(every == length, self._new_run(length, batch, limit)) for batch in batches]
+            verdicts[length] = [self._other(path, own) for path in paths if not _is_refused(path)]
+            ops = frozenset((type(x), x.origin) for path in paths if path.run.logits for x in walk(path.run.logits))
+            return any(verdict.differs for verdict in verdicts[length]), ops
 
         tries = max(_SURVEYED_OPERATIONS // (own.run.operations + 100) // 4, 4)
-        notable = np.searchsorted(members, sorted(n for n in self._notable if 0 < n < len(rest))) + 1
-        classes, found = survey(differs, len(members), tries, notable.tolist())[1:], np.zeros_like(rest)
-        found[members] = (classes == classes[0]) == differs(1)
+        stretches = np.cumsum(np.diff(members, prepend=-1) > 1)
+        stretches = stretches if stretches[-1] <= _MAX_STRETCHES else np.zeros_like(stretches)
+        notable = [
+            *np.searchsorted(members, sorted(self._notable & set(every.tolist()))),
+            *np.flatnonzero(np.diff(stretches)),
+        ]
+        classes = survey(behaviour, len(members), tries, [int(number) + 1 for number in notable])[1:]
+        found = []
+        for kind, stretch in dict.fromkeys(zip(classes.tolist(), stretches.tolist(), strict=True)):
+            lengths = members[(classes == kind) & (stretches == stretch)]
+            seen = [one for length in members[classes == kind].tolist() for one in verdicts.get(length, ())]
+            path = OtherPath(np.isin(every, lengths), ", ".join(own.run.guards.escapes), any(x.differs for x in seen))
+            found.append(replace(path, verified_to=int(lengths[-1])) if any(x.verified_to for x in seen) else path)
         return found
 
     def _generalised(self, own: _Path) -> tuple[Node, Lengths, _Rolled | None]:

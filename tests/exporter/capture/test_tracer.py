@@ -131,8 +131,8 @@ def test_a_rare_step_at_lengths_that_only_a_survey_finds_is_not_left_to_samples(
     def function(m, x, ids):
         return x.clamp(max=500) if size(ids) in {31, 39} else m.layer(x) if size(ids) in {27, 45} else x
 
-    paths = {path.differs: np.flatnonzero(path.lengths).tolist() for path in traced(Around(function), 48).others}
-    assert paths == {True: [31, 39], False: [27, 45]}
+    paths = [(*np.flatnonzero(path.lengths), path.differs) for path in traced(Around(function), 48).others]
+    assert paths == [(27, False), (31, True), (39, True), (45, False)]
 
 
 @pytest.mark.parametrize(
