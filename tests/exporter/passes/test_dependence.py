@@ -14,6 +14,7 @@ from kvport_exporter.errors import LooksAhead, Unsupported
 from kvport_exporter.ir.analysis.length import ReadsLength, invariant_until
 from kvport_exporter.ir.analysis.masks import masks_outweigh_scores
 from kvport_exporter.ir.graph import walk
+from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.simplify import simplify
 from kvport_exporter.ir.stateful import (
     AppendToCache,
@@ -25,6 +26,7 @@ from kvport_exporter.ir.stateful import (
     Scan,
 )
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache, lay_out_states, weak_masks
+from kvport_exporter.passes.cache.mixing import flow_of
 from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.passes.fuse.attention import fuse_attention
 from kvport_exporter.passes.fuse.norms import fuse_norms
@@ -246,6 +248,17 @@ def test_the_weights_may_prove_that_no_score_overcomes_a_mask(gain, prepare, wei
     module.layer.bias.zero_()
     graph, positions = add_kv_cache(simplify(fuse_norms(traced(module, CONTEXT).logits)), CONTEXT)
     assert masks_outweigh_scores(graph, positions, CONTEXT) == is_proven
+
+
+def test_an_operator_that_no_analysis_knows_is_taken_to_mix_positions():
+    class Unknown(Node):
+        x: Node
+
+        def infer(self):
+            return self.x.shape, self.x.dtype
+
+    graph = Unknown(traced(Around(lambda m, x, _: x)).logits)
+    assert graph in flow_of(graph).inside
 
 
 def test_integer_keys_stay_exact():
