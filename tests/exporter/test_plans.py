@@ -109,3 +109,15 @@ def test_each_length_that_only_a_survey_finds_is_verified(tmp_path):
 
     report = export(WithHead(function), tmp_path / "model.onnx", tokenizer="none", context=48)
     assert (report.cache, report.context_length) == ("state", 36)
+
+
+def test_a_doubling_scan_is_not_cut_short_where_samples_forget_quickly(tmp_path):
+    def function(m, x, ids):
+        decay, gap, length = x.sigmoid() / 4 + (x - 50).relu().clamp(max=0.75), 1, x.shape[1]
+        while gap < length:
+            x = x + decay * torch.nn.functional.pad(x, (0, 0, gap, 0))[:, :length]
+            decay, gap = decay * torch.nn.functional.pad(decay, (0, 0, gap, 0))[:, :length], 2 * gap
+        return x + x.mean(1, keepdim=True)
+
+    with pytest.raises(kvport.KvportError, match="takes more iterations for a longer text"):
+        export(WithHead(function), tmp_path / "model.onnx", tokenizer="none", context=100)

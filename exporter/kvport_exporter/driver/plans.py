@@ -35,10 +35,10 @@ from kvport_exporter.ir.analysis.reads import is_causal, of_tokens, reads_of
 from kvport_exporter.ir.analysis.thresholds import rounds_activations
 from kvport_exporter.ir.graph import walk, walk_outside_bodies
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import InputIds
+from kvport_exporter.ir.ops import Concat, InputIds, Narrow
 from kvport_exporter.ir.sizes import BATCH
 from kvport_exporter.passes.cache.kv_cache import add_kv_cache
-from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pairwise
+from kvport_exporter.passes.cache.mixing import first_mixer, flow_of, is_pairwise, works_along_tokens
 from kvport_exporter.passes.cache.states import NoStateFound, add_states
 from kvport_exporter.verify.inputs import chosen_tokens, coverage
 
@@ -111,6 +111,7 @@ class Planner:
         """Trace the model as the plan says. Raise Unsupported if its method cannot be right for this model."""
         candidate = self._candidate(plan)
         if plan.method == "without a cache":
+            _require_all_iterations(candidate.trace)
             return self._without_cache(candidate)
         if candidate.cached and (forks := ", ".join(candidate.trace.forks)):
             raise _RuledOut(f"{forks} branches on the tokens, so a later one may change earlier logits")
@@ -248,6 +249,19 @@ def _notes_on_context(trace: Trace, context: int, wanted: int, scalar: Node | No
     where = "".join(f" ({location})" for location in dict.fromkeys([scalar.location] if scalar else paths))
     notes = [f"The model computes differently past {context:,} tokens{where}, so that is this file's context."]
     return [*notes, f"With --cache none, the file takes all {wanted:,} tokens."] if scalar else notes
+
+
+def _require_all_iterations(trace: Trace) -> None:
+    """Rule out a graph whose unrolled loop shifts or cuts the text, if a longer text takes more iterations.
+
+    With a cache, a recurrence replaces that loop. Without one, samples on which it forgets quickly would not miss them.
+    """
+    longer = slice(trace.length_near(trace.context) + 1, trace.context + 1)
+    if any(path.more_iterations and path.lengths[longer].any() for path in trace.others):
+        for node in walk_outside_bodies(trace.logits):
+            is_looped = node.data_dependent and node.loop is not None
+            if is_looped and isinstance(node, Concat | Narrow) and works_along_tokens(node):
+                raise Unsupported(f"the loop around {node.location} takes more iterations for a longer text")
 
 
 def _require_causal(trace: Trace) -> None:
