@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import signal
 import sqlite3
 import subprocess
@@ -166,6 +167,7 @@ time.sleep(0.05)
 """
     before = files()
     names = run(code)
+    assert pickle.loads(pickle.dumps((open, torch.save))) == (open, torch.save)  # They are still wrapped.
     names["go_on"].set()
     assert names["tried"].wait(30) and files() == before
     Path("out/a.txt").write_text("The caller's own threads are free to write.")

@@ -49,8 +49,6 @@ _WATCHED = {
     *(_STARTS_A_PROCESS | _CHANGES_A_FILE | _REMOVES),
 }
 _COMPILED_WRITERS = (  # The owner and name of each function, and the position and name of its path.
-    (torch, "save", 1, "f"),
-    (torch.serialization, "save", 1, "f"),
     (safetensors.torch, "serialize_file", 1, "filename"),
     (tokenizers.Tokenizer, "save", 1, "path"),
 )
@@ -140,9 +138,9 @@ def _install_hook() -> None:
 
 def _wrapped_writers() -> ExitStack:
     patches = ExitStack()
+    patches.enter_context(replaced(io, "open", _open, builtins))
+    patches.enter_context(replaced(torch.serialization, "save", functools.partial(_write, 1, "f"), torch))
     substitutes: list[tuple[Any, str, Callable[..., Any]]] = [
-        (builtins, "open", _open),
-        (io, "open", _open),
         (os, "open", _open_descriptor),
         (BaseProcess, "start", _start_process),
         (tokenizers.models.Model, "save", _save_vocabulary),

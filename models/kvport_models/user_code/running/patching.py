@@ -7,10 +7,11 @@ from typing import Any
 
 
 @contextmanager
-def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: Any, name: str, substitute: Callable[..., Any], *also_in: Any) -> Iterator[None]:
     """Send the calls of `owner.name` in this block to `substitute(original, *args, **kwargs)`.
 
     Code that ran `from owner import name` meanwhile keeps the replacement, which afterwards is the original again.
+    `also_in` are other modules that hold the same function. They get the same replacement, as pickle requires.
     """
     original, active = getattr(owner, name), True
 
@@ -18,12 +19,14 @@ def replaced(owner: Any, name: str, substitute: Callable[..., Any]) -> Iterator[
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return substitute(original, *args, **kwargs) if active else original(*args, **kwargs)
 
-    setattr(owner, name, replacement)
+    for holder in (owner, *also_in):
+        setattr(holder, name, replacement)
     try:
         yield
     finally:
         active = False
-        setattr(owner, name, original)
+        for holder in (owner, *also_in):
+            setattr(holder, name, original)
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
