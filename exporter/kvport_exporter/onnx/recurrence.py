@@ -10,7 +10,17 @@ from kvport_exporter.errors import Unsupported
 from kvport_exporter.ir import build
 from kvport_exporter.ir.node import Node
 from kvport_exporter.ir.ops import Constant, Expand, Matmul, Reshape, Unary
-from kvport_exporter.ir.sizes import BATCH, Shape, axes_with, is_multiple, product, quotient, resized, unbacked_symbols
+from kvport_exporter.ir.sizes import (
+    BATCH,
+    LENGTH,
+    Shape,
+    axes_with,
+    is_multiple,
+    product,
+    quotient,
+    resized,
+    unbacked_symbols,
+)
 from kvport_exporter.ir.stateful import Argument, LinearAttention, RecurrentLayer, Result, RunningSum, Scan
 from kvport_exporter.onnx.builder import END, MICROSOFT, Builder, onnx_type
 from kvport_exporter.onnx.limits import AMPERE, TURING_SHARED_MEMORY
@@ -158,11 +168,24 @@ def _recurrent_layer(b: Builder, node: RecurrentLayer) -> list[str]:
     stored = [b.cast(b.weight(x, torch.float16), dtype) if b.target.half else b.weight(x, dtype) for x in tensors]
     carried = [_CarriedState(b, node, initial, dtype) for initial in node.initial if node.carried]
     starts = [one.start() for one in carried] or [b.value(initial, dtype) for initial in node.initial]
-    inputs = [b.value(node.x, dtype), *stored, "", *starts]
+    x, (length, batch, _) = b.value(node.x, dtype), node.x.shape
+    may_be_empty = not all(size in (BATCH, LENGTH) or (isinstance(size, int) and size) for size in (length, batch))
+    if may_be_empty:  # ONNX Runtime's kernels end the process on an empty input.
+        x, *starts = (_never_empty(b, name) for name in (x, *starts))
+    inputs = [x, *stored, "", *starts]
     every, *lasts = b.several(operator, inputs, [None] * (1 + len(starts)), hidden_size=node.shape[-1], **attributes)
     for one, last in zip(carried, lasts, strict=False):
         one.finish(last)
-    return [b.op("Squeeze", every, b.size(1)), *lasts[1:]]
+    hidden, cells = b.op("Squeeze", every, b.size(1)), lasts[1:]
+    if may_be_empty:
+        return [b.narrow(name, 1, 0, batch) for name in (b.narrow(hidden, 0, 0, length), *cells)]
+    return [hidden, *cells]
+
+
+def _never_empty(b: Builder, name: str) -> str:
+    """Pad each empty axis of a tensor with three axes to a size of 1."""
+    missing = b.op("Max", b.op("Sub", b.size(1), b.op("Shape", name)), b.size(0))
+    return b.op("Pad", name, b.op("Concat", b.literal([0, 0, 0]), missing, axis=0))
 
 
 @lowers(LinearAttention)

@@ -10,7 +10,7 @@ from kvport_exporter.ir import ops
 from kvport_exporter.ir.evaluate import Evaluation
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Norm
-from kvport_exporter.ir.stateful import Argument
+from kvport_exporter.ir.stateful import Argument, RecurrentLayer, Result
 from kvport_exporter.onnx import layers
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
 from kvport_exporter.onnx.model import IR_VERSION, OPSET
@@ -27,7 +27,19 @@ SMALLEST = 1e-36  # Kernels may flush what lies near the subnormal numbers.
 
 def both_ways(make, *values, standard_ops=False, lower=lower_as):
     """What ONNX Runtime gives for the node that `make` builds on these inputs, and what torch gives."""
-    inputs = [Argument(f"x{index}", tuple(value.shape), value.dtype) for index, value in enumerate(values)]
+    inputs = arguments_for(values)
+    node = make(*inputs)
+    given = {x: value for x, value in zip(inputs, values, strict=True) if x in walk(node)}
+    found = run_lowered(make, *values, standard_ops=standard_ops, lower=lower)
+    return found, Evaluation(node, {}, given, wide=True).finish().to(node.dtype)
+
+
+def arguments_for(values):
+    return [Argument(f"x{index}", tuple(value.shape), value.dtype) for index, value in enumerate(values)]
+
+
+def run_lowered(make, *values, standard_ops=False, lower=lower_as):
+    inputs = arguments_for(values)
     node, b = make(*inputs), Builder(Target(standard_ops=standard_ops))
     b.names |= {x: x.name for x in inputs}
     b.several("Identity", [lower(b, node)], ["y"])
@@ -44,8 +56,7 @@ def both_ways(make, *values, standard_ops=False, lower=lower_as):
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     (found,) = session.run(None, {x.name: value.numpy() for x, value in zip(inputs, values, strict=True)})
-    given = {x: value for x, value in zip(inputs, values, strict=True) if x in walk(node)}
-    return torch.from_numpy(found), Evaluation(node, {}, given, wide=True).finish().to(node.dtype)
+    return torch.from_numpy(found)
 
 
 def assert_agree(found, expected, *inputs, atol=SMALLEST, rtol=1e-5):
@@ -172,3 +183,14 @@ def test_norms(centred, way, size, mean):
     x = size * torch.tensor(np.random.default_rng(0).normal(mean, 1, (1, 8, 64)), dtype=torch.float32)
     lower = with_residual if way == "with residual" else lower_as
     assert_agree(*both_ways(make, x, torch.zeros_like(x), standard_ops=way == "standard", lower=lower), atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("gru", 3), ("lstm", 4), ("rnn_tanh", 1)])
+@pytest.mark.parametrize(("length", "batch"), [(0, 2), (3, 0)])
+def test_a_recurrent_layer_takes_an_empty_input(kind, gates, length, batch):
+    weights = tuple(ops.Constant(torch.ones(shape)) for shape in [(4 * gates, 5), (4 * gates, 4), *[(4 * gates,)] * 2])
+    starts = [torch.zeros(1, batch, 4) for _ in range(2 if kind == "lstm" else 1)]
+    found = run_lowered(
+        lambda x, *initial: Result(RecurrentLayer(x, kind, weights, initial), 0), torch.ones(length, batch, 5), *starts
+    )
+    assert found.shape == (length, batch, 4)
