@@ -3,6 +3,7 @@
 import logging
 import re
 import socket
+import threading
 
 import httpx
 import pytest
@@ -127,6 +128,11 @@ def test_each_request_gets_one_log_line_without_its_text(caplog):
     def scorer(tokens):
         return chaotic(tokens) * (float("nan") if tokens[0] == ord("!") else 1)
 
+    def lines():
+        """A line is logged after its reply, so another test's server may still be writing one."""
+        return [record.getMessage() for record in caplog.records if record.thread not in other_threads]
+
+    other_threads = {thread.ident for thread in threading.enumerate()}
     caplog.set_level(logging.INFO, "kvport.server")
     with served_toy(toy_session(scorer)) as server:
         for number, (path, fields) in enumerate(
@@ -138,11 +144,11 @@ def test_each_request_gets_one_log_line_without_its_text(caplog):
             ]
         ):
             server.http.post(path, json={"prompt": "secret"} | fields)
-            wait_until(lambda: len(caplog.messages) > number)  # noqa: B023
-    assert [re.search(r"status=(\d+)", line)[1] for line in caplog.messages] == ["200", "500", "400", "404"]
+            wait_until(lambda: len(lines()) > number)  # noqa: B023
+    assert [re.search(r"status=(\d+)", line)[1] for line in lines()] == ["200", "500", "400", "404"]
     assert re.fullmatch(
         r"client=127.0.0.1 method=POST route=/v1/completions status=200 prompt_tokens=6 cached_tokens=0 "
         r"completion_tokens=6 first_token_seconds=[\d.]+ seconds=[\d.]+",
-        caplog.messages[0],
+        lines()[0],
     )
     assert "secret" not in caplog.text
