@@ -445,6 +445,13 @@ def kind_of(node: Node) -> str:
     return node.kind if isinstance(node, Unary | Binary | Reduce) else ""
 
 
+def before_layouts(node: Node) -> Node:
+    """Return the tensor whose elements this node only rearranges or repeats, or else the node itself."""
+    while isinstance(node, Layout):
+        node = node.x
+    return node
+
+
 def scalar_value(node: Node) -> float | None:
     """Return the value of a constant of one real element, or None for any other node."""
     if isinstance(node, Scalar) and isinstance(node.number, int | float):

@@ -10,8 +10,7 @@ from torch.nn import functional
 from kvport.format.logits_to_keep import LOGITS_TO_KEEP
 from kvport.kernels import DOMAIN, PANEL, instruction_set
 from kvport_exporter.ir.layers import Conv, KeepLast, Linear, Norm
-from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, InputIds, Layout, Take
+from kvport_exporter.ir.ops import Binary, Constant, InputIds, Take, before_layouts
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.ir.sizes import KEPT, LENGTH
 from kvport_exporter.onnx.builder import END, MICROSOFT, Builder, converted, tensor_type
@@ -80,7 +79,7 @@ def _weights_first(b: Builder, node: Linear, x: str, weight: str) -> str:
 def _take(b: Builder, node: Take) -> str:
     x, axis, index, dtype = node.x, node.axis, node.indices, b.dtype(node)
     if isinstance(x, Constant) and (narrow := _panel_type(b, x)):
-        if axis == 0 and isinstance(_before_layout(index), InputIds):
+        if axis == 0 and isinstance(before_layouts(index), InputIds):
             return b.op("Gather16", b.value(index), _stored_panels(b, x, narrow), domain=DOMAIN)
         return _narrow_rows(b, node, x, narrow)
     if isinstance(x, Constant) and x not in b.matrices and node.data_dependent and (narrow := b.narrow_type(x)):
@@ -98,12 +97,6 @@ def _take(b: Builder, node: Take) -> str:
     sizes = b.op("Shape", b.value(index)), b.size(x.shape[1 - axis])
     shape = b.op("Concat", *(sizes if axis == 0 else sizes[::-1]), axis=0)
     return b.op("Reshape", b.op("Transpose", columns), shape, allowzero=1)
-
-
-def _before_layout(node: Node) -> Node:
-    while isinstance(node, Layout):
-        node = node.x
-    return node
 
 
 def _narrow_rows(b: Builder, node: Take, table: Constant, dtype: torch.dtype) -> str:

@@ -18,7 +18,15 @@ from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import walk
 from kvport_exporter.ir.layers import Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Constant, InputIds, Layout, Take, is_top_choice, kind_of, scalar_value
+from kvport_exporter.ir.ops import (
+    Constant,
+    InputIds,
+    Take,
+    before_layouts,
+    is_top_choice,
+    kind_of,
+    scalar_value,
+)
 from kvport_exporter.ir.packed import Packed
 from kvport_exporter.ir.sizes import BATCH, LENGTH, product, resolve, unbacked_symbols
 from kvport_exporter.ir.stateful import Scan
@@ -119,9 +127,7 @@ def _extreme(nodes: list[Node], vocabulary: int) -> Iterator[int]:
             and node.x.rank == 2
             and node.x.shape[0] >= vocabulary
         ):
-            indices = node.indices
-            while isinstance(indices, Layout):
-                indices = indices.x
+            indices = before_layouts(node.indices)
             if isinstance(indices, InputIds) and node.dtype.is_floating_point and not isinstance(node.x.value, Packed):
                 parts = node.x.value[:vocabulary].split(512)
                 peaks = torch.cat([part.abs().amax(1) for part in parts])

@@ -26,7 +26,7 @@ from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.graph import rewrite, walk
 from kvport_exporter.ir.layers import Conv, QuantizedLinear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import kind_of, scalar_value
+from kvport_exporter.ir.ops import before_layouts, kind_of, scalar_value
 from kvport_exporter.ir.sizes import BATCH, LENGTH, product, resolve
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 
@@ -90,7 +90,7 @@ def _rare_effects(logits: Node, number: ValueNumbering) -> set[Hashable]:
     rare: set[Node] = set()
     for node in (node for node in walk(logits) if node.data_dependent):
         varying = [x for x in node.inputs if x.data_dependent]
-        fixed = [_unmoved(x) for x in node.inputs if not x.data_dependent]
+        fixed = [before_layouts(x) for x in node.inputs if not x.data_dependent]
         origins[node] = frozenset().union(*map(origins.__getitem__, varying))
         if isinstance(node, ops.Matmul | Conv | QuantizedLinear | ops.Take) and fixed and not follows_length(fixed[0]):
             origins[node] = frozenset([number(fixed[0])])
@@ -102,7 +102,7 @@ def _rare_effects(logits: Node, number: ValueNumbering) -> set[Hashable]:
             rare.add(node)
             masks = any(follows_length(x) or (scalar_value(x) or 0) <= MASK for x in fixed)
             if not (masks or isinstance(node, ops.Layout | ops.Narrow | ops.Cast)):
-                inputs = frozenset(origins[x] if x.data_dependent else number(_unmoved(x)) for x in node.inputs)
+                inputs = frozenset(origins[x] if x.data_dependent else number(before_layouts(x)) for x in node.inputs)
                 effects.add((kind_of(node) or type(node).__name__, inputs))
     return effects
 
@@ -124,31 +124,25 @@ def _may_be_inactive(node: Node) -> bool:
         case ops.Binary(kind="maximum" | "minimum" | "gt" | "ge" | "lt" | "le" | "eq") if numbers:
             return abs(numbers[0]) < HUGE
         case ops.Binary(kind="maximum"):  # The running maximum of a softmax in blocks.
-            return not any(kind_of(_unmoved(source)) == "amax" for source in node.inputs)
+            return not any(kind_of(before_layouts(source)) == "amax" for source in node.inputs)
         case ops.Where():
-            return node.condition.data_dependent and _may_be_inactive(_unmoved(node.condition))
+            return node.condition.data_dependent and _may_be_inactive(before_layouts(node.condition))
         case ops.Take() | ops.Gather() | ops.Scatter() | ops.GatherND() | ops.ScatterND():
             return node.indices.data_dependent
     return True
-
-
-def _unmoved(node: Node) -> Node:
-    while isinstance(node, ops.Layout):
-        node = node.x
-    return node
 
 
 def _new_tables(logits: Node, other: Node, number: ValueNumbering) -> list[Node]:
     """Return the tables that follow the length and enter the first graph's activations, and that the other lacks."""
     shared = set(map(number, reversed(walk(other))))
     tables = {x: None for node in walk(logits) if node.data_dependent for x in node.inputs if not x.data_dependent}
-    return [x for x in tables if number(x) not in shared and follows_length(_unmoved(x))]
+    return [x for x in tables if number(x) not in shared and follows_length(before_layouts(x))]
 
 
 def _have_same_values(tables: list[Node], others: list[Node], length: int, number: ValueNumbering) -> bool:
     """Return whether both lists hold the same tables at this length. Masks need only mark the same places."""
     sizes = {BATCH: 1, LENGTH: length}
-    sides = [list({number(x): _unmoved(x) for x in side}.values()) for side in (tables, others)]
+    sides = [list({number(x): before_layouts(x) for x in side}.values()) for side in (tables, others)]
     if any(resolve(product(x.shape), sizes) > _MAX_ELEMENTS for side in sides for x in side):
         return False
 

@@ -24,7 +24,16 @@ from kvport_exporter.ir.evaluate import agree, measure, noise, prefill_sizes
 from kvport_exporter.ir.graph import postorder, subgraph, substitute, users, walk_outside_bodies
 from kvport_exporter.ir.layers import Activation, Experts, Linear
 from kvport_exporter.ir.node import Node
-from kvport_exporter.ir.ops import Binary, Constant, Layout, Narrow, is_top_choice, kind_of, scalar_value
+from kvport_exporter.ir.ops import (
+    Binary,
+    Constant,
+    Layout,
+    Narrow,
+    before_layouts,
+    is_top_choice,
+    kind_of,
+    scalar_value,
+)
 from kvport_exporter.ir.packed import Packed, select_rows
 from kvport_exporter.ir.sizes import BATCH, LENGTH, has, product, resolve_shape, unbacked_symbols
 from kvport_exporter.ir.stateful import Argument
@@ -264,7 +273,7 @@ def _is_linear(node: Node) -> bool:
 
 def _is_uniform(table: Node) -> bool:
     """Whether the table is the same at every position."""
-    return isinstance(table, Constant) or (isinstance(table, ops.Layout) and _is_uniform(table.x))
+    return isinstance(before_layouts(table), Constant)
 
 
 def _measured(guess: Mixture, uses: list[Expert]) -> Mixture | None:

@@ -28,6 +28,7 @@ from kvport_exporter.ir.ops import (
     Reshape,
     Softmax,
     Where,
+    before_layouts,
     kind_of,
     scalar_value,
 )
@@ -124,7 +125,10 @@ def read_scores(weights: Node, products: Node, nodes: list[Node]) -> Scores | No
         return None
     if not 0 < scale < torch.inf or products in rest or not is_softmax([op for op in rest if op not in added]):
         return None
-    if not all(stop is scores or _is_uniform(stop) for stop in stops) or (sinks := _sinks(weights, scores)) is None:
+    if (
+        not all(stop is scores or isinstance(before_layouts(stop), Constant) for stop in stops)
+        or (sinks := _sinks(weights, scores)) is None
+    ):
         return None
     if added and not bool((sinks > _FAINTEST_SINK).all()):
         return None
@@ -146,18 +150,14 @@ def _is_around_softmax(op: Node) -> bool:
         case Cast():
             return op.dtype in (torch.float32, torch.float64)
         case Binary(kind="sub"):
-            return kind_of(_unmoved(op.b)) == "amax"
+            return kind_of(before_layouts(op.b)) == "amax"
         case Binary(kind="gt"):  # Whether a row sees any key.
             return kind_of(op.a) == "amax" and _number(op.b) == -torch.inf
         case Where():
             return any(_number(x) == 0 for x in (op.chosen, op.other))
         case Binary(kind="div"):
-            return kind_of(_unmoved(op.b)) in ("sum", "add")
+            return kind_of(before_layouts(op.b)) in ("sum", "add")
     return isinstance(op, Layout | Concat | Narrow) or kind_of(op) in ("amax", "sum", "mul", "reciprocal")
-
-
-def _unmoved(node: Node) -> Node:
-    return _unmoved(node.x) if isinstance(node, Layout) else node
 
 
 def _factor(op: Node, x: Node) -> float | None:
@@ -176,11 +176,7 @@ def _factor(op: Node, x: Node) -> float | None:
 
 
 def _number(node: Node) -> float | None:
-    return scalar_value(_unmoved(node))
-
-
-def _is_uniform(node: Node) -> bool:
-    return isinstance(_unmoved(node), Constant)
+    return scalar_value(before_layouts(node))
 
 
 def _sinks(weights: Node, scores: Node) -> Tensor | None:

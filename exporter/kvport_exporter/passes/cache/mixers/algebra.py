@@ -25,7 +25,7 @@ from kvport_exporter.ir.analysis.reads import reads_of
 from kvport_exporter.ir.evaluate import evaluate
 from kvport_exporter.ir.layers import Conv, Linear
 from kvport_exporter.ir.node import Node, leaves
-from kvport_exporter.ir.ops import Binary, Constant, kind_of, scalar_value
+from kvport_exporter.ir.ops import Binary, Constant, before_layouts, kind_of, scalar_value
 from kvport_exporter.ir.sizes import BATCH, LENGTH, TOTAL, axes_with, has, is_symbolic, product, resolve
 from kvport_exporter.ir.stateful import Argument, Result, Scan
 from kvport_exporter.passes.cache.region import Region
@@ -101,17 +101,11 @@ def _has_sign_by_position(x: Node) -> bool:
         isinstance(x, ops.Layout | ops.Where) and len(sources := [one for one in x.inputs if one.data_dependent]) == 1
     ):
         x = sources[0]
-    totals = {_before_layouts(side) for side in x.inputs} if kind_of(x) == "sub" else set()
+    totals = {before_layouts(side) for side in x.inputs} if kind_of(x) == "sub" else set()
     if len(totals) != 1 or not isinstance(total := totals.pop(), ops.Cumsum):
         return False
     terms = Ranges()(total.x)
     return bool(terms.high <= 0 or terms.low >= 0)
-
-
-def _before_layouts(x: Node) -> Node:
-    while isinstance(x, ops.Layout):
-        x = x.x
-    return x
 
 
 def _subtracted_maximum(node: Node) -> tuple[Node, ...]:
@@ -133,7 +127,7 @@ def _has_a_faint_term(nodes: list[Node]) -> bool:
     gains: dict[Node, float] = {}
 
     def gain(x: Node) -> float:
-        number = None if x.data_dependent else scalar_value(_before_layouts(x))
+        number = None if x.data_dependent else scalar_value(before_layouts(x))
         return abs(number) if number and number > MASK else gains.get(x, 1.0)
 
     for node in nodes:
@@ -153,7 +147,7 @@ def _has_a_faint_term(nodes: list[Node]) -> bool:
 def _hides_nothing(node: Node) -> bool:
     """Whether each constant that the op adds or multiplies by is of a size that a sample shows."""
     is_term = kind_of(node) in ("add", "sub") or isinstance(node, ops.Where)
-    for table in (_before_layouts(x) for x in node.inputs if not x.data_dependent):
+    for table in (before_layouts(x) for x in node.inputs if not x.data_dependent):
         if isinstance(table, Constant) and table.dtype.is_floating_point and is_term:
             sizes = table.value[(table.value != 0) & (table.value > MASK)].abs()
             if len(sizes) and not _SMALLEST <= sizes.max() <= _LARGEST_TERM:
@@ -201,7 +195,7 @@ def _stays_regular(table: Node, user: Node, seen: int, longest: int, invariance:
         return seen >= longest or _is_shift(table, axes[0], seen, longest)
     if not invariance(table):
         return False
-    if seen >= longest or not axes or isinstance(_before_layouts(table), Constant):
+    if seen >= longest or not axes or isinstance(before_layouts(table), Constant):
         return True
     if len(axes) == 2:
         return all(map(_follows_one_law, _by_distance(table, axes, longest)))
