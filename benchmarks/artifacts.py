@@ -112,6 +112,11 @@ class Artifacts:
         made = {} if entry.engine == "llama.cpp" else self._read(entry.file_name)  # Theirs is only the last step.
         return {"mib": sum(file.stat().st_size for file in files) / 2**20, **made}
 
+    def time_making(self, entry: Entry) -> float:
+        """Make the file again, and return the seconds that this took."""
+        self._record(entry.file_name).unlink(missing_ok=True)
+        return self.cost(entry)["make_seconds"]
+
     def _record(self, name: str) -> Path:
         return self.work / f"{name}.made.json"
 

@@ -20,7 +20,7 @@ from sources import SMALL
 from tables import PARAGRAPH, PROMPT, Table
 from tokenizers import Tokenizer
 
-CASE_ROUNDS, LONG_STEPS = 5, 17
+CASE_ROUNDS, EXPORT_ROUNDS, LONG_STEPS = 5, 3, 17
 
 
 @dataclass
@@ -100,6 +100,9 @@ class Measurement:
                 self.results.keep(entry, self._artifacts.cost(entry))
 
     def run(self, rounds: int) -> None:
+        for index in range(min(rounds, EXPORT_ROUNDS)):
+            for entry in _in_turn(self._among(self._table.remade), index):
+                self.results.keep(entry, {"remake_seconds": self._artifacts.time_making(entry)})
         self._first_tokens(2 * rounds + 1)
         with self._workers(self._among(dict.fromkeys([*self._table.entries, *self._table.cases]))) as workers:
             self._rounds(workers, rounds)

@@ -43,8 +43,9 @@ def print_machine() -> None:
 def print_table(name: str, table: Table, results: Results) -> None:
     print(f"\n### {name}\n\nMemory reads at {np.median(results.bandwidth or [0]) / 1e9:.1f} GB/s.")
     _absolute([entry for entry in table.entries if "decode" in results.of(entry)], results)
-    starts = {entry.label: results.of(entry).get("first_token") for entry in table.started}
-    print_markdown(["", "First token s"], [[label, spread(times, 2)] for label, times in starts.items() if times])
+    for title, quantity in {"First token s": "first_token", "Export s": "remake_seconds"}.items():
+        timed = {entry.label: results.of(entry).get(quantity) for entry in table.files}
+        print_markdown(["", title], [[label, spread(times, 2)] for label, times in timed.items() if times])
     print_markdown(["", "Ratio"], [row for figure in table.figures if (row := _ratio(figure, results))])
     for entry, reason in results.left_out.items():
         print(f"\nLeft out: {entry}. {reason.splitlines()[-1][:300]}")

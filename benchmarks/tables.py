@@ -53,12 +53,14 @@ class Table:
     """Cases that need a fresh process, and no rounds."""
     started: list[Entry] = field(default_factory=list)
     """These are timed from the start of their process to their first token."""
+    remade: list[Entry] = field(default_factory=list)
+    """These are exported again, in turns. Other exports are timed once."""
     steps: int = STEPS
     quality: bool = False
 
     @property
     def files(self) -> list[Entry]:
-        return list(dict.fromkeys([*self.entries, *self.cases, *self.long, *self.once, *self.started]))
+        return list(dict.fromkeys([*self.entries, *self.cases, *self.long, *self.once, *self.started, *self.remade]))
 
 
 def _ours(model: str, precision: str, flags: str = "") -> Entry:
@@ -91,7 +93,7 @@ def _side_by_side(groups: list[tuple[Entry, ...]]) -> Table:
 
 
 def _free_text(tokens: int = 128, **settings: object) -> tuple:
-    """It names no seed, as that would switch a draft model off."""
+    """It names no seed, as that can switch a draft model off."""
     sampling = {"temperature": 0.8, "top_k": 50, "max_new_tokens": tokens, "ignore_eos": True}
     return "generation", ["Once upon a time"], {**sampling, **settings}
 
@@ -193,8 +195,13 @@ def billion() -> Table:
     table = _side_by_side(
         [(plain, _peers("1B", "fp32")[1]), (int8, *_peers("1B", "int8")), (int4, *_peers("1B", "int4"))]
     )
-    export = Figure("Export to int8: time over genai's builder", int8, "make_seconds", _peers("1B", "int8")[:1])
-    return Table(table.entries, [*table.figures, export], steps=32)
+    return Table(table.entries, table.figures, steps=32)
+
+
+def billion_export() -> Table:
+    ours, genai = _ours("1B", "int8"), _peers("1B", "int8")[0]
+    figure = Figure("Export to int8: time over genai's builder", ours, "remake_seconds", (genai,))
+    return Table([], [figure], remade=[ours, genai])
 
 
 def billion_long() -> Table:
@@ -275,6 +282,7 @@ TABLES = {
     "360M": larger(),
     "1B": billion(),
     "1B-long": billion_long(),
+    "1B-export": billion_export(),
     "8B": largest(),
     "draft": draft(),
     "mixture": mixture(),
