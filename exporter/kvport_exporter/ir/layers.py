@@ -87,6 +87,19 @@ def normalized(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, c
     return functional.rms_norm(x, x.shape[-1:], weight, epsilon)
 
 
+class SwiGLU(Node):
+    """Computes silu(gate) * up, where the last axis of `x` holds the gate and then the up projection."""
+
+    x: Node
+
+    def infer(self) -> Typed:
+        return (*self.x.shape[:-1], self.x.shape[-1] // 2), self.x.dtype
+
+    def compute(self, value: Values) -> Tensor:
+        gate, up = value(self.x).chunk(2, -1)
+        return functional.silu(gate) * up
+
+
 class KeepLast(Node):
     """Keeps the last positions of [batch, length, ...], whose logits are wanted, and up to `earlier` before them."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from kvport.kernels import DOMAIN, PANEL
+from kvport.kernels import DOMAIN
 
 _ATTENTION = """
     {name} <num_heads, kv_num_heads, scale, softcap, local_window_size, do_rotary>
@@ -28,23 +28,19 @@ _BODIES = {
             y = MatMul (x, weight)
         }""",
     # The ids are token ids, so none is negative. The kernel refuses one that is.
-    "Gather16": f"""
-        Gather16 (ids, panels) => (y) {{
-            size = Constant <value_int = {PANEL}> ()
-            last_two = Constant <value_ints = [-2, -1]> ()
-            last = Constant <value_ints = [-1]> ()
-            which = Div (ids, size)
-            own = Gather (panels, which)
-            wide = Cast <to = 1> (own)
-            place = Mod (ids, size)
-            column = Unsqueeze (place, last_two)
-            depth = Shape <start = 1, end = 2> (panels)
-            one = Constant <value_ints = [1]> ()
-            shape = Concat <axis = 0> (depth, one)
-            columns = Expand (column, shape)
-            picked = GatherElements <axis = -1> (wide, columns)
-            y = Squeeze (picked, last)
-        }}""",
+    "Gather16": """
+        Gather16 (ids, panels) => (y) {
+            by_output = Transpose <perm = [0, 2, 1]> (panels)
+            table = Flatten <axis = 2> (by_output)
+            rows = Gather (table, ids)
+            y = Cast <to = 1> (rows)
+        }""",
+    "SwiGLU": """
+        SwiGLU (x) => (y) {
+            gate, up = Split <axis = -1, num_outputs = 2> (x)
+            active = com.microsoft.QuickGelu <alpha = 1.0> (gate)
+            y = Mul (active, up)
+        }""",
     "CachedAttention": _ATTENTION.format(name="CachedAttention", scales="", cache="", scale_inputs=""),
     "CachedAttentionInt8": _ATTENTION.format(
         name="CachedAttentionInt8",

@@ -54,7 +54,8 @@ def _stored_panels(b: Builder, weight: Constant, dtype: torch.dtype) -> str:
     (rows, columns), padding = weight.shape, -weight.shape[0] % PANEL
 
     def make() -> Tensor:
-        return functional.pad(converted(weight.value, dtype), (0, 0, 0, padding)).unflatten(0, (-1, PANEL)).mT
+        matrix = converted(weight.value, dtype)
+        return (functional.pad(matrix, (0, 0, 0, padding)) if padding else matrix).unflatten(0, (-1, PANEL)).mT
 
     return b.stored((weight, "panels"), (rows + padding) * columns * dtype.itemsize, make)
 

@@ -22,7 +22,9 @@ from kvport_exporter.onnx import attention, basic, experts, kernel_bodies, layer
 from kvport_exporter.onnx.builder import MICROSOFT, Builder, Target, onnx_type
 from kvport_exporter.onnx.fitting import with_fitted_weights
 from kvport_exporter.onnx.folder import fit_logits
+from kvport_exporter.onnx.invariance import is_batch_invariant
 from kvport_exporter.onnx.registry import lower_node
+from kvport_exporter.onnx.swiglu import with_swiglu
 
 OPSET, IR_VERSION = 21, 10
 
@@ -38,6 +40,7 @@ class Lowered:
     states: list[State]
     packed: dict[str, PackedMatrix]
     cuda_capability: int
+    batch_invariant: bool
 
     @property
     def declares_logits_to_keep(self) -> bool:
@@ -65,6 +68,8 @@ def _with_bodies(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def lower(logits: Node, cached: bool, target: Target) -> Lowered:
     """Lower the graph that ends in `logits`. A `cached` one also takes a mask, positions and its states."""
     logits = with_fitted_weights(logits, target.limits)
+    if target.is_plain_cpu:
+        logits = with_swiglu(logits)
     nodes = walk_outside_bodies(logits)
     b = Builder(target)
     b.matrices = {node.weight for node in walk(logits) if isinstance(node, Linear)}
@@ -89,7 +94,8 @@ def lower(logits: Node, cached: bool, target: Target) -> Lowered:
         name: PackedMatrix(bits=node.value.bits, block=node.value.block, rows=node.shape[0], columns=node.shape[1])
         for node, name in b.packed.items()
     }
-    return Lowered(_model(b, logits, cached), b.initializers, b.sizes, b.states, packed, b.cuda_capability)
+    model, invariant = _model(b, logits, cached), is_batch_invariant(logits, list(_with_bodies(b.nodes)))
+    return Lowered(model, b.initializers, b.sizes, b.states, packed, b.cuda_capability, invariant)
 
 
 def _needs_float32(node: Node) -> bool:

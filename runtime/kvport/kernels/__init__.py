@@ -1,4 +1,4 @@
-"""Finds kvport's own CPU kernels: matrix products with 16-bit weights, and attention with a KV cache.
+"""Finds kvport's own CPU kernels: matrix products with 16-bit weights, attention with a KV cache, and SwiGLU.
 
 They are ONNX Runtime custom operators, in a small C library that is built when kvport is installed. A file calls each
 as a local function whose body is stock operators, so it also runs without the library.
@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 DOMAIN = "kvport"
-OPERATORS = ("MatMul16", "Gather16", "CachedAttention", "CachedAttentionInt8")
+OPERATORS = ("MatMul16", "Gather16", "SwiGLU", "CachedAttention", "CachedAttentionInt8")
 PANEL = 32
 """A 16-bit weight [out, in] is stored as [out / PANEL, in, PANEL]."""
 MAX_HEAD_WIDTH = 4096

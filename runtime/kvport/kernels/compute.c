@@ -99,15 +99,17 @@ typedef struct {
 static void multiply_panels(void *job, size_t task) {
     const ProductJob *j = job;
     const Product *p = &j->p;
-    const int64_t first = task * j->panels_per_task * PANEL;
+    const int64_t first = task * j->panels_per_task * PANEL, tiles = blocks_of(TILE_ROWS, p->rows);
     for (int64_t column = first; column < min(first + j->panels_per_task * PANEL, p->columns); column += PANEL) {
         const uint16_t *panel = p->panels + column * p->depth;
-        for (int64_t row = 0, rows; row < p->rows; row += rows) {
+        /* One tile prefetches just ahead of itself. Several share out the next panel, so that memory is never idle. */
+        const uintptr_t share = blocks_of(tiles, PANEL * sizeof *panel);
+        uintptr_t ahead = (uintptr_t)panel + (tiles == 1 ? WEIGHTS_AHEAD : PANEL * sizeof *panel * p->depth);
+        for (int64_t row = 0, rows; row < p->rows; row += rows, ahead += share * p->depth) {
             rows = tile_rows(p->rows - row);
             multiply_tile(p->format, rows, &(Tile){
                 .x = p->x + row * j->x_stride, .x_stride = j->x_stride, .depth = p->depth,
-                .panel = panel, .panel_stride = PANEL,
-                .ahead = (uintptr_t)panel + WEIGHTS_AHEAD, .ahead_stride = PANEL * sizeof *panel,
+                .panel = panel, .panel_stride = PANEL, .ahead = ahead, .ahead_stride = share,
                 .out = p->y + row * p->columns + column, .out_stride = p->columns});
         }
     }
@@ -139,6 +141,27 @@ static void embed(const Embedding *e) {
             e->y[i * e->depth + k] = columns[lane];
         }
     }
+}
+
+/* ---- SwiGLU. */
+
+INLINE int64_t rows_per_task(const SwiGLU *s) { return blocks_of(s->width * sizeof(float), TASK_BYTES); }
+
+static void swiglu_rows(void *job, size_t task) {
+    const SwiGLU s = *(const SwiGLU *)job;
+    const int64_t first = task * rows_per_task(&s);
+    for (int64_t row = first; row < min(first + rows_per_task(&s), s.rows); row++) {
+        const float *gates = s.x + 2 * row * s.width, *ups = gates + s.width;
+        for (int64_t i = 0, left = s.width; left > 0; i += LANES, left -= LANES) {
+            const Floats gate = load_up_to(gates + i, left), small = exp_of_negative(where(gate < 0, gate, -gate));
+            const Floats sigmoid = where(gate < 0, small, splat(1)) / (1 + small);
+            store_up_to(s.y + row * s.width + i, left, gate * sigmoid * load_up_to(ups + i, left));
+        }
+    }
+}
+
+static void swiglu(const SwiGLU *s, const Pool *pool) {
+    pool->run(pool, swiglu_rows, blocks_of(rows_per_task(s), s->rows), (void *)s);
 }
 
 /* ---- Attention.
@@ -429,4 +452,4 @@ static bool attend(const Attention *a, const Pool *pool) {
     return !job.out_of_memory;
 }
 
-const Kernels KERNELS = {INSTRUCTION_SET, multiply, embed, attend};
+const Kernels KERNELS = {INSTRUCTION_SET, multiply, embed, attend, swiglu};

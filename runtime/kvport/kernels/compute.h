@@ -46,12 +46,20 @@ typedef struct {
     float scale, softcap;
 } Attention;
 
+/* y [rows, width] = silu(gate) * up, where x [rows, 2, width] holds each row's gate and then its up projection. */
+typedef struct {
+    const float *x;
+    float *y;
+    int64_t rows, width;
+} SwiGLU;
+
 /* The kernels for one instruction set. Those that return false have run out of memory. */
 typedef struct {
     const char *name;
     bool (*multiply)(const Product *, const Pool *);
     void (*embed)(const Embedding *);
     bool (*attend)(const Attention *, const Pool *);
+    void (*swiglu)(const SwiGLU *, const Pool *);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels;

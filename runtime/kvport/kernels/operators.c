@@ -113,6 +113,18 @@ static OrtStatus *gather(const Node *node, const Call *call) {
     return NULL;
 }
 
+/* ---- SwiGLU(x [..., 2 width]) */
+
+static OrtStatus *swiglu(const Node *node, const Call *call) {
+    const Tensor *x = &call->inputs[0];
+    const int64_t both = x->rank ? x->shape[x->rank - 1] : 0;
+    REQUIRE(both > 0 && both % 2 == 0, "the input has no two halves");
+    SwiGLU gated = {.x = x->data, .rows = x->size / both, .width = both / 2};
+    TRY(allocate_like(call, x, x->rank - 1, gated.width, &gated.y));
+    if (gated.rows) node->kernels->swiglu(&gated, &call->pool);
+    return NULL;
+}
+
 /* ---- Attention(qkv, past_key, past_value, last_positions, total_length, [key_scales, value_scales,] cos?, sin?) */
 
 static OrtStatus *read_attention(Node *node, const OrtKernelInfo *info) {
@@ -193,6 +205,7 @@ static OrtStatus *attention(const Node *node, const Call *call) {
 static Operator operators[] = {
     {{0}, "MatMul16", NULL, matmul, 2, 2, 1, {ORT_FLOAT, ORT_ANY}, {ORT_FLOAT}},
     {{0}, "Gather16", NULL, gather, 2, 2, 1, {ORT_INT64, ORT_ANY}, {ORT_FLOAT}},
+    {{0}, "SwiGLU", NULL, swiglu, 1, 1, 1, {ORT_FLOAT}, {ORT_FLOAT}},
     {{0}, "CachedAttention", read_attention, attention, 5, 7, 3,
      {ORT_FLOAT, ORT_FLOAT, ORT_FLOAT, ORT_INT32, ORT_INT32, ORT_FLOAT, ORT_FLOAT}, {ORT_FLOAT, ORT_FLOAT, ORT_FLOAT}},
     {{0}, "CachedAttentionInt8", read_attention, attention, 7, 9, 3,

@@ -1,6 +1,7 @@
 /* Vectors of floats, in the compiler's portable notation. All that differs between instruction sets is in this file. */
 #pragma once
 #include <stdint.h>
+#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
@@ -59,6 +60,18 @@ INLINE void store(float *at, Floats values) { *(UnalignedFloats *)at = values; }
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 INLINE Floats where(Integers mask, Floats a, Floats b) { return (Floats)((mask & (Integers)a) | (~mask & (Integers)b)); }
 INLINE Floats maximum(Floats a, Floats b) { return where(a > b, a, b); }
+
+/* Loads or stores a whole vector, or only the `left` values that remain of a row. The lanes after them are zero. */
+INLINE Floats load_up_to(const float *at, int64_t left) {
+    Floats values = {0};
+    if (left >= LANES) return load(at);
+    memcpy(&values, at, left * sizeof(float));
+    return values;
+}
+INLINE void store_up_to(float *at, int64_t left, Floats values) {
+    if (left >= LANES) store(at, values);
+    else memcpy(at, &values, left * sizeof(float));
+}
 
 /* The sum and the maximum of all lanes, in every lane. */
 INLINE Floats sum_of_lanes(Floats v) {

@@ -102,6 +102,23 @@ def test_lookups(dtype):
     np.testing.assert_array_equal(run("Gather16", feed)[0], run("Gather16", feed, library=False)[0])
 
 
+def test_swiglu():
+    draw = np.random.default_rng(8)
+    for rows, width in [(0, 4), (1, 1), (1, 1536), (3, 7), (5, 33), (90, 500), (3, 20000)]:
+        feed = {"x": 4 * normal(draw, 2, rows, 2 * width)}
+        found = run("SwiGLU", feed, threads=int(draw.integers(1, 5)))[0]
+        assert found.shape == (2, rows, width)
+        np.testing.assert_allclose(found, run("SwiGLU", feed, library=False)[0], rtol=1e-5, atol=1e-4)
+        gate, up = np.split(feed["x"].astype(np.float64), 2, -1)
+        np.testing.assert_allclose(found, gate / (1 + np.exp(-gate)) * up, rtol=1e-6)
+
+
+def test_swiglu_at_the_extremes():
+    gates = np.float32([0, -100, 100, -1e30, 1e30, np.inf, -np.inf, np.nan])
+    found = run("SwiGLU", {"x": np.concatenate([gates, np.ones_like(gates)])})[0]
+    np.testing.assert_array_equal(found, np.float32([0, 0, 100, 0, 1e30, np.inf, np.nan, np.nan]))
+
+
 def attention_case(draw, int8, pasts, length, spare=0):
     """Draw an attention node and its inputs. Positions past a sequence's end hold NaN, as an unused slot may."""
     kv_heads, group = draw.integers(1, 4), draw.choice([1, 3, 4, 17])
@@ -239,6 +256,7 @@ def test_nan_is_not_hidden(softcap):
         ("MatMul16", {"x": np.ones((2, 4), np.float32), "panels": np.ones((1, 4, 16), np.float16)}, "panels"),
         ("MatMul16", {"x": np.ones((2, 4), np.float32), "panels": np.ones((1, 4, 32), np.int8)}, "16 bits"),
         ("MatMul16", {"x": np.ones((1,) * 9, np.float32), "panels": np.ones((1, 1, 32), np.float16)}, "many axes"),
+        *(("SwiGLU", {"x": np.ones(shape, np.float32)}, "two halves") for shape in [(), (2, 0), (2, 3)]),
         ("Gather16", {"ids": np.array([32]), "panels": np.ones((1, 4, 32), np.float16)}, "out of range"),
         ("Gather16", {"ids": np.array([-1]), "panels": np.ones((1, 4, 32), np.float16)}, "out of range"),
     ],
