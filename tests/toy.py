@@ -68,6 +68,7 @@ def toy_session(scorer=chaotic, **facts):
     return SimpleNamespace(
         manifest=manifest,
         device="cpu",
+        batch_invariant=manifest.batch_invariant,
         notices=[],
         explain=lambda error: error,
         out_of_memory=MemoryError,

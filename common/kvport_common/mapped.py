@@ -20,7 +20,7 @@ LARGE_MODEL = 200_000_000
 LARGE_TENSOR = 1 << 18
 """A tensor with fewer elements stays in memory."""
 _ELEMENTS_AT_ONCE = 1 << 20  # A widened piece is still in the processor's cache when it is multiplied.
-_MANY_ROWS = 128  # From here on, reading the rows again for each piece costs more, so pieces are twice as large.
+_MANY_ROWS = 128  # From here on, reading the rows again for each piece costs more, so pieces are four times as large.
 _SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 aten = torch.ops.aten
@@ -207,7 +207,7 @@ def _product(x: Tensor, matrix: Tensor) -> Tensor:
     With a linear layer's weight, oneDNN is up to four times as fast as `mm` on AMD's processors.
     """
     result = x.new_empty(len(x), matrix.shape[1])
-    count = max(_ELEMENTS_AT_ONCE // len(matrix), 1) * (2 if len(x) >= _MANY_ROWS else 1)
+    count = max(_ELEMENTS_AT_ONCE // len(matrix), 1) * (4 if len(x) >= _MANY_ROWS else 1)
     buffer = torch.empty_like(matrix[:, :count], dtype=torch.float32)
     if torch.backends.mkldnn.is_available() and buffer.T.is_contiguous() and len(x):
         x = x.to_mkldnn()

@@ -72,7 +72,9 @@ class Written:
         longest = long_length(self.candidate.trace.logits, self.candidate.context)
         yield from trials.run(harness, self.candidate.chosen, longest, progress)
         if on_stock and self.manifest.calls_own_kernels and instruction_set():
-            stock = Harness(self.draft.path, device="cpu", threads=self.threads, prepack=False, bodies_only=True)
+            del harness  # Prepacked weights take memory, so it is closed first, unless the caller keeps it.
+            prepack = self.manifest.precision in ("int8", "int4")
+            stock = Harness(self.draft.path, device="cpu", threads=self.threads, prepack=prepack, bodies_only=True)
             yield from trials.short(stock, "a short text without kvport's kernels")
 
 
@@ -84,6 +86,7 @@ def lower_with_facts(candidate: Candidate, manifest: Manifest, target: Target) -
         "fused": candidate.fused,
         "states": lowered.states,
         "operators": lowered.operators,
+        "batch_invariant": lowered.batch_invariant and candidate.cached,
         "packed": lowered.packed,
         "cuda_capability": lowered.cuda_capability,
         "oldest_runtime": oldest_runtime(lowered.nodes, manifest.activations),

@@ -38,7 +38,7 @@ _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
 _LAST_SLOW_TILING = (1, 32)  # After this release, the same switch would also turn off a faster kernel.
 _LOADING = threading.Lock()  # Loading changes the environment, and compares the process's mappings.
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions, and need no log line as well.
-_SHORT_SPIN = "1000"  # Microseconds: longer than the gap between two passes.
+_SHORT_SPIN = "100"  # Microseconds: enough for the gap between two nodes, and little of the other session's pass.
 _LOADED: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 
 
@@ -67,8 +67,7 @@ class Session:
 
         `guarded` verifies the weights' checksum, and keeps later writes to the file away from them. Without `prepack`
         they stay mapped, which is slower and takes no memory. `shares_cores` is for a model and its draft model, which
-        alternate on the same cores. `bodies_only` runs the file without kvport's kernels, and saves memory by widening
-        its 16-bit weights in each pass.
+        alternate on the same cores. `bodies_only` runs the file without kvport's kernels.
         """
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
             raise KvportError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
@@ -76,7 +75,7 @@ class Session:
         self.notices: list[str] = []
         self._guarded = guarded
         self._bodies_only = bodies_only
-        self._options = partial(_options, threads, prepack, shares_cores)
+        self._options = partial(_options, threads, prepack, shares_cores, bodies_only)
         self._choices = placements(device, provider, provider_options or {}, _installed_providers(provider))
         self._start()
         if wait:
@@ -108,6 +107,9 @@ class Session:
         self.read_in_place = self.input_names if self.placement.is_cpu else self._inputs_beside_the_cache()
         """The inputs that ONNX Runtime is known to read where the cache lies, and not from a copy."""
         self.logits_width: int = self.graph.get_outputs()[0].shape[-1]
+        has_kernels = self.placement.is_cpu and not self._bodies_only and bool(kernels.instruction_set())
+        self.batch_invariant = self.manifest.batch_invariant and has_kernels
+        """Whether a token's logits are the same to the last bit here, whatever else is in its pass."""
         if not self.placement.is_cpu:
             if notice := self.placement.speed_notice(self.manifest, self.file.path, self.left_to_cpu):
                 self.notices.append(notice)
@@ -272,9 +274,6 @@ def _create(
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     elif kernels.instruction_set() and not bodies_only:
         options.register_custom_ops_library(str(kernels.LIBRARY))
-    if bodies_only:  # Widen each 16-bit weight just before its product. By default all are widened first, and kept.
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     with _untiled_attention() if release(ort.__version__) <= _LAST_SLOW_TILING else nullcontext():
         return ort.InferenceSession(
             mapped_model(file, path.name),
@@ -284,13 +283,16 @@ def _create(
         )
 
 
-def _options(threads: int | None, prepack: bool, shares_cores: bool) -> ort.SessionOptions:
+def _options(threads: int | None, prepack: bool, shares_cores: bool, bodies_only: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
     options.enable_mem_pattern = False  # Plans are kept per input shape, and ours changes at every step.
     if not prepack:
         options.add_session_config_entry("session.disable_prepacking", "1")
+    if bodies_only and not prepack:  # Widen each 16-bit weight just before its product, and not all at load.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     if shares_cores:  # Each session has its own threads, and by default idle ones spin for longer than a pass takes.
         options.add_session_config_entry("session.intra_op.spin_duration_us", _SHORT_SPIN)
     return options

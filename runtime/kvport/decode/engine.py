@@ -29,8 +29,9 @@ class Engine:
     A sequence waits, is prefilled, and then decodes until it is done. Each step runs one decode pass, and then some
     prefill.
 
-    Kernels round differently for passes of different shapes. So a reproducible sequence always gets the passes that
-    it would have cold and alone: a prefill in whole chunks, and decode passes that it shares with no other.
+    Most kernels round differently for passes of different shapes. So unless the session is batch-invariant, a
+    reproducible sequence runs apart. It gets the passes that it would have cold and alone: a prefill in whole chunks,
+    and decode passes that it shares with no other.
     """
 
     def __init__(
@@ -99,6 +100,9 @@ class Engine:
             advanced += self._prefill_prompts()
         return advanced
 
+    def _runs_apart(self, sequence: Sequence) -> bool:
+        return sequence.group.reproducible and not self._cache.session.batch_invariant
+
     def _retire(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             if sequence.done:
@@ -132,7 +136,7 @@ class Engine:
     def _prefill_single_tokens(self) -> list[Sequence]:
         """Run the prompts of a single token in one shared pass, as in decoding, and return their sequences."""
         new = [one for one in self._prefilling if one not in self._slots and not (one.done or one.unscored)]
-        if len(single := [one for one in new if one.window_length == 1 and not one.group.reproducible]) < 2:
+        if len(single := [one for one in new if one.window_length == 1 and not self._runs_apart(one)]) < 2:
             return []
         for sequence in single:
             self._open(sequence)
@@ -146,7 +150,7 @@ class Engine:
         if sequence.unscored:
             return sequence.score_prompt(self._cache, self._slots[sequence])
         slot, uncached = self._slots[sequence], self._uncached(sequence)
-        if sequence.group.reproducible or not self._decoding:  # A chunk is cut short only to keep others going.
+        if self._runs_apart(sequence) or not self._decoding:  # A chunk is cut short only to keep others going.
             budget = self._cache.round_up(len(slot.tokens), budget)
         if self._is_incremental and len(uncached) > budget:
             self._cache.extend([slot], [uncached[:budget]], 1)
@@ -162,7 +166,7 @@ class Engine:
             peers = [other for other in (*self._prefilling, *self._decoding) if other.group.owner == group.owner]
             running = [self._slots[other] for other in peers if other in self._slots]
             queued = (other.window() for other in peers if other is not sequence and other not in self._slots)
-            query = PrefixQuery(known, group.owner, group.reuse, group.reproducible)
+            query = PrefixQuery(known, group.owner, group.reuse, self._runs_apart(sequence))
             slot = self._prefixes.open(query, running, queued)
         else:
             slot = self._cache.add()
@@ -174,9 +178,9 @@ class Engine:
         return sequence.window(len(self._slots[sequence].tokens))
 
     def _decode(self) -> list[Sequence]:
-        """Run one pass for all sequences that may share it, and the passes of the reproducible ones."""
-        shared = [sequence for sequence in self._decoding if not sequence.group.reproducible]
-        apart = [sequence for sequence in self._decoding if sequence.group.reproducible]
+        """Run one pass for all sequences that may share it, and the passes of those that run apart."""
+        shared = [sequence for sequence in self._decoding if not self._runs_apart(sequence)]
+        apart = [sequence for sequence in self._decoding if self._runs_apart(sequence)]
         if shared and apart:  # These go one to a step, so that the others never wait for more than one of them.
             del apart[1:]
             self._decoding.remove(apart[0])

@@ -194,6 +194,8 @@ class Manifest(Facts):
     """Values for the sampling settings that a caller leaves out."""
 
     operators: list[str] = []
+    batch_invariant: bool = False
+    """Whether, with kvport's CPU kernels, a token's logits are the same to the last bit in any pass."""
     activations: Literal["float32", "float16"] = "float32"
     oldest_runtime: dict[str, Annotated[str, Field(pattern=r"^\d{1,4}\.\d{1,4}$")]] = {}
     """The oldest ONNX Runtime for each provider. The CPU's also holds for those that are not named."""

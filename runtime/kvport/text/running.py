@@ -43,8 +43,8 @@ def start_generations(
     """Check the prompts now, and give `n` generations of each, which are built as the iterator is read.
 
     `top` asks for the log-probabilities of the new tokens and of that many candidates, and `score_prompt` for those of
-    the prompt too. With `reuse`, they share cached prefixes with other generations of the same `owner`. A sequence with
-    a seed runs in passes of its own, so that others cannot change its text, unless `keep_batches` is set.
+    the prompt too. With `reuse`, they share cached prefixes with other generations of the same `owner`. Other sequences
+    cannot change the text of one with a seed, unless `keep_batches` is set.
     """
     prepared: list[_Prepared] = []
     for settings, alike in groupby(prompts, key=lambda prompt: prompt.settings):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvport import Settings
+from kvport import Settings, kernels
 from kvport.decode import speculation
 from kvport.decode.factory import EngineFactory
 from kvport.decode.sequence import SequenceGroup
@@ -57,14 +57,37 @@ def test_in_int8(int8, seed):
     assert_reproducible(EngineFactory.load(int8, threads=1), seed)
 
 
-def test_with_a_draft(chat_model, int8, monkeypatch):
+@pytest.fixture(scope="module")
+def batch_invariant(chat_folder, tmp_path_factory):
+    import kvport_exporter
+
+    path = tmp_path_factory.mktemp("fp16") / "model.onnx"
+    kvport_exporter.export(chat_folder, path, precision="fp16", threads=1)
+    return path
+
+
+@pytest.mark.parametrize("switch", ["on", "off"])
+@pytest.mark.parametrize("draft", [False, True])
+def test_with_16_bit_weights(batch_invariant, int8, draft, switch, monkeypatch):
+    monkeypatch.setenv(kernels.SWITCH, switch)
     monkeypatch.setattr(speculation, "_TRIAL_SHARE", 100)  # Try the draft at every step, however slow it is.
-    assert_reproducible(EngineFactory.load(chat_model, draft=int8, threads=1))
+    engines = EngineFactory.load(batch_invariant, draft=int8 if draft else None, threads=2)
+    assert engines.session.batch_invariant == (switch == "on")
+    assert_reproducible(engines)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_with_fixed_size_state(tmp_path, seed):
     assert_reproducible(EngineFactory.load(write_state_file(tmp_path / "m.onnx", HYBRID), threads=1), seed)
+
+
+def test_in_a_batch_invariant_session_all_share_a_pass():
+    engines = ToyEngines(toy_session(batch_invariant=True))
+    engine = engines.new_engine()
+    for token in range(7):
+        add(engines, engine, [token], count=3, reproducible=token < 4)
+    finish(engine)
+    assert engines.session.passes == [[1] * 7] * 3
 
 
 def test_the_others_share_a_pass_and_wait_for_one_more():
