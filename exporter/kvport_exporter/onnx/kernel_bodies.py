@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from kvport.kernels import DOMAIN
+from kvport.kernels import DOMAIN, PANEL
 
 _ATTENTION = """
     {name} <num_heads, kv_num_heads, scale, softcap, local_window_size, do_rotary>
@@ -28,13 +28,23 @@ _BODIES = {
             y = MatMul (x, weight)
         }""",
     # The ids are token ids, so none is negative. The kernel refuses one that is.
-    "Gather16": """
-        Gather16 (ids, panels) => (y) {
-            by_output = Transpose <perm = [0, 2, 1]> (panels)
-            table = Flatten <axis = 2> (by_output)
-            rows = Gather (table, ids)
+    "Gather16": f"""
+        Gather16 (ids, panels) => (y) {{
+            size = Constant <value_int = {PANEL}> ()
+            last_two = Constant <value_ints = [-2, -1]> ()
+            last = Constant <value_ints = [-1]> ()
+            which = Div (ids, size)
+            own = Gather (panels, which)
+            place = Mod (ids, size)
+            column = Unsqueeze (place, last_two)
+            depth = Shape <start = 1, end = 2> (panels)
+            one = Constant <value_ints = [1]> ()
+            shape = Concat <axis = 0> (depth, one)
+            columns = Expand (column, shape)
+            picked = GatherElements <axis = -1> (own, columns)
+            rows = Squeeze (picked, last)
             y = Cast <to = 1> (rows)
-        }""",
+        }}""",
     "SwiGLU": """
         SwiGLU (x) => (y) {
             gate, up = Split <axis = -1, num_outputs = 2> (x)

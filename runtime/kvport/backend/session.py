@@ -37,6 +37,7 @@ MAX_THREADS = 1024
 _NO_TILING = "ORT_GQA_DISABLE_FLASH_ATTENTION"
 _LAST_SLOW_TILING = (1, 32)  # After this release, the same switch would also turn off a faster kernel.
 _LOADING = threading.Lock()  # Loading changes the environment, and compares the process's mappings.
+_DEFAULT_FOLDING_LIMIT = 1 << 30
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions, and need no log line as well.
 _SHORT_SPIN = "100"  # Microseconds: enough for the gap between two nodes, and little of the other session's pass.
 _LOADED: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
@@ -274,6 +275,9 @@ def _create(
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     elif kernels.instruction_set() and not bodies_only:
         options.register_custom_ops_library(str(kernels.LIBRARY))
+    else:  # By default a weight that widens to more than 1 GiB is not widened at load, but in every pass.
+        limit = max(2 * file.weights_path.stat().st_size, _DEFAULT_FOLDING_LIMIT)
+        options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(limit))
     with _untiled_attention() if release(ort.__version__) <= _LAST_SLOW_TILING else nullcontext():
         return ort.InferenceSession(
             mapped_model(file, path.name),
