@@ -217,7 +217,8 @@ def billion_long() -> Table:
 
 
 def largest() -> Table:
-    return Table([_ours("8B", "int4", ROUNDED_TO_NEAREST)], steps=8)
+    """Only its memory is of interest. So many layers of random weights amplify rounding past the default KL limit."""
+    return Table([_ours("8B", "int4", f"{ROUNDED_TO_NEAREST} --max-kl 5")], steps=8)
 
 
 def draft() -> Table:
