@@ -49,6 +49,12 @@ class Browser:
         _value(self._client.delete(f"{self._session}/window"))
         self._call("window", handle=handle)
 
+    def forget(self, origin):
+        """Drop what an origin has stored. A new tab has no session storage."""
+        self.new_tab()
+        stored = {"origin": origin, "storageTypes": "local_storage"}
+        self._call("goog/cdp/execute", cmd="Storage.clearDataForOrigin", params=stored)
+
     def press(self, *chords):
         """Press keys wherever the focus is. Those of one string are held together."""
         moves = [{"type": move, "value": key} for chord in chords for move in ("keyDown", "keyUp") for key in chord]

@@ -35,8 +35,7 @@ def chat(browser):
 
 def visit(browser, url):
     """Open the page with nothing stored: an earlier server may have had the same port."""
-    browser.open(f"{url}/health")
-    browser.evaluate("localStorage.clear(), sessionStorage.clear()")
+    browser.forget(url)
     browser.errors()
     browser.emulate(900, 600)
     browser.open(url)
