@@ -124,8 +124,8 @@ def equal_quality() -> Table:
     # The targets are on the model's own text. The KL column shows what they give on the evaluation text.
     fast, close = (_ours(SMALL, "int4", f"--target-kl {target}") for target in (0.2, 0.05))
     figures = [
-        *_both("At genai int4's KL or better, over it", fast, genai),
-        *_both("At Q4_K_M's KL or better, over it", close, llama_cpp),
+        *_both("With --target-kl 0.2, over genai int4", fast, genai),
+        *_both("With --target-kl 0.05, over Q4_K_M", close, llama_cpp),
     ]
     return Table([fast, genai, close, llama_cpp], figures, quality=True)
 
